@@ -1,0 +1,51 @@
+# Builds specdec.kernels._native. pyproject.toml runs this on Linux only.
+cmake_minimum_required(VERSION 3.25)
+project(specdec LANGUAGES CXX)
+
+option(SPECDEC_EMULATE_AVX512 "Run the AVX-512 kernels on SIMDe, to test them on an AVX2 CPU" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
+find_package(Threads REQUIRED)
+
+function(ask_python result)
+  execute_process(COMMAND "${Python_EXECUTABLE}" ${ARGN} OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${answer}" PARENT_SCOPE)
+endfunction()
+ask_python(nanobind_ROOT -m nanobind --cmake_dir)
+ask_python(MLX_ROOT -m mlx --cmake-dir)
+ask_python(mlx_version -c "print(__import__('mlx.core').core.__version__)")
+find_package(nanobind CONFIG REQUIRED)
+find_package(MLX CONFIG REQUIRED)
+
+set(csrc specdec/kernels/csrc)
+file(GLOB sources CONFIGURE_DEPENDS ${csrc}/*.cpp)
+# NB_DOMAIN lets the module exchange arrays with MLX's own bindings.
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx ${sources} ${csrc}/isa/portable.cpp)
+target_link_libraries(_native PRIVATE mlx Threads::Threads)
+target_compile_definitions(_native PRIVATE SPECDEC_MLX_VERSION="${mlx_version}")
+# No implicit FMA: the compiler could fuse one tile's arithmetic and not another's, and a row's
+# result would then depend on the row count.
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
+set_source_files_properties(${csrc}/bindings.cpp PROPERTIES COMPILE_OPTIONS -Os)
+
+# Only these files get an instruction set's flags. The CPU is asked at run time which to use.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+                   -Wno-maybe-uninitialized)  # GCC 12 warns about its own AVX-512 header
+  if(SPECDEC_EMULATE_AVX512)
+    set(avx512_flags ${avx2_flags} -O1)
+    target_compile_definitions(_native PRIVATE SPECDEC_EMULATE_AVX512)
+  endif()
+  foreach(isa avx2 avx512)
+    target_sources(_native PRIVATE ${csrc}/isa/${isa}.cpp)
+    set_source_files_properties(${csrc}/isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}_flags}")
+  endforeach()
+endif()
+
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../../mlx/lib")
+install(TARGETS _native LIBRARY DESTINATION specdec/kernels)

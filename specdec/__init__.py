@@ -1,0 +1,58 @@
+"""Lossless speculative decoding on MLX. The names here are the public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from specdec.errors import SpecdecError
+
+if TYPE_CHECKING:
+    from specdec.api import generate, stream
+    from specdec.costs import CostTable, tune
+    from specdec.engine import (
+        Chunk,
+        Draft,
+        DraftContext,
+        Drafter,
+        Gate,
+        Generation,
+        Round,
+        Situation,
+    )
+    from specdec.gates import CostGate, FixedGate
+    from specdec.target import Cache, Rows, Target, load_target
+
+__all__ = [
+    "Cache",
+    "Chunk",
+    "CostGate",
+    "CostTable",
+    "Draft",
+    "DraftContext",
+    "Drafter",
+    "FixedGate",
+    "Gate",
+    "Generation",
+    "Round",
+    "Rows",
+    "Situation",
+    "SpecdecError",
+    "Target",
+    "generate",
+    "load_target",
+    "stream",
+    "tune",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `specdec --help` need not load MLX and transformers.
+    if name in __all__:
+        for package in ("target", "engine", "costs", "gates", "api"):
+            module = importlib.import_module(f"specdec.{package}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'specdec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

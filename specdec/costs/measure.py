@@ -1,0 +1,141 @@
+"""Times the target's pass and a drafter's proposal.
+
+Noise comes in bursts. So every point is timed once a sweep, in shuffled order, and keeps its
+median: a burst then costs many points one sample each, and moves none of them.
+"""
+
+import random
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from time import perf_counter
+
+import mlx.core as mx
+
+from specdec.costs.table import Curves
+from specdec.engine import DraftContext, Drafter
+from specdec.progress import progress_bar
+from specdec.sampling import Draws, Sampler, Sampling
+from specdec.target import Cache, Rows, Target
+
+CONTEXTS = (128, 512, 2048)
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32)
+WIDTHS = (1, 2, 4, 8, 16)
+SWEEPS = 7
+WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
+VERIFY_SECONDS, DRAFT_SECONDS = 20.0, 10.0
+
+Point = tuple[int, int]  # (context, rows or width)
+
+
+def measure_verify(target: Target, seconds: float = VERIFY_SECONDS) -> Curves:
+    probe = VerifyProbe(target)
+    jobs = {(c, rows): partial(probe, c, rows) for c in _contexts(target) for rows in ROWS}
+    return _as_curves(_sweep("Timing verify passes", jobs, seconds))
+
+
+def measure_draft(
+    target: Target, drafter: Drafter, verify_ms: Curves, seconds: float = DRAFT_SECONDS
+) -> Curves:
+    """The machine may be busier or calmer than when `verify_ms` was measured. So a plain step is
+    timed alongside, and the drafter's times are scaled to make that step agree with the table."""
+    drafter.attach(target)
+    draft, verify = DraftProbe(target, drafter), VerifyProbe(target)
+    shortest = min(verify_ms)
+    jobs = {(0, 1): partial(verify, shortest, 1)}
+    jobs |= {(c, w): partial(draft, c, w) for c in _contexts(target) for w in WIDTHS}
+    times = _sweep(f"Timing {drafter.name}", jobs, seconds)
+    scale = verify_ms[shortest][1] / times.pop((0, 1))
+    return _as_curves({point: ms * scale for point, ms in times.items()})
+
+
+class VerifyProbe:
+    """Times what a round does to verify: the pass, a token for each row, and the rollback."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._sampler = target, _greedy(target)
+        self._caches: dict[int, Cache] = {}
+        self._random = random.Random(0)
+
+    def __call__(self, context: int, rows: int) -> float:
+        if context not in self._caches:
+            self._caches[context] = self._target.new_cache()
+            self._caches[context].fill(context)
+            self(context, 1)  # warms up
+        cache = self._caches[context]
+        tokens = self._random.choices(range(self._target.vocab_size), k=rows)
+        started = perf_counter()
+        (output,) = self._target.forward([Rows(cache, tokens)])
+        mx.eval(self._sampler.draw(output.logits, tokens))
+        cache.rollback()
+        return perf_counter() - started
+
+
+class DraftProbe:
+    """Times a proposal on random tokens, after a round that kept one row."""
+
+    def __init__(self, target: Target, drafter: Drafter) -> None:
+        self._target, self._drafter = target, drafter
+        self._sequences: dict[int, tuple[list[int], object]] = {}
+        self._random = random.Random(0)
+
+    def __call__(self, context: int, width: int) -> float:
+        if context not in self._sequences:
+            tokens, future = self._tokens(context + 1), self._tokens(256)
+            view = DraftContext(tokens, context, _greedy(self._target), future)
+            self._sequences[context] = tokens, self._drafter.start(view)
+            self._round(context, kept=context, width=1)  # the drafter's prefill
+        self._sequences[context][0].extend(self._tokens(1))
+        return self._round(context, kept=1, width=width)
+
+    def _round(self, context: int, kept: int, width: int) -> float:
+        tokens, state = self._sequences[context]
+        hidden = mx.ones((kept, self._target.network.hidden_size))
+        mx.eval(hidden)
+        started = perf_counter()
+        self._drafter.commit(state, tokens[-1 - kept : -1], dict.fromkeys(self._drafter.taps, hidden))
+        mx.eval(self._drafter.propose(state, width).tokens)
+        return perf_counter() - started
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self._target.vocab_size), k=count)
+
+
+def _sweep(label: str, jobs: dict[Point, Callable[[], float]], seconds: float) -> dict[Point, float]:
+    """Median milliseconds. On a slow machine, points that do not fit in the time are left out."""
+    deadline = perf_counter() + seconds
+    samples: dict[Point, list[float]] = {}
+    order = sorted(jobs, key=lambda point: (point[1] > 2, point[1] > WIDE, point))
+    shuffler = random.Random(0)
+    per_row = 0.0  # seconds; what the latest job suggests that the next will take
+    with progress_bar(label, "sweeps") as progress:
+        for sweep in range(SWEEPS):
+            for point in order:
+                if sweep >= WIDE_SWEEPS and point[1] > WIDE:
+                    continue
+                expected = samples[point][0] if point in samples else per_row * point[1]
+                if len(samples) >= 2 and perf_counter() + expected > deadline:
+                    continue
+                samples.setdefault(point, []).append(jobs[point]())
+                per_row = samples[point][-1] / point[1]
+            order = shuffler.sample(sorted(samples), len(samples))
+            progress(sweep + 1, SWEEPS)
+    return {point: 1000 * median(times) for point, times in samples.items()}
+
+
+def _contexts(target: Target) -> list[int]:
+    room = max(1, target.context_length - 2 * max(ROWS))
+    return sorted({min(context, room) for context in CONTEXTS})
+
+
+def _greedy(target: Target) -> Sampler:
+    return Sampler(target.kernels, Sampling(), Draws(0, "tuning"))
+
+
+def _as_curves(times: dict[Point, float]) -> Curves:
+    curves: Curves = {}
+    for (context, size), ms in sorted(times.items()):
+        curves.setdefault(context, {})[size] = max(round(ms, 4), 1e-4)
+    # A context that ran out of time early would make its wide rows look dearer than they are.
+    most = max(map(len, curves.values()))
+    return {context: curve for context, curve in curves.items() if 2 * len(curve) > most}

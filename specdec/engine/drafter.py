@@ -1,0 +1,69 @@
+"""What the engine asks of a drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from specdec.sampling import Sampler
+from specdec.target import Tap, Target
+
+
+@dataclass(frozen=True)
+class DraftContext:
+    """A drafter's view of one sequence."""
+
+    # The prompt and the output so far. The engine appends to it; never change it. Its last token,
+    # the anchor, has not been through the target yet, and a draft continues from there.
+    tokens: Sequence[int]
+    prompt_length: int
+    sampler: Sampler
+    continuation: Sequence[int] = ()  # plain decoding's output, if `needs_continuation`
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A chain of proposed tokens. Any past the width that was asked for are dropped."""
+
+    tokens: Sequence[int] | mx.array = ()
+
+
+class Drafter(ABC):
+    """Keep all that belongs to a sequence in the state that `start` returns, never on `self`."""
+
+    taps: tuple[Tap, ...] = ()  # the target's hidden states that `commit` is to receive
+    needs_continuation = False  # asks for the target's own output, which is made off the clock
+
+    @property
+    def name(self) -> str:
+        """Labels results."""
+        return type(self).__name__
+
+    @property
+    def cost_key(self) -> str:
+        """Keys the cost table, once attached. Drafters of unlike speed need unlike keys."""
+        return self.name
+
+    def attach(self, target: Target) -> None:  # noqa: B027
+        """Called before any use with a target. Raises SpecdecError if the two do not fit."""
+
+    def start(self, context: DraftContext) -> Any:
+        """Fresh state for a sequence."""
+        return context
+
+    def commit(self, state: Any, tokens: Sequence[int], taps: dict[Tap, mx.array]) -> None:  # noqa: B027
+        """Hears of the rows that the target kept, with their (rows, hidden) taps.
+
+        Every row is reported once, in order, before the next round's `propose`: the prompt's too,
+        and those of rounds in which the gate skipped the drafter.
+        """
+
+    @abstractmethod
+    def propose(self, state: Any, width: int) -> Draft:
+        """Up to `width` tokens to follow the anchor, where `width` is at least 1."""
+
+    def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
+        """Override this to share passes between sequences."""
+        return [self.propose(state, width) for state, width in zip(states, widths, strict=True)]

@@ -1,0 +1,62 @@
+"""What the engine asks of a gate. A gate never sees the clock, so runs are repeatable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from specdec.errors import check_integer
+
+MAX_WIDTH = 255
+
+
+class Prices(Protocol):
+    """Milliseconds, for the target and the drafter in use."""
+
+    def verify(self, rows: int, context: int) -> float: ...
+
+    def draft(self, width: int, context: int) -> float: ...
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A sequence that could draft this round."""
+
+    state: Any  # from `Gate.start`
+    context: int  # tokens in the target's cache
+    limit: int  # the widest draft allowed: the gate's cap, or less near the end
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a gate knows when it plans a round."""
+
+    candidates: Sequence[Candidate]
+    prompt_rows: int = 0  # of other sequences, which share this round's pass
+    prices: Prices | None = None  # set if the gate `needs_prices`
+
+
+class Gate(ABC):
+    """Keep all that belongs to a sequence in the state that `start` returns, never on `self`."""
+
+    needs_prices = False
+
+    def __init__(self, width: int) -> None:
+        """`width` is the most tokens that a round may draft."""
+        check_integer("The gate's width", width, 0, MAX_WIDTH)
+        self.width = width
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def start(self) -> Any:
+        """Fresh state for a sequence."""
+        return None
+
+    @abstractmethod
+    def plan(self, situation: Situation) -> list[int]:
+        """A width for each candidate. 0 is a plain step."""
+
+    def observe(self, state: Any, drafted: int, accepted: int) -> None:  # noqa: B027
+        """Hears of every round's outcome, plain steps included."""

@@ -1,0 +1,106 @@
+"""One request, from its prompt to its last token."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from specdec.engine.records import Chunk, Generation, Round
+from specdec.engine.text import TextStream
+from specdec.errors import SpecdecError, check_integer
+from specdec.sampling import Draws, LogitsProcessor, Sampler, Sampling
+from specdec.target import Rows, Tap, Target
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int = 256
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    sequence_id: str | None = None  # keys the draws; by default the prompt's tokens do
+    stop: Sequence[str] = ()
+    end_tokens: Collection[int] | None = None  # by default the model's
+    logits_processors: Sequence[LogitsProcessor] = ()
+
+    def __post_init__(self) -> None:
+        check_integer("max_tokens", self.max_tokens, 0)
+        check_integer("seed", self.seed, 0)
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise SpecdecError("Each stop string must be text, and not empty.")
+
+
+class Decoding:
+    """The state of a request that is being decoded."""
+
+    def __init__(self, target: Target, request: Request, index: int) -> None:
+        self.request, self.index = request, index
+        self.tokens = list(request.prompt)
+        self.cache = target.new_cache()
+        draws = Draws.for_sequence(request.seed, request.sequence_id, request.prompt)
+        self.sampler = Sampler(target.kernels, request.sampling, draws, request.logits_processors)
+        self.finish_reason: str | None = None if request.max_tokens else "max_tokens"
+        self.rounds: list[Round] = []
+        self.prefill_seconds = 0.0
+        # The drafter's side: its state, the gate's, and the kept rows that it has yet to hear of.
+        self.continuation: Sequence[int] = ()
+        self.drafter_state: Any = None
+        self.gate_state: Any = None
+        self.unreported: list[tuple[list[int], dict[Tap, mx.array]]] = []
+
+        self._end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
+        self._limit = min(len(request.prompt) + request.max_tokens, target.context_length)
+        self._text = TextStream(target.tokenizer, request.prompt, request.stop)
+        self._streamed = len(self.tokens)
+
+    @property
+    def prefilling(self) -> bool:
+        return self.cache.length < len(self.request.prompt)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._limit - len(self.tokens)
+
+    def prompt_rows(self, most: int) -> Rows:
+        """The next chunk of the prompt. Only the very last row needs logits."""
+        end = self.cache.length + most
+        chunk = self.request.prompt[self.cache.length : end]
+        return Rows(self.cache, chunk, logits=int(end >= len(self.request.prompt)))
+
+    def emit(self, tokens: Iterable[int]) -> list[int]:
+        """Appends tokens until one ends the sequence, and returns those that it took."""
+        start = len(self.tokens)
+        for token in tokens:
+            self.tokens.append(token)
+            self.finish_reason = self._reason_to_stop(token)
+            if self.finish_reason:
+                break
+        return self.tokens[start:]
+
+    def chunk(self, round: Round | None) -> Chunk:
+        """All that is new since the last chunk."""
+        tokens, self._streamed = self.tokens[self._streamed :], len(self.tokens)
+        result = None
+        if self.finish_reason:
+            self._text.finish()
+            prompt = self.request.prompt
+            result = Generation(
+                text=self._text.text,
+                tokens=self.tokens[len(prompt) :],
+                rounds=self.rounds,
+                finish_reason=self.finish_reason,
+                prompt_tokens=prompt,
+                prefill_seconds=self.prefill_seconds,
+            )
+        return Chunk(self._text.take(), tokens, round, result, self.index)
+
+    def _reason_to_stop(self, token: int) -> str | None:
+        if token in self._end_tokens:
+            return "end_token"
+        self._text.add(token)
+        if self._text.stopped:
+            return "stop"
+        if len(self.tokens) - len(self.request.prompt) == self.request.max_tokens:
+            return "max_tokens"
+        return None if self.tokens_left else "context"

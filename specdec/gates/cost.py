@@ -1,0 +1,99 @@
+"""The width with the most expected tokens for the time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specdec.engine import Gate, Situation
+
+PRIOR, PRIOR_WEIGHT = 0.7, 4.0  # the acceptance assumed at first, and in how many trials
+DECAY = 0.95  # a round's weight after each later round that drafts
+FIRST_PROBE, LAST_PROBE = 4, 32  # plain steps between probes
+
+
+@dataclass
+class Estimate:
+    """The chance that a draft token is accepted, given that those before it were.
+
+    A round's trials end at its first rejection. A draft that is accepted whole therefore adds no
+    failure, and the estimate does not depend on the width.
+    """
+
+    accepted: float = 0.0
+    rejected: float = 0.0
+    idle: int = 0  # rounds since the last draft
+    patience: int = FIRST_PROBE
+
+    @property
+    def acceptance(self) -> float:
+        trials = self.accepted + self.rejected
+        return (self.accepted + PRIOR * PRIOR_WEIGHT) / (trials + PRIOR_WEIGHT)
+
+
+class CostGate(Gate):
+    """Prices every width, 0 included, from the cost table and the acceptance so far.
+
+    At width 0 it learns nothing, so now and then it probes with one token, unless not even a
+    perfect drafter would pay.
+    """
+
+    needs_prices = True
+
+    def __init__(self, width: int = 8) -> None:
+        super().__init__(width)
+
+    @property
+    def name(self) -> str:
+        return "cost"
+
+    def start(self) -> Estimate:
+        return Estimate()
+
+    def plan(self, situation: Situation) -> list[int]:
+        states: list[Estimate] = [candidate.state for candidate in situation.candidates]
+        widths = best_widths(situation, [state.acceptance for state in states])
+        due = [not w and state.idle >= state.patience for w, state in zip(widths, states, strict=True)]
+        if any(due) and any(best_widths(situation, [1.0] * len(states))):
+            return [1 if probe else width for width, probe in zip(widths, due, strict=True)]
+        return widths
+
+    def observe(self, state: Estimate, drafted: int, accepted: int) -> None:
+        if not drafted:
+            state.idle += 1
+            return
+        # Evidence fades with the time that has passed, so a probe outweighs an old verdict.
+        weight = DECAY ** (1 + state.idle)
+        state.accepted = state.accepted * weight + accepted
+        state.rejected = state.rejected * weight + (accepted < drafted)
+        if accepted:
+            state.patience = FIRST_PROBE
+        elif state.idle >= state.patience:
+            state.patience = min(2 * state.patience, LAST_PROBE)
+        state.idle = 0
+
+
+def best_widths(situation: Situation, acceptances: Sequence[float]) -> list[int]:
+    """Maximises the round's expected tokens over its time. Ties go to fewer rows.
+
+    Draft rows are added in the order of their chance of being emitted, and every count of them is
+    priced, since a cost curve may have steps and dips.
+    """
+    candidates, prices = situation.candidates, situation.prices
+    if prices is None:
+        raise ValueError("The cost gate needs prices.")
+    context = sum(candidate.context for candidate in candidates) // len(candidates)
+    draft_rows = sorted(
+        (-(acceptance**depth), depth, i)
+        for i, (candidate, acceptance) in enumerate(zip(candidates, acceptances, strict=True))
+        for depth in range(1, candidate.limit + 1)
+    )
+    widths = [0] * len(candidates)
+    rows = len(candidates) + situation.prompt_rows
+    tokens, draft_ms = float(len(candidates)), 0.0
+    best, best_rate = list(widths), tokens / prices.verify(rows, context)
+    for negative_chance, depth, i in draft_rows:
+        widths[i], rows, tokens = depth, rows + 1, tokens - negative_chance
+        draft_ms += prices.draft(depth, context) - prices.draft(depth - 1, context)
+        rate = tokens / (draft_ms + prices.verify(rows, context))
+        if rate > best_rate:
+            best, best_rate = list(widths), rate
+    return best

@@ -1,0 +1,33 @@
+"""The operators that models are built from: our CPU primitives, or stock MLX."""
+
+from specdec.kernels.interface import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Filters,
+    Kernels,
+    LayerCache,
+    Matrix,
+    Norm,
+    Projection,
+    Rope,
+    Span,
+)
+from specdec.kernels.select import KERNEL_VERSION, available_kernels, select_kernels
+
+__all__ = [
+    "KERNEL_VERSION",
+    "Activation",
+    "Attention",
+    "AttentionSpec",
+    "Filters",
+    "Kernels",
+    "LayerCache",
+    "Matrix",
+    "Norm",
+    "Projection",
+    "Rope",
+    "Span",
+    "available_kernels",
+    "select_kernels",
+]

@@ -1,0 +1,163 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace specdec {
+
+// One evaluation: first every new key and value is stored, then the queries attend.
+class Attention::Pass {
+ public:
+  Pass(const Attention& layer, const Layout& layout, const std::vector<KVPages>& caches,
+       const float* x, float* out)
+      : o_(layer.o_),
+        isa_(layer.backend_->isa),
+        pool_(layer.backend_->pool),
+        layout_(layout),
+        caches_(caches),
+        x_(x),
+        columns_(layer.columns()),
+        pairs_(o_.frequencies.size()),
+        turns_(scratch<struct Turns>(2 * pairs_ * layout.rows)),
+        out_(out) {}
+
+  void run() {
+    const int spans = layout_.spans.size();
+    pool_.run(spans, [&](int span) { find_turns(layout_.spans[span]); });
+    pool_.run(spans * o_.kv_heads, [&](int i) { store(i / o_.kv_heads, i % o_.kv_heads); });
+
+    // Queries that share a KV head go together, unless that would leave a thread without work.
+    const int most = std::min(kMaxQueries, divide_up(layout_.rows * o_.heads, pool_.threads()));
+    std::vector<Task> tasks;
+    for (int span = 0; span < spans; ++span) {
+      const int queries = layout_.spans[span].count * group();
+      for (int head = 0; head < o_.kv_heads; ++head) {
+        for (int first = 0; first < queries; first += most) {
+          tasks.push_back({span, head, first, std::min(most, queries - first)});
+        }
+      }
+    }
+    pool_.run(tasks.size(), [&](int i) { attend(tasks[i]); });
+  }
+
+ private:
+  struct Task {
+    int span, kv_head;
+    int first, count;  // of the span's queries on that head, ordered by row
+  };
+
+  int group() const { return o_.heads / o_.kv_heads; }
+
+  // turns_[row] holds the cosines, then the sines.
+  void find_turns(const Span& span) {
+    for (int i = 0; i < span.count; ++i) {
+      const int position = span.positions[span.positions.size() - span.count + i];
+      float* turn = turns_ + 2 * pairs_ * (span.first_row + i);
+      for (size_t pair = 0; pair < pairs_; ++pair) {
+        const float angle = position * o_.frequencies[pair];
+        turn[pair] = std::cos(angle) * o_.rope_scale;
+        turn[pairs_ + pair] = std::sin(angle) * o_.rope_scale;
+      }
+    }
+  }
+
+  void rotate(int row, float* head) const {
+    const float *cos = turns_ + 2 * pairs_ * row, *sin = cos + pairs_;
+    const size_t step = o_.interleaved ? 2 : 1, gap = o_.interleaved ? 1 : pairs_;
+    for (size_t i = 0; i < pairs_; ++i) {
+      const float a = head[i * step], b = head[i * step + gap];
+      head[i * step] = a * cos[i] - b * sin[i];
+      head[i * step + gap] = a * sin[i] + b * cos[i];
+    }
+  }
+
+  void store(int span_index, int head) const {
+    const Span& span = layout_.spans[span_index];
+    const HeadCache cache = caches_[span_index].head(head);
+    float* key = scratch<struct Key>(o_.dim);
+    for (int i = 0; i < span.count; ++i) {
+      const int row = span.first_row + i;
+      const float* raw = x_ + row * columns_ + (o_.heads + head) * o_.dim;
+      std::copy_n(raw, o_.dim, key);
+      rotate(row, key);
+      isa_.store_kv(cache, span.first_slot() + i, key, raw + o_.kv_heads * o_.dim);
+    }
+  }
+
+  void attend(const Task& task) const {
+    const Span& span = layout_.spans[task.span];
+    const HeadCache cache = caches_[task.span].head(task.kv_head);
+    auto row_of = [&](int i) { return span.first_row + (task.first + i) / group(); };
+    auto head_of = [&](int i) { return task.kv_head * group() + (task.first + i) % group(); };
+
+    // An odd number of cache lines between rows of scores keeps them out of each other's way.
+    const size_t stride = divide_up(span.end_slot(), 32) * 32 + 16;
+    float* vectors = scratch<struct Vectors>(task.count * cache.padded_dim);
+    Queries queries{task.count,
+                    vectors,
+                    {},
+                    o_.window,
+                    scratch<struct Scores>(task.count * stride),
+                    stride,
+                    scratch<struct Results>(task.count * cache.padded_dim)};
+    for (int i = 0; i < task.count; ++i) {
+      const float* raw = x_ + row_of(i) * columns_ + head_of(i) * o_.dim;
+      float* query = vectors + i * cache.padded_dim;
+      for (int d = 0; d < o_.dim; ++d) query[d] = raw[d] * o_.scale;
+      rotate(row_of(i), query);
+      queries.slots[i] = span.first_slot() + row_of(i) - span.first_row;
+    }
+    isa_.attend(cache, span.ancestry(), queries);
+    for (int i = 0; i < task.count; ++i) {
+      std::copy_n(queries.out + i * cache.padded_dim, o_.dim,
+                  out_ + (size_t(row_of(i)) * o_.heads + head_of(i)) * o_.dim);
+    }
+  }
+
+  const AttentionOptions& o_;
+  const Isa& isa_;
+  Pool& pool_;
+  const Layout& layout_;
+  const std::vector<KVPages>& caches_;
+  const float* x_;
+  size_t columns_, pairs_;
+  float* turns_;
+  float* out_;
+};
+
+Attention::Attention(std::shared_ptr<Backend> backend, AttentionOptions options)
+    : backend_(std::move(backend)),
+      o_(std::move(options)),
+      shape_{o_.kv_heads, o_.dim, backend_->isa.lanes, o_.half_cache ? Format::f16 : Format::f32} {
+  require(o_.dim > 0 && o_.heads > 0 && o_.kv_heads > 0 && o_.heads % o_.kv_heads == 0,
+          "heads must be a positive multiple of kv_heads, and the head size positive");
+  require(2 * o_.frequencies.size() <= size_t(o_.dim), "RoPE cannot rotate more than a head");
+  require(o_.window >= 0, "the window cannot be negative");
+}
+
+mx::array Attention::apply(const mx::array& x, std::shared_ptr<const Layout> layout,
+                           const std::vector<KVCache*>& caches) const {
+  require_matrix("attention's input", x, layout->rows, columns());
+  require(caches.size() == layout->spans.size(), "attention needs a cache for each span");
+  std::vector<mx::array> inputs = {x};
+  std::vector<KVPages> pages;
+  for (size_t i = 0; i < caches.size(); ++i) {
+    require(caches[i] && caches[i]->shape() == shape_, "the cache was made for another layer");
+    require(std::ranges::count(caches, caches[i]) == 1, "two spans cannot share a cache");
+    const Span& span = layout->spans[i];
+    const int oldest = o_.window ? std::max(0, span.committed - o_.window + 1) : 0;
+    pages.push_back(caches[i]->open(oldest, span.first_slot(), span.end_slot()));
+    caches[i]->forget(oldest);
+    if (caches[i]->last) inputs.push_back(*caches[i]->last);
+  }
+  auto work = [self = shared_from_this(), layout, pages = std::move(pages)](const Inputs& in,
+                                                                            void* out) {
+    Pass(*self, *layout, pages, in.floats(0), static_cast<float*>(out)).run();
+  };
+  mx::array out = launch("Attention", {layout->rows, o_.heads * o_.dim}, mx::float32,
+                         std::move(inputs), std::move(work));
+  for (KVCache* cache : caches) cache->last = out;
+  return out;
+}
+
+}  // namespace specdec

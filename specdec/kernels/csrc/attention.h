@@ -1,0 +1,39 @@
+// RoPE, the cache write and attention, as one primitive over packed rows.
+#pragma once
+
+#include "kv_cache.h"
+#include "layout.h"
+
+namespace specdec {
+
+struct AttentionOptions {
+  int heads, kv_heads, dim;
+  float scale;
+  std::vector<float> frequencies;  // radians a position, for each rotated pair
+  float rope_scale;                // multiplies the rotated dimensions
+  bool interleaved;                // pairs are neighbours, not the two halves
+  int window;                      // 0 sees the whole past
+  bool half_cache;                 // float16, not float32
+};
+
+class Attention : public std::enable_shared_from_this<Attention> {
+ public:
+  Attention(std::shared_ptr<Backend> backend, AttentionOptions options);
+
+  KVCache new_cache() const { return {backend_, shape_}; }
+
+  // x: (rows, [queries | keys | values]), with a cache for each span. Returns (rows, heads * dim).
+  mx::array apply(const mx::array& x, std::shared_ptr<const Layout> layout,
+                  const std::vector<KVCache*>& caches) const;
+
+ private:
+  class Pass;
+
+  int columns() const { return (o_.heads + 2 * o_.kv_heads) * o_.dim; }
+
+  std::shared_ptr<Backend> backend_;
+  AttentionOptions o_;
+  KVShape shape_;
+};
+
+}  // namespace specdec

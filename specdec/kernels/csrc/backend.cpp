@@ -1,0 +1,102 @@
+#include "backend.h"
+
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/primitives.h"
+
+namespace specdec {
+namespace {
+
+const Isa& find_isa(const std::string& name) {
+  for (const Isa* isa : supported_isas()) {
+    if (name == isa->name) return *isa;
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set " + name);
+}
+
+int checked_threads(int threads) {
+  require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024, got ", threads);
+  return threads;
+}
+
+class Kernel : public mx::UnaryPrimitive {
+ public:
+  Kernel(mx::Stream stream, const char* name, Work work)
+      : UnaryPrimitive(stream), name_(name), work_(std::make_shared<Work>(std::move(work))) {}
+
+  const char* name() const override { return name_; }
+
+  void eval_cpu(const std::vector<mx::array>& arrays, mx::array& out) override {
+    out.set_data(mx::allocator::malloc(out.nbytes()));
+    Inputs inputs;
+    for (const auto& array : arrays) inputs.data.push_back(array.data<void>());
+    // MLX keeps the inputs alive until the task has run; the task keeps its output.
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [work = work_, inputs = std::move(inputs), data = out.data<void>(),
+         alive = out.data_shared_ptr()] { (*work)(inputs, data); });
+  }
+
+  void eval_gpu(const std::vector<mx::array>&, mx::array&) override {
+    throw std::runtime_error("specdec's kernels run on the CPU only");
+  }
+
+ private:
+  const char* name_;
+  std::shared_ptr<Work> work_;
+};
+
+// Known without evaluating, which spares most inputs a node in the graph.
+bool is_contiguous(const mx::array& x) {
+  if (x.has_primitive()) return dynamic_cast<const Kernel*>(&x.primitive()) != nullptr;
+  return x.status() != mx::array::Status::unscheduled && x.flags().row_contiguous;
+}
+
+}  // namespace
+
+std::vector<const Isa*> supported_isas() {
+  std::vector<const Isa*> isas;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(SPECDEC_EMULATE_AVX512)
+  const bool avx512 = avx2;
+#else
+  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+#endif
+  if (avx512) isas.push_back(&avx512_isa());
+  if (avx2) isas.push_back(&avx2_isa());
+#endif
+  isas.push_back(&portable_isa());
+  return isas;
+}
+
+Backend::Backend(const std::string& isa_name, int threads)
+    : isa(find_isa(isa_name)), pool(checked_threads(threads)) {}
+
+mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, std::vector<mx::array> inputs,
+                 Work work) {
+  const mx::Stream stream = mx::default_stream(mx::Device::cpu);
+  for (auto& input : inputs) {
+    if (!is_contiguous(input)) input = mx::contiguous(input, false, stream);
+  }
+  return mx::array(std::move(shape), dtype, std::make_shared<Kernel>(stream, name, std::move(work)),
+                   std::move(inputs));
+}
+
+void require_matrix(const char* what, const mx::array& x, int rows, int columns) {
+  auto fits = [&](int axis, int size) { return size < 0 ? x.shape(axis) > 0 : x.shape(axis) == size; };
+  if (x.dtype() == mx::float32 && x.ndim() == 2 && fits(0, rows) && fits(1, columns)) return;
+  auto text = [](int size) { return size < 0 ? "any" : std::to_string(size); };
+  require(false, what, " must be float32 of shape (", text(rows), ",", text(columns), "), got ",
+          x.dtype(), " of shape ", x.shape());
+}
+
+std::vector<float> to_floats(const char* what, const std::optional<mx::array>& x, int size) {
+  if (!x) return {};
+  require(x->shape() == mx::Shape{size} && mx::issubdtype(x->dtype(), mx::floating), what,
+          " must be ", size, " floats, got ", x->dtype(), " of shape ", x->shape());
+  mx::array floats = mx::contiguous(mx::astype(*x, mx::float32));
+  floats.eval();
+  return {floats.data<float>(), floats.data<float>() + size};
+}
+
+}  // namespace specdec

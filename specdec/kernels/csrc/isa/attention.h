@@ -1,0 +1,165 @@
+// Attention of a few queries over one KV head, reading the keys and the values once.
+//
+// A query's result does not depend on the other queries or on rows it cannot see: a score is
+// summed within one lane, hidden slots get a weight of exactly 0, values are added in the order
+// of their positions, and the softmax's sum picks its lane by position, not by slot.
+#pragma once
+
+#include "dense.h"
+#include "rowwise.h"
+
+namespace specdec {
+namespace {
+
+inline uint8_t* key_panel(const HeadCache& cache, int slot) {
+  const size_t first = slot % kPageSlots / kPanel * kPanel;
+  return cache.pages[slot / kPageSlots] + cache.offset + first * cache.dim * bytes_of(cache.format);
+}
+
+inline uint8_t* value_row(const HeadCache& cache, int slot) {
+  const size_t index = size_t(kPageSlots) * cache.dim + slot % kPageSlots * cache.padded_dim;
+  return cache.pages[slot / kPageSlots] + cache.offset + index * bytes_of(cache.format);
+}
+
+template <typename Element, typename Convert>
+void store_slot(const HeadCache& cache, int slot, const float* key, const float* value,
+                Convert convert) {
+  auto* keys = reinterpret_cast<Element*>(key_panel(cache, slot)) + slot % kPanel;
+  auto* values = reinterpret_cast<Element*>(value_row(cache, slot));
+  for (int i = 0; i < cache.dim; i += kLanes) {
+    const int count = smaller(kLanes, cache.dim - i);
+    const auto converted = convert(load_some(key + i, count));
+    for (int lane = 0; lane < count; ++lane) keys[(i + lane) * kPanel] = converted[lane];
+    store(values + i, convert(load_some(value + i, count)));
+  }
+}
+
+void store_kv(const HeadCache& cache, int slot, const float* key, const float* value) {
+  if (cache.format == Format::f32) {
+    store_slot<float>(cache, slot, key, value, [](Floats x) { return x; });
+  } else {
+    store_slot<uint16_t>(cache, slot, key, value, [](Floats x) {
+      return to_f16(min(splat(65504.0f), max(splat(-65504.0f), x)));
+    });
+  }
+}
+
+void move_kv(const HeadCache& cache, int from, int to) {
+  const size_t bytes = bytes_of(cache.format);
+  const uint8_t* source = key_panel(cache, from) + from % kPanel * bytes;
+  uint8_t* target = key_panel(cache, to) + to % kPanel * bytes;
+  for (size_t at = 0; at < cache.dim * kPanel * bytes; at += kPanel * bytes) {
+    std::memcpy(target + at, source + at, bytes);
+  }
+  std::memcpy(value_row(cache, to), value_row(cache, from), cache.padded_dim * bytes);
+}
+
+inline int position_of(const Ancestry& rows, int slot) {
+  return slot < rows.straight ? slot : rows.positions[slot - rows.committed];
+}
+
+inline int oldest_seen(const Ancestry& rows, int slot, int window) {
+  return window ? larger(0, position_of(rows, slot) - window + 1) : 0;
+}
+
+// Hides all of [begin, end) but the row at `slot` and those of its ancestors inside the window.
+void mask(const Ancestry& rows, int slot, int window, int begin, int end, float* scores) {
+  const int oldest = oldest_seen(rows, slot, window);
+  auto hide = [&](int from, int to) {
+    for (int i = larger(from, begin); i < to; ++i) scores[i] = -kInfinity;
+  };
+  for (; slot >= rows.straight; slot = rows.committed + rows.parents[slot - rows.committed]) {
+    hide(position_of(rows, slot) < oldest ? slot : slot + 1, end);
+    end = slot;
+  }
+  hide(slot + 1, end);
+  hide(begin, smaller(oldest, slot + 1));
+}
+
+// Turns scores into weights in place, and returns their sum.
+float softmax(const Ancestry& rows, int begin, int last, int end, float* scores) {
+  const float top = row_max(scores + begin, end - begin);
+  Floats sum{};
+  for (int slot = begin; slot < end; slot += kLanes) {
+    const Floats weights = exp(load<Floats>(scores + slot) - top);
+    store(scores + slot, weights);
+    if (slot + kLanes <= rows.straight) {
+      sum += weights;
+      continue;
+    }
+    for (int i = slot; i < smaller(slot + kLanes, last + 1); ++i) {
+      sum[position_of(rows, i) % kLanes] += scores[i];
+    }
+  }
+  return lane_sum(sum);
+}
+
+// out[query][channel of one panel] (+)= x[query][:depth] * w, a tile of queries at a time.
+template <Format F, bool Add>
+void multiply(int count, const float* x, size_t x_stride, const uint8_t* w, size_t w_stride,
+              int depth, float* out, size_t out_stride) {
+  for (int first = 0; first < count; first += kTileRows) {
+    with_constant<kTileRows>(count - first, [&]<int Rows>() {
+      auto at = [&](int row, int half) { return out + (first + row) * out_stride + half * kLanes; };
+      Floats sums[Rows][2];
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) {
+        sums[i / 2][i % 2] = Add ? load<Floats>(at(i / 2, i % 2)) : Floats{};
+      }
+      accumulate<F>(x + first * x_stride, x_stride, w, w_stride, depth, sums);
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) store(at(i / 2, i % 2), sums[i / 2][i % 2]);
+    });
+  }
+}
+
+template <Format F>
+void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
+  constexpr size_t kBytes = bytes_of(F);
+  int oldest = rows.straight, last = 0;
+  for (int i = 0; i < q.count; ++i) {
+    oldest = smaller(oldest, oldest_seen(rows, q.slots[i], q.window));
+    last = larger(last, q.slots[i]);
+  }
+  const int begin = oldest / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
+
+  for (int slot = begin; slot < end; slot += kPanel) {
+    multiply<F, false>(q.count, q.vectors, cache.padded_dim, key_panel(cache, slot),
+                       kPanel * kBytes, cache.dim, q.scores + slot, q.score_stride);
+  }
+
+  float totals[kMaxQueries];
+  for (int i = 0; i < q.count; ++i) {
+    float* scores = q.scores + i * q.score_stride;
+    mask(rows, q.slots[i], q.window, begin, end, scores);
+    totals[i] = softmax(rows, begin, last, end, scores);
+  }
+
+  // Values go in runs of 32 slots, each of which stays in L1 while its columns are visited.
+  constexpr int kRun = 32;
+  const size_t row_bytes = cache.padded_dim * kBytes;
+  std::memset(q.out, 0, sizeof(float) * q.count * cache.padded_dim);
+  for (int slot = oldest, run; slot <= last; slot += run) {
+    run = smaller(kRun - slot % kRun, last + 1 - slot);
+    const uint8_t* values = value_row(cache, slot);
+    for (int column = 0; column < cache.padded_dim; column += kPanel) {
+      multiply<F, true>(q.count, q.scores + slot, q.score_stride, values + column * kBytes,
+                        row_bytes, run, q.out + column, cache.padded_dim);
+    }
+  }
+  for (int i = 0; i < q.count; ++i) {
+    float* out = q.out + i * cache.padded_dim;
+    for (int d = 0; d < cache.dim; d += kLanes) store(out + d, load<Floats>(out + d) / totals[i]);
+  }
+}
+
+void attend(const HeadCache& cache, const Ancestry& rows, const Queries& queries) {
+  if (cache.format == Format::f32) {
+    attend_in<Format::f32>(cache, rows, queries);
+  } else {
+    attend_in<Format::f16>(cache, rows, queries);
+  }
+}
+
+}  // namespace
+}  // namespace specdec

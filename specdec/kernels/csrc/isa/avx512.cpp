@@ -1,0 +1,40 @@
+// AVX-512 with VNNI. With SPECDEC_EMULATE_AVX512, SIMDe stands in for the instructions, so that
+// this file can be tested on a CPU that lacks them.
+#ifdef SPECDEC_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
+#include <immintrin.h>
+#endif
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 8;
+
+#include "vectors.h"
+
+namespace specdec {
+namespace {
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Words load_halves(const void* at) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(at))); }
+inline Floats load_f16(const void* at) { return _mm512_cvtph_ps(load<__m256i>(at)); }
+inline Halves to_f16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline Words dot_nibbles(Words sum, Words w, Words x) {
+  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+}
+inline Ints nibble_total(Words sum) { return Ints(sum); }
+inline Words dot_bytes(Words sum, Words w, Words x) {
+  return Words(_mm512_dpwssd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+}
+inline void keep_in_registers(Words&, Words&) {}
+
+}  // namespace
+}  // namespace specdec
+
+#include "table.h"
+
+const specdec::Isa& specdec::avx512_isa() {
+  static constexpr Isa isa = make_isa("avx512");
+  return isa;
+}

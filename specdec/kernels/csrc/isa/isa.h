@@ -1,0 +1,110 @@
+// What each instruction set provides, and the plain data it works on. Nothing under isa/ knows
+// about MLX or threads: a call does one share of the work on memory that was already checked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace specdec {
+
+enum class Format { q4, q8, bf16, f16, f32 };
+enum class Activation { none, silu, gelu, sigmoid };
+
+constexpr size_t bytes_of(Format format) { return format == Format::f32 ? 4 : 2; }  // if dense
+
+// ---- Projections ----
+
+// A weight matrix, cut into panels of 2 * lanes output channels. Every lane of a vector belongs
+// to one channel, so no sum ever crosses lanes and a row's order of summing is fixed.
+//   dense panel:      [input][channel]
+//   quantised panel:  [group]{ scales[channel], biases[channel], words[word][channel] }
+// A word is 32 bits of one channel. See `interleave` in pack.cpp for the order inside it.
+struct Panels {
+  const uint8_t* data;
+  size_t panel_bytes;
+  int inputs;
+  Format format;
+  Format scale_format;
+  int group_size;
+};
+
+// Activations meet quantised weights as integers, in blocks that each have a scale and a sum:
+// 8-bit integers for q4, and 16-bit ones for q8, where they cost AVX2 nothing more.
+constexpr int block_size(const Panels& w) { return w.group_size == 32 ? 32 : 64; }
+constexpr size_t block_bytes(int bits, int size) { return size * bits / 4 + 2 * sizeof(float); }
+
+// A tile is a run of rows that share one read of the weights. Its activations are stored as
+// [block][row] for quantised weights and as [row][input] floats for dense ones.
+struct Tile {
+  const void* activations;
+  int rows;
+  const uint8_t* prefetch;  // the weights to fetch meanwhile: from here, for prefetch_bytes
+  size_t prefetch_bytes;
+};
+
+// What happens to a panel's sums on their way to the output. Any pointer but `out` may be null.
+struct Epilogue {
+  const float* bias;  // [channel of the panel]
+  Activation gate;    // if set, the panel's first half gates its second half
+  const float* residual;
+  float* out;
+  size_t stride;  // between rows of out and of residual
+  int channels;   // to write; the last panel may be padded
+};
+
+// ---- Attention ----
+
+// One KV head of one sequence. A page holds kPageSlots tokens for every head:
+//   [head]{ keys[panel of 2 * lanes slots][dim][slot], values[slot][padded_dim] }
+constexpr int kPageSlots = 128;
+struct HeadCache {
+  uint8_t* const* pages;
+  size_t offset;  // of this head in a page
+  int dim;
+  int padded_dim;
+  Format format;  // f16 or f32
+};
+
+// Which slots a row sees. The first `committed` slots are the sequence so far; each later slot
+// is a pending row, with a parent among the pending rows or -1.
+struct Ancestry {
+  int committed;
+  int straight;  // slots below this form a chain, so there slot == position
+  const int* parents;
+  const int* positions;
+};
+
+constexpr int kMaxQueries = 16;
+struct Queries {
+  int count;
+  const float* vectors;  // [count][padded_dim], rotated and scaled
+  int slots[kMaxQueries];
+  int window;     // 0 sees the whole past
+  float* scores;  // scratch: [count][score_stride]
+  size_t score_stride;
+  float* out;  // [count][padded_dim]
+};
+
+struct Isa {
+  const char* name;
+  int lanes;
+  int tile_rows;  // the most rows whose sums fit in registers
+
+  void (*rms_norm)(const float* x, const float* gain, float eps, int n, float* out);
+  void (*gate)(Activation, const float* gate, const float* x, int n, float* out);
+  // Writes `x` as row `row` of a tile of `rows` rows.
+  void (*quantize)(const Panels&, const float* x, int row, int rows, void* tile);
+  void (*project)(const Panels&, int panel, const Tile&, const Epilogue&);
+  void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
+  void (*move_kv)(const HeadCache&, int from, int to);
+  void (*attend)(const HeadCache&, const Ancestry&, const Queries&);
+  int (*argmax)(const float* x, int n);
+  // out = exp((x - top) * scale); returns the sum.
+  float (*exp_shifted)(const float* x, float top, float scale, int n, float* out);
+};
+
+const Isa& portable_isa();
+const Isa& avx2_isa();
+const Isa& avx512_isa();
+
+}  // namespace specdec

@@ -1,0 +1,50 @@
+// Any CPU: 128-bit vectors in the compiler's own terms, which become SSE2 or NEON.
+constexpr int kLanes = 4;
+constexpr int kTileRows = 4;
+
+#include "vectors.h"
+
+namespace specdec {
+namespace {
+
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Words load_halves(const void* at) { return __builtin_convertvector(load<Halves>(at), Words); }
+
+// float16's bits, moved to float32's places, read 2^112 too small; denormals included.
+inline Floats load_f16(const void* at) {
+  const Words bits = load_halves(at);
+  return Floats((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+inline Halves to_f16(Floats x) {
+  const Words sign = Words(x) >> 16 & 0x8000, size = Words(x * 0x1p-112f) & 0x7fffffff;
+  const Words rounded = (size + 0xfff + (size >> 13 & 1)) >> 13;  // ties to even
+  return __builtin_convertvector(sign | (rounded & 0x7fff), Halves);
+}
+
+inline Ints low_shorts(Words x) { return Ints(x << 16) >> 16; }
+inline Ints high_shorts(Words x) { return Ints(x) >> 16; }
+
+// The sum stays in 16 bits for a whole block: 8 calls * 2 products * 15 * 127 < 2^15.
+inline Words dot_nibbles(Words sum, Words w, Words x) {
+  const Shorts even = (Shorts(w) & 0xff) * (Shorts(UnsignedShorts(x) << 8) >> 8);
+  const Shorts odd = (Shorts(w) >> 8) * (Shorts(x) >> 8);
+  return Words(Shorts(sum) + even + odd);
+}
+inline Ints nibble_total(Words sum) { return low_shorts(sum) + high_shorts(sum); }
+inline Words dot_bytes(Words sum, Words w, Words x) {
+  return sum + Words(low_shorts(w) * low_shorts(x) + high_shorts(w) * high_shorts(x));
+}
+inline void keep_in_registers(Words&, Words&) {}
+
+}  // namespace
+}  // namespace specdec
+
+#include "table.h"
+
+const specdec::Isa& specdec::portable_isa() {
+  static constexpr Isa isa = make_isa("portable");
+  return isa;
+}

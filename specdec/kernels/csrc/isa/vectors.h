@@ -1,0 +1,61 @@
+// Vector types of kLanes lanes. The including file defines kLanes.
+//
+// The headers of this folder are compiled once for each instruction set. They keep everything in
+// an unnamed namespace, or the linker could hand one set's code to another.
+#pragma once
+
+#include <cstring>
+
+#include "isa.h"
+
+namespace specdec {
+namespace {
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr int kPanel = 2 * kLanes;
+
+template <typename V>
+inline V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename V>
+inline void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+inline Words splat_word(const void* from) { return load<uint32_t>(from) - Words{}; }
+inline int smaller(int a, int b) { return a < b ? a : b; }
+inline int larger(int a, int b) { return a > b ? a : b; }
+
+// The first `count` lanes, for the ends of odd sizes.
+inline Floats load_some(const float* from, int count, float rest = 0) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats value = splat(rest);
+  for (int i = 0; i < count; ++i) value[i] = from[i];
+  return value;
+}
+
+inline void store_some(float* to, Floats value, int count) {
+  if (count >= kLanes) return store(to, value);
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
+// Calls body.operator()<N>() with N == n, to turn a row count into a constant.
+template <int Most, typename Body>
+inline void with_constant(int n, Body&& body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body.template operator()<Most>();
+}
+
+}  // namespace
+}  // namespace specdec

@@ -1,0 +1,55 @@
+#include "kv_cache.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace specdec {
+
+KVPages KVCache::open(int oldest, int first, int end) {
+  require(first <= written_, "the cache holds ", written_, " tokens, not ", first);
+  require(oldest >= forgotten_ * kPageSlots, "the cache's window has moved past token ", oldest);
+  while (int(pages_.owners.size()) * kPageSlots < end) {
+    pages_.owners.push_back(std::make_shared<Bytes>(shape().heads * shape().head_bytes()));
+    pages_.starts.push_back(pages_.owners.back()->data());
+  }
+  if (end > first) written_ = end;
+  return pages_;
+}
+
+void KVCache::forget(int slot) {
+  for (; forgotten_ < slot / kPageSlots; ++forgotten_) {
+    pages_.owners[forgotten_] = nullptr;
+    pages_.starts[forgotten_] = nullptr;
+  }
+}
+
+void KVCache::keep(int committed, const std::vector<int>& path) {
+  if (path.empty()) return;
+  require(committed >= 0 && path.front() >= 0 && path.back() < written_ - committed &&
+              std::ranges::adjacent_find(path, std::greater_equal()) == path.end(),
+          "a path must list pending rows in rising order");
+  auto work = [backend = backend_, pages = open(committed, written_, written_), committed, path](
+                  const Inputs&, void* out) {
+    backend->pool.run(pages.shape.heads, [&](int head) {
+      for (int i = 0; i < int(path.size()); ++i) {
+        if (path[i] != i) backend->isa.move_kv(pages.head(head), committed + path[i], committed + i);
+      }
+    });
+    *static_cast<float*>(out) = 0;
+  };
+  std::vector<mx::array> inputs;
+  if (last) inputs.push_back(*last);
+  last = launch("KeepPath", {}, mx::float32, std::move(inputs), work);
+  written_ = committed + path.size();
+}
+
+void KVCache::fill(int length) {
+  require(pages_.owners.empty() && length >= 0, "only an empty cache can be filled");
+  for (const auto& page : open(0, 0, length).owners) std::memset(page->data(), 0, page->size());
+}
+
+size_t KVCache::nbytes() const {
+  return (pages_.owners.size() - forgotten_) * shape().heads * shape().head_bytes();
+}
+
+}  // namespace specdec

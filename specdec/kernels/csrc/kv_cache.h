@@ -1,0 +1,58 @@
+// One layer's keys and values for one sequence, in pages, so that growing copies nothing.
+//
+// Kernels write the pages in place. To make that safe in a lazy graph, each kernel that touches a
+// cache takes the previous one's output as an input, and leaves its own in `last`.
+#pragma once
+
+#include "backend.h"
+
+namespace specdec {
+
+struct KVShape {
+  int heads, dim;
+  int lanes;
+  Format format;
+
+  int padded_dim() const { return divide_up(dim, 2 * lanes) * 2 * lanes; }
+  size_t head_bytes() const { return kPageSlots * (dim + padded_dim()) * bytes_of(format); }
+  bool operator==(const KVShape&) const = default;
+};
+
+// The pages as they were when a kernel joined the graph. It keeps them alive until it has run.
+struct KVPages {
+  KVShape shape;
+  std::vector<std::shared_ptr<Bytes>> owners;
+  std::vector<uint8_t*> starts;
+
+  HeadCache head(int i) const {
+    return {starts.data(), i * shape.head_bytes(), shape.dim, shape.padded_dim(), shape.format};
+  }
+};
+
+class KVCache {
+ public:
+  KVCache(std::shared_ptr<Backend> backend, KVShape shape)
+      : backend_(std::move(backend)), pages_{shape, {}, {}} {}
+
+  // The pages for a kernel that reads the slots [oldest, first) and writes [first, end).
+  KVPages open(int oldest, int first, int end);
+  // Frees the pages that lie wholly before `slot`.
+  void forget(int slot);
+  // Moves the pending rows in `path` to the slots that follow `committed`.
+  void keep(int committed, const std::vector<int>& path);
+  // Fills an empty cache with `length` tokens of zeros, to time a pass at that context.
+  void fill(int length);
+
+  const KVShape& shape() const { return pages_.shape; }
+  size_t nbytes() const;
+
+  std::optional<mx::array> last;
+
+ private:
+  std::shared_ptr<Backend> backend_;
+  KVPages pages_;
+  int forgotten_ = 0;  // pages
+  int written_ = 0;    // slots
+};
+
+}  // namespace specdec

@@ -1,0 +1,45 @@
+// Which sequence, position and parent each row of a pass has.
+#pragma once
+
+#include <tuple>
+
+#include "backend.h"
+
+namespace specdec {
+
+// One sequence's rows. `parents` covers all its pending rows; the last `count` are in this pass.
+struct Span {
+  int committed;
+  std::vector<int> parents, positions;
+  int straight;
+  int first_row, count;
+
+  int end_slot() const { return committed + static_cast<int>(parents.size()); }
+  int first_slot() const { return end_slot() - count; }
+  Ancestry ancestry() const { return {committed, straight, parents.data(), positions.data()}; }
+};
+
+struct Layout {
+  // Each entry is (committed, parents, count).
+  explicit Layout(std::vector<std::tuple<int, std::vector<int>, int>> entries) {
+    for (auto& [committed, parents, count] : entries) {
+      const int pending = parents.size();
+      require(committed >= 0 && committed < 1 << 30 && count >= 1 && count <= pending,
+              "a span needs a length of 0 or more, and a parent for each of its rows");
+      Span span{committed, std::move(parents), {}, committed, rows, count};
+      for (int i = 0; i < pending; ++i) {
+        const int parent = span.parents[i];
+        require(parent >= -1 && parent < i, "row ", i, " cannot have the parent ", parent);
+        span.positions.push_back(parent < 0 ? committed : span.positions[parent] + 1);
+        if (parent == i - 1 && span.straight == committed + i) ++span.straight;
+      }
+      rows += count;
+      spans.push_back(std::move(span));
+    }
+  }
+
+  std::vector<Span> spans;
+  int rows = 0;
+};
+
+}  // namespace specdec

@@ -1,0 +1,43 @@
+// Weights in MLX's layout, repacked into the panels that the kernels read.
+#pragma once
+
+#include "backend.h"
+
+namespace specdec {
+
+// A matrix as MLX stores it: (outputs, inputs) floats, or affine codes with scales and biases.
+struct Matrix {
+  mx::array weight;
+  std::optional<mx::array> scales, biases;
+  int bits, group_size;
+  std::optional<mx::array> bias;  // added to the outputs
+};
+
+class Packed {
+ public:
+  // Stacks the parts' outputs. If `paired`, there are two parts, and each panel takes its first
+  // half from one and its second half from the other.
+  Packed(Backend& backend, std::vector<Matrix> parts, bool paired);
+
+  const Panels& panels() const { return panels_; }
+  int outputs() const { return outputs_; }
+  int panel_outputs() const { return paired_ ? width_ / 2 : width_; }
+  int panel_count() const { return divide_up(outputs_, panel_outputs()); }
+  size_t nbytes() const { return bytes_->size(); }
+  const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * width_]; }
+
+  // Writes one output channel's weights as floats. Not for paired matrices.
+  void unpack(int channel, float* out) const;
+
+ private:
+  void pack_channel(const Matrix& part, int row, int channel);
+
+  int width_;  // channels in a panel
+  bool paired_;
+  int outputs_ = 0;
+  Panels panels_;
+  std::unique_ptr<Bytes> bytes_;
+  std::vector<float> bias_;
+};
+
+}  // namespace specdec

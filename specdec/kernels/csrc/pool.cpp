@@ -1,0 +1,75 @@
+#include "pool.h"
+
+#include <chrono>
+#include <cstdint>
+
+namespace specdec {
+namespace {
+
+// Long enough to bridge the gap between two kernels of a pass. After it, a worker sleeps.
+constexpr auto kSpinTime = std::chrono::microseconds(200);
+
+// One beat of a busy wait. It yields now and then, because Python's thread may need this core.
+void relax(int beat) {
+  if (beat % 64 == 63) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : shares_(threads) {
+  for (int self = 1; self < threads; ++self) workers_.emplace_back([this, self] { serve(self); });
+}
+
+Pool::~Pool() {
+  stopping_ = true;
+  ++epoch_;
+  epoch_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void Pool::run(int count, const std::function<void(int)>& task) {
+  if (count == 1 || workers_.empty()) {
+    for (int i = 0; i < count; ++i) task(i);
+    return;
+  }
+  std::lock_guard lock(one_job_);
+  for (int i = 0; i < threads(); ++i) {
+    shares_[i].next.store(int64_t(count) * i / threads(), std::memory_order_relaxed);
+    shares_[i].end = int64_t(count) * (i + 1) / threads();
+  }
+  task_ = &task;
+  ++epoch_;
+  epoch_.notify_all();
+  work(task, 0);
+  // Only workers that joined are waited for: one that wakes late finds no task.
+  task_ = nullptr;
+  for (int beat = 0; busy_ > 0; ++beat) relax(beat);
+}
+
+void Pool::work(const std::function<void(int)>& task, int self) {
+  for (int offset = 0; offset < threads(); ++offset) {
+    Share& share = shares_[(self + offset) % threads()];
+    for (int i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) task(i);
+  }
+}
+
+void Pool::serve(int self) {
+  for (int seen = 0; !stopping_;) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    for (int beat = 0; epoch_ == seen; ++beat) {
+      relax(beat);
+      if (beat % 64 == 63 && std::chrono::steady_clock::now() > deadline) epoch_.wait(seen);
+    }
+    seen = epoch_;
+    ++busy_;
+    if (const auto* task = task_.load()) work(*task, self);
+    --busy_;
+  }
+}
+
+}  // namespace specdec

@@ -1,0 +1,42 @@
+// A fork-join thread pool for jobs of a few microseconds and up.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace specdec {
+
+class Pool {
+ public:
+  // `threads` counts the caller of run(), which works too.
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return static_cast<int>(shares_.size()); }
+
+  // Calls task(i) for every i below count, and returns when all are done. Each thread walks its
+  // own stretch in order, which suits the memory prefetcher, and then helps the others.
+  void run(int count, const std::function<void(int)>& task);
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int> next;
+    int end;
+  };
+
+  void work(const std::function<void(int)>& task, int self);
+  void serve(int self);
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  std::mutex one_job_;
+  alignas(64) std::atomic<int> epoch_{0};
+  std::atomic<const std::function<void(int)>*> task_{nullptr};
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<int> busy_{0};
+};
+
+}  // namespace specdec

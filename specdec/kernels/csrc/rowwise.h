@@ -1,0 +1,15 @@
+// Primitives that treat each row alone and hold no weights.
+#pragma once
+
+#include "backend.h"
+
+namespace specdec {
+
+mx::array rms_norm(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& gain,
+                   float eps);
+
+// activation(gates) * x
+mx::array gate(std::shared_ptr<Backend> backend, Activation activation, const mx::array& gates,
+               const mx::array& x);
+
+}  // namespace specdec

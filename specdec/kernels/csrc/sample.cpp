@@ -1,0 +1,80 @@
+#include "sample.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace specdec {
+namespace {
+
+// MurmurHash3's finaliser.
+uint32_t mix(uint32_t h) {
+  h = (h ^ h >> 16) * 0x85ebca6b;
+  h = (h ^ h >> 13) * 0xc2b2ae35;
+  return h ^ h >> 16;
+}
+
+// In (0, 1). stock/sample.py makes the same numbers.
+float uniform(uint64_t key, uint32_t token) {
+  return ((mix(mix(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 9) + 0.5f) * 0x1p-23f;
+}
+
+// The smallest weight that the filters keep, where the largest weight is 1. Ties stay together.
+float cutoff(const float* weights, int n, float total, const Filters& filters) {
+  const bool top_k = filters.top_k > 0 && filters.top_k < n, top_p = filters.top_p < 1;
+  if (!top_k && !top_p) return filters.min_p;
+
+  float* first = scratch<struct Candidates>(n);
+  float floor = 0;
+  if (top_k) {
+    floor = std::partial_sort_copy(weights, weights + n, first, first + filters.top_k,
+                                   std::greater())[-1];
+  } else {
+    // All the weights below this add up to less than top-p drops, so they need no sorting.
+    floor = (1 - filters.top_p) * total / n;
+  }
+  if (top_p) {
+    float* last = std::copy_if(weights, weights + n, first, [=](float w) { return w >= floor; });
+    std::sort(first, last, std::greater());
+    double left = filters.top_p * (top_k ? std::accumulate(first, last, 0.0) : total);
+    for (; first < last && left > 0; ++first) left -= floor = *first;
+  }
+  return std::max(floor, filters.min_p);
+}
+
+// An exponential race: token i finishes at -log(u_i) / weight_i, and the first one wins.
+int draw(const Isa& isa, const float* logits, int n, uint64_t key, const Filters& filters) {
+  int winner = isa.argmax(logits, n);
+  if (filters.temperature == 0) return winner;
+  float* weights = scratch<struct Weights>(n);
+  const float total = isa.exp_shifted(logits, logits[winner], 1 / filters.temperature, n, weights);
+  if (!(total >= 1)) return winner;  // NaNs, or no finite logit
+  const float floor = cutoff(weights, n, total, filters);
+
+  float best = -std::log(uniform(key, winner));
+  for (int token = 0; token < n; ++token) {
+    if (weights[token] < floor) continue;
+    // -log(u) >= 1 - u, which rules out nearly every token without a logarithm.
+    const float u = uniform(key, token);
+    if (1 - u >= best * weights[token]) continue;
+    if (const float time = -std::log(u) / weights[token]; time < best) best = time, winner = token;
+  }
+  return winner;
+}
+
+}  // namespace
+
+mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
+                 std::vector<uint64_t> keys, Filters filters) {
+  const int rows = keys.size();
+  require_matrix("the logits", logits, rows, -1);
+  const int n = logits.shape(1);
+  return launch("Sample", {rows}, mx::int32, {logits}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      static_cast<int32_t*>(out)[row] =
+          draw(backend->isa, in.floats(0) + row * n, n, keys[row], filters);
+    });
+  });
+}
+
+}  // namespace specdec

@@ -1,0 +1,18 @@
+// Draws a token from each row of logits, with noise that depends only on a key and the token.
+#pragma once
+
+#include "backend.h"
+
+namespace specdec {
+
+struct Filters {
+  float temperature;  // 0 takes the argmax
+  int top_k;          // 0 keeps all
+  float top_p, min_p;
+};
+
+// logits: (rows, vocabulary), with a key for each row. Returns (rows,) int32.
+mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
+                 std::vector<uint64_t> keys, Filters filters);
+
+}  // namespace specdec

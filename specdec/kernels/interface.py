@@ -1,0 +1,141 @@
+"""What a set of kernels provides. Activations are always (rows, features)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import mlx.core as mx
+
+Activation = Literal["silu", "gelu", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """(outputs, inputs) weights as MLX stores them: floats, or codes with scales and biases."""
+
+    weight: mx.array
+    scales: mx.array | None = None
+    biases: mx.array | None = None
+    bits: int = 0
+    group_size: int = 0
+    mode: str = "affine"
+    bias: mx.array | None = None  # added to the outputs
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [a for a in (self.weight, self.scales, self.biases, self.bias) if a is not None]
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Matrices that agree in this can be stacked into one."""
+        floats = self.weight if self.scales is None else self.scales
+        return self.bits, self.group_size, self.mode, floats.dtype
+
+    def dense(self) -> mx.array:
+        if self.scales is None:
+            return self.weight
+        return mx.dequantize(
+            self.weight, self.scales, self.biases, self.group_size, self.bits, self.mode
+        )
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm."""
+
+    gain: mx.array
+    eps: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians a position, for each rotated pair
+    scale: float = 1.0  # multiplies the rotated dimensions
+    interleaved: bool = False  # pairs are neighbours, not the two halves
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    window: int = 0  # tokens that a row sees, itself included; 0 is all
+    half_cache: bool = True  # the native cache holds float16; stock MLX uses the model's type
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a pass."""
+
+    committed: int  # tokens in the cache for good
+    parents: list[int]  # of every pending row; -1 is the last committed token
+    rows: int  # the last `rows` pending rows are the ones in this pass
+
+
+class Filters(NamedTuple):
+    """Applied in this order. Tokens that tie at a filter's edge are all kept."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Projection(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array: ...
+
+    def lookup(self, ids: mx.array) -> mx.array:
+        """The weights' rows for int32 `ids`, as an embedding table."""
+
+
+class LayerCache(Protocol):
+    """One layer's memory of one sequence. `specdec.target.Cache` drives it."""
+
+    @property
+    def state(self) -> Any:
+        """Evaluating this runs every write so far."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def keep(self, committed: int, path: list[int]) -> None:
+        """Of the pending rows, only those in `path` stay."""
+
+    def fill(self, length: int) -> None:
+        """Pretends that an empty cache holds `length` tokens, for timing."""
+
+
+class Attention(Protocol):
+    def new_cache(self) -> LayerCache: ...
+
+    def __call__(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+        """RoPE, cache write and attention. x is (rows, [queries | keys | values])."""
+
+
+class Kernels(Protocol):
+    name: str
+    threads: int
+    exact: bool  # a row's result is bit-identical whatever shares its pass
+
+    def projection(
+        self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
+    ) -> Projection:
+        """The parts' outputs side by side, or `gate(first) * second`; `norm` comes before."""
+
+    def attention(self, spec: AttentionSpec) -> Attention: ...
+
+    def layout(self, spans: list[Span]) -> Any:
+        """The spans, prepared once for all the layers of a pass."""
+
+    def norm(self, gain: mx.array, eps: float) -> Norm: ...
+
+    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array: ...
+
+    def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array: ...
+
+    def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
+        """A token for each row. The noise depends only on the row's 64-bit key and the token."""

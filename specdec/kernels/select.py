@@ -1,0 +1,71 @@
+"""Chooses the kernels for this machine."""
+
+import functools
+import logging
+import math
+import os
+from pathlib import Path
+
+import mlx.core as mx
+
+from specdec.errors import SpecdecError, check_integer, first_line
+from specdec.kernels.interface import Kernels
+from specdec.kernels.native import NativeKernels, load_extension
+from specdec.kernels.stock import StockKernels
+
+log = logging.getLogger(__name__)
+
+# Part of a cost table's key. Raise it when a change moves the kernels' speed.
+KERNEL_VERSION = 1
+
+
+def available_kernels() -> list[str]:
+    """The names that this machine can run, the fastest CPU path first."""
+    try:
+        return [*load_extension().supported_isas(), "stock"]
+    except ImportError:
+        return ["stock"]
+
+
+def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
+    """Equal arguments give the same object, so a target and its drafter share one thread pool."""
+    if threads is not None:
+        check_integer("threads", threads, 1, 1024)
+    available = available_kernels()
+    if name == "auto":
+        name = "stock" if mx.default_device() == mx.gpu else available[0]
+        if name == "stock":
+            _announce_stock()
+    if name not in available:
+        choices = ", ".join(["auto", *available])
+        raise SpecdecError(f"This machine has no {name!r} kernels. Choose one of: {choices}.")
+    return _build(name, 1 if name == "stock" else threads or usable_cpus())
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may run on, less any that a container's quota withholds."""
+    cpus = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cpus, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cpus
+
+
+@functools.cache
+def _build(name: str, threads: int) -> Kernels:
+    return StockKernels() if name == "stock" else NativeKernels(name, threads)
+
+
+@functools.cache
+def _announce_stock() -> None:
+    if mx.default_device() == mx.gpu:
+        log.warning("Running on stock MLX's GPU kernels.")
+        return
+    try:
+        load_extension()
+    except ImportError as error:
+        log.warning(
+            "Running on stock MLX, which is slow on a CPU. specdec's kernels did not load: %s.",
+            first_line(error),
+        )

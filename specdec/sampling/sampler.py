@@ -1,0 +1,93 @@
+"""The one way from logits to a token, for the target and for drafters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.kernels import Filters, Kernels
+from specdec.sampling.keys import Draws
+
+# As in mlx-lm: (every token so far, logits of shape (1, vocabulary)) -> logits.
+LogitsProcessor = Callable[[mx.array, mx.array], mx.array]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: penalty, logits processors, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on every token of the prompt and the output
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0, 1e6)
+        check_integer("top_k", self.top_k, 0, 2**31 - 1)
+        check_number("top_p", self.top_p, 0, 1)
+        if self.top_p == 0:
+            raise SpecdecError("top_p=0 keeps no token. Use 1 to turn the filter off.")
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1e6)
+
+
+class Sampler:
+    """Draws for one sequence.
+
+    A drafter that draws through it meets the noise that the target will meet at that position, so
+    the two agree more often than independent draws would.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        sampling: Sampling,
+        draws: Draws,
+        processors: Sequence[LogitsProcessor] = (),
+    ) -> None:
+        self.draws, self.processors = draws, processors
+        self._kernels, self._penalty = kernels, sampling.repetition_penalty
+        # Below this the draw is greedy anyway, and 1 / temperature could overflow.
+        temperature = sampling.temperature if sampling.temperature > 1e-30 else 0.0
+        self._filters = Filters(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+
+    def draw(
+        self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
+    ) -> mx.array:
+        """A lazy token for each row, without the logits processors.
+
+        The last row of `logits` follows `tokens + draft`, and each row before it one token less.
+        """
+        return self._sample(self._penalise(logits, tokens, draft), len(tokens) + len(draft))
+
+    def draw_processed(self, logits: mx.array, tokens: Sequence[int]) -> int:
+        """The token after `tokens`, from (1, vocabulary) logits, with the logits processors."""
+        shape, history = logits.shape, mx.array(list(tokens))
+        logits = self._penalise(logits, tokens, ())
+        for processor in self.processors:
+            logits = processor(history, logits)
+            if getattr(logits, "shape", None) != shape:
+                raise SpecdecError(f"A logits processor must return an array of shape {shape}.")
+        return int(self._sample(logits, len(tokens)))
+
+    def _sample(self, logits: mx.array, last_position: int) -> mx.array:
+        positions = range(last_position - len(logits) + 1, last_position + 1)
+        keys = [self.draws.key(p, "token") if self._filters.temperature else 0 for p in positions]
+        return self._kernels.sample(logits, keys, self._filters)
+
+    def _penalise(
+        self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array
+    ) -> mx.array:
+        if self._penalty == 1:
+            return logits
+        rows, vocab_size = logits.shape
+        seen = [token for token in set(tokens) if token < vocab_size]
+        ids = mx.concatenate([mx.array(seen, mx.int32), mx.asarray(draft, mx.int32)])
+        # (rows, ids). Where a draft token still lies in a row's future, the row repeats ids[0].
+        visible = mx.arange(len(ids)) <= len(ids) - rows + mx.arange(rows)[:, None]
+        ids = mx.where(visible, ids, ids[:1])
+        scores = mx.take_along_axis(logits, ids, axis=1)
+        scores = mx.where(scores < 0, scores * self._penalty, scores / self._penalty)
+        return mx.put_along_axis(logits, ids, scores, axis=1)

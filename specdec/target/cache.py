@@ -1,0 +1,70 @@
+"""A sequence's cache. All commit and rollback goes through here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from specdec.kernels import LayerCache, Span
+
+
+class Cache:
+    """`length` committed tokens, then pending rows.
+
+    Each pass adds pending rows, which may form a tree. `commit` keeps one path and drops the rest.
+    """
+
+    def __init__(self, layers: list[LayerCache]) -> None:
+        self.layers = layers
+        self.length = 0
+        self._parents: list[int] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self._parents)
+
+    @property
+    def state(self) -> list[Any]:
+        """Evaluating this runs every pass so far."""
+        return [layer.state for layer in self.layers]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def span(self, rows: int, parents: Sequence[int] | None) -> Span:
+        """What the cache would hold with `rows` more rows. `extend` makes it so."""
+        first = self.pending
+        if parents is None:
+            parents = range(first - 1, first + rows - 1)
+        elif len(parents) != rows or not all(-1 <= p < first + i for i, p in enumerate(parents)):
+            raise ValueError("Each row needs a parent: an earlier pending row, or -1.")
+        return Span(self.length, [*self._parents, *parents], rows)
+
+    def extend(self, span: Span) -> None:
+        self._parents = span.parents
+
+    def commit(self, keep: int | Sequence[int] | None = None) -> None:
+        """Keeps the first `keep` pending rows, or the listed ones, or by default all."""
+        keep = self.pending if keep is None else keep
+        if isinstance(keep, int) and keep < 0:
+            raise ValueError(f"Cannot keep {keep} rows: committed tokens cannot be rolled back.")
+        path = list(range(keep) if isinstance(keep, int) else keep)
+        for parent, row in zip([-1, *path], path, strict=False):
+            if not 0 <= row < self.pending or self._parents[row] != parent:
+                raise ValueError(f"Rows {path} are no path through the {self.pending} pending rows.")
+        if self.pending:
+            for layer in self.layers:
+                layer.keep(self.length, path)
+        self.length += len(path)
+        self._parents = []
+
+    def rollback(self) -> None:
+        """Drops every pending row."""
+        self.commit(0)
+
+    def fill(self, length: int) -> None:
+        """Makes an empty cache cost what one of `length` tokens does. Its content is not real."""
+        if self.length or self.pending:
+            raise ValueError("Only an empty cache can be filled.")
+        for layer in self.layers:
+            layer.fill(length)
+        self.length = length

@@ -1,0 +1,125 @@
+"""Finds a checkpoint, checks its files, and opens it with mlx-lm."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import mlx.nn as nn
+import safetensors
+from huggingface_hub import errors as hub_errors
+from mlx_lm import utils as mlx_lm_utils
+
+from specdec.errors import SpecdecError, first_line
+
+# No Python and no pickles: a checkpoint is data.
+FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    revision: str  # the hub's commit, or a fingerprint of a folder's files
+
+    def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
+        """mlx-lm's model with its config. No weight is read until it is evaluated."""
+        for file in _weight_files(self.folder):
+            _check_whole(file)
+        try:
+            return mlx_lm_utils.load_model(self.folder, lazy=True)
+        except Exception as error:  # a bad config can raise anything inside a model's code
+            raise SpecdecError(
+                f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "
+                "Check that config.json and the weights are whole and belong together."
+            ) from error
+
+    def open_tokenizer(self) -> Any:
+        try:
+            return mlx_lm_utils.load_tokenizer(self.folder, {"trust_remote_code": False})
+        except Exception as error:
+            raise SpecdecError(
+                f"Cannot load the tokenizer of {self.name} ({first_line(error)}). "
+                "Check that tokenizer.json is there and whole."
+            ) from error
+
+
+def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+    """`name` is a folder or a hub name. A model that is already downloaded needs no network."""
+    name = os.fspath(name)
+    if not name.strip():
+        raise SpecdecError("The model's name is empty. Give a hub name or a folder.")
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise SpecdecError(f"{name} is a file. Give the model's folder, which has config.json.")
+    on_hub = not folder.is_dir()
+    if on_hub:
+        folder = _download(name)
+    if not (folder / "config.json").is_file():
+        raise SpecdecError(f"{name} has no config.json. Give the folder of a language model.")
+    if not _weight_files(folder):
+        raise SpecdecError(
+            f"{name} has no model*.safetensors. Convert its weights; pickles are never loaded."
+        )
+    return Checkpoint(name, folder, folder.name if on_hub else _fingerprint(folder))
+
+
+def _download(name: str) -> Path:
+    try:
+        folder = Path(hub.snapshot_download(name, allow_patterns=FILES, local_files_only=True))
+        if _weight_files(folder):
+            return folder
+    except hub_errors.HFValidationError:
+        raise SpecdecError(
+            f"{name} is neither a folder nor a hub name like owner/model. Check the path."
+        ) from None
+    except OSError:
+        pass  # not downloaded yet, or only in part
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=FILES))
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise SpecdecError(_download_advice(name, error)) from error
+
+
+def _download_advice(name: str, error: BaseException) -> str:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if getattr(response, "status_code", None) in (401, 403, 404):
+        return (
+            f"No folder or hub model is named {name}. "
+            "Check the spelling, or run `hf auth login` if it is private or gated."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot store {name}: {first_line(error)}. Free some space, or set HF_HOME."
+    return (
+        f"Cannot download {name}: the hub did not answer ({type(error).__name__}). "
+        "Check the network, or give a local folder."
+    )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors"))
+
+
+def _check_whole(file: Path) -> None:
+    try:
+        with safetensors.safe_open(file, framework="numpy"):
+            pass
+    except (safetensors.SafetensorError, OSError) as error:
+        raise SpecdecError(
+            f"{file} is cut off or damaged ({first_line(error)}). Download or copy it again."
+        ) from error
+
+
+def _fingerprint(folder: Path) -> str:
+    """Hashes the config and samples of the weights, since reading them all would be slow."""
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for file in _weight_files(folder):
+        size = file.stat().st_size
+        digest.update(str(size).encode())
+        with file.open("rb") as stream:
+            for part in range(256):
+                stream.seek(size * part // 256)
+                digest.update(stream.read(1024))
+    return f"local-{digest.hexdigest()[:16]}"

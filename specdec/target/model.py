@@ -1,0 +1,129 @@
+"""A loaded model, and its one pass over packed rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from specdec.errors import SpecdecError
+from specdec.kernels import Kernels
+from specdec.target.cache import Cache
+from specdec.target.layers import Network, Tap
+from specdec.target.text import Prompt, encode_prompt
+
+# Long inputs go through in chunks of this many rows, which bounds a pass's memory.
+PREFILL_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One sequence's share of a pass."""
+
+    cache: Cache
+    tokens: Sequence[int] | mx.array  # an int32 array may be unevaluated
+    logits: int | None = None  # how many of the last rows need logits; by default all
+    # Each row's parent, as an index into the cache's pending rows, these included; -1 is the last
+    # committed token. By default the rows form a chain after the last pending row.
+    parents: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    """The lazy results for one `Rows`."""
+
+    logits: mx.array  # (rows asked for, vocabulary)
+    taps: dict[Tap, mx.array]  # (rows, hidden) each
+
+
+@dataclass(eq=False)
+class Target:
+    """Made by `load_target`."""
+
+    name: str
+    revision: str
+    weights: str
+    context_length: int
+    end_tokens: frozenset[int]
+    tokenizer: Any = field(repr=False)
+    network: Network = field(repr=False)
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.network.kernels
+
+    @property
+    def vocab_size(self) -> int:
+        """Rows of the embedding, which may be padded past the tokenizer's."""
+        return self.network.vocab_size
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Applies the chat template. Refuses a prompt that is empty or fills the context."""
+        tokens = encode_prompt(self.tokenizer, prompt, self.context_length)
+        self._check_ids(tokens)
+        return tokens
+
+    def new_cache(self) -> Cache:
+        return Cache(self.network.new_caches())
+
+    def forward(self, batch: Sequence[Rows], taps: Sequence[Tap] = ()) -> list[Output]:
+        """Runs all the rows together, and leaves them pending in their caches."""
+        self.check_taps(taps)
+        if len({id(rows.cache) for rows in batch}) != len(batch):
+            raise ValueError("A cache can appear only once in a pass.")
+        spans = [rows.cache.span(len(rows.tokens), rows.parents) for rows in batch]
+        wanted: list[int] = []
+        pieces, end = [], 0
+        for rows, span in zip(batch, spans, strict=True):
+            count = span.rows if rows.logits is None else rows.logits
+            if not span.rows or not 0 <= count <= span.rows:
+                raise ValueError(f"Cannot give logits for {count} of {span.rows} rows.")
+            pieces.append((slice(len(wanted), len(wanted) + count), slice(end, end + span.rows)))
+            end += span.rows
+            wanted += range(end - count, end)
+
+        layers = [rows.cache.layers for rows in batch]
+        logits, states = self.network(self._pack(batch), spans, layers, wanted, taps)
+        for rows, span in zip(batch, spans, strict=True):
+            rows.cache.extend(span)
+        if len(batch) == 1:
+            return [Output(logits, states)]
+        return [
+            Output(logits[scored], {tap: state[own] for tap, state in states.items()})
+            for scored, own in pieces
+        ]
+
+    def logits(self, tokens: Sequence[int]) -> mx.array:
+        """(len(tokens), vocabulary) in float32, from an empty cache."""
+        if not 0 < len(tokens) <= self.context_length:
+            raise SpecdecError(f"Give from 1 to {self.context_length:,} tokens, not {len(tokens):,}.")
+        cache, chunks = self.new_cache(), []
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            (output,) = self.forward([Rows(cache, tokens[start : start + PREFILL_CHUNK])])
+            cache.commit()
+            chunks.append(output.logits.astype(mx.float32))
+            mx.eval(chunks[-1])
+        return mx.concatenate(chunks)
+
+    def check_taps(self, taps: Sequence[Tap]) -> None:
+        for tap in taps:
+            if tap != "final" and tap not in range(-1, self.network.depth):
+                raise SpecdecError(
+                    f"{self.name} has no tap {tap!r}. "
+                    f"Use a layer from 0 to {self.network.depth - 1}, -1, or 'final'."
+                )
+
+    def _pack(self, batch: Sequence[Rows]) -> mx.array:
+        arrays = []
+        for rows in batch:
+            if not isinstance(rows.tokens, mx.array):
+                self._check_ids(rows.tokens)
+            arrays.append(mx.asarray(rows.tokens, mx.int32))
+        return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
+
+    def _check_ids(self, tokens: Sequence[int]) -> None:
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.vocab_size:
+                raise SpecdecError(
+                    f"Token id {token} is not in {self.name}. Use 0 to {self.vocab_size - 1}."
+                )

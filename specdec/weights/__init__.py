@@ -1,0 +1,5 @@
+"""Weight formats."""
+
+from specdec.weights.formats import FORMATS, Converter
+
+__all__ = ["FORMATS", "Converter"]
