@@ -1,0 +1,1 @@
+"""Hydra configs. They are installed as `specdec.configs`."""

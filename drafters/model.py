@@ -99,7 +99,9 @@ class ModelDrafter(Drafter):
         tokens, cache = state.context.tokens, state.cache
         guesses = list(memoryview(state.draft))[: cache.pending] if cache.pending else []
         pairs = list(zip(guesses, tokens[cache.length : -1], strict=False))
-        cache.commit(next((i for i, (guess, real) in enumerate(pairs) if guess != real), len(pairs)))
+        cache.commit(
+            next((i for i, (guess, real) in enumerate(pairs) if guess != real), len(pairs))
+        )
 
         # A padding id that this model lacks has no text, so any token can stand in for it.
         unseen = [token if token < self._shared_ids else 0 for token in tokens[cache.length :]]

@@ -1,14 +1,13 @@
 """`generate` and `stream`: one prompt, with the defaults filled in."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import TypedDict, Unpack
 
 from specdec.costs import CostTable, cost_key, find_costs
 from specdec.engine import Chunk, Decoder, Drafter, Gate, Generation, Request
 from specdec.gates import CostGate
 from specdec.sampling import LogitsProcessor, Sampling
 from specdec.target import Prompt, Target
-
-from typing import TypedDict, Unpack
 
 
 class Options(TypedDict, total=False):

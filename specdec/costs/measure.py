@@ -1,13 +1,12 @@
 """Times the target's pass and a drafter's proposal.
 
-Noise comes in bursts. So every point is timed once a sweep, in shuffled order, and keeps its
-median: a burst then costs many points one sample each, and moves none of them.
+Noise comes in bursts, and only ever adds time. So every point is timed once a sweep, in shuffled
+order, and keeps its lower quartile: a burst costs many points a sample each, and moves none.
 """
 
 import random
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 from time import perf_counter
 
 import mlx.core as mx
@@ -18,10 +17,10 @@ from specdec.progress import progress_bar
 from specdec.sampling import Draws, Sampler, Sampling
 from specdec.target import Cache, Rows, Target
 
-CONTEXTS = (128, 512, 2048)
+CONTEXTS = (128, 2048)
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32)
-WIDTHS = (1, 2, 4, 8, 16)
-SWEEPS = 7
+WIDTHS = (1, 2, 3, 4, 8, 16)
+SWEEPS = 9
 WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
 VERIFY_SECONDS, DRAFT_SECONDS = 20.0, 10.0
 
@@ -93,7 +92,9 @@ class DraftProbe:
         hidden = mx.ones((kept, self._target.network.hidden_size))
         mx.eval(hidden)
         started = perf_counter()
-        self._drafter.commit(state, tokens[-1 - kept : -1], dict.fromkeys(self._drafter.taps, hidden))
+        self._drafter.commit(
+            state, tokens[-1 - kept : -1], dict.fromkeys(self._drafter.taps, hidden)
+        )
         mx.eval(self._drafter.propose(state, width).tokens)
         return perf_counter() - started
 
@@ -101,8 +102,10 @@ class DraftProbe:
         return self._random.choices(range(self._target.vocab_size), k=count)
 
 
-def _sweep(label: str, jobs: dict[Point, Callable[[], float]], seconds: float) -> dict[Point, float]:
-    """Median milliseconds. On a slow machine, points that do not fit in the time are left out."""
+def _sweep(
+    label: str, jobs: dict[Point, Callable[[], float]], seconds: float
+) -> dict[Point, float]:
+    """Milliseconds. On a slow machine, points that do not fit in the time are left out."""
     deadline = perf_counter() + seconds
     samples: dict[Point, list[float]] = {}
     order = sorted(jobs, key=lambda point: (point[1] > 2, point[1] > WIDE, point))
@@ -120,7 +123,7 @@ def _sweep(label: str, jobs: dict[Point, Callable[[], float]], seconds: float) -
                 per_row = samples[point][-1] / point[1]
             order = shuffler.sample(sorted(samples), len(samples))
             progress(sweep + 1, SWEEPS)
-    return {point: 1000 * median(times) for point, times in samples.items()}
+    return {point: 1000 * sorted(times)[len(times) // 4] for point, times in samples.items()}
 
 
 def _contexts(target: Target) -> list[int]:

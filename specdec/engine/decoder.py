@@ -94,7 +94,9 @@ class Decoder:
 
         for entry, output, verdict in zip(entries, outputs, verdicts, strict=True):
             self._commit(entry, output, verdict)
-        return self._record(entries, drafted - started, verified - drafted, perf_counter() - verified)
+        return self._record(
+            entries, drafted - started, verified - drafted, perf_counter() - verified
+        )
 
     def _admit(self, index: int, request: Request) -> Decoding:
         self.target.encode(request.prompt)  # refuses an empty or overlong prompt

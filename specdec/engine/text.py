@@ -26,7 +26,12 @@ class TextStream:
     def take(self) -> str:
         """The text that is new since the last call, less an end that may become a stop string."""
         held = max(
-            (n for stop in self._stops for n in range(1, len(stop)) if self.text.endswith(stop[:n])),
+            (
+                n
+                for stop in self._stops
+                for n in range(1, len(stop))
+                if self.text.endswith(stop[:n])
+            ),
             default=0,
         )
         start, self._taken = self._taken, len(self.text) - held

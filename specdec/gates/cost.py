@@ -51,7 +51,9 @@ class CostGate(Gate):
     def plan(self, situation: Situation) -> list[int]:
         states: list[Estimate] = [candidate.state for candidate in situation.candidates]
         widths = best_widths(situation, [state.acceptance for state in states])
-        due = [not w and state.idle >= state.patience for w, state in zip(widths, states, strict=True)]
+        due = [
+            not w and state.idle >= state.patience for w, state in zip(widths, states, strict=True)
+        ]
         if any(due) and any(best_widths(situation, [1.0] * len(states))):
             return [1 if probe else width for width, probe in zip(widths, due, strict=True)]
         return widths

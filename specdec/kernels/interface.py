@@ -1,6 +1,6 @@
 """What a set of kernels provides. Activations are always (rows, features)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -116,6 +116,23 @@ class Attention(Protocol):
         """RoPE, cache write and attention. x is (rows, [queries | keys | values])."""
 
 
+class LayerParts(NamedTuple):
+    """A pre-norm decoder layer. Its norms are inside `qkv` and `gate_up`."""
+
+    qkv: Projection
+    attention: Attention
+    out: Projection
+    gate_up: Projection
+    down: Projection
+
+    def __call__(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+        x = self.out(self.attention(self.qkv(x), layout, caches), x)
+        return self.down(self.gate_up(x), x)
+
+
+LayerFunction = Callable[[mx.array, Any, list[Any]], mx.array]
+
+
 class Kernels(Protocol):
     name: str
     threads: int
@@ -127,6 +144,9 @@ class Kernels(Protocol):
         """The parts' outputs side by side, or `gate(first) * second`; `norm` comes before."""
 
     def attention(self, spec: AttentionSpec) -> Attention: ...
+
+    def fuse(self, parts: LayerParts) -> LayerFunction:
+        """Computes what `parts` does, in as few nodes of the graph as it can."""
 
     def layout(self, spans: list[Span]) -> Any:
         """The spans, prepared once for all the layers of a pass."""

@@ -12,6 +12,8 @@ from specdec.kernels.interface import (
     Attention,
     AttentionSpec,
     Filters,
+    LayerFunction,
+    LayerParts,
     Matrix,
     Norm,
     Projection,
@@ -70,6 +72,11 @@ class NativeKernels:
         options.frequencies = spec.rope.frequencies
         options.rope_scale, options.interleaved = spec.rope.scale, spec.rope.interleaved
         return self._module.attention(self._backend, options)
+
+    def fuse(self, parts: LayerParts) -> LayerFunction:
+        if any(isinstance(part, UnfusedProjection) for part in parts):
+            return parts
+        return self._module.layer(*parts)
 
     def layout(self, spans: list[Span]) -> Any:
         return self._module.layout(spans)

@@ -2,8 +2,8 @@
 
 from specdec.target.cache import Cache
 from specdec.target.layers import Tap
-from specdec.target.load import load_target
+from specdec.target.load import load_target, prompt_encoder
 from specdec.target.model import Output, Rows, Target
 from specdec.target.text import Prompt
 
-__all__ = ["Cache", "Output", "Prompt", "Rows", "Tap", "Target", "load_target"]
+__all__ = ["Cache", "Output", "Prompt", "Rows", "Tap", "Target", "load_target", "prompt_encoder"]

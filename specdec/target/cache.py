@@ -50,7 +50,9 @@ class Cache:
         path = list(range(keep) if isinstance(keep, int) else keep)
         for parent, row in zip([-1, *path], path, strict=False):
             if not 0 <= row < self.pending or self._parents[row] != parent:
-                raise ValueError(f"Rows {path} are no path through the {self.pending} pending rows.")
+                raise ValueError(
+                    f"Rows {path} are no path through the {self.pending} pending rows."
+                )
         if self.pending:
             for layer in self.layers:
                 layer.keep(self.length, path)

@@ -24,6 +24,14 @@ class Checkpoint:
     folder: Path
     revision: str  # the hub's commit, or a fingerprint of a folder's files
 
+    def read_config(self) -> dict[str, Any]:
+        try:
+            return dict(mlx_lm_utils.load_config(self.folder))
+        except (ValueError, TypeError) as error:
+            raise SpecdecError(
+                f"The config.json of {self.name} is damaged ({first_line(error)}). Copy it again."
+            ) from error
+
     def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
         """mlx-lm's model with its config. No weight is read until it is evaluated."""
         for file in _weight_files(self.folder):

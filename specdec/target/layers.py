@@ -2,34 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import mlx.core as mx
 
-from specdec.kernels import Attention, Kernels, LayerCache, Norm, Projection, Span
+from specdec.kernels import Kernels, LayerCache, LayerParts, Norm, Projection, Span
 
 # A hidden state to return: the output of layer i, -1 for the embeddings, or the last layer's
 # output after the final norm.
 Tap = int | Literal["final"]
 
 
-@dataclass(frozen=True)
 class Layer:
-    """A pre-norm decoder layer in five primitives. The norms are inside `qkv` and `gate_up`."""
+    """A pre-norm decoder layer."""
 
-    qkv: Projection
-    attention: Attention
-    out: Projection
-    gate_up: Projection
-    down: Projection
-
-    @property
-    def nbytes(self) -> int:
-        return self.qkv.nbytes + self.out.nbytes + self.gate_up.nbytes + self.down.nbytes
-
-    def __call__(self, x: mx.array, layout: Any, caches: list[LayerCache]) -> mx.array:
-        x = self.out(self.attention(self.qkv(x), layout, caches), x)
-        return self.down(self.gate_up(x), x)
+    def __init__(self, kernels: Kernels, parts: LayerParts) -> None:
+        self.run = kernels.fuse(parts)
+        self.new_cache = parts.attention.new_cache
+        self.nbytes = sum(p.nbytes for p in (parts.qkv, parts.out, parts.gate_up, parts.down))
 
 
 @dataclass(frozen=True)
@@ -52,7 +42,7 @@ class Network:
         return sum(layer.nbytes for layer in self.layers) + self.head.nbytes
 
     def new_caches(self) -> list[LayerCache]:
-        return [layer.attention.new_cache() for layer in self.layers]
+        return [layer.new_cache() for layer in self.layers]
 
     def __call__(
         self,
@@ -67,7 +57,7 @@ class Network:
         x = self.embedding.lookup(tokens)
         states: dict[Tap, mx.array] = {-1: x}
         for i, layer in enumerate(self.layers):
-            states[i] = x = layer(x, layout, [cache[i] for cache in caches])
+            states[i] = x = layer.run(x, layout, [cache[i] for cache in caches])
         states["final"] = x = self.kernels.rms_norm(x, self.norm)
         if not wanted:
             logits = mx.zeros((0, self.vocab_size))

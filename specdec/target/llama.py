@@ -1,10 +1,8 @@
 """Builds the Llama family's network from mlx-lm's modules."""
 
-
-
 import mlx.nn as nn
 
-from specdec.kernels import AttentionSpec, Kernels, Norm
+from specdec.kernels import AttentionSpec, Kernels, LayerParts, Norm
 from specdec.progress import Progress
 from specdec.target.layers import Layer, Network
 from specdec.target.rope import read_rope
@@ -31,17 +29,20 @@ def build_llama(
             window=args.sliding_window if module.use_sliding else 0,
             half_cache=converter.name != "f32",
         )
-        return Layer(
+        parts = LayerParts(
             qkv=kernels.projection(
                 [m[f"self_attn.{name}_proj"] for name in "qkv"], norm(module.input_layernorm)
             ),
             attention=kernels.attention(spec),
             out=kernels.projection([m["self_attn.o_proj"]]),
             gate_up=kernels.projection(
-                [m["mlp.gate_proj"], m["mlp.up_proj"]], norm(module.post_attention_layernorm), "silu"
+                [m["mlp.gate_proj"], m["mlp.up_proj"]],
+                norm(module.post_attention_layernorm),
+                "silu",
             ),
             down=kernels.projection([m["mlp.down_proj"]]),
         )
+        return Layer(kernels, parts)
 
     embedding = head = kernels.projection([converter.matrices(body.pop("embed_tokens"))[""]])
     if "lm_head" in model:

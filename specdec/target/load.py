@@ -1,6 +1,8 @@
 """From a name to a `Target`."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +14,7 @@ from specdec.progress import progress_bar
 from specdec.target.checkpoint import find_checkpoint
 from specdec.target.llama import build_llama
 from specdec.target.model import Target
+from specdec.target.text import Prompt, encode_prompt
 from specdec.weights import Converter
 
 NO_CONTEXT_LIMIT = 1 << 24
@@ -48,13 +51,26 @@ def load_target(
         name=checkpoint.name,
         revision=checkpoint.revision,
         weights=weights,
-        context_length=config.get("max_position_embeddings") or NO_CONTEXT_LIMIT,
+        context_length=_context_length(config),
         end_tokens=_end_tokens(config, tokenizer),
         tokenizer=tokenizer,
         network=network,
     )
 
 
+def prompt_encoder(path: str | os.PathLike[str]) -> Callable[[Prompt], list[int]]:
+    """`Target.encode` without the weights, so that a bad prompt is refused before they load."""
+    checkpoint = find_checkpoint(path)
+    context_length = _context_length(checkpoint.read_config())
+    return partial(encode_prompt, checkpoint.open_tokenizer(), context_length=context_length)
+
+
+def _context_length(config: dict[str, Any]) -> int:
+    return config.get("max_position_embeddings") or NO_CONTEXT_LIMIT
+
+
 def _end_tokens(config: dict[str, Any], tokenizer: Any) -> frozenset[int]:
     listed = config.get("eos_token_id")
-    return frozenset([listed] if isinstance(listed, int) else listed or []) | tokenizer.eos_token_ids
+    return (
+        frozenset([listed] if isinstance(listed, int) else listed or []) | tokenizer.eos_token_ids
+    )

@@ -57,6 +57,13 @@ class Target:
         """Rows of the embedding, which may be padded past the tokenizer's."""
         return self.network.vocab_size
 
+    def describe(self) -> str:
+        kernels = self.kernels
+        where = (
+            f"{kernels.name} kernels, {kernels.threads} threads" if kernels.exact else "stock MLX"
+        )
+        return f"{self.name}, {self.weights} weights, {where}"
+
     def encode(self, prompt: Prompt) -> list[int]:
         """Applies the chat template. Refuses a prompt that is empty or fills the context."""
         tokens = encode_prompt(self.tokenizer, prompt, self.context_length)
@@ -93,16 +100,21 @@ class Target:
             for scored, own in pieces
         ]
 
-    def logits(self, tokens: Sequence[int]) -> mx.array:
-        """(len(tokens), vocabulary) in float32, from an empty cache."""
+    def logits(self, tokens: Sequence[int], last: int | None = None) -> mx.array:
+        """(rows, vocabulary) in float32, from an empty cache: of every row, or the `last` ones."""
         if not 0 < len(tokens) <= self.context_length:
-            raise SpecdecError(f"Give from 1 to {self.context_length:,} tokens, not {len(tokens):,}.")
+            raise SpecdecError(
+                f"Give from 1 to {self.context_length:,} tokens, not {len(tokens):,}."
+            )
+        first = 0 if last is None else len(tokens) - last
         cache, chunks = self.new_cache(), []
         for start in range(0, len(tokens), PREFILL_CHUNK):
-            (output,) = self.forward([Rows(cache, tokens[start : start + PREFILL_CHUNK])])
+            chunk = tokens[start : start + PREFILL_CHUNK]
+            wanted = min(len(chunk), max(0, start + len(chunk) - first))
+            (output,) = self.forward([Rows(cache, chunk, wanted)])
             cache.commit()
             chunks.append(output.logits.astype(mx.float32))
-            mx.eval(chunks[-1])
+            mx.eval(chunks[-1], cache.state)
         return mx.concatenate(chunks)
 
     def check_taps(self, taps: Sequence[Tap]) -> None:

@@ -1,4 +1,4 @@
-"""Reads the frequencies out of mlx-lm's RoPE modules, so that its scaling rules are the ones used."""
+"""Reads the frequencies out of mlx-lm's RoPE modules, so that its scaling rules apply."""
 
 import mlx.nn as nn
 import numpy as np

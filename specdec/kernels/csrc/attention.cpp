@@ -16,7 +16,7 @@ class Attention::Pass {
         layout_(layout),
         caches_(caches),
         x_(x),
-        columns_(layer.columns()),
+        columns_(layer.inputs()),
         pairs_(o_.frequencies.size()),
         turns_(scratch<struct Turns>(2 * pairs_ * layout.rows)),
         out_(out) {}
@@ -137,7 +137,14 @@ Attention::Attention(std::shared_ptr<Backend> backend, AttentionOptions options)
 
 mx::array Attention::apply(const mx::array& x, std::shared_ptr<const Layout> layout,
                            const std::vector<KVCache*>& caches) const {
-  require_matrix("attention's input", x, layout->rows, columns());
+  require_matrix("attention's input", x, layout->rows, inputs());
+  return launch_around("Attention", x, outputs(), std::move(layout), caches,
+                       [](const float* x, float* out, const Attend& attend) { attend(x, out); });
+}
+
+mx::array Attention::launch_around(const char* name, const mx::array& x, int out_columns,
+                                   std::shared_ptr<const Layout> layout,
+                                   const std::vector<KVCache*>& caches, Around around) const {
   require(caches.size() == layout->spans.size(), "attention needs a cache for each span");
   std::vector<mx::array> inputs = {x};
   std::vector<KVPages> pages;
@@ -150,12 +157,13 @@ mx::array Attention::apply(const mx::array& x, std::shared_ptr<const Layout> lay
     caches[i]->forget(oldest);
     if (caches[i]->last) inputs.push_back(*caches[i]->last);
   }
-  auto work = [self = shared_from_this(), layout, pages = std::move(pages)](const Inputs& in,
-                                                                            void* out) {
-    Pass(*self, *layout, pages, in.floats(0), static_cast<float*>(out)).run();
+  auto work = [self = shared_from_this(), layout, pages = std::move(pages),
+               around = std::move(around)](const Inputs& in, void* out) {
+    around(in.floats(0), static_cast<float*>(out),
+           [&](const float* x, float* out) { Pass(*self, *layout, pages, x, out).run(); });
   };
-  mx::array out = launch("Attention", {layout->rows, o_.heads * o_.dim}, mx::float32,
-                         std::move(inputs), std::move(work));
+  mx::array out =
+      launch(name, {layout->rows, out_columns}, mx::float32, std::move(inputs), std::move(work));
   for (KVCache* cache : caches) cache->last = out;
   return out;
 }

@@ -26,10 +26,19 @@ class Attention : public std::enable_shared_from_this<Attention> {
   mx::array apply(const mx::array& x, std::shared_ptr<const Layout> layout,
                   const std::vector<KVCache*>& caches) const;
 
+  // For primitives that hold attention among other steps. `work` gets x's data, the output's, and
+  // a function that attends from one buffer into another.
+  using Attend = std::function<void(const float* x, float* out)>;
+  using Around = std::function<void(const float* x, float* out, const Attend&)>;
+  mx::array launch_around(const char* name, const mx::array& x, int out_columns,
+                          std::shared_ptr<const Layout> layout, const std::vector<KVCache*>& caches,
+                          Around work) const;
+
+  int inputs() const { return (o_.heads + 2 * o_.kv_heads) * o_.dim; }
+  int outputs() const { return o_.heads * o_.dim; }
+
  private:
   class Pass;
-
-  int columns() const { return (o_.heads + 2 * o_.kv_heads) * o_.dim; }
 
   std::shared_ptr<Backend> backend_;
   AttentionOptions o_;

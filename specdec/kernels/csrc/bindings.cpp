@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
-#include "projection.h"
+#include "layer.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -103,6 +103,17 @@ void bind_attention(nb::module_& m) {
   });
 }
 
+void bind_layer(nb::module_& m) {
+  using Part = Handle<Projection>&;
+  nb::class_<Handle<Layer>>(m, "Layer")
+      .def("__call__",
+           [](Handle<Layer>& l, const mx::array& x, Handle<Layout>& layout,
+              const std::vector<KVCache*>& caches) { return l.it->apply(x, layout.it, caches); });
+  m.def("layer", [](Part qkv, Handle<Attention>& attention, Part out, Part gate_up, Part down) {
+    return make<Layer>(qkv.it, attention.it, out.it, gate_up.it, down.it);
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -111,4 +122,5 @@ NB_MODULE(_native, m) {
   bind_backend(m);
   bind_projection(m);
   bind_attention(m);
+  bind_layer(m);
 }

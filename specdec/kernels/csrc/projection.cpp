@@ -15,7 +15,7 @@ struct Schedule {
 };
 constexpr Schedule kSchedules[] = {
     {1, 1, 32 << 10, 2 << 10},         // one row: bound by memory
-    {32, 32, 32 << 10, 4 << 10},       // a few rows: the weights are still read only once
+    {32, 32, 32 << 10, 3 << 10},       // a few rows: the weights are still read only once
     {INT_MAX, 40, 16 << 10, 4 << 10},  // prefill: bound by arithmetic
 };
 
@@ -49,26 +49,30 @@ Projection::Projection(std::shared_ptr<Backend> backend, std::vector<Matrix> par
       gate_(gate) {}
 
 mx::array Projection::apply(const mx::array& x, const std::optional<mx::array>& residual) const {
-  require_matrix("a projection's input", x, -1, weights_.panels().inputs);
-  const int rows = x.shape(0), outputs = weights_.outputs();
-  std::vector<mx::array> inputs = {x};
+  require_matrix("a projection's input", x, -1, inputs());
+  const int rows = x.shape(0);
+  std::vector<mx::array> arrays = {x};
   if (residual) {
-    require_matrix("the residual", *residual, rows, outputs);
-    inputs.push_back(*residual);
+    require_matrix("the residual", *residual, rows, outputs());
+    arrays.push_back(*residual);
   }
-  auto work = [self = shared_from_this(), rows, outputs](const Inputs& in, void* out) {
-    const Split bands(rows, schedule_for(rows).band_rows);
-    for (int band = 0; band < bands.count; ++band) {
-      const size_t first = bands.start(band);
-      self->run(in.floats(0) + first * self->weights_.panels().inputs, bands.size(band),
-                in.data.size() > 1 ? in.floats(1) + first * outputs : nullptr,
-                static_cast<float*>(out) + first * outputs);
-    }
+  auto work = [self = shared_from_this(), rows](const Inputs& in, void* out) {
+    const float* residual = in.data.size() > 1 ? in.floats(1) : nullptr;
+    self->run(in.floats(0), rows, residual, static_cast<float*>(out));
   };
-  return launch("Projection", {rows, outputs}, mx::float32, std::move(inputs), work);
+  return launch("Projection", {rows, outputs()}, mx::float32, std::move(arrays), work);
 }
 
 void Projection::run(const float* x, int rows, const float* residual, float* out) const {
+  const Split bands(rows, schedule_for(rows).band_rows);
+  for (int band = 0; band < bands.count; ++band) {
+    const size_t first = bands.start(band);
+    run_band(x + first * inputs(), bands.size(band),
+             residual ? residual + first * outputs() : nullptr, out + first * outputs());
+  }
+}
+
+void Projection::run_band(const float* x, int rows, const float* residual, float* out) const {
   const Isa& isa = backend_->isa;
   const Panels& w = weights_.panels();
   const Schedule& schedule = schedule_for(rows);

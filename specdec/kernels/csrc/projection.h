@@ -17,10 +17,15 @@ class Projection : public std::enable_shared_from_this<Projection> {
   // The weights of the given output channels, as an embedding table would return them.
   mx::array lookup(const mx::array& ids) const;
 
+  // The work of `apply`, at once and unchecked. `out` may be `residual`.
+  void run(const float* x, int rows, const float* residual, float* out) const;
+
+  int inputs() const { return weights_.panels().inputs; }
+  int outputs() const { return weights_.outputs(); }
   size_t nbytes() const { return weights_.nbytes(); }
 
  private:
-  void run(const float* x, int rows, const float* residual, float* out) const;
+  void run_band(const float* x, int rows, const float* residual, float* out) const;
 
   std::shared_ptr<Backend> backend_;
   Packed weights_;

@@ -8,6 +8,8 @@ from specdec.kernels.interface import (
     Activation,
     AttentionSpec,
     Filters,
+    LayerFunction,
+    LayerParts,
     Matrix,
     Norm,
     Projection,
@@ -66,6 +68,9 @@ class StockKernels:
 
     def attention(self, spec: AttentionSpec) -> StockAttention:
         return StockAttention(spec)
+
+    def fuse(self, parts: LayerParts) -> LayerFunction:
+        return parts
 
     def layout(self, spans: list[Span]) -> list[StockSpan]:
         return [StockSpan(span) for span in spans]

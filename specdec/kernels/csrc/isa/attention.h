@@ -113,6 +113,10 @@ void multiply(int count, const float* x, size_t x_stride, const uint8_t* w, size
   }
 }
 
+inline void prefetch(const uint8_t* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
+}
+
 template <Format F>
 void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   constexpr size_t kBytes = bytes_of(F);
@@ -124,6 +128,8 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   const int begin = oldest / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
 
   for (int slot = begin; slot < end; slot += kPanel) {
+    const uint8_t* next = slot + kPanel < end ? key_panel(cache, slot + kPanel) : value_row(cache, oldest);
+    prefetch(next, cache.dim * kPanel * kBytes);
     multiply<F, false>(q.count, q.vectors, cache.padded_dim, key_panel(cache, slot),
                        kPanel * kBytes, cache.dim, q.scores + slot, q.score_stride);
   }
@@ -135,13 +141,14 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
     totals[i] = softmax(rows, begin, last, end, scores);
   }
 
-  // Values go in runs of 32 slots, each of which stays in L1 while its columns are visited.
-  constexpr int kRun = 32;
+  // Values go in short runs, each of which stays in L1 while its columns are visited.
+  constexpr int kRun = 16;
   const size_t row_bytes = cache.padded_dim * kBytes;
   std::memset(q.out, 0, sizeof(float) * q.count * cache.padded_dim);
   for (int slot = oldest, run; slot <= last; slot += run) {
     run = smaller(kRun - slot % kRun, last + 1 - slot);
     const uint8_t* values = value_row(cache, slot);
+    if (slot + run <= last) prefetch(value_row(cache, slot + run), kRun * row_bytes);
     for (int column = 0; column < cache.padded_dim; column += kPanel) {
       multiply<F, true>(q.count, q.scores + slot, q.score_stride, values + column * kBytes,
                         row_bytes, run, q.out + column, cache.padded_dim);

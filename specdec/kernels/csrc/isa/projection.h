@@ -99,7 +99,7 @@ template <int Bits, int Size, int Rows>
   for (int block = 0; block < blocks; ++block, at += kBlockBytes, x += Rows) {
     if ((block & last_in_group) == 0) header = at, at += 4 * vector_bytes;
     for (int ahead = 0; ahead <= kBlockBytes; ahead += 64) {
-      __builtin_prefetch(prefetch + ahead, 0, 2);
+      __builtin_prefetch(prefetch + ahead, 0, Rows == 1 ? 3 : 2);  // into L1, or L2
     }
     prefetch += prefetch_step;
 

@@ -1,0 +1,33 @@
+# Every option is described in docs/configuration.md.
+defaults:
+  - _self_
+  - target: smollm2-1.7b
+  - drafter: model
+  - gate: cost
+  - accept: match
+  - experiment: null
+
+target:
+  kernels: auto
+  threads: null
+
+prompt: null
+data:
+  path: null # the built-in prompts
+  limit: null
+  categories: null
+  seed: 0
+
+max_tokens: 128
+seed: 0
+stop: []
+sampling:
+  temperature: 0.0
+  top_k: 0
+  top_p: 1.0
+  min_p: 0.0
+  repetition_penalty: 1.0
+
+also: {} # further drafters to time against the same plain decoding
+costs: null # the cached table
+output_dir: null # outputs/<date and time>

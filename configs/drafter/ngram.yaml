@@ -1,0 +1,3 @@
+_target_: drafters.NgramDrafter
+min_n: 2
+max_n: 4

@@ -1,0 +1,2 @@
+_target_: specdec.CostGate
+width: 8

@@ -1,0 +1,2 @@
+_target_: specdec.FixedGate
+width: 3

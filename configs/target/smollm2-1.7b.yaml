@@ -1,0 +1,2 @@
+path: HuggingFaceTB/SmolLM2-1.7B-Instruct
+weights: q4

@@ -1,0 +1,2 @@
+path: HuggingFaceTB/SmolLM2-360M-Instruct
+weights: q8

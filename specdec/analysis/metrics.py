@@ -1,0 +1,105 @@
+"""The metrics of docs/metrics.md, from the rows of generations.jsonl and rounds.parquet."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+Records = Sequence[Mapping[str, Any]]
+
+RESAMPLES = 4000
+LOOP_TOKENS, LOOP_REPEATS = 24, 3  # an output that ends in at least this much repetition loops
+
+
+def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
+    """A rate with nothing to divide by is None."""
+    totals = _totals_by_prompt(generations)
+    tokens, seconds, baseline_tokens, baseline_seconds = totals.sum(axis=1).tolist()
+    rate, baseline_rate = _ratio(tokens, seconds), _ratio(baseline_tokens, baseline_seconds)
+    return {
+        "prompts": totals.shape[1],
+        "outputs": len(generations),
+        "tokens_per_second": rate,
+        "baseline_tokens_per_second": baseline_rate,
+        "speedup": rate / baseline_rate if rate and baseline_rate else None,
+        "speedup_ci": _speedup_interval(totals),
+        "tokens_per_round": _ratio(sum(r["emitted"] for r in rounds), len(rounds)),
+        "identical": fmean(g["tokens"] == g["baseline_tokens"] for g in generations),
+        "first_divergence": next(
+            (
+                {"prompt_id": g["prompt_id"], "turn": g["turn"], **g["divergence"]}
+                for g in generations
+                if g["divergence"]
+            ),
+            None,
+        ),
+        "time_to_first_token": fmean(g["prefill_seconds"] for g in generations),
+        "baseline_time_to_first_token": fmean(g["baseline_prefill_seconds"] for g in generations),
+        "acceptance_by_position": acceptance_by_position(rounds),
+        "width_zero_share": _ratio(sum(r["width"] == 0 for r in rounds), len(rounds)),
+        "cut_off": sum(g["finish_reason"] in ("max_tokens", "context") for g in generations),
+        "looped": sum(ends_in_loop(g["tokens"]) for g in generations),
+    }
+
+
+def acceptance_by_position(rounds: Records) -> list[dict[str, Any]]:
+    """Position i counts the rounds that drafted i tokens or more, and accepted the first i - 1."""
+    # A round that ended its sequence on a draft token never tried the next position.
+    tried = np.array([min(r["drafted"], r["emitted"]) for r in rounds], dtype=int)
+    accepted = np.array([r["accepted"] for r in rounds], dtype=int)
+    rows = []
+    for position in range(1, tried.max(initial=0) + 1):
+        count = int((tried >= position).sum())
+        rate = int((accepted >= position).sum()) / count
+        rows.append({"position": position, "rounds": count, "acceptance": rate})
+    return rows
+
+
+def ends_in_loop(tokens: Sequence[int]) -> bool:
+    for period in range(1, len(tokens) // LOOP_REPEATS + 1):
+        length = max(LOOP_TOKENS, LOOP_REPEATS * period)
+        if length <= len(tokens) and tokens[-length:-period] == tokens[period - length :]:
+            return True
+    return False
+
+
+def _totals_by_prompt(generations: Records) -> np.ndarray:
+    """(4, prompts): tokens and seconds, then the baseline's. A conversation's turns are summed."""
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
+    for g in generations:
+        totals[g["prompt_id"]] += (
+            max(0, len(g["tokens"]) - 1),  # the first token comes with the prefill
+            g["decode_seconds"],
+            max(0, len(g["baseline_tokens"]) - 1),
+            g["baseline_decode_seconds"],
+        )
+    return np.array(list(totals.values())).T
+
+
+def _speedup_interval(totals: np.ndarray) -> list[float] | None:
+    """A paired 95% percentile bootstrap over prompts."""
+
+    def speedup(*columns: np.ndarray, axis: int = -1) -> np.ndarray:
+        tokens, seconds, baseline_tokens, baseline_seconds = (c.sum(axis) for c in columns)
+        return (tokens / seconds) / (baseline_tokens / baseline_seconds)
+
+    totals = totals[:, totals.all(axis=0)]  # an output of one token has no rate
+    if totals.shape[1] < 2:
+        return [float(speedup(*totals))] * 2 if totals.size else None
+    interval = stats.bootstrap(
+        tuple(totals),
+        speedup,
+        paired=True,
+        n_resamples=RESAMPLES,
+        batch=500,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    ).confidence_interval
+    return [float(interval.low), float(interval.high)]
+
+
+def _ratio(amount: float, per: float) -> float | None:
+    return amount / per if per else None

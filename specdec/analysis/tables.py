@@ -1,0 +1,63 @@
+"""Plain-text tables for the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
+    """Plain decoding, then a row for each summary. They must share their baseline."""
+    first = summaries[0]
+    header = ["drafter", "gate", "tokens/s", "speed-up", "95% interval", "tokens/round"]
+    header += ["identical", "width 0", "first token"]
+    plain = ["plain", "", _number(first["baseline_tokens_per_second"], ".1f"), "1.00x", "", "1.00"]
+    plain += ["", "", f"{first['baseline_time_to_first_token']:.2f} s"]
+    notes = [
+        f"Of {first['outputs']} outputs, {first['cut_off']} were cut at the token limit "
+        f"and {first['looped']} ended in a loop."
+    ]
+    for summary in summaries:
+        if fork := summary["first_divergence"]:
+            notes.append(
+                f"{summary['drafter']} first differs in {fork['prompt_id']}, at token "
+                f"{fork['position']}, where the two logits are {abs(fork['logit_gap']):.3g} apart."
+            )
+    return "\n".join([format_table([header, plain, *map(_row, summaries)], labels=2), "", *notes])
+
+
+def format_curves(curves: Mapping[int, Mapping[int, float]], unit: str) -> str:
+    sizes = sorted({size for curve in curves.values() for size in curve})
+    rows = [[str(n), *(_number(curve.get(n), ".2f") for curve in curves.values())] for n in sizes]
+    return format_table([[unit, *(f"context {context}" for context in curves)], *rows], labels=0)
+
+
+def format_table(rows: Sequence[Sequence[str]], labels: int = 1) -> str:
+    """The first row is the header. The first `labels` columns align left, the rest right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(width) if i < labels else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in [rows[0], ["-" * width for width in widths], *rows[1:]]
+    ]
+    return "\n".join(lines)
+
+
+def _row(s: Mapping[str, Any]) -> list[str]:
+    name = s["drafter"] or "none (plain again)"
+    interval = s["speedup_ci"] if s["prompts"] > 1 else None
+    return [
+        name + " (not a real drafter)" if s["synthetic"] else name,
+        s["gate"] or "",
+        _number(s["tokens_per_second"], ".1f"),
+        _number(s["speedup"], ".2f", "x"),
+        f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-",
+        _number(s["tokens_per_round"], ".2f"),
+        f"{round(s['identical'] * s['outputs'])}/{s['outputs']}",
+        _number(s["width_zero_share"], ".0%"),
+        f"{s['time_to_first_token']:.2f} s",
+    ]
+
+
+def _number(value: float | None, style: str, unit: str = "") -> str:
+    return "-" if value is None else f"{value:{style}}{unit}"

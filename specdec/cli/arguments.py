@@ -1,0 +1,132 @@
+"""Turns a command line into one that Hydra accepts, and Hydra's complaints into one line."""
+
+import difflib
+import os
+import re
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
+
+from specdec.errors import SpecdecError, first_line
+
+PATH_OPTIONS = ("output_dir", "costs", "data.path", "target.path", "drafter.path")
+FLAGS = ("-m", "--multirun", "--resolve")
+FLAGS_WITH_VALUE = (
+    *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
+    *("--cfg", "-c", "--package", "-p"),
+)
+
+# specdec makes its own folders and logs.
+HYDRA_SETTINGS = (
+    "hydra.run.dir=.",
+    "hydra.sweep.dir='${output_folder:${oc.select:output_dir,null}}'",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+)
+
+
+@dataclass
+class Arguments:
+    flags: list[str]
+    overrides: list[str]
+    prompt: str | None = None  # any text, which Hydra's grammar would not take
+
+    @property
+    def sweeps(self) -> bool:
+        return "-m" in self.flags or "--multirun" in self.flags
+
+
+def split_arguments(words: list[str]) -> Arguments:
+    arguments, rest = Arguments([], []), iter(words)
+    for word in rest:
+        key, equals, value = word.partition("=")
+        if key in FLAGS_WITH_VALUE:
+            value = value if equals else next(rest, "")
+            is_folder = key in ("--config-path", "-cp")  # Hydra would look beside its caller
+            arguments.flags += [key, os.path.abspath(value) if is_folder else value]
+        elif word in FLAGS:
+            arguments.flags.append(word)
+        elif word.startswith("-"):
+            raise SpecdecError(f"Unknown flag {key}. Options are written name=value; see --help.")
+        elif equals and key.lstrip("+") == "prompt":
+            arguments.prompt = value
+        elif word.endswith((".yaml", ".yml")) and (not equals or os.path.isfile(word)):
+            arguments.flags += _saved_config(Path(word))
+        elif equals or word.startswith("~"):
+            arguments.overrides.append(word)
+        else:
+            raise SpecdecError(
+                f"Cannot read {word[:60]!r}. Options are written name=value, and text with spaces "
+                'needs quotes, as in prompt="Why is the sky blue?".'
+            )
+    arguments.overrides = [_quote_path(word, arguments.sweeps) for word in arguments.overrides]
+    return arguments
+
+
+def _saved_config(path: Path) -> list[str]:
+    if not path.is_file():
+        raise SpecdecError(f"There is no config file {path}. Check the path.")
+    return ["--config-path", str(path.parent.absolute()), "--config-name", path.name]
+
+
+def _quote_path(override: str, sweeps: bool) -> str:
+    """Paths may hold spaces, accents and commas. In a sweep, commas keep their meaning."""
+    key, _, value = override.partition("=")
+    if key.lstrip("+") not in PATH_OPTIONS or value == "null" or value[:1] in ("'", '"'):
+        return override
+    if sweeps and key != "output_dir" and _parses(override):
+        return override
+    return f"{key}={QuotedString(os.path.expanduser(value), Quote.single).with_quotes()}"
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True
+
+
+def explain(error: HydraException | OmegaConfBaseException) -> str:
+    text = str(error)
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read {error.override!r}. Put the value in quotes: 'name=\"value\"'."
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"Unknown {group} {name!r}. Choose one of: {', '.join(error.options)}."
+    if match := re.match(r"Could not override '([^']*)'", text):
+        return _unknown_option(match[1])
+    if match := re.match(r"Ambiguous value for argument '(.*)'", text):
+        return f"{match[1]} has several values. Add -m to sweep over them, or quote the value."
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        if isinstance(error, KeyError | AttributeError):
+            return _unknown_option(error.full_key)
+        return f"Bad value for {error.full_key}: {text.splitlines()[0]}. See --help."
+    return f"Bad options: {first_line(error)}"
+
+
+def _unknown_option(name: str) -> str:
+    close = difflib.get_close_matches(name, _option_names(), n=1, cutoff=0.5)
+    if close == [name]:
+        group = name.partition(".")[0]
+        return f"The chosen {group} has no option {name!r}. Choose another with {group}=NAME."
+    advice = f"Did you mean {close[0]!r}?" if close else "See `specdec --help`."
+    return f"Unknown option {name!r}. {advice}"
+
+
+def _option_names() -> set[str]:
+    names = set()
+    root = resources.files("specdec.configs")
+    for key, value in yaml.safe_load((root / "config.yaml").read_text()).items():
+        names |= {f"{key}.{sub}" for sub in value} if isinstance(value, dict) else {key}
+    for group in ("target", "drafter", "gate"):
+        for file in (root / group).iterdir():
+            names |= {f"{group}.{key}" for key in yaml.safe_load(file.read_text())}
+    return names - {"defaults"} | {"target", "drafter", "gate", "accept", "experiment"}

@@ -1,0 +1,89 @@
+"""The types of the options. Their defaults are in configs/."""
+
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from specdec.errors import check_integer
+
+
+@dataclass
+class TargetConfig:
+    path: str
+    weights: str = "stored"
+    kernels: str = "auto"
+    threads: int | None = None
+
+
+@dataclass
+class DataConfig:
+    path: str | None = None
+    limit: int | None = None
+    categories: Any = None  # a name or a list of them
+    seed: int = 0
+
+
+@dataclass
+class SamplingConfig:
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+
+
+@dataclass
+class AcceptConfig:
+    rule: str
+
+
+@dataclass
+class Config:
+    target: TargetConfig
+    drafter: dict[str, Any]  # `_target_` and its arguments, as is `gate`
+    gate: dict[str, Any]
+    accept: AcceptConfig
+    data: DataConfig
+    sampling: SamplingConfig
+    max_tokens: int
+    seed: int
+    prompt: str | None = None
+    stop: Any = None  # a string or a list of them
+    also: dict[str, dict[str, Any]] = field(default_factory=dict)
+    costs: str | None = None
+    output_dir: str | None = None
+
+
+def read_config(composed: DictConfig) -> Config:
+    """Resolves and type-checks what Hydra composed."""
+    config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
+    config.stop = _strings(config.stop)
+    config.data.categories = _strings(config.data.categories)
+    check_integer("max_tokens", config.max_tokens, 0)
+    if config.data.limit is not None:
+        check_integer("data.limit", config.data.limit, 1)
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    """Reads back as the same config. It names no output folder, so a rerun gets its own."""
+    data = _escape({**asdict(config), "output_dir": None})
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+
+
+def _strings(value: object) -> list[str]:
+    if value is None:
+        return []
+    return [str(item) for item in value] if isinstance(value, list) else [str(value)]
+
+
+def _escape(value: Any) -> Any:
+    """Keeps `${` in a user's text from being read as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,47 @@
+"""`specdec generate`: streams the answer to one prompt."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from specdec.api import make_decoder
+from specdec.cli import build
+from specdec.cli.config import Config
+from specdec.engine import Generation
+from specdec.errors import SpecdecError
+from specdec.files import write_json
+from specdec.target import prompt_encoder
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def main(config: Config, folder: Path) -> None:
+    if config.prompt is None or not config.prompt.strip():
+        raise SpecdecError('The prompt is empty. Give one, as in prompt="Why is the sky blue?".')
+    drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
+    request, costs = build.build_request(config), build.given_costs(config)
+    request = replace(request, prompt=prompt_encoder(config.target.path)(config.prompt))
+
+    target = build.build_target(config)
+    decoder = make_decoder(target, drafter, gate, costs, accept=config.accept.rule)
+    for chunk in decoder.stream([request]):
+        print(chunk.text, end="\n" if chunk.result else "", flush=True)
+        if chunk.result:
+            log.info(_footer(chunk.result, drafter is not None and drafter.needs_continuation))
+            if config.output_dir is not None:
+                record = {"format_version": FORMAT_VERSION, **asdict(chunk.result)}
+                write_json(folder / "generation.json", record)
+
+
+def _footer(result: Generation, synthetic: bool) -> str:
+    parts = [f"{len(result.tokens)} tokens", f"ended by {result.finish_reason}"]
+    if result.rounds:
+        decoded = len(result.tokens) - 1
+        parts += [
+            f"{decoded / result.decode_seconds:.1f} tokens a second",
+            f"{decoded / len(result.rounds):.2f} a round",
+            f"first after {result.prefill_seconds:.2f} s",
+        ]
+    return f"[{', '.join(parts)}{'; synthetic drafter' if synthetic else ''}]"

@@ -1,0 +1,52 @@
+"""Says what a run was made with."""
+
+import hashlib
+import json
+import platform
+import subprocess
+from collections.abc import Sequence
+from dataclasses import astuple
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from specdec.costs import cost_key
+from specdec.engine import Decoder
+from specdec.runs.prompts import Conversation
+
+FORMAT_VERSION = 1  # of all the files of a run but costs.json, which has its own
+PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")
+
+
+def make_manifest(decoder: Decoder, conversations: Sequence[Conversation]) -> dict[str, Any]:
+    drafter, gate = decoder.drafter, decoder.gate
+    prompts = json.dumps([astuple(conversation) for conversation in conversations])
+    versions = {package: metadata.version(package) for package in PACKAGES}
+    return {
+        "format_version": FORMAT_VERSION,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version(), **versions},
+        "commit": _commit(),
+        "model": decoder.target.name,
+        **cost_key(decoder.target),
+        "exact_kernels": decoder.target.kernels.exact,
+        "drafter": drafter.name if drafter else None,
+        "drafter_key": drafter.cost_key if drafter else None,
+        "synthetic": bool(drafter and drafter.needs_continuation),
+        "gate": gate.name if drafter and gate else None,
+        "prompt_hash": hashlib.sha256(prompts.encode()).hexdigest(),
+    }
+
+
+def _commit() -> str | None:
+    """Of specdec itself: from its checkout, or from the git URL that it was installed by."""
+    root = Path(__file__).parents[2]
+    if (root / ".git").exists() and (root / "drafters").is_dir():
+        command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40"]
+        try:
+            return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+        except OSError:
+            return None
+    origin = json.loads(metadata.distribution("specdec").read_text("direct_url.json") or "{}")
+    return origin.get("vcs_info", {}).get("commit_id")
