@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
+import numpy as np
 
 from specdec import Cache, Draft, DraftContext, Drafter, Rows, SpecdecError, Target, load_target
 
@@ -89,6 +90,7 @@ class ModelDrafter(Drafter):
                 else:
                     token = state.context.sampler.draw(logits, state.context.tokens, state.draft)
                     state.draft = mx.concatenate([state.draft, token])
+                mx.async_eval(state.draft)  # the device works while the next step is built
                 if step + 1 < width:
                     feeds.append(Rows(state.cache, token))
             live = [(state, width) for state, width in live if step + 1 < width]
@@ -97,7 +99,7 @@ class ModelDrafter(Drafter):
     def _catch_up(self, state: State) -> list[int]:
         """Keeps the drafted rows that came true, and returns the tokens still to be fed."""
         tokens, cache = state.context.tokens, state.cache
-        guesses = list(memoryview(state.draft))[: cache.pending] if cache.pending else []
+        guesses = np.asarray(state.draft).tolist()[: cache.pending] if cache.pending else []
         pairs = list(zip(guesses, tokens[cache.length : -1], strict=False))
         cache.commit(
             next((i for i, (guess, real) in enumerate(pairs) if guess != real), len(pairs))

@@ -5,6 +5,7 @@ import importlib.metadata
 import logging
 import os
 import sys
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
@@ -57,11 +58,19 @@ def main(argv: list[str] | None = None) -> int:
     if words == ["--version"]:
         print(importlib.metadata.version("specdec"))
         return 0
+    if words[0] not in COMMANDS:
+        return _fail(f"Unknown command {words[0]!r}. Choose: {', '.join(COMMANDS)}.")
+    _set_up_logging()
     try:
-        if words[0] not in COMMANDS:
-            raise SpecdecError(f"Unknown command {words[0]!r}. Choose: {', '.join(COMMANDS)}.")
-        _set_up_logging()
-        _run_under_hydra(words[0], split_arguments(words[1:]))
+        return _status_of(lambda: _run_under_hydra(words[0], split_arguments(words[1:])))
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", status=130)
+
+
+def _status_of(action: Callable[[], int]) -> int:
+    """Runs `action`. Bad input becomes one line and an exit status; a bug keeps its traceback."""
+    try:
+        return action()
     except SpecdecError as error:
         return _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:
@@ -73,16 +82,13 @@ def main(argv: list[str] | None = None) -> int:
         return 141
     except OSError as error:
         return _fail(f"{first_line(error)}. Check the path, its permissions and the free space.")
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", status=130)
-    return 0
 
 
-def _run_under_hydra(command: str, arguments: Arguments) -> None:
+def _run_under_hydra(command: str, arguments: Arguments) -> int:
     default_folder = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
     OmegaConf.register_new_resolver("output_folder", lambda d: d or default_folder, replace=True)
 
-    def job(composed: DictConfig) -> None:
+    def job(composed: DictConfig) -> int:
         config = read_config(composed)
         if arguments.prompt is not None:
             config.prompt = arguments.prompt
@@ -94,14 +100,20 @@ def _run_under_hydra(command: str, arguments: Arguments) -> None:
             print(f"\nJob {hydra_config.job.num}: {' '.join(own)}", flush=True)
         # Imported late, so that bad options are refused before MLX has to load.
         importlib.import_module(f"specdec.cli.{command}").main(config, folder)
+        return 0
 
+    def guarded_job(composed: DictConfig) -> None:
+        statuses.append(_status_of(lambda: job(composed)))  # a sweep goes on to its next job
+
+    statuses = [0]
     argv = sys.argv
     sys.argv = [f"specdec {command}", *arguments.flags, *HYDRA_SETTINGS, *arguments.overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     try:
-        hydra.main("pkg://specdec.configs", "config", version_base="1.3")(job)()
+        hydra.main("pkg://specdec.configs", "config", version_base="1.3")(guarded_job)()
     finally:
         sys.argv = argv
+    return max(statuses)
 
 
 def _set_up_logging() -> None:

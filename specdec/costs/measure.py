@@ -5,7 +5,7 @@ order, and keeps its lower quartile: a burst costs many points a sample each, an
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
 
@@ -103,7 +103,7 @@ class DraftProbe:
 
 
 def _sweep(
-    label: str, jobs: dict[Point, Callable[[], float]], seconds: float
+    label: str, jobs: Mapping[Point, Callable[[], float]], seconds: float
 ) -> dict[Point, float]:
     """Milliseconds. On a slow machine, points that do not fit in the time are left out."""
     deadline = perf_counter() + seconds

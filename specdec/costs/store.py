@@ -14,7 +14,7 @@ from specdec.costs.measure import measure_draft, measure_verify
 from specdec.costs.table import CostTable
 from specdec.engine import Drafter
 from specdec.errors import SpecdecError, first_line
-from specdec.kernels import KERNEL_VERSION
+from specdec.kernels import KERNEL_VERSION, MLX_VERSION
 from specdec.machine import describe_hardware
 from specdec.target import Target
 
@@ -27,7 +27,7 @@ def cost_key(target: Target) -> dict[str, Any]:
     return {
         "hardware": describe_hardware(),
         "device": mx.device_info().get("device_name", "gpu") if on_gpu else "cpu",
-        "mlx": mx.__version__,
+        "mlx": MLX_VERSION,
         "kernels": target.kernels.name,
         "kernel_version": KERNEL_VERSION,
         "threads": target.kernels.threads,

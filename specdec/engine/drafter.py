@@ -56,8 +56,8 @@ class Drafter(ABC):
     def commit(self, state: Any, tokens: Sequence[int], taps: dict[Tap, mx.array]) -> None:  # noqa: B027
         """Hears of the rows that the target kept, with their (rows, hidden) taps.
 
-        Every row is reported once, in order, before the next round's `propose`: the prompt's too,
-        and those of rounds in which the gate skipped the drafter.
+        Called just before `propose`, with every row since the last call: the prompt's at first,
+        and those of any rounds in which the gate skipped the drafter.
         """
 
     @abstractmethod

@@ -10,7 +10,7 @@ from specdec.engine.records import Chunk, Generation, Round
 from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError, check_integer
 from specdec.sampling import Draws, LogitsProcessor, Sampler, Sampling
-from specdec.target import Rows, Tap, Target
+from specdec.target import Tap, Target
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,15 @@ class Decoding:
         self.finish_reason: str | None = None if request.max_tokens else "max_tokens"
         self.rounds: list[Round] = []
         self.prefill_seconds = 0.0
-        # The drafter's side: its state, the gate's, and the kept rows that it has yet to hear of.
-        self.continuation: Sequence[int] = ()
-        self.drafter_state: Any = None
+
+        # What `Drafting` keeps for this sequence.
+        self.width = 0
+        self.planned_at: int | None = None  # the context length that `width` was chosen for
         self.gate_state: Any = None
-        self.unreported: list[tuple[list[int], dict[Tap, mx.array]]] = []
+        self.drafter_started = False
+        self.drafter_state: Any = None
+        self.continuation: Sequence[int] = ()
+        self.unreported: list[tuple[slice, dict[Tap, mx.array]]] = []  # kept rows, with their taps
 
         self._end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
         self._limit = min(len(request.prompt) + request.max_tokens, target.context_length)
@@ -59,14 +63,9 @@ class Decoding:
         return self.cache.length < len(self.request.prompt)
 
     @property
-    def tokens_left(self) -> int:
-        return self._limit - len(self.tokens)
-
-    def prompt_rows(self, most: int) -> Rows:
-        """The next chunk of the prompt. Only the very last row needs logits."""
-        end = self.cache.length + most
-        chunk = self.request.prompt[self.cache.length : end]
-        return Rows(self.cache, chunk, logits=int(end >= len(self.request.prompt)))
+    def room(self) -> int:
+        """The tokens that may follow the one which the next pass starts from."""
+        return self._limit - self.cache.length - 1
 
     def emit(self, tokens: Iterable[int]) -> list[int]:
         """Appends tokens until one ends the sequence, and returns those that it took."""
@@ -103,4 +102,4 @@ class Decoding:
             return "stop"
         if len(self.tokens) - len(self.request.prompt) == self.request.max_tokens:
             return "max_tokens"
-        return None if self.tokens_left else "context"
+        return None if len(self.tokens) < self._limit else "context"

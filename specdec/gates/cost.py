@@ -62,8 +62,8 @@ class CostGate(Gate):
         if not drafted:
             state.idle += 1
             return
-        # Evidence fades with the time that has passed, so a probe outweighs an old verdict.
-        weight = DECAY ** (1 + state.idle)
+        # A probe that succeeds suggests that the text has changed, so it outweighs an old verdict.
+        weight = DECAY ** (1 + state.idle) if accepted else DECAY
         state.accepted = state.accepted * weight + accepted
         state.rejected = state.rejected * weight + (accepted < drafted)
         if accepted:

@@ -14,10 +14,12 @@ from specdec.kernels.interface import (
     Rope,
     Span,
 )
+from specdec.kernels.native import MLX_VERSION
 from specdec.kernels.select import KERNEL_VERSION, available_kernels, select_kernels
 
 __all__ = [
     "KERNEL_VERSION",
+    "MLX_VERSION",
     "Activation",
     "Attention",
     "AttentionSpec",

@@ -125,7 +125,7 @@ class LayerParts(NamedTuple):
     gate_up: Projection
     down: Projection
 
-    def __call__(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+    def run(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
         x = self.out(self.attention(self.qkv(x), layout, caches), x)
         return self.down(self.gate_up(x), x)
 
@@ -146,7 +146,7 @@ class Kernels(Protocol):
     def attention(self, spec: AttentionSpec) -> Attention: ...
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
-        """Computes what `parts` does, in as few nodes of the graph as it can."""
+        """Computes what `parts.run` does, in as few nodes of the graph as it can."""
 
     def layout(self, spans: list[Span]) -> Any:
         """The spans, prepared once for all the layers of a pass."""

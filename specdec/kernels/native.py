@@ -21,6 +21,8 @@ from specdec.kernels.interface import (
 )
 from specdec.kernels.unfused import UnfusedProjection
 
+MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
+
 
 def load_extension() -> Any:
     """The compiled module. Raises ImportError, with the reason, if it cannot be used."""
@@ -28,9 +30,9 @@ def load_extension() -> Any:
         module = importlib.import_module("specdec.kernels._native")
     except ModuleNotFoundError:
         raise ImportError("they are built on Linux only, when specdec is installed") from None
-    if module.mlx_version != mx.__version__:
+    if module.mlx_version != MLX_VERSION:
         raise ImportError(
-            f"they were built for MLX {module.mlx_version}, not {mx.__version__}; "
+            f"they were built for MLX {module.mlx_version}, not {MLX_VERSION}; "
             f"pip install 'mlx[cpu]=={module.mlx_version}'"
         )
     return module
@@ -75,7 +77,7 @@ class NativeKernels:
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
         if any(isinstance(part, UnfusedProjection) for part in parts):
-            return parts
+            return parts.run
         return self._module.layer(*parts)
 
     def layout(self, spans: list[Span]) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.sampling.sampler import Sampler
@@ -32,7 +33,7 @@ class Match:
 
     def _draws(self) -> Iterator[int]:
         if not self._sampler.processors:
-            yield from memoryview(self.work)
+            yield from np.asarray(self.work).tolist()
             return
         # One row at a time: processors may keep state, so they must never see a rejected row.
         for row in range(len(self._draft) + 1):

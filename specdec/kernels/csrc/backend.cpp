@@ -83,7 +83,9 @@ mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, std::vector
 }
 
 void require_matrix(const char* what, const mx::array& x, int rows, int columns) {
-  auto fits = [&](int axis, int size) { return size < 0 ? x.shape(axis) > 0 : x.shape(axis) == size; };
+  auto fits = [&](int axis, int size) {
+    return size < 0 ? x.shape(axis) > 0 : x.shape(axis) == size;
+  };
   if (x.dtype() == mx::float32 && x.ndim() == 2 && fits(0, rows) && fits(1, columns)) return;
   auto text = [](int size) { return size < 0 ? "any" : std::to_string(size); };
   require(false, what, " must be float32 of shape (", text(rows), ",", text(columns), "), got ",

@@ -62,7 +62,9 @@ void bind_projection(nb::module_& m) {
   nb::class_<Self>(m, "Projection")
       .def(
           "__call__",
-          [](Self& p, const mx::array& x, const Array& residual) { return p.it->apply(x, residual); },
+          [](Self& p, const mx::array& x, const Array& residual) {
+            return p.it->apply(x, residual);
+          },
           "x"_a, "residual"_a = nb::none())
       .def("lookup", [](Self& p, const mx::array& ids) { return p.it->lookup(ids); })
       .def_prop_ro("nbytes", [](Self& p) { return p.it->nbytes(); });

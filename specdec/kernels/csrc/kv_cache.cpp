@@ -32,7 +32,8 @@ void KVCache::keep(int committed, const std::vector<int>& path) {
                   const Inputs&, void* out) {
     backend->pool.run(pages.shape.heads, [&](int head) {
       for (int i = 0; i < int(path.size()); ++i) {
-        if (path[i] != i) backend->isa.move_kv(pages.head(head), committed + path[i], committed + i);
+        if (path[i] != i)
+          backend->isa.move_kv(pages.head(head), committed + path[i], committed + i);
       }
     });
     *static_cast<float*>(out) = 0;

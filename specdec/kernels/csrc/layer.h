@@ -27,7 +27,8 @@ class Layer : public std::enable_shared_from_this<Layer> {
     require_matrix("a layer's input", x, rows, qkv_->inputs());
     return attention_->launch_around(
         "Layer", x, x.shape(1), std::move(layout), caches,
-        [self = shared_from_this(), rows](const float* x, float* y, const Attention::Attend& attend) {
+        [self = shared_from_this(), rows](const float* x, float* y,
+                                          const Attention::Attend& attend) {
           self->run(x, rows, y, attend);
         });
   }

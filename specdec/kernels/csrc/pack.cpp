@@ -8,7 +8,8 @@ namespace {
 Format float_format(const mx::array& x) {
   if (x.dtype() == mx::bfloat16) return Format::bf16;
   if (x.dtype() == mx::float16) return Format::f16;
-  require(x.dtype() == mx::float32, "weights must be bfloat16, float16 or float32, got ", x.dtype());
+  require(x.dtype() == mx::float32, "weights must be bfloat16, float16 or float32, got ",
+          x.dtype());
   return Format::f32;
 }
 

@@ -70,7 +70,7 @@ class StockKernels:
         return StockAttention(spec)
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
-        return parts
+        return parts.run
 
     def layout(self, spans: list[Span]) -> list[StockSpan]:
         return [StockSpan(span) for span in spans]

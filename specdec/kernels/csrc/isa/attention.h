@@ -128,7 +128,8 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   const int begin = oldest / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
 
   for (int slot = begin; slot < end; slot += kPanel) {
-    const uint8_t* next = slot + kPanel < end ? key_panel(cache, slot + kPanel) : value_row(cache, oldest);
+    const uint8_t* next =
+        slot + kPanel < end ? key_panel(cache, slot + kPanel) : value_row(cache, oldest);
     prefetch(next, cache.dim * kPanel * kBytes);
     multiply<F, false>(q.count, q.vectors, cache.padded_dim, key_panel(cache, slot),
                        kPanel * kBytes, cache.dim, q.scores + slot, q.score_stride);

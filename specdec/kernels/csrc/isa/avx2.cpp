@@ -3,6 +3,7 @@
 
 constexpr int kLanes = 8;
 constexpr int kTileRows = 5;
+constexpr int kNibbleRun = 8;
 
 #include "vectors.h"
 
@@ -14,7 +15,7 @@ inline Words load_halves(const void* at) { return Words(_mm256_cvtepu16_epi32(lo
 inline Floats load_f16(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
 inline Halves to_f16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-// The sum stays in 16 bits for a whole block: 8 calls * 2 products * 15 * 127 < 2^15.
+// The sum stays in 16 bits: 8 calls * 2 products * 15 * 127 < 2^15.
 inline Words dot_nibbles(Words sum, Words w, Words x) {
   return Words(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
 }

@@ -1,6 +1,7 @@
 // Any CPU: 128-bit vectors in the compiler's own terms, which become SSE2 or NEON.
 constexpr int kLanes = 4;
 constexpr int kTileRows = 4;
+constexpr int kNibbleRun = 8;
 
 #include "vectors.h"
 
@@ -11,7 +12,9 @@ using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-inline Words load_halves(const void* at) { return __builtin_convertvector(load<Halves>(at), Words); }
+inline Words load_halves(const void* at) {
+  return __builtin_convertvector(load<Halves>(at), Words);
+}
 
 // float16's bits, moved to float32's places, read 2^112 too small; denormals included.
 inline Floats load_f16(const void* at) {
@@ -27,7 +30,7 @@ inline Halves to_f16(Floats x) {
 inline Ints low_shorts(Words x) { return Ints(x << 16) >> 16; }
 inline Ints high_shorts(Words x) { return Ints(x) >> 16; }
 
-// The sum stays in 16 bits for a whole block: 8 calls * 2 products * 15 * 127 < 2^15.
+// The sum stays in 16 bits: 8 calls * 2 products * 15 * 127 < 2^15.
 inline Words dot_nibbles(Words sum, Words w, Words x) {
   const Shorts even = (Shorts(w) & 0xff) * (Shorts(UnsignedShorts(x) << 8) >> 8);
   const Shorts odd = (Shorts(w) >> 8) * (Shorts(x) >> 8);

@@ -35,7 +35,8 @@ void quantize(const Panels& w, const float* x, int row, int rows, void* tile) {
     auto* block = static_cast<Block<Bits, Size>*>(tile) + row;
     for (const float* end = x + w.inputs; x < end; x += Size, block += rows) {
       Floats top{}, sum{};
-      for (int i = 0; i < Size; i += kLanes) top = max(top, Floats(load<Words>(x + i) & 0x7fffffff));
+      for (int i = 0; i < Size; i += kLanes)
+        top = max(top, Floats(load<Words>(x + i) & 0x7fffffff));
       const float scale = lane_max(top) / (Bits == 4 ? 127 : 32767);
       const Floats inverse = splat(scale > 1e-37f ? 1 / scale : 0);
       for (int i = 0; i < Size; i += kLanes) {
@@ -54,7 +55,8 @@ template <int Bits, int Size, int Rows>
 inline void dot_block(const uint8_t* words, const Block<Bits, Size>* x, Ints (&totals)[Rows][2]) {
   constexpr int kInputs = 16 / Bits;  // in half a word, which is one step
   constexpr int kSteps = Size / kInputs;
-  constexpr int kRun = Bits == 4 ? 8 : kSteps;  // steps that a running sum can hold
+  constexpr int kRun =
+      Bits == 4 && kNibbleRun < kSteps ? kNibbleRun : kSteps;  // steps that a running sum can hold
   constexpr uint32_t kMask = Bits == 4 ? 0x0f0f0f0f : 0x00ff00ff;
   constexpr auto dot = Bits == 4 ? dot_nibbles : dot_bytes;
 #pragma GCC unroll 2
@@ -147,9 +149,15 @@ void project(const Panels& w, int panel, const Tile& tile, const Epilogue& epilo
   with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
     Floats sums[Rows][2];
     switch (w.format) {
-      case Format::bf16: dense_tile<Format::bf16>(w, at, tile, sums); break;
-      case Format::f16: dense_tile<Format::f16>(w, at, tile, sums); break;
-      case Format::f32: dense_tile<Format::f32>(w, at, tile, sums); break;
+      case Format::bf16:
+        dense_tile<Format::bf16>(w, at, tile, sums);
+        break;
+      case Format::f16:
+        dense_tile<Format::f16>(w, at, tile, sums);
+        break;
+      case Format::f32:
+        dense_tile<Format::f32>(w, at, tile, sums);
+        break;
       default:
         with_block(w, [&]<int Bits, int Size>() { quantized_tile<Bits, Size>(w, at, tile, sums); });
     }

@@ -1,11 +1,11 @@
 // Builds an instruction set's table from the shared kernels. The including file defines:
 //
-//   kLanes, kTileRows
+//   kLanes, kTileRows, kNibbleRun
 //   fma(a, b, c)                a * b + c
 //   load_halves, load_f16       16-bit values widened to a lane each, as bits or as floats
 //   to_f16
 //   dot_nibbles(sum, w, x)      adds four products a lane, of 4-bit w and signed 8-bit x; may keep
-//                               its sum in a form of its own, for up to eight calls
+//                               its sum in a form of its own, for up to kNibbleRun calls
 //   nibble_total(sum)           that sum as 32-bit integers
 //   dot_bytes(sum, w, x)        adds two products a lane, of 8-bit w and signed 16-bit x
 //   keep_in_registers(a, b)     stops the compiler from reordering a chain of integer sums
@@ -18,8 +18,8 @@ namespace specdec {
 namespace {
 
 constexpr Isa make_isa(const char* name) {
-  return {name,    kLanes,   kTileRows, rms_norm, gate,       quantize,
-          project, store_kv, move_kv, attend,    argmax,   exp_shifted};
+  return {name,    kLanes,   kTileRows, rms_norm, gate,   quantize,
+          project, store_kv, move_kv,   attend,   argmax, exp_shifted};
 }
 
 }  // namespace

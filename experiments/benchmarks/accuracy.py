@@ -1,0 +1,63 @@
+"""How far our logits are from stock mlx-lm's in float32, and what makes the difference."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from common import make_parser
+from mlx_lm.utils import load_model
+from scipy.special import log_softmax
+
+import specdec
+from specdec.analysis.tables import format_table
+from specdec.runs import read_prompts, select_prompts
+from specdec.target.checkpoint import find_checkpoint
+
+
+def reference_logits(name: str, texts: list[list[int]], bits: int | None = None) -> np.ndarray:
+    """Stock mlx-lm, computing in float32 on the stored weights or on quantised ones."""
+    model, _ = load_model(find_checkpoint(name).folder)
+    if bits:
+        nn.quantize(model, group_size=64, bits=bits)
+    model.set_dtype(mx.float32)
+    return np.vstack([model(mx.array([tokens]))[0] for tokens in texts])
+
+
+def distance(reference: np.ndarray, logits: np.ndarray) -> list[str]:
+    p, q = (log_softmax(x.astype(np.float64), axis=1) for x in (reference, logits))
+    kl = (np.exp(p) * (p - q)).sum(axis=1).mean()
+    return [f"{kl:.2g}", f"{(p.argmax(axis=1) == q.argmax(axis=1)).mean():.1%}"]
+
+
+def main() -> None:
+    args = make_parser(__doc__, "135M", "f32").parse_args()
+
+    def load(weights: str) -> specdec.Target:
+        return specdec.load_target(
+            args.model, weights=weights, kernels=args.kernels, threads=args.threads
+        )
+
+    def ours(weights: str) -> np.ndarray:
+        return np.vstack(list(map(load(weights).logits, texts)))
+
+    # One built-in prompt of each kind, with the model's own answer.
+    prompts = [c.turns[0] for c in select_prompts(read_prompts(), limit=5)]
+    writer = load(args.weights)
+    answers = [specdec.generate(writer, prompt, max_tokens=48) for prompt in prompts]
+    texts = [answer.prompt_tokens + answer.tokens for answer in answers]
+    print(f"{args.model} on {writer.kernels.name}, {sum(map(len, texts))} positions\n")
+
+    exact, q4_weights = reference_logits(args.model, texts), reference_logits(args.model, texts, 4)
+    rows = [
+        [f"specdec {w}", "mlx-lm f32", *distance(exact, ours(w))] for w in ("f32", "bf16", "q8")
+    ]
+    q4 = ours("q4")
+    rows += [
+        ["specdec q4", "mlx-lm f32", *distance(exact, q4)],
+        ["mlx-lm q4 (weights only)", "mlx-lm f32", *distance(exact, q4_weights)],
+        ["specdec q4 (activations only)", "mlx-lm q4", *distance(q4_weights, q4)],
+    ]
+    print(format_table([["logits", "against", "mean KL", "same top token"], *rows], labels=2))
+
+
+if __name__ == "__main__":
+    main()

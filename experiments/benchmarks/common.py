@@ -1,0 +1,38 @@
+"""What the benchmark scripts share."""
+
+import argparse
+from collections.abc import Callable, Hashable, Mapping
+from statistics import median
+from typing import TypeVar
+
+import specdec
+from specdec.machine import describe_hardware
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+def smollm2(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def make_parser(description: str | None, size: str, weights: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=smollm2(size), help="a hub name or a folder")
+    parser.add_argument("--weights", default=weights)
+    parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--threads", type=int)
+    return parser
+
+
+def load(args: argparse.Namespace) -> specdec.Target:
+    target = specdec.load_target(
+        args.model, weights=args.weights, kernels=args.kernels, threads=args.threads
+    )
+    print(f"{target.describe()}; {describe_hardware()}\n")
+    return target
+
+
+def interleaved(jobs: Mapping[Name, Callable[[], float]], repeats: int) -> dict[Name, float]:
+    """Each job returns its seconds. They take turns, so that all meet the same noise."""
+    sweeps = [{name: job() for name, job in jobs.items()} for _ in range(repeats + 1)]
+    return {name: 1000 * median(sweep[name] for sweep in sweeps[1:]) for name in jobs}

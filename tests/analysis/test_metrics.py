@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from specdec.analysis import format_summaries, summarise
+from specdec.analysis.metrics import ends_in_loop
+
+
+def generation(prompt_id, count, seconds, baseline_seconds, **rest):
+    return {
+        "prompt_id": prompt_id,
+        "turn": 0,
+        "tokens": list(range(count)),
+        "baseline_tokens": list(range(count)),
+        "decode_seconds": seconds,
+        "baseline_decode_seconds": baseline_seconds,
+        "prefill_seconds": 0.5,
+        "baseline_prefill_seconds": 0.25,
+        "finish_reason": "end_token",
+        "divergence": None,
+        **rest,
+    }
+
+
+def test_a_run_worked_by_hand():
+    fork = {"position": 1, "logit_gap": 0.01}
+    generations = [
+        generation("a", 8, 1.0, 3.0, finish_reason="max_tokens"),
+        generation("b", 4, 1.0, 2.0, baseline_tokens=[0, 9, 9, 9], divergence=fork),
+    ]
+    names = ("width", "drafted", "accepted", "emitted")
+    # The last round ended on its first draft token, so its second was never tried.
+    outcomes = [(3, 3, 3, 4), (3, 2, 1, 2), (0, 0, 0, 1), (1, 1, 0, 1), (2, 0, 0, 1), (2, 2, 1, 1)]
+    summary = summarise(generations, [dict(zip(names, row, strict=True)) for row in outcomes])
+
+    assert summary["tokens_per_second"] == 5
+    assert summary["baseline_tokens_per_second"] == 2
+    assert summary["speedup"] == 2.5
+    assert summary["speedup_ci"] == pytest.approx([2, 3])
+    assert summary["tokens_per_round"] == 10 / 6
+    assert (summary["identical"], summary["cut_off"], summary["width_zero_share"]) == (
+        0.5,
+        1,
+        1 / 6,
+    )
+    assert summary["first_divergence"] == {"prompt_id": "b", "turn": 0, **fork}
+    by_position = [(p["rounds"], p["acceptance"]) for p in summary["acceptance_by_position"]]
+    assert by_position == [(4, 0.75), (2, 0.5), (1, 1.0)]
+
+    table = format_summaries([summary | {"drafter": "mine", "gate": "cost", "synthetic": True}])
+    for text in ("2.50x", "2.00 to 3.00", "1/2", "not a real drafter", "first differs in b"):
+        assert text in table
+
+
+def test_the_interval_is_paired():
+    seconds = np.random.default_rng(0).uniform(1, 50, 30)
+    summary = summarise([generation(i, 20, s, 1.5 * s) for i, s in enumerate(seconds)], [])
+    assert summary["speedup_ci"] == pytest.approx([1.5, 1.5])
+
+
+def test_the_interval_covers_the_truth_about_95_times_in_100():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(150):
+        times = rng.gamma(20, 1 / 20, (40, 2)) * [1, 2]
+        low, high = summarise([generation(i, 9, *t) for i, t in enumerate(times)], [])["speedup_ci"]
+        covered += low < 2 < high
+    assert 132 <= covered <= 148
+
+
+def test_outputs_of_one_token_have_no_rate():
+    summary = summarise([generation("a", 1, 0.0, 0.0), generation("b", 0, 0.0, 0.0)], [])
+    assert summary["speedup"] is summary["speedup_ci"] is summary["tokens_per_round"] is None
+    assert "2/2" in format_summaries([summary | {"drafter": "x", "gate": "y", "synthetic": False}])
+
+
+def test_loops():
+    assert ends_in_loop([9, 8, 7] + [1, 2, 3, 4, 5] * 5)
+    assert not ends_in_loop([1, 2, 3, 4, 5] * 5 + [6])
+    assert not ends_in_loop(list(range(20)) * 2)
+    assert not ends_in_loop([1, 1, 1])

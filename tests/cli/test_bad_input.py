@@ -1,0 +1,85 @@
+"""Bad input gets one line, a non-zero exit, and leaves nothing behind."""
+
+import http.server
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["rnu"], "Unknown command 'rnu'"),
+        (["run", "max_token=5"], "Did you mean 'max_tokens'"),
+        (["run", "sampling.temprature=1"], "Did you mean 'sampling.temperature'"),
+        (["run", "+extra=1"], "Unknown option 'extra'"),
+        (["run", "+drafter.depth=1"], "depth"),
+        (["run", "drafter.acceptance=0.5"], "The chosen drafter has no option"),
+        (["run", "drafter=eagle"], "Choose one of: model, ngram, none, synthetic"),
+        (["run", "target=gpt5"], "Unknown target 'gpt5'"),
+        (["run", "gate=fixed", "gate.width=-1"], "width must be a whole number from 0"),
+        (["run", "gate.width=1,2"], "Add -m"),
+        (["run", "gate._target_=drafters.NgramDrafter", "~gate.width"], "is no Gate"),
+        (["run", "max_tokens=many"], "Bad value for max_tokens"),
+        (["run", "max_tokens=-1"], "max_tokens must be"),
+        (["run", "sampling.top_p=7"], "top_p must be"),
+        (["run", "target.weights=q5"], "Choose one of: stored"),
+        (["run", "target.path=/no/such/folder"], "neither a folder nor a hub name"),
+        (["run", "data.path=absent.jsonl"], "Cannot read absent.jsonl"),
+        (["run", "data.limit=0"], "data.limit must be"),
+        (["run", "costs=absent.json"], "Cannot read the cost table"),
+        (["run", "absent.yaml"], "no config file"),
+        (["run", "stop=(é"], "in quotes"),
+        (["run", "--fast"], "Unknown flag --fast"),
+        (["run", "prompt=" + "a" * 2000], "context holds 1,024 tokens"),
+        (["generate", "prompt=" + "a" * 2000], "context holds 1,024 tokens"),
+        (["generate", "prompt="], "prompt is empty"),
+        (["generate"], "prompt is empty"),
+        (["generate", "prompt=Why", "is"], "needs quotes"),
+    ],
+    ids=lambda value: " ".join(value)[:40] if isinstance(value, list) else "",
+)
+def test_bad_options(cli, tmp_path, words, cause):
+    done = cli(*words)
+    assert (done.status, done.out) == (1, "")
+    assert cause in done.err
+    assert done.err.count("\n") == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def ask_hub_at(port, tmp_path):
+    env = {
+        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
+    }
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "specdec", "generate", "prompt=hi", "target.path=some/model"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    return line
+
+
+def test_an_unknown_model(tmp_path):
+    class EmptyHub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            line = ask_hub_at(server.server_port, tmp_path)
+        finally:
+            server.shutdown()
+    assert "No folder or hub model is named some/model" in line
+
+
+def test_no_network(tmp_path):
+    with socket.socket() as silent:  # bound but not listening, so connections are refused
+        silent.bind(("127.0.0.1", 0))
+        assert "Check the network" in ask_hub_at(silent.getsockname()[1], tmp_path)

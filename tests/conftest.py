@@ -1,0 +1,67 @@
+import mlx.core as mx
+import pytest
+from tiny import write_checkpoint
+
+import specdec
+from specdec.kernels import available_kernels, select_kernels
+
+ISAS = ["avx512", "avx2", "portable"]
+
+
+def kernels_or_skip(name):
+    if name == "native":
+        name = available_kernels()[0]
+        if name == "stock":
+            pytest.skip("the extension is not built")
+    if name not in available_kernels():
+        pytest.skip(f"this machine cannot run {name}")
+    return name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def on_the_cpu():
+    mx.set_default_device(mx.cpu)
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    """No test reads or writes the user's cost tables."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(params=ISAS)
+def native(request):
+    """Each instruction set, forced."""
+    return select_kernels(kernels_or_skip(request.param), threads=2)
+
+
+@pytest.fixture(params=[*ISAS, "stock"])
+def kernels(request):
+    return select_kernels(kernels_or_skip(request.param), threads=2)
+
+
+@pytest.fixture(scope="session", params=["native", "stock"])
+def path(request):
+    """The name of the best native kernels, then of the path that a Mac runs."""
+    return kernels_or_skip(request.param)
+
+
+@pytest.fixture(scope="session")
+def native_path():
+    return kernels_or_skip("native")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def relative(tmp_path_factory):
+    """A model that often agrees with `llama`."""
+    return write_checkpoint(tmp_path_factory.mktemp("relative"), noise=0.06)
+
+
+@pytest.fixture(scope="session")
+def target(llama, path):
+    return specdec.load_target(llama, weights="f32", kernels=path)

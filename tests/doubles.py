@@ -1,0 +1,50 @@
+"""Stand-ins and spies for the engine's tests."""
+
+import itertools
+
+import specdec
+from specdec import Draft, Drafter, FixedGate, Gate
+
+
+def decode(target, prompt, drafter=None, width=4, **options):
+    """Fixed width, and no end token unless one is given."""
+    options = {"gate": FixedGate(width), "max_tokens": 24, "end_tokens": [], **options}
+    return specdec.generate(target, prompt, drafter=drafter, **options)
+
+
+def trace(result):
+    return [(r.width, r.drafted, r.accepted, r.emitted, r.context) for r in result.rounds]
+
+
+class FunctionDrafter(Drafter):
+    def __init__(self, function):
+        self.function = function
+
+    def propose(self, state, width):
+        return Draft(self.function(state, width))
+
+
+class ScriptedGate(Gate):
+    """Goes round and round a list of widths."""
+
+    def __init__(self, widths):
+        super().__init__(max(widths))
+        self.widths = widths
+
+    def start(self):
+        return itertools.cycle(self.widths)
+
+    def plan(self, situation):
+        return [next(candidate.state) for candidate in situation.candidates]
+
+
+def spy_on_passes(monkeypatch, target):
+    """Returns a list that gets, for each pass, every sequence's row count."""
+    passes, forward = [], target.forward
+
+    def spy(batch, taps=()):
+        passes.append([len(rows.tokens) for rows in batch])
+        return forward(batch, taps)
+
+    monkeypatch.setattr(target, "forward", spy)
+    return passes

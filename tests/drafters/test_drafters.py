@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+from doubles import decode
+from scipy import stats
+from tiny import LETTERS, oracle_greedy, random_tokens, write_checkpoint, write_tokenizer
+
+import specdec
+from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
+from specdec import DraftContext, SpecdecError
+
+PROMPT = random_tokens(7)
+
+
+def slow_lookup(tokens, min_n, max_n, width):
+    for n in range(max_n, min_n - 1, -1):
+        for end in range(len(tokens) - 1, n - 1, -1):
+            if tokens[end - n : end] == tokens[-n:]:
+                copied = list(tokens)
+                for i in range(width):
+                    copied.append(copied[end + i])
+                return copied[len(tokens) :]
+    return []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ngram_equals_a_search_from_the_end(seed):
+    rng, tokens = np.random.default_rng(seed), []
+    min_n, max_n = sorted(rng.integers(1, 5, 2).tolist())
+    drafter = NgramDrafter(min_n, max_n)
+    state = drafter.start(DraftContext(tokens, 0, sampler=None))
+    for _ in range(60):
+        tokens += rng.integers(0, 4, rng.integers(1, 4)).tolist()
+        assert list(drafter.propose(state, 5).tokens) == slow_lookup(tokens, min_n, max_n, 5)
+
+
+def test_synthetic_is_right_at_its_rate_at_every_position(target):
+    rounds = decode(target, PROMPT, SyntheticDrafter(0.7), 3, max_tokens=1000).rounds
+    seen = np.bincount([r.accepted for r in rounds if r.drafted == 3])
+    law = np.array([0.3, 0.7 * 0.3, 0.7**2 * 0.3, 0.7**3])
+    assert stats.chisquare(seen, seen.sum() * law).pvalue > 1e-3
+
+
+def test_a_model_drafts_its_own_greedy_continuation_after_any_outcome(target, relative):
+    class Checked(ModelDrafter):
+        def propose_batch(self, states, widths):
+            (draft,) = super().propose_batch(states, widths)
+            tokens = states[0].context.tokens
+            assert draft.tokens.tolist() == oracle_greedy(relative, tokens, widths[0])
+            return [draft]
+
+    result = decode(target, random_tokens(300), Checked(relative, "f32"), 3, max_tokens=40)
+    assert {r.accepted for r in result.rounds} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("temperature", [0.0, 3.0])
+@pytest.mark.parametrize("sizes", [(64, 72), (72, 64)])
+def test_padded_vocabularies_work_both_ways(tmp_path, path, monkeypatch, sizes, temperature):
+    folders = [write_checkpoint(tmp_path / str(size), vocab_size=size) for size in sizes]
+    target, small = (specdec.load_target(folder, kernels=path) for folder in folders)
+    for model in (target, small):
+
+        def checked(batch, taps=(), model=model, forward=model.forward):
+            assert all(max(np.array(rows.tokens)) < model.vocab_size for rows in batch)
+            return forward(batch, taps)
+
+        monkeypatch.setattr(model, "forward", checked)
+    options = {"temperature": temperature, "max_tokens": 60}
+    expected = decode(target, PROMPT, **options).tokens
+    assert decode(target, PROMPT, ModelDrafter(small), **options).tokens == expected
+    assert (max(expected) >= 64) == (target.vocab_size == 72)
+
+
+def test_another_tokenizer_is_refused_by_its_first_differing_id(target, tmp_path):
+    write_tokenizer(write_checkpoint(tmp_path), letters=LETTERS.replace("de", "ed"))
+    with pytest.raises(SpecdecError, match="token 6 is 'e' in the drafter and 'd' in the target"):
+        specdec.stream(target, PROMPT, drafter=ModelDrafter(tmp_path))
+
+
+def test_a_model_stops_drafting_at_the_end_of_its_own_context(target, tmp_path):
+    drafter = ModelDrafter(write_checkpoint(tmp_path, max_position_embeddings=16), "f32")
+    result = decode(target, PROMPT, drafter)
+    assert result.tokens == decode(target, PROMPT).tokens
+    assert max(r.context + r.rows for r in result.rounds if r.drafted) == 16
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: NgramDrafter(0),
+        lambda: NgramDrafter(3, 2),
+        lambda: SyntheticDrafter(1.5),
+        lambda: SyntheticDrafter(wrong_from=-1),
+    ],
+)
+def test_bad_arguments_are_refused(make):
+    with pytest.raises(SpecdecError):
+        make()

@@ -1,0 +1,87 @@
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from specdec import CostGate, FixedGate, Situation, SpecdecError
+from specdec.engine import Candidate
+from specdec.gates.cost import best_widths
+
+
+def prices(verify, draft):
+    """From functions of (rows, context) and of the width."""
+    return SimpleNamespace(verify=verify, draft=lambda width, _: draft(width))
+
+
+def simulate(table, acceptance, tokens=4000, context=100):
+    """Runs the gate against a coin, on a clock that the table drives."""
+    gate, rng = CostGate(), np.random.default_rng(0)
+    state, done, clock, rounds = gate.start(), 0, 0.0, []
+    while done < tokens:
+        (width,) = gate.plan(Situation([Candidate(state, context, 8)], prices=table))
+        right = rng.random(width) < acceptance(done)
+        accepted = int(np.cumprod(right).sum())
+        gate.observe(state, width, accepted)
+        rounds.append((done, width))
+        done += accepted + 1
+        clock += table.verify(width + 1, context) + table.draft(width, context)
+    return SimpleNamespace(rounds=rounds, speedup=done * table.verify(1, context) / clock)
+
+
+CHEAP = prices(lambda rows, _: 1 + 0.1 * (rows - 1), lambda width: 0.15 * width)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_equals_brute_force_on_stepped_and_dipping_tables(seed):
+    rng = np.random.default_rng(seed)
+    count, prompt_rows = 1 + seed % 3, int(rng.integers(0, 3))
+    verify = 1 + np.cumsum(rng.choice([0, 0, 0.1, 1.5], 40)) + rng.uniform(0, 0.5, 40)
+    # Alone, a sequence may have any draft curve. A batch is priced exactly if it is a line.
+    draft = np.cumsum([0, *(rng.uniform(0, 0.3, 8) if count == 1 else [0.1] * 8)])
+    table = prices(lambda rows, _: verify[rows], draft.__getitem__)
+    chances, limits = rng.uniform(0.2, 1, count), rng.integers(0, 9, count).tolist()
+
+    def rate(widths):
+        tokens = sum(a**i for a, w in zip(chances, widths, strict=True) for i in range(w + 1))
+        return tokens / (verify[count + prompt_rows + sum(widths)] + sum(draft[list(widths)]))
+
+    best = max(itertools.product(*(range(limit + 1) for limit in limits)), key=rate)
+    situation = Situation([Candidate(None, 100, limit) for limit in limits], prompt_rows, table)
+    assert best_widths(situation, chances) == list(best)
+
+
+def test_where_no_width_could_pay_it_never_drafts():
+    run = simulate(prices(lambda rows, _: rows, lambda width: 0.1 * width), lambda _: 1.0)
+    assert {width for _, width in run.rounds} == {0}
+
+
+def test_a_useless_drafter_costs_at_most_one_probe_in_32_rounds():
+    run = simulate(CHEAP, lambda _: 0.0)
+    late = [width for done, width in run.rounds if done > 200]
+    assert sum(late) <= len(late) / 32
+    assert run.speedup > 0.98
+
+
+def test_it_comes_back_when_the_drafter_becomes_right():
+    run = simulate(CHEAP, lambda done: float(done >= 1000), tokens=1200)
+    assert all(width >= 2 for done, width in run.rounds if done > 1060)
+
+
+@pytest.mark.parametrize("acceptance", [0.4, 0.7, 0.95])
+def test_it_comes_close_to_the_best_fixed_width(acceptance):
+    best = max(sum(acceptance**i for i in range(w + 1)) / (1 + 0.25 * w) for w in range(9))
+    assert simulate(CHEAP, lambda _: acceptance).speedup > 0.94 * best
+
+
+def test_it_narrows_where_a_long_context_makes_rows_dear():
+    table = prices(lambda rows, context: 1 + rows * context / 8000, lambda width: 0.1 * width)
+    short, long = (simulate(table, lambda _: 0.8, context=c).rounds for c in (100, 16000))
+    assert np.mean([w for _, w in long]) < np.mean([w for _, w in short]) / 2
+
+
+@pytest.mark.parametrize("gate", [CostGate, FixedGate])
+@pytest.mark.parametrize("width", [-1, 2.5, 10**6])
+def test_bad_widths_are_refused(gate, width):
+    with pytest.raises(SpecdecError, match="width"):
+        gate(width)

@@ -1,0 +1,177 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from specdec.kernels import AttentionSpec, Rope, Span, select_kernels
+from specdec.target import Cache
+
+
+def make_spec(heads=4, kv_heads=2, dim=16, rotated=None, rope_scale=1.0, interleaved=False, **rest):
+    pairs = (dim if rotated is None else rotated) // 2
+    rope = Rope(tuple(1000.0 ** -(np.arange(pairs) / max(pairs, 1))), rope_scale, interleaved)
+    return AttentionSpec(heads, kv_heads, dim, dim**-0.5, rope, **{"half_cache": False, **rest})
+
+
+def make_rows(spec, count, seed=0):
+    columns = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    return np.random.default_rng(seed).normal(size=(count, columns)).astype(np.float32)
+
+
+def reference(spec, x):
+    """Causal attention over a chain, with RoPE as a complex rotation."""
+    count, pairs = len(x), len(spec.rope.frequencies)
+    heads = x.astype(np.float64).reshape(count, -1, spec.head_dim)
+    q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    turn = spec.rope.scale * np.exp(1j * np.outer(range(count), spec.rope.frequencies))[:, None]
+    real = np.arange(pairs) * (2 if spec.rope.interleaved else 1)
+    imaginary = real + (1 if spec.rope.interleaved else pairs)
+    for part in (q, k):
+        z = (part[..., real] + 1j * part[..., imaginary]) * turn
+        part[..., real], part[..., imaginary] = z.real, z.imag
+    k, v = (np.repeat(part, spec.heads // spec.kv_heads, axis=1) for part in (k, v))
+    age = np.subtract.outer(range(count), range(count))
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k) * spec.scale)
+    weights *= (age >= 0) & (age < (spec.window or count))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return np.einsum("hqk,khd->qhd", weights, v).reshape(count, -1)
+
+
+class Runner:
+    def __init__(self, kernels, spec):
+        self.kernels, self.attention = kernels, kernels.attention(spec)
+        self.cache = Cache([self.attention.new_cache()])
+
+    def pend(self, x, parents=None):
+        span = self.cache.span(len(x), parents)
+        out = self.attention(mx.array(x), self.kernels.layout([span]), self.cache.layers)
+        self.cache.extend(span)
+        return out
+
+    def feed(self, x, step=None):
+        """Never evaluates."""
+        outs = []
+        for start in range(0, len(x), step or len(x)):
+            outs.append(self.pend(x[start : start + (step or len(x))]))
+            self.cache.commit()
+        return mx.concatenate(outs)
+
+
+def assert_same(kernels, actual, expected):
+    if kernels.exact:
+        np.testing.assert_array_equal(actual, expected)
+    else:
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        make_spec(),
+        make_spec(heads=1, kv_heads=1, dim=2),
+        make_spec(heads=9, kv_heads=3, dim=64),
+        make_spec(heads=20, kv_heads=1, dim=22),
+        make_spec(dim=37, rotated=12),
+        make_spec(dim=130, interleaved=True, rope_scale=1.2),
+        make_spec(rotated=0),
+        make_spec(window=1),
+        make_spec(window=45),
+    ],
+)
+@pytest.mark.parametrize("step", [7, 300])
+def test_matches_numpy(kernels, spec, step):
+    x = make_rows(spec, 300)
+    np.testing.assert_allclose(Runner(kernels, spec).feed(x, step), reference(spec, x), atol=1e-4)
+
+
+def test_the_float16_cache_is_close_and_never_overflows(native):
+    spec = make_spec(dim=22, half_cache=True)
+    x = make_rows(spec, 150)
+    np.testing.assert_allclose(Runner(native, spec).feed(x, 50), reference(spec, x), atol=3e-3)
+    assert mx.isfinite(Runner(native, spec).feed(1e6 * x)).all()
+
+
+@pytest.mark.parametrize("window", [0, 21])
+@pytest.mark.parametrize("half_cache", [False, True])
+def test_a_row_is_bit_identical_at_any_row_and_thread_count(native, window, half_cache):
+    spec = make_spec(heads=6, dim=24, window=window, half_cache=half_cache)
+    x = make_rows(spec, 280)
+    expected = np.array(Runner(select_kernels(native.name, 1), spec).feed(x, 1))
+    for threads, step in [(1, 280), (2, 2), (2, 5), (3, 33), (5, 129)]:
+        runner = Runner(select_kernels(native.name, threads), spec)
+        np.testing.assert_array_equal(runner.feed(x, step), expected)
+
+
+def test_a_pass_depends_on_earlier_ones_that_nobody_evaluated(kernels):
+    spec = make_spec()
+    x, runner = make_rows(spec, 140), Runner(kernels, spec)
+    runner.feed(x[:100], 30)
+    runner.pend(make_rows(spec, 9, seed=1))
+    runner.cache.rollback()
+    runner.feed(x[100:139])
+    np.testing.assert_allclose(runner.feed(x[139:]), reference(spec, x)[139:], atol=1e-4)
+
+
+def test_a_rejected_pass_keeps_its_result_when_evaluated_after_its_replacement(kernels):
+    spec = make_spec()
+    x, runner = make_rows(spec, 12), Runner(kernels, spec)
+    runner.feed(x[:8])
+    rejected = runner.pend(x[8:])
+    runner.cache.rollback()
+    mx.eval(runner.feed(make_rows(spec, 4, seed=1)))
+    np.testing.assert_allclose(rejected, reference(spec, x)[8:], atol=1e-4)
+
+
+@pytest.mark.parametrize("window", [0, 3, 40])
+@pytest.mark.parametrize("seed", range(4))
+def test_each_row_of_a_tree_equals_its_own_chain(kernels, window, seed):
+    spec, rng = make_spec(window=window), np.random.default_rng(seed)
+    past, nodes = make_rows(spec, [1, 14, 120, 250][seed]), make_rows(spec, 24, seed=9)
+    parents = [int(rng.integers(max(-1, i - 4), i)) for i in range(24)]
+    tree = Runner(kernels, spec)
+    tree.feed(past)
+    out = mx.concatenate([tree.pend(nodes[:10], parents[:10]), tree.pend(nodes[10:], parents[10:])])
+
+    paths = {-1: []}
+    for node, parent in enumerate(parents):
+        paths[node], chain = [*paths[parent], node], Runner(kernels, spec)
+        assert_same(kernels, out[node], chain.feed(np.vstack([past, nodes[paths[node]]]))[-1])
+    tree.cache.commit(paths[23])
+    after = make_rows(spec, 3, seed=5)
+    assert_same(kernels, tree.feed(after), chain.feed(after))
+
+
+def test_sequences_that_share_a_pass_do_not_see_each_other(kernels):
+    spec = make_spec()
+    xs = [make_rows(spec, count, seed=count) for count in (5, 131, 1)]
+    attention = kernels.attention(spec)
+    layout = kernels.layout([Span(0, list(range(-1, len(x) - 1)), len(x)) for x in xs])
+    out = attention(mx.array(np.vstack(xs)), layout, [attention.new_cache() for _ in xs])
+    assert_same(kernels, out, np.vstack([Runner(kernels, spec).feed(x) for x in xs]))
+
+
+def test_a_window_bounds_the_cache(kernels):
+    spec = make_spec(window=16)
+    windowed, full = Runner(kernels, spec), Runner(kernels, make_spec())
+    for runner in (windowed, full):
+        mx.eval(runner.feed(make_rows(spec, 1500), 20))
+    assert windowed.cache.nbytes < full.cache.nbytes / 4
+
+
+def test_misuse_is_refused_before_memory_is_touched(native):
+    spec = make_spec()
+    attention, x = native.attention(spec), mx.array(make_rows(spec, 1))
+    cache, one_row = attention.new_cache(), native.layout([Span(0, [-1], 1)])
+    with pytest.raises(ValueError, match="float32 of shape"):
+        attention(x[:, 1:], one_row, [cache])
+    with pytest.raises(ValueError, match="a cache for each span"):
+        attention(x, one_row, [])
+    with pytest.raises(ValueError, match="another layer"):
+        attention(x, one_row, [native.attention(make_spec(dim=8)).new_cache()])
+    with pytest.raises(ValueError, match="holds 0 tokens"):
+        attention(x, native.layout([Span(500, [-1], 1)]), [cache])
+    with pytest.raises(ValueError, match="pending rows"):
+        cache.keep(0, [0, 900])
+    with pytest.raises(ValueError, match="parent"):
+        native.layout([Span(0, [-1, 1], 2)])
+    with pytest.raises(ValueError, match="multiple of kv_heads"):
+        native.attention(make_spec(heads=3))

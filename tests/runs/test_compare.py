@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+from doubles import decode
+from tiny import oracle_logits
+
+from drafters import NgramDrafter
+from specdec import FixedGate
+from specdec.engine import Decoder, Request
+from specdec.runs import Conversation, compare
+from specdec.runs.compare import find_divergence
+from specdec.sampling import Sampling
+
+SETTINGS = Request([], 6, Sampling(temperature=1.0), end_tokens=[])
+CONVERSATIONS = [Conversation(name, "", ("hello",)) for name in "abc"]
+
+
+def run(target, conversations):
+    decoder = Decoder(target, NgramDrafter(), FixedGate(2))
+    return [pair for (pair,) in compare([decoder], conversations, SETTINGS)]
+
+
+def test_the_arms_alternate_after_a_warm_up(target, monkeypatch):
+    order, generate = [], Decoder.generate
+
+    def spy(self, requests):
+        order.append("drafted" if self.drafter else "plain")
+        return generate(self, requests)
+
+    monkeypatch.setattr(Decoder, "generate", spy)
+    run(target, CONVERSATIONS)
+    assert order == ["plain", "drafted", "plain", "drafted", "drafted", "plain", "plain", "drafted"]
+
+
+def test_a_prompts_sample_depends_on_its_id_and_not_on_the_order(target):
+    forwards, backwards = (
+        [tuple(pair.drafted.tokens) for pair in run(target, order)]
+        for order in (CONVERSATIONS, CONVERSATIONS[::-1])
+    )
+    assert forwards == backwards[::-1]
+    assert len(set(forwards)) == 3
+
+
+def test_a_second_turn_follows_the_plain_answer(target):
+    first, second = run(target, [Conversation("a", "", ("one", "two"))])
+    history = target.tokenizer.encode(f"u:one a:{first.plain.text} u:two a:")
+    assert second.plain.prompt_tokens == second.drafted.prompt_tokens == history
+
+
+def test_a_divergence_is_located_with_its_logit_gap(target, llama):
+    plain = decode(target, [1, 2])
+    wrong = (plain.tokens[3] + 1) % 64
+    fork = find_divergence(target, plain, replace(plain, tokens=[*plain.tokens[:3], wrong]))
+    logits = oracle_logits(llama, [1, 2, *plain.tokens[:3]])[-1]
+    assert fork == {"position": 3, "logit_gap": pytest.approx(logits.max() - logits[wrong], 1e-3)}
