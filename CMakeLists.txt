@@ -40,7 +40,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
                    -Wno-maybe-uninitialized)  # GCC 12 warns about its own AVX-512 header
   if(SPECDEC_EMULATE_AVX512)
-    set(avx512_flags ${avx2_flags} -O1)
+    set(avx512_flags ${avx2_flags} -O0)  # optimising SIMDe here takes minutes
     target_compile_definitions(_native PRIVATE SPECDEC_EMULATE_AVX512)
   endif()
   foreach(isa avx2 avx512)

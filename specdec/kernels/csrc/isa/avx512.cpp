@@ -1,10 +1,6 @@
-// AVX-512 with VNNI. With SPECDEC_EMULATE_AVX512, SIMDe stands in for the instructions, so that
-// this file can be tested on a CPU that lacks them.
+// AVX-512 with VNNI.
 #ifdef SPECDEC_EMULATE_AVX512
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#undef _mm512_cvtepu16_epi32  // older versions of SIMDe lack it
-#define _mm512_cvtepu16_epi32(x) __builtin_convertvector(Halves(x), Words)
+#include "avx512_emulated.h"
 #else
 #include <immintrin.h>
 #endif
@@ -21,13 +17,7 @@ namespace {
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Words load_halves(const void* at) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(at))); }
 inline Floats load_f16(const void* at) { return _mm512_cvtph_ps(load<__m256i>(at)); }
-inline Halves to_f16(Floats x) {
-  // In two parts, because SIMDe lacks the 512-bit instruction.
-  const float* lanes = reinterpret_cast<const float*>(&x);
-  const __m128i parts[] = {_mm256_cvtps_ph(load<__m256>(lanes), _MM_FROUND_TO_NEAREST_INT),
-                           _mm256_cvtps_ph(load<__m256>(lanes + 8), _MM_FROUND_TO_NEAREST_INT)};
-  return load<Halves>(parts);
-}
+inline Halves to_f16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 inline Words dot_nibbles(Words sum, Words w, Words x) {
   return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
