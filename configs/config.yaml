@@ -10,6 +10,7 @@ defaults:
 target:
   kernels: auto
   threads: null
+  adapter: null
 
 prompt: null
 data:
@@ -19,6 +20,7 @@ data:
   seed: 0
 
 max_tokens: 128
+batch_size: 1
 seed: 0
 stop: []
 sampling:

@@ -29,6 +29,10 @@ class ModelDrafter(Drafter):
     def __init__(
         self, path: str | os.PathLike[str] | Target = DEFAULT_MODEL, weights: str = "q8"
     ) -> None:
+        if path is None:
+            raise SpecdecError(
+                "This target names no small model. Set drafter.path, or use drafter=ngram."
+            )
         self._source, self._weights = path, weights
         self._model = path if isinstance(path, Target) else None
         self._checked: tuple[str, object] | None = None

@@ -1,5 +1,6 @@
 import mlx.core as mx
 import pytest
+from architectures import TUNED
 from tiny import write_checkpoint
 
 import specdec
@@ -65,3 +66,9 @@ def relative(tmp_path_factory):
 @pytest.fixture(scope="session")
 def target(llama, path):
     return specdec.load_target(llama, weights="f32", kernels=path)
+
+
+@pytest.fixture(scope="session", params=TUNED)
+def family(request, tmp_path_factory):
+    """A checkpoint of each tuned family, other than plain Llama."""
+    return write_checkpoint(tmp_path_factory.mktemp("family"), TUNED[request.param])

@@ -1,3 +1,3 @@
 _target_: drafters.ModelDrafter
-path: HuggingFaceTB/SmolLM2-135M-Instruct
+path: ${target.small_model}
 weights: q8

@@ -1,2 +1,3 @@
 path: HuggingFaceTB/SmolLM2-1.7B-Instruct
 weights: q4
+small_model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,2 +1,3 @@
 path: HuggingFaceTB/SmolLM2-360M-Instruct
 weights: q8
+small_model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -7,7 +7,7 @@ from bandwidth import MemoryReader
 from common import interleaved, load, make_parser
 
 from specdec.analysis.tables import format_table
-from specdec.costs.measure import VerifyProbe
+from specdec.costs.probes import VerifyProbe
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from specdec.errors import SpecdecError, first_line
 
-PATH_OPTIONS = ("output_dir", "costs", "data.path", "target.path", "drafter.path")
+PATH_OPTIONS = ("output_dir", "costs", "data.path", "target.path", "target.adapter", "drafter.path")
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (
     *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),

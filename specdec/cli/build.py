@@ -1,7 +1,7 @@
 """Makes the library's objects from a config."""
 
 import functools
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 import hydra
@@ -18,12 +18,11 @@ T = TypeVar("T")
 
 
 def build_target(config: Config) -> Target:
-    return _load(*astuple(config.target))
+    t = config.target
+    return _load(t.path, weights=t.weights, kernels=t.kernels, threads=t.threads, adapter=t.adapter)
 
 
-@functools.lru_cache(maxsize=1)  # a sweep's jobs share their target
-def _load(path: str, weights: str, kernels: str, threads: int | None) -> Target:
-    return load_target(path, weights=weights, kernels=kernels, threads=threads)
+_load = functools.lru_cache(maxsize=1)(load_target)  # a sweep's jobs share their target
 
 
 def build_drafter(node: dict[str, Any]) -> Drafter | None:

@@ -16,6 +16,8 @@ class TargetConfig:
     weights: str = "stored"
     kernels: str = "auto"
     threads: int | None = None
+    adapter: str | None = None
+    small_model: str | None = None  # what drafter=model uses unless drafter.path is given
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Config:
     sampling: SamplingConfig
     max_tokens: int
     seed: int
+    batch_size: int = 1
     prompt: str | None = None
     stop: Any = None  # a string or a list of them
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -63,6 +66,7 @@ def read_config(composed: DictConfig) -> Config:
     config.stop = _strings(config.stop)
     config.data.categories = _strings(config.data.categories)
     check_integer("max_tokens", config.max_tokens, 0)
+    check_integer("batch_size", config.batch_size, 1, 1024)
     if config.data.limit is not None:
         check_integer("data.limit", config.data.limit, 1)
     return config

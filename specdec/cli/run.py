@@ -32,7 +32,12 @@ def main(config: Config, folder: Path) -> None:
 
     target = build.build_target(config)
     costs = build.fitting_costs(given, target, [drafter for drafter in drafters if drafter])
-    decoders = [make_decoder(target, d, gate, costs, accept=config.accept.rule) for d in drafters]
+    decoders = [
+        make_decoder(
+            target, d, gate, costs, accept=config.accept.rule, batch_size=config.batch_size
+        )
+        for d in drafters
+    ]
     for writer, decoder in zip(writers, decoders, strict=True):
         writer.start(make_manifest(decoder, conversations), costs)
     try:
@@ -44,7 +49,9 @@ def main(config: Config, folder: Path) -> None:
             writer.write_rounds()
 
     summaries = [writer.finish() for writer in writers]
-    print(f"\n{target.describe()}; {len(conversations)} prompts, up to {config.max_tokens} tokens")
+    batches = f", {config.batch_size} at a time" if config.batch_size > 1 else ""
+    print(f"\n{target.describe()}")
+    print(f"{len(conversations)} prompts{batches}, up to {config.max_tokens} new tokens each")
     print(f"\n{format_summaries(summaries)}\n\nRecords are in {folder}")
 
 

@@ -1,4 +1,4 @@
-"""Times the target's pass and a drafter's proposal.
+"""Measures cost curves.
 
 Noise comes in bursts, and only ever adds time. So every point is timed once a sweep, in shuffled
 order, and keeps its lower quartile: a burst costs many points a sample each, and moves none.
@@ -9,20 +9,19 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
 
-import mlx.core as mx
-
+from specdec.costs.probes import DraftProbe, VerifyProbe
 from specdec.costs.table import Curves
-from specdec.engine import DraftContext, Drafter
+from specdec.engine import Drafter
 from specdec.progress import progress_bar
-from specdec.sampling import Draws, Sampler, Sampling
-from specdec.target import Cache, Rows, Target
+from specdec.target import Target
 
 CONTEXTS = (128, 2048)
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32)
 WIDTHS = (1, 2, 3, 4, 8, 16)
 SWEEPS = 9
 WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
-VERIFY_SECONDS, DRAFT_SECONDS = 20.0, 10.0
+BATCHES, BATCH_CONTEXT = (1, 2, 4, 16), 8
+VERIFY_SECONDS, DRAFT_SECONDS, BATCH_SECONDS = 20.0, 10.0, 2.0
 
 Point = tuple[int, int]  # (context, rows or width)
 
@@ -48,58 +47,14 @@ def measure_draft(
     return _as_curves({point: ms * scale for point, ms in times.items()})
 
 
-class VerifyProbe:
-    """Times what a round does to verify: the pass, a token for each row, and the rollback."""
-
-    def __init__(self, target: Target) -> None:
-        self._target, self._sampler = target, _greedy(target)
-        self._caches: dict[int, Cache] = {}
-        self._random = random.Random(0)
-
-    def __call__(self, context: int, rows: int) -> float:
-        if context not in self._caches:
-            self._caches[context] = self._target.new_cache()
-            self._caches[context].fill(context)
-            self(context, 1)  # warms up
-        cache = self._caches[context]
-        tokens = self._random.choices(range(self._target.vocab_size), k=rows)
-        started = perf_counter()
-        (output,) = self._target.forward([Rows(cache, tokens)])
-        mx.eval(self._sampler.draw(output.logits, tokens))
-        cache.rollback()
-        return perf_counter() - started
-
-
-class DraftProbe:
-    """Times a proposal on random tokens, after a round that kept one row."""
-
-    def __init__(self, target: Target, drafter: Drafter) -> None:
-        self._target, self._drafter = target, drafter
-        self._sequences: dict[int, tuple[list[int], object]] = {}
-        self._random = random.Random(0)
-
-    def __call__(self, context: int, width: int) -> float:
-        if context not in self._sequences:
-            tokens, future = self._tokens(context + 1), self._tokens(256)
-            view = DraftContext(tokens, context, _greedy(self._target), future)
-            self._sequences[context] = tokens, self._drafter.start(view)
-            self._round(context, kept=context, width=1)  # the drafter's prefill
-        self._sequences[context][0].extend(self._tokens(1))
-        return self._round(context, kept=1, width=width)
-
-    def _round(self, context: int, kept: int, width: int) -> float:
-        tokens, state = self._sequences[context]
-        hidden = mx.ones((kept, self._target.network.hidden_size))
-        mx.eval(hidden)
-        started = perf_counter()
-        self._drafter.commit(
-            state, tokens[-1 - kept : -1], dict.fromkeys(self._drafter.taps, hidden)
-        )
-        mx.eval(self._drafter.propose(state, width).tokens)
-        return perf_counter() - started
-
-    def _tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(self._target.vocab_size), k=count)
+def measure_batching(
+    target: Target, drafter: Drafter, seconds: float = BATCH_SECONDS
+) -> dict[int, float]:
+    """{sequences: the time to draft a token for them together, over the time for one}"""
+    probe = DraftProbe(target, drafter)
+    jobs = {(BATCH_CONTEXT, n): partial(probe, BATCH_CONTEXT, 1, n) for n in BATCHES}
+    times = _sweep(f"Timing batches of {drafter.name}", jobs, seconds)
+    return {n: round(ms / times[BATCH_CONTEXT, 1], 3) for (_, n), ms in sorted(times.items())}
 
 
 def _sweep(
@@ -129,10 +84,6 @@ def _sweep(
 def _contexts(target: Target) -> list[int]:
     room = max(1, target.context_length - 2 * max(ROWS))
     return sorted({min(context, room) for context in CONTEXTS})
-
-
-def _greedy(target: Target) -> Sampler:
-    return Sampler(target.kernels, Sampling(), Draws(0, "tuning"))
 
 
 def _as_curves(times: dict[Point, float]) -> Curves:

@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from specdec.costs.measure import measure_draft, measure_verify
+from specdec.costs.measure import measure_batching, measure_draft, measure_verify
 from specdec.costs.table import CostTable
 from specdec.engine import Drafter
 from specdec.errors import SpecdecError, first_line
@@ -58,8 +58,13 @@ def tune(target: Target, *drafters: Drafter) -> CostTable:
 
 def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> CostTable:
     for drafter in drafters:
-        curves = measure_draft(target, drafter, table.verify_ms)
-        table = replace(table, draft_ms={**table.draft_ms, drafter.cost_key: curves})
+        curves = {drafter.cost_key: measure_draft(target, drafter, table.verify_ms)}
+        factors = {drafter.cost_key: measure_batching(target, drafter)}
+        table = replace(
+            table,
+            draft_ms=table.draft_ms | curves,
+            draft_batch_factor=table.draft_batch_factor | factors,
+        )
         _write_cached(table)
     return table
 

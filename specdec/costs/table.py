@@ -26,6 +26,8 @@ class CostTable:
     key: dict[str, Any]  # the machine, kernels and model that it was measured on
     verify_ms: Curves
     draft_ms: dict[str, Curves] = field(default_factory=dict)  # by the drafter's cost_key
+    # {drafter: {sequences: the time to draft for them together, over the time for one}}
+    draft_batch_factor: dict[str, dict[int, float]] = field(default_factory=dict)
 
     def prices(self, drafter: str) -> "TablePrices":
         if drafter not in self.draft_ms:
@@ -33,7 +35,8 @@ class CostTable:
                 f"The cost table has no prices for the drafter {drafter!r}. "
                 "Run `specdec tune` with that drafter."
             )
-        return TablePrices(self.verify_ms, self.draft_ms[drafter])
+        factors = self.draft_batch_factor.get(drafter, {1: 1.0})
+        return TablePrices(self.verify_ms, self.draft_ms[drafter], factors)
 
     def check_fits(self, key: Mapping[str, Any]) -> None:
         for name, value in key.items():
@@ -55,7 +58,10 @@ class CostTable:
             if data["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"format {data['format_version']!r} needs a newer specdec")
             drafts = {name: _read_curves(c) for name, c in data.get("draft_ms", {}).items()}
-            return cls(dict(data["key"]), _read_curves(data["verify_ms"]), drafts)
+            factors = {
+                name: _read_curve(c) for name, c in data.get("draft_batch_factor", {}).items()
+            }
+            return cls(dict(data["key"]), _read_curves(data["verify_ms"]), drafts, factors)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
             raise SpecdecError(
@@ -66,24 +72,29 @@ class CostTable:
 class TablePrices:
     """Reads a table: straight lines between its points, and a warning once beyond them."""
 
-    def __init__(self, verify_ms: Curves, draft_ms: Curves) -> None:
-        self._verify_ms, self._draft_ms = verify_ms, draft_ms
+    def __init__(self, verify_ms: Curves, draft_ms: Curves, batch_factor: dict[int, float]) -> None:
+        self._verify_ms, self._draft_ms, self._batch_factor = verify_ms, draft_ms, batch_factor
         self.extrapolated = False
 
     def verify(self, rows: int, context: int) -> float:
         return self._look_up(self._verify_ms, rows, context)
 
-    def draft(self, width: int, context: int) -> float:
-        return self._look_up(self._draft_ms, width, context) if width else 0.0
+    def draft(self, width: int, context: int, sequences: int = 1) -> float:
+        if not width:
+            return 0.0
+        factor = self._along(self._batch_factor, sequences, "sequences")
+        return self._look_up(self._draft_ms, width, context) * factor
+
+    def _along(self, curve: dict[int, float], size: int, unit: str) -> float:
+        sizes = sorted(curve)
+        if size <= sizes[-1]:
+            return _between(sizes, curve.__getitem__, size)
+        self._flag(f"{size} {unit}", f"{sizes[-1]}")
+        return curve[sizes[-1]] * size / sizes[-1]
 
     def _look_up(self, curves: Curves, size: int, context: int) -> float:
         def at(measured: int) -> float:
-            curve = curves[measured]
-            sizes = sorted(curve)
-            if size <= sizes[-1]:
-                return _between(sizes, curve.__getitem__, size)
-            self._flag(f"{size} rows", f"{sizes[-1]}")
-            return curve[sizes[-1]] * size / sizes[-1]
+            return self._along(curves[measured], size, "rows")
 
         contexts = sorted(curves)
         first, last = contexts[0], contexts[-1]
@@ -108,10 +119,15 @@ def _between(points: list[int], value: Callable[[int], float], x: int) -> float:
 
 
 def _read_curves(data: Mapping[str, Mapping[str, float]]) -> Curves:
-    curves = {int(c): {int(n): float(ms) for n, ms in curve.items()} for c, curve in data.items()}
-    points = [point for curve in curves.values() for point in curve.items()]
-    if not curves or not all(curves.values()):
+    if not data:
+        raise ValueError("it has no context lengths")
+    return {int(context): _read_curve(curve) for context, curve in data.items()}
+
+
+def _read_curve(data: Mapping[str, float]) -> dict[int, float]:
+    curve = {int(size): float(value) for size, value in data.items()}
+    if not curve:
         raise ValueError("a curve is empty")
-    if not all(size >= 1 and 0 < ms < math.inf for size, ms in points):
+    if not all(size >= 1 and 0 < value < math.inf for size, value in curve.items()):
         raise ValueError("rows and times must be above 0")
-    return curves
+    return curve

@@ -15,7 +15,8 @@ class Prices(Protocol):
 
     def verify(self, rows: int, context: int) -> float: ...
 
-    def draft(self, width: int, context: int) -> float: ...
+    def draft(self, width: int, context: int, sequences: int = 1) -> float:
+        """For that many sequences, drafted together."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The width with the most expected tokens for the time."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -88,13 +89,21 @@ def best_widths(situation: Situation, acceptances: Sequence[float]) -> list[int]
         for i, (candidate, acceptance) in enumerate(zip(candidates, acceptances, strict=True))
         for depth in range(1, candidate.limit + 1)
     )
+
+    def step_ms(depth: int, sequences: int) -> float:
+        if not sequences:
+            return 0.0
+        return prices.draft(depth, context, sequences) - prices.draft(depth - 1, context, sequences)
+
     widths = [0] * len(candidates)
+    reaching: Counter[int] = Counter()  # sequences that draft to each depth
     rows = len(candidates) + situation.prompt_rows
     tokens, draft_ms = float(len(candidates)), 0.0
     best, best_rate = list(widths), tokens / prices.verify(rows, context)
     for negative_chance, depth, i in draft_rows:
         widths[i], rows, tokens = depth, rows + 1, tokens - negative_chance
-        draft_ms += prices.draft(depth, context) - prices.draft(depth - 1, context)
+        reaching[depth] += 1
+        draft_ms += step_ms(depth, reaching[depth]) - step_ms(depth, reaching[depth] - 1)
         rate = tokens / (draft_ms + prices.verify(rows, context))
         if rate > best_rate:
             best, best_rate = list(widths), rate

@@ -1,7 +1,7 @@
 """What a set of kernels provides. Activations are always (rows, features)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import mlx.core as mx
@@ -30,6 +30,13 @@ class Matrix:
         """Matrices that agree in this can be stacked into one."""
         floats = self.weight if self.scales is None else self.scales
         return self.bits, self.group_size, self.mode, floats.dtype
+
+    def take(self, index: int | mx.array) -> "Matrix":
+        """Indexes the first axis."""
+        scales, biases, bias = (
+            a if a is None else a[index] for a in (self.scales, self.biases, self.bias)
+        )
+        return replace(self, weight=self.weight[index], scales=scales, biases=biases, bias=bias)
 
     def dense(self) -> mx.array:
         if self.scales is None:
@@ -63,6 +70,29 @@ class AttentionSpec:
     rope: Rope
     window: int = 0  # tokens that a row sees, itself included; 0 is all
     half_cache: bool = True  # the native cache holds float16; stock MLX uses the model's type
+    query_norm: Norm | None = None  # on each head, before RoPE; all three norms share its eps
+    key_norm: Norm | None = None
+    norm_values: bool = False  # with no gain
+    gated: bool = False  # each query head is followed by gates for its output
+    shared: bool = False  # reads the cache that an earlier layer wrote, and takes only queries
+
+    @property
+    def eps(self) -> float:
+        return self.query_norm.eps if self.query_norm else 0.0
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """Gated DeltaNet, between its projections."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: mx.array  # (channels, taps, 1), over the queries, keys and values
+    a_log: mx.array  # (value_heads,)
+    dt_bias: mx.array
+    norm: Norm  # on each head of the output
 
 
 class Span(NamedTuple):
@@ -71,6 +101,10 @@ class Span(NamedTuple):
     committed: int  # tokens in the cache for good
     parents: list[int]  # of every pending row; -1 is the last committed token
     rows: int  # the last `rows` pending rows are the ones in this pass
+
+    @property
+    def is_chain(self) -> bool:
+        return self.parents == list(range(-1, len(self.parents) - 1))
 
 
 class Filters(NamedTuple):
@@ -110,10 +144,12 @@ class LayerCache(Protocol):
 
 
 class Attention(Protocol):
+    """The part of a layer that mixes a sequence's rows, and so has a cache."""
+
     def new_cache(self) -> LayerCache: ...
 
     def __call__(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
-        """RoPE, cache write and attention. x is (rows, [queries | keys | values])."""
+        """`caches` has one for each span of `layout`."""
 
 
 class LayerParts(NamedTuple):
@@ -143,7 +179,14 @@ class Kernels(Protocol):
     ) -> Projection:
         """The parts' outputs side by side, or `gate(first) * second`; `norm` comes before."""
 
-    def attention(self, spec: AttentionSpec) -> Attention: ...
+    def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
+        """Takes (experts, outputs, inputs) weights. Maps rows and an int32 expert for each."""
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        """RoPE, the cache write and attention, on (rows, [queries | keys | values])."""
+
+    def delta_net(self, spec: DeltaSpec) -> Attention:
+        """Convolution and recurrence, on chains of (rows, [qkv | output gates | b | a])."""
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
         """Computes what `parts.run` does, in as few nodes of the graph as it can."""
@@ -153,7 +196,12 @@ class Kernels(Protocol):
 
     def norm(self, gain: mx.array, eps: float) -> Norm: ...
 
-    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array: ...
+    def rms_norm(
+        self, x: mx.array, norm: Norm, residual: mx.array | None = None, scale: float = 1.0
+    ) -> mx.array:
+        """(residual + norm(x)) * scale"""
+
+    def soft_cap(self, x: mx.array, cap: float) -> mx.array: ...
 
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array: ...
 

@@ -1,16 +1,18 @@
 """Our C++ primitives for the CPU. They compute in float32."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.kernels.interface import (
     Activation,
     Attention,
     AttentionSpec,
+    DeltaSpec,
     Filters,
     LayerFunction,
     LayerParts,
@@ -67,18 +69,49 @@ class NativeKernels:
             )
         return self._module.Matrix(m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias)
 
+    def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
+        count = len(stacked.weight)
+        return self._module.experts([self.projection([stacked.take(i)]) for i in range(count)])
+
     def attention(self, spec: AttentionSpec) -> Attention:
-        options = self._module.AttentionOptions()
-        options.heads, options.kv_heads, options.dim = spec.heads, spec.kv_heads, spec.head_dim
-        options.scale, options.window, options.half_cache = spec.scale, spec.window, spec.half_cache
-        options.frequencies = spec.rope.frequencies
-        options.rope_scale, options.interleaved = spec.rope.scale, spec.rope.interleaved
-        return self._module.attention(self._backend, options)
+        return self._module.attention(
+            self._backend,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            dim=spec.head_dim,
+            scale=spec.scale,
+            frequencies=spec.rope.frequencies,
+            rope_scale=spec.rope.scale,
+            interleaved=spec.rope.interleaved,
+            window=spec.window,
+            half_cache=spec.half_cache,
+            query_gain=_floats(spec.query_norm.gain) if spec.query_norm else [],
+            key_gain=_floats(spec.key_norm.gain) if spec.key_norm else [],
+            norm_values=spec.norm_values,
+            eps=spec.eps,
+            gated=spec.gated,
+            shared=spec.shared,
+        )
+
+    def delta_net(self, spec: DeltaSpec) -> Attention:
+        return self._module.delta_net(
+            self._backend,
+            key_heads=spec.key_heads,
+            value_heads=spec.value_heads,
+            key_dim=spec.key_dim,
+            value_dim=spec.value_dim,
+            convolution=_floats(spec.convolution.swapaxes(0, 1)),
+            rates=np.exp(_floats(spec.a_log)).tolist(),
+            step_biases=_floats(spec.dt_bias),
+            gain=_floats(spec.norm.gain),
+            eps=spec.norm.eps,
+        )
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
-        if any(isinstance(part, UnfusedProjection) for part in parts):
-            return parts.run
-        return self._module.layer(*parts)
+        fusable = (self._module.Projection, self._module.Attention)
+        if all(isinstance(part, fusable) for part in parts):
+            return self._module.layer(*parts)
+        return parts.run
 
     def layout(self, spans: list[Span]) -> Any:
         return self._module.layout(spans)
@@ -88,11 +121,20 @@ class NativeKernels:
         mx.eval(gain)
         return Norm(gain, eps)
 
-    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
-        return self._module.rms_norm(self._backend, x, norm.gain, norm.eps)
+    def rms_norm(
+        self, x: mx.array, norm: Norm, residual: mx.array | None = None, scale: float = 1.0
+    ) -> mx.array:
+        return self._module.rms_norm(self._backend, x, norm.gain, norm.eps, residual, scale)
+
+    def soft_cap(self, x: mx.array, cap: float) -> mx.array:
+        return self._module.soft_cap(self._backend, x, cap)
 
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
         return self._module.gate(self._backend, self._module.Activation[activation], gates, x)
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return self._module.sample(self._backend, logits.astype(mx.float32), keys, *filters)
+
+
+def _floats(x: mx.array) -> list[float]:
+    return np.asarray(x.astype(mx.float32)).ravel().tolist()

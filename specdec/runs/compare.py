@@ -1,5 +1,6 @@
 """Decodes each prompt plainly and with each drafter, interleaved."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from specdec.runs.prompts import Conversation
 from specdec.target import Prompt, Target
 
 WARM_UP_TOKENS = 8
+BATCHES_IN_A_GROUP = 4
 
 
 @dataclass(frozen=True)
@@ -26,34 +28,53 @@ class Pair:
 def compare(
     decoders: Sequence[Decoder], conversations: Sequence[Conversation], settings: Request
 ) -> Iterator[list[Pair]]:
-    """Yields a pair for each decoder as each turn ends. All share one plain decoding of it."""
-    target = decoders[0].target
-    arms = [Decoder(target), *decoders]
+    """Yields a pair for each decoder and turn. All the decoders share one plain decoding."""
+    target, batch_size = decoders[0].target, decoders[0].batch_size
+    arms = [Decoder(target, batch_size=batch_size), *decoders]
     warm_up = target.encode(conversations[0].turns[0])[-32:]
     for arm in arms:
         arm.generate([replace(settings, prompt=warm_up, max_tokens=WARM_UP_TOKENS)])
 
+    # A batch needs a queue to refill from, so there the arms alternate on groups of prompts.
+    size = 1 if batch_size == 1 else BATCHES_IN_A_GROUP * batch_size
+    firsts = itertools.cycle(range(len(arms)))
     done, total = 0, sum(len(conversation.turns) for conversation in conversations)
     with progress_bar("Decoding", "prompts") as progress:
-        for conversation in conversations:
-            answers: list[str] = []
-            for turn in range(len(conversation.turns)):
-                request = replace(
-                    settings,
-                    prompt=_encode(conversation, answers, target.encode),
-                    sequence_id=f"{conversation.prompt_id}/{turn}",
-                )
-                # The arms take turns at going first, so that drift favours none of them.
-                order = [(done + i) % len(arms) for i in range(len(arms))]
-                results = {i: arms[i].generate([request])[0] for i in order}
-                plain, *drafted = (results[i] for i in range(len(arms)))
-                answers.append(plain.text)  # every arm continues from the same history
-                yield [
-                    Pair(conversation, turn, plain, result, find_divergence(target, plain, result))
-                    for result in drafted
-                ]
+        for start in range(0, len(conversations), size):
+            for pairs in _compare_group(
+                arms, conversations[start : start + size], settings, firsts
+            ):
+                yield pairs
                 done += 1
                 progress(done, total)
+
+
+def _compare_group(
+    arms: list[Decoder], group: Sequence[Conversation], settings: Request, firsts: Iterator[int]
+) -> Iterator[list[Pair]]:
+    target = arms[0].target
+    answers: dict[Conversation, list[str]] = {conversation: [] for conversation in group}
+    for turn in range(max(len(conversation.turns) for conversation in group)):
+        going_on = [conversation for conversation in group if turn < len(conversation.turns)]
+        requests = [
+            replace(
+                settings,
+                prompt=_encode(conversation, answers[conversation], target.encode),
+                sequence_id=f"{conversation.prompt_id}/{turn}",
+            )
+            for conversation in going_on
+        ]
+        # The arms take turns at going first, so that drift favours none of them.
+        first = next(firsts)
+        results = {arm: arm.generate(requests) for arm in arms[first:] + arms[:first]}
+        for conversation, plain, *drafted in zip(
+            going_on, *map(results.__getitem__, arms), strict=True
+        ):
+            answers[conversation].append(plain.text)  # every arm continues from the same history
+            yield [
+                Pair(conversation, turn, plain, result, find_divergence(target, plain, result))
+                for result in drafted
+            ]
 
 
 def check_lengths(

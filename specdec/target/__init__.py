@@ -1,9 +1,9 @@
 """The model whose output is wanted: loading it, its packed-row pass, and its cache."""
 
 from specdec.target.cache import Cache
-from specdec.target.layers import Tap
 from specdec.target.load import load_target, prompt_encoder
 from specdec.target.model import Output, Rows, Target
+from specdec.target.network import Tap
 from specdec.target.text import Prompt
 
 __all__ = ["Cache", "Output", "Prompt", "Rows", "Tap", "Target", "load_target", "prompt_encoder"]

@@ -11,6 +11,7 @@ import mlx.nn as nn
 import safetensors
 from huggingface_hub import errors as hub_errors
 from mlx_lm import utils as mlx_lm_utils
+from mlx_lm.models import gpt2
 
 from specdec.errors import SpecdecError, first_line
 
@@ -35,9 +36,13 @@ class Checkpoint:
     def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
         """mlx-lm's model with its config. No weight is read until it is evaluated."""
         for file in _weight_files(self.folder):
-            _check_whole(file)
+            check_whole(file)
+        config = self.read_config()
+        options: dict[str, Any] = {"model_config": _older_rope_keys(config)}
+        if config.get("model_type") == "gpt2":
+            options["get_model_classes"] = _gpt2_classes
         try:
-            return mlx_lm_utils.load_model(self.folder, lazy=True)
+            return mlx_lm_utils.load_model(self.folder, lazy=True, **options)
         except Exception as error:  # a bad config can raise anything inside a model's code
             raise SpecdecError(
                 f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "
@@ -52,6 +57,32 @@ class Checkpoint:
                 f"Cannot load the tokenizer of {self.name} ({first_line(error)}). "
                 "Check that tokenizer.json is there and whole."
             ) from error
+
+
+class PrefixedGPT2(gpt2.Model):
+    """transformers saves GPT-2's tensors under `transformer.`, which mlx-lm does not expect."""
+
+    def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
+        unused = ("lm_head.weight", ".attn.masked_bias")  # a tied copy, and a constant
+        kept = {
+            k.removeprefix("transformer."): w for k, w in weights.items() if not k.endswith(unused)
+        }
+        return super().sanitize(kept)
+
+
+def _gpt2_classes(config: dict[str, Any]) -> tuple[type, type]:
+    config.setdefault("n_ctx", config.get("n_positions"))
+    return PrefixedGPT2, gpt2.ModelArgs
+
+
+def _older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves RoPE's settings under `rope_parameters`. Several of mlx-lm's models,
+    Llama among them, would miss them there and silently use a default."""
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" in config or "rope_theta" not in rope:
+        return {}
+    scaled = rope.get("rope_type", "default") != "default"
+    return {"rope_theta": rope["rope_theta"]} | ({"rope_scaling": rope} if scaled else {})
 
 
 def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
@@ -110,7 +141,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors"))
 
 
-def _check_whole(file: Path) -> None:
+def check_whole(file: Path) -> None:
     try:
         with safetensors.safe_open(file, framework="numpy"):
             pass

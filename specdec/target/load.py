@@ -6,17 +6,22 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import llama
+import mlx.nn as nn
+from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, first_line
 from specdec.kernels import select_kernels
 from specdec.progress import progress_bar
+from specdec.target.adapter import merge_adapter
 from specdec.target.checkpoint import find_checkpoint
-from specdec.target.llama import build_llama
+from specdec.target.families import Builder, find_family
+from specdec.target.generic import GenericNetwork
 from specdec.target.model import Target
+from specdec.target.network import Network
 from specdec.target.text import Prompt, encode_prompt
 from specdec.weights import Converter
 
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 NO_CONTEXT_LIMIT = 1 << 24
 
 
@@ -26,6 +31,7 @@ def load_target(
     weights: str = "stored",
     kernels: str = "auto",
     threads: int | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Target:
     """Loads a model from the Hugging Face hub or a folder.
 
@@ -33,23 +39,23 @@ def load_target(
         weights: `stored` (as the checkpoint has them), `f32`, `bf16`, `q8` or `q4`.
         kernels: `auto`, `stock`, or an instruction set: `avx512`, `avx2`, `portable`.
         threads: for the native kernels; by default, every CPU that the process may use.
+        adapter: a folder from `mlx_lm.lora`, which is merged before any quantising.
     """
     chosen = select_kernels(kernels, threads)
     converter = Converter(weights, chosen.threads)
     checkpoint = find_checkpoint(path)
     model, config = checkpoint.open_model()
-    if not isinstance(model, llama.Model):
-        raise SpecdecError(
-            f"{checkpoint.name} is a {config['model_type']} model. Use one of the Llama family."
-        )
-    tokenizer = checkpoint.open_tokenizer()
-    with progress_bar(f"Loading {checkpoint.name}", "layers") as progress:
-        network = build_llama(model, chosen, converter, progress)
+    tokenizer, revision = checkpoint.open_tokenizer(), checkpoint.revision
+    if adapter is not None:
+        revision += f"+{merge_adapter(model, adapter)}"
+    with progress_bar(f"Loading {checkpoint.name}", "parts") as progress:
+        network = _build(model, Builder(chosen, converter, progress), checkpoint.name)
     del model
     mx.clear_cache()  # or MLX would keep the original weights' buffers for reuse
+    maybe_set_recommended_wired_limit()  # on a Mac, keeps the weights from being paged out
     return Target(
         name=checkpoint.name,
-        revision=checkpoint.revision,
+        revision=revision,
         weights=weights,
         context_length=_context_length(config),
         end_tokens=_end_tokens(config, tokenizer),
@@ -65,12 +71,30 @@ def prompt_encoder(path: str | os.PathLike[str]) -> Callable[[Prompt], list[int]
     return partial(encode_prompt, checkpoint.open_tokenizer(), context_length=context_length)
 
 
+def _build(model: nn.Module, builder: Builder, name: str) -> Network:
+    text_model = model.get("language_model", model)  # mlx-lm has dropped any vision tower
+    if build := find_family(text_model):
+        return build(text_model, builder)
+    try:
+        return GenericNetwork(model, builder)
+    except Exception as error:  # this runs the model's own code
+        raise SpecdecError(
+            f"Cannot speculate on {name}: {first_line(error).rstrip('.')}. "
+            "docs/targets.md lists the architectures that work."
+        ) from error
+
+
+def _text_setting(config: dict[str, Any], key: str) -> Any:
+    value = config.get(key)
+    return (config.get("text_config") or {}).get(key) if value is None else value
+
+
 def _context_length(config: dict[str, Any]) -> int:
-    return config.get("max_position_embeddings") or NO_CONTEXT_LIMIT
+    return next(filter(None, (_text_setting(config, k) for k in CONTEXT_KEYS)), NO_CONTEXT_LIMIT)
 
 
 def _end_tokens(config: dict[str, Any], tokenizer: Any) -> frozenset[int]:
-    listed = config.get("eos_token_id")
+    listed = _text_setting(config, "eos_token_id")
     return (
         frozenset([listed] if isinstance(listed, int) else listed or []) | tokenizer.eos_token_ids
     )

@@ -1,7 +1,8 @@
 """A loaded model, and its one pass over packed rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -9,7 +10,7 @@ import mlx.core as mx
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels
 from specdec.target.cache import Cache
-from specdec.target.layers import Network, Tap
+from specdec.target.network import Network, Tap
 from specdec.target.text import Prompt, encode_prompt
 
 # Long inputs go through in chunks of this many rows, which bounds a pass's memory.
@@ -57,12 +58,22 @@ class Target:
         """Rows of the embedding, which may be padded past the tokenizer's."""
         return self.network.vocab_size
 
+    @property
+    def exact(self) -> bool:
+        """Whether a row's logits are bit-identical whatever shares its pass."""
+        return self.kernels.exact and self.network.tuned
+
+    @property
+    def takes_trees(self) -> bool:
+        return self.network.takes_trees
+
     def describe(self) -> str:
         kernels = self.kernels
         where = (
             f"{kernels.name} kernels, {kernels.threads} threads" if kernels.exact else "stock MLX"
         )
-        return f"{self.name}, {self.weights} weights, {where}"
+        path = "" if self.network.tuned else ", generic path"
+        return f"{self.name}, {self.weights} weights, {where}{path}"
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Applies the chat template. Refuses a prompt that is empty or fills the context."""
@@ -79,25 +90,24 @@ class Target:
         if len({id(rows.cache) for rows in batch}) != len(batch):
             raise ValueError("A cache can appear only once in a pass.")
         spans = [rows.cache.span(len(rows.tokens), rows.parents) for rows in batch]
-        wanted: list[int] = []
-        pieces, end = [], 0
-        for rows, span in zip(batch, spans, strict=True):
-            count = span.rows if rows.logits is None else rows.logits
+        scored = [len(rows.tokens) if rows.logits is None else rows.logits for rows in batch]
+        for span, count in zip(spans, scored, strict=True):
             if not span.rows or not 0 <= count <= span.rows:
                 raise ValueError(f"Cannot give logits for {count} of {span.rows} rows.")
-            pieces.append((slice(len(wanted), len(wanted) + count), slice(end, end + span.rows)))
-            end += span.rows
-            wanted += range(end - count, end)
+            if not (self.takes_trees or span.is_chain):
+                raise SpecdecError(f"{self.name} verifies chains only. Leave `parents` out.")
 
         layers = [rows.cache.layers for rows in batch]
-        logits, states = self.network(self._pack(batch), spans, layers, wanted, taps)
+        logits, states = self.network(self._pack(batch), spans, layers, scored, taps)
         for rows, span in zip(batch, spans, strict=True):
             rows.cache.extend(span)
         if len(batch) == 1:
             return [Output(logits, states)]
         return [
-            Output(logits[scored], {tap: state[own] for tap, state in states.items()})
-            for scored, own in pieces
+            Output(logits[own_logits], {tap: state[own_rows] for tap, state in states.items()})
+            for own_logits, own_rows in zip(
+                _slices(scored), _slices(s.rows for s in spans), strict=True
+            )
         ]
 
     def logits(self, tokens: Sequence[int], last: int | None = None) -> mx.array:
@@ -139,3 +149,7 @@ class Target:
                 raise SpecdecError(
                     f"Token id {token} is not in {self.name}. Use 0 to {self.vocab_size - 1}."
                 )
+
+
+def _slices(sizes: Iterable[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]

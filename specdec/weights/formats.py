@@ -33,7 +33,7 @@ class Converter:
         matrices = {}
         for path, leaf in found:
             with mx.stream(next(self._streams)):
-                matrices[path] = self._convert(_read(leaf))
+                matrices[path] = self.matrix(leaf)
         mx.eval([matrix.arrays for matrix in matrices.values()])
         return matrices
 
@@ -41,20 +41,29 @@ class Converter:
         """A norm's gain or a bias. These are never quantised."""
         return x.astype(FLOATS.get(self.name, x.dtype))
 
-    def _convert(self, m: Matrix) -> Matrix:
+    def matrix(self, leaf: nn.Module, advice: bool | dict[str, int] = True) -> Matrix:
+        """One module's matrix, or its stack of experts, not yet evaluated.
+
+        `advice` is what mlx-lm's `quant_predicate` says of it: not to quantise it, or how finely.
+        """
+        m = _read(leaf)
         bias = None if m.bias is None else self.vector(m.bias)
         if self.name in FLOATS:
             if m.scales is not None and m.biases is not None:
                 m = replace(m, scales=self.vector(m.scales), biases=self.vector(m.biases))
             return Matrix(self.vector(m.dense()), bias=bias)
-        if self.name == "stored" or (m.bits == BITS[self.name] and m.mode == "affine"):
+        if self.name == "stored" or not advice:
+            return m
+        finer = isinstance(advice, dict) and advice.get("bits", 0) > 4
+        bits = 8 if finer else BITS[self.name]
+        if m.bits == bits and m.mode == "affine":
             return m
         weight = m.dense()
-        group_size = next((size for size in (64, 32) if weight.shape[1] % size == 0), None)
+        group_size = next((size for size in (64, 32) if weight.shape[-1] % size == 0), None)
         if group_size is None:
             return Matrix(weight, bias=bias)
-        codes, scales, biases = mx.quantize(weight, group_size, BITS[self.name])
-        return Matrix(codes, scales, biases, BITS[self.name], group_size, bias=bias)
+        codes, scales, biases = mx.quantize(weight, group_size, bits)
+        return Matrix(codes, scales, biases, bits, group_size, bias=bias)
 
 
 def _read(leaf: nn.Module) -> Matrix:

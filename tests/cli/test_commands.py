@@ -118,6 +118,32 @@ def test_tune_saves_a_table_that_later_runs_use(cli):
     assert read_json("run/costs.json") == read_json("tuned/costs.json")
 
 
+def test_a_batched_run_gives_the_single_runs_tokens(cli):
+    for size in (1, 3):
+        options = ["sampling.temperature=1", "data.limit=14", "gate=fixed"]
+        assert cli("run", *options, f"batch_size={size}", f"output_dir={size}").status == 0
+    single, batched = ([(g["prompt_id"], g["tokens"]) for g in read_generations(f)] for f in "13")
+    assert single == batched
+
+
+def test_check_passes_on_either_path(cli, path):
+    options = [f"target.kernels={path}", "target.weights=f32", "drafter=synthetic"]
+    done = cli("check", *options, "output_dir=a")
+    assert done.status == 0
+    for text in ("context 128", "3 of 3 outputs", "mlx-lm:", "The check passed."):
+        assert text in done.out
+    assert read_json("a/check.json")["mlx_lm_tokens_per_second"] > 0
+
+
+def test_check_fails_when_rollback_is_broken(cli, path, monkeypatch):
+    commit = specdec.Cache.commit
+    monkeypatch.setattr(specdec.Cache, "commit", lambda cache, keep=None: commit(cache))
+    done = cli("check", f"target.kernels={path}", "drafter=synthetic", "drafter.acceptance=0.3")
+    assert done.status == 1
+    assert "first differs at token" in done.out
+    assert "The check failed" in done.err
+
+
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_a_run_too_short_to_time_still_finishes(cli, max_tokens):
     assert cli("run", "drafter=none", f"max_tokens={max_tokens}", "output_dir=a").status == 0

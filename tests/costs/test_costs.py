@@ -13,6 +13,7 @@ TABLE = CostTable(
     {"hardware": "a chip"},
     verify_ms={100: {1: 10.0, 2: 30.0, 4: 20.0}, 300: {1: 20.0, 2: 50.0, 4: 40.0}},
     draft_ms={"ngram": {100: {1: 1.0, 3: 5.0}}},
+    draft_batch_factor={"ngram": {1: 1.0, 5: 3.0}},
 )
 
 
@@ -21,6 +22,7 @@ def test_look_ups_are_straight_lines_between_points():
     assert [prices.verify(rows, 5) for rows in (1, 2, 3, 4)] == [10, 30, 25, 20]
     assert prices.verify(3, 150) == 30
     assert [prices.draft(width, 50) for width in (0, 1, 2)] == [0, 1, 3]
+    assert prices.draft(3, 50, sequences=3) == 10
     assert not prices.extrapolated
 
 

@@ -11,7 +11,9 @@ from specdec.gates.cost import best_widths
 
 def prices(verify, draft):
     """From functions of (rows, context) and of the width."""
-    return SimpleNamespace(verify=verify, draft=lambda width, _: draft(width))
+    return SimpleNamespace(
+        verify=verify, draft=lambda width, _, sequences=1: sequences * draft(width)
+    )
 
 
 def simulate(table, acceptance, tokens=4000, context=100):
@@ -49,6 +51,19 @@ def test_equals_brute_force_on_stepped_and_dipping_tables(seed):
     best = max(itertools.product(*(range(limit + 1) for limit in limits)), key=rate)
     situation = Situation([Candidate(None, 100, limit) for limit in limits], prompt_rows, table)
     assert best_widths(situation, chances) == list(best)
+
+
+def test_a_batch_is_priced_by_its_total_rows_and_its_shared_drafting():
+    def widths(count, draft):
+        table = SimpleNamespace(verify=lambda rows, _: max(1, rows / 8), draft=draft)
+        return best_widths(Situation([Candidate(None, 9, 8)] * count, 0, table), [0.8] * count)
+
+    def together(width, context, sequences):
+        return 0.2 * width
+
+    assert widths(4, together) == [1] * 4  # fills the eight rows that are free
+    assert widths(8, together) == [0] * 8
+    assert widths(4, lambda width, _, sequences: 0.25 * width * sequences) == [0] * 4
 
 
 def test_where_no_width_could_pay_it_never_drafts():

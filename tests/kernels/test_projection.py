@@ -160,3 +160,30 @@ def test_an_id_outside_the_table_raises_and_the_stream_survives(native, token):
     with pytest.raises(RuntimeError, match="outside the vocabulary"):
         mx.eval(table.lookup(mx.array([token])))
     np.testing.assert_array_equal(table.lookup(mx.array([3]))[0], matrix(16, 8).weight[3])
+
+
+def test_a_norm_with_a_residual_and_the_soft_cap(kernels):
+    x, residual, gain = normal(3, 37), normal(3, 37, seed=1), normal(37, seed=2)
+    y = kernels.rms_norm(x, kernels.norm(gain, 1e-3), residual, 0.3)
+    expected = (f64(residual) + rms_norm(f64(x), f64(gain), 1e-3)) * 0.3
+    np.testing.assert_allclose(f64(y), expected, atol=1e-6)
+    logits = 60 * normal(2, 20_001)
+    np.testing.assert_allclose(
+        kernels.soft_cap(logits, 30), 30 * np.tanh(f64(logits) / 30), atol=2e-5
+    )
+
+
+@pytest.mark.parametrize("bits", [0, 8])
+def test_each_row_goes_through_its_own_expert(kernels, bits):
+    weights, bias, x, indices = (
+        normal(4, 19, 64) / 8,
+        normal(4, 19),
+        normal(6, 64),
+        [3, 0, 3, 1, 3, 0],
+    )
+    parts = (*mx.quantize(weights, 32, bits), bits, 32) if bits else (weights,)
+    stacked = Matrix(*parts, bias=bias)
+    expected = [
+        weights_of(stacked.take(e)) @ f64(x[i]) + f64(bias[e]) for i, e in enumerate(indices)
+    ]
+    np.testing.assert_allclose(kernels.experts(stacked)(x, mx.array(indices)), expected, atol=2e-4)

@@ -106,6 +106,13 @@ def test_bad_prompts_are_refused(target, prompt, cause):
         target.encode(prompt)
 
 
+def test_rope_settings_as_transformers_5_saves_them(tmp_path):
+    rope, tokens = {"rope_type": "linear", "factor": 2.0}, random_tokens(30)
+    old = write_checkpoint(tmp_path / "old", rope_theta=50.0, rope_scaling=rope)
+    new = write_checkpoint(tmp_path / "new", rope_parameters=rope | {"rope_theta": 50.0})
+    assert relative_error(load_target(new).logits(tokens), oracle_logits(old, tokens)) < 0.01
+
+
 def test_end_tokens_join_the_config_and_the_tokenizer(tmp_path):
     write_checkpoint(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')

@@ -17,6 +17,7 @@ class Attention::Pass {
         caches_(caches),
         x_(x),
         columns_(layer.inputs()),
+        query_stride_(layer.query_stride()),
         pairs_(o_.frequencies.size()),
         turns_(scratch<struct Turns>(2 * pairs_ * layout.rows)),
         out_(out) {}
@@ -24,7 +25,9 @@ class Attention::Pass {
   void run() {
     const int spans = layout_.spans.size();
     pool_.run(spans, [&](int span) { find_turns(layout_.spans[span]); });
-    pool_.run(spans * o_.kv_heads, [&](int i) { store(i / o_.kv_heads, i % o_.kv_heads); });
+    if (!o_.shared) {
+      pool_.run(spans * o_.kv_heads, [&](int i) { store(i / o_.kv_heads, i % o_.kv_heads); });
+    }
 
     // Queries that share a KV head go together, unless that would leave a thread without work.
     const int most = std::min(kMaxQueries, divide_up(layout_.rows * o_.heads, pool_.threads()));
@@ -61,7 +64,13 @@ class Attention::Pass {
     }
   }
 
-  void rotate(int row, float* head) const {
+  // Copies a query or a key, with its norm and RoPE.
+  void prepare(int row, const float* raw, const std::vector<float>& gain, float* head) const {
+    if (gain.empty()) {
+      std::copy_n(raw, o_.dim, head);
+    } else {
+      isa_.rms_norm(raw, gain.data(), o_.eps, o_.dim, head);
+    }
     const float *cos = turns_ + 2 * pairs_ * row, *sin = cos + pairs_;
     const size_t step = o_.interleaved ? 2 : 1, gap = o_.interleaved ? 1 : pairs_;
     for (size_t i = 0; i < pairs_; ++i) {
@@ -74,13 +83,14 @@ class Attention::Pass {
   void store(int span_index, int head) const {
     const Span& span = layout_.spans[span_index];
     const HeadCache cache = caches_[span_index].head(head);
-    float* key = scratch<struct Key>(o_.dim);
+    float *key = scratch<struct Key>(o_.dim), *normed = scratch<struct Value>(o_.dim);
     for (int i = 0; i < span.count; ++i) {
       const int row = span.first_row + i;
-      const float* raw = x_ + row * columns_ + (o_.heads + head) * o_.dim;
-      std::copy_n(raw, o_.dim, key);
-      rotate(row, key);
-      isa_.store_kv(cache, span.first_slot() + i, key, raw + o_.kv_heads * o_.dim);
+      const float* raw = x_ + row * columns_ + o_.heads * query_stride_ + head * o_.dim;
+      const float* value = raw + o_.kv_heads * o_.dim;
+      prepare(row, raw, o_.key_gain, key);
+      if (o_.norm_values) isa_.rms_norm(value, nullptr, o_.eps, o_.dim, normed);
+      isa_.store_kv(cache, span.first_slot() + i, key, o_.norm_values ? normed : value);
     }
   }
 
@@ -89,6 +99,7 @@ class Attention::Pass {
     const HeadCache cache = caches_[task.span].head(task.kv_head);
     auto row_of = [&](int i) { return span.first_row + (task.first + i) / group(); };
     auto head_of = [&](int i) { return task.kv_head * group() + (task.first + i) % group(); };
+    auto raw_of = [&](int i) { return x_ + row_of(i) * columns_ + head_of(i) * query_stride_; };
 
     // An odd number of cache lines between rows of scores keeps them out of each other's way.
     const size_t stride = divide_up(span.end_slot(), 32) * 32 + 16;
@@ -101,16 +112,16 @@ class Attention::Pass {
                     stride,
                     scratch<struct Results>(task.count * cache.padded_dim)};
     for (int i = 0; i < task.count; ++i) {
-      const float* raw = x_ + row_of(i) * columns_ + head_of(i) * o_.dim;
       float* query = vectors + i * cache.padded_dim;
-      for (int d = 0; d < o_.dim; ++d) query[d] = raw[d] * o_.scale;
-      rotate(row_of(i), query);
+      prepare(row_of(i), raw_of(i), o_.query_gain, query);
+      for (int d = 0; d < o_.dim; ++d) query[d] *= o_.scale;
       queries.slots[i] = span.first_slot() + row_of(i) - span.first_row;
     }
     isa_.attend(cache, span.ancestry(), queries);
     for (int i = 0; i < task.count; ++i) {
-      std::copy_n(queries.out + i * cache.padded_dim, o_.dim,
-                  out_ + (size_t(row_of(i)) * o_.heads + head_of(i)) * o_.dim);
+      float* result = queries.out + i * cache.padded_dim;
+      if (o_.gated) isa_.gate(Activation::sigmoid, raw_of(i) + o_.dim, result, o_.dim, result);
+      std::copy_n(result, o_.dim, out_ + (size_t(row_of(i)) * o_.heads + head_of(i)) * o_.dim);
     }
   }
 
@@ -120,7 +131,7 @@ class Attention::Pass {
   const Layout& layout_;
   const std::vector<KVPages>& caches_;
   const float* x_;
-  size_t columns_, pairs_;
+  size_t columns_, query_stride_, pairs_;
   float* turns_;
   float* out_;
 };
@@ -132,6 +143,10 @@ Attention::Attention(std::shared_ptr<Backend> backend, AttentionOptions options)
   require(o_.dim > 0 && o_.heads > 0 && o_.kv_heads > 0 && o_.heads % o_.kv_heads == 0,
           "heads must be a positive multiple of kv_heads, and the head size positive");
   require(2 * o_.frequencies.size() <= size_t(o_.dim), "RoPE cannot rotate more than a head");
+  for (const auto* gain : {&o_.query_gain, &o_.key_gain}) {
+    require(gain->empty() || std::ssize(*gain) == o_.dim,
+            "a head's gain must have the head's size");
+  }
   require(o_.window >= 0, "the window cannot be negative");
 }
 
@@ -153,7 +168,8 @@ mx::array Attention::launch_around(const char* name, const mx::array& x, int out
     require(std::ranges::count(caches, caches[i]) == 1, "two spans cannot share a cache");
     const Span& span = layout->spans[i];
     const int oldest = o_.window ? std::max(0, span.committed - o_.window + 1) : 0;
-    pages.push_back(caches[i]->open(oldest, span.first_slot(), span.end_slot()));
+    const int first_written = o_.shared ? span.end_slot() : span.first_slot();
+    pages.push_back(caches[i]->open(oldest, first_written, span.end_slot()));
     caches[i]->forget(oldest);
     if (caches[i]->last) inputs.push_back(*caches[i]->last);
   }

@@ -9,11 +9,16 @@ namespace specdec {
 struct AttentionOptions {
   int heads, kv_heads, dim;
   float scale;
-  std::vector<float> frequencies;  // radians a position, for each rotated pair
-  float rope_scale;                // multiplies the rotated dimensions
-  bool interleaved;                // pairs are neighbours, not the two halves
-  int window;                      // 0 sees the whole past
-  bool half_cache;                 // float16, not float32
+  std::vector<float> frequencies;           // radians a position, for each rotated pair
+  float rope_scale;                         // multiplies the rotated dimensions
+  bool interleaved;                         // pairs are neighbours, not the two halves
+  int window;                               // 0 sees the whole past
+  bool half_cache;                          // float16, not float32
+  std::vector<float> query_gain, key_gain;  // of norms on each head before RoPE, or empty
+  bool norm_values;                         // with no gain
+  float eps;
+  bool gated;   // each query head is followed by gates for its output
+  bool shared;  // reads the cache that an earlier layer wrote, and takes no keys or values
 };
 
 class Attention : public std::enable_shared_from_this<Attention> {
@@ -34,11 +39,15 @@ class Attention : public std::enable_shared_from_this<Attention> {
                           std::shared_ptr<const Layout> layout, const std::vector<KVCache*>& caches,
                           Around work) const;
 
-  int inputs() const { return (o_.heads + 2 * o_.kv_heads) * o_.dim; }
+  int inputs() const {
+    return o_.heads * query_stride() + (o_.shared ? 0 : 2 * o_.kv_heads * o_.dim);
+  }
   int outputs() const { return o_.heads * o_.dim; }
 
  private:
   class Pass;
+
+  int query_stride() const { return o_.gated ? 2 * o_.dim : o_.dim; }
 
   std::shared_ptr<Backend> backend_;
   AttentionOptions o_;

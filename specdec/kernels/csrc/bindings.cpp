@@ -6,6 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "delta_net.h"
+#include "experts.h"
 #include "layer.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -43,9 +45,14 @@ void bind_backend(nb::module_& m) {
       .value("sigmoid", Activation::sigmoid);
   nb::class_<Handle<Backend>>(m, "Backend");
   m.def("backend", &make<Backend, const std::string&, const int&>);
-  m.def("rms_norm", [](Handle<Backend>& b, const mx::array& x, const mx::array& gain, float eps) {
-    return rms_norm(b.it, x, gain, eps);
-  });
+  m.def(
+      "rms_norm",
+      [](Handle<Backend>& b, const mx::array& x, const mx::array& gain, float eps,
+         const Array& residual,
+         float scale) { return rms_norm(b.it, x, gain, eps, residual, scale); },
+      "backend"_a, "x"_a, "gain"_a, "eps"_a, "residual"_a.none(), "scale"_a);
+  m.def("soft_cap",
+        [](Handle<Backend>& b, const mx::array& x, float cap) { return soft_cap(b.it, x, cap); });
   m.def("gate", [](Handle<Backend>& b, Activation activation, const mx::array& gates,
                    const mx::array& x) { return gate(b.it, activation, gates, x); });
   m.def("sample", [](Handle<Backend>& b, const mx::array& logits, std::vector<uint64_t> keys,
@@ -89,19 +96,56 @@ void bind_attention(nb::module_& m) {
       .def("__call__",
            [](Self& a, const mx::array& x, Handle<Layout>& layout,
               const std::vector<KVCache*>& caches) { return a.it->apply(x, layout.it, caches); });
-  nb::class_<AttentionOptions>(m, "AttentionOptions")
-      .def(nb::init<>())
-      .def_rw("heads", &AttentionOptions::heads)
-      .def_rw("kv_heads", &AttentionOptions::kv_heads)
-      .def_rw("dim", &AttentionOptions::dim)
-      .def_rw("scale", &AttentionOptions::scale)
-      .def_rw("frequencies", &AttentionOptions::frequencies)
-      .def_rw("rope_scale", &AttentionOptions::rope_scale)
-      .def_rw("interleaved", &AttentionOptions::interleaved)
-      .def_rw("window", &AttentionOptions::window)
-      .def_rw("half_cache", &AttentionOptions::half_cache);
-  m.def("attention", [](Handle<Backend>& b, const AttentionOptions& options) {
-    return make<Attention>(b.it, options);
+  using Floats = std::vector<float>;
+  m.def(
+      "attention",
+      [](Handle<Backend>& b, int heads, int kv_heads, int dim, float scale, Floats frequencies,
+         float rope_scale, bool interleaved, int window, bool half_cache, Floats query_gain,
+         Floats key_gain, bool norm_values, float eps, bool gated, bool shared) {
+        return make<Attention>(
+            b.it, AttentionOptions{heads, kv_heads, dim, scale, frequencies, rope_scale,
+                                   interleaved, window, half_cache, query_gain, key_gain,
+                                   norm_values, eps, gated, shared});
+      },
+      "backend"_a, "heads"_a, "kv_heads"_a, "dim"_a, "scale"_a, "frequencies"_a, "rope_scale"_a,
+      "interleaved"_a, "window"_a, "half_cache"_a, "query_gain"_a, "key_gain"_a, "norm_values"_a,
+      "eps"_a, "gated"_a, "shared"_a);
+}
+
+void bind_delta_net(nb::module_& m) {
+  using Self = Handle<DeltaNet>;
+  using Floats = std::vector<float>;
+  nb::class_<DeltaCache>(m, "DeltaCache")
+      .def("keep", &DeltaCache::keep)
+      .def("fill", [](DeltaCache&, int) {})  // a state costs the same at any length
+      .def_prop_ro("state", [](DeltaCache& cache) { return cache.last; })
+      .def_prop_ro("nbytes", &DeltaCache::nbytes);
+  nb::class_<Self>(m, "DeltaNet")
+      .def("new_cache", [](Self& d) { return DeltaCache(d.it); })
+      .def("__call__", [](Self& d, const mx::array& x, Handle<Layout>& layout,
+                          const std::vector<DeltaCache*>& caches) {
+        return d.it->apply(x, *layout.it, caches);
+      });
+  m.def(
+      "delta_net",
+      [](Handle<Backend>& b, int key_heads, int value_heads, int key_dim, int value_dim,
+         Floats convolution, Floats rates, Floats step_biases, Floats gain, float eps) {
+        return make<DeltaNet>(b.it, DeltaOptions{key_heads, value_heads, key_dim, value_dim,
+                                                 convolution, rates, step_biases, gain, eps});
+      },
+      "backend"_a, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a, "convolution"_a,
+      "rates"_a, "step_biases"_a, "gain"_a, "eps"_a);
+}
+
+void bind_experts(nb::module_& m) {
+  nb::class_<Handle<Experts>>(m, "Experts")
+      .def("__call__", [](Handle<Experts>& e, const mx::array& x, const mx::array& indices) {
+        return e.it->apply(x, indices);
+      });
+  m.def("experts", [](const std::vector<Handle<Projection>>& handles) {
+    std::vector<std::shared_ptr<const Projection>> experts;
+    for (const auto& handle : handles) experts.push_back(handle.it);
+    return make<Experts>(std::move(experts));
   });
 }
 
@@ -124,5 +168,7 @@ NB_MODULE(_native, m) {
   bind_backend(m);
   bind_projection(m);
   bind_attention(m);
+  bind_delta_net(m);
+  bind_experts(m);
   bind_layer(m);
 }

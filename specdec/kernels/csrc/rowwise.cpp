@@ -1,17 +1,40 @@
 #include "rowwise.h"
 
+#include <algorithm>
+
 namespace specdec {
 
 mx::array rms_norm(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& gain,
-                   float eps) {
+                   float eps, const std::optional<mx::array>& residual, float scale) {
   require_matrix("a norm's input", x, -1, -1);
   const int rows = x.shape(0), n = x.shape(1);
   require(gain.dtype() == mx::float32 && gain.shape() == mx::Shape{n}, "a norm's gain must be ", n,
           " values of float32");
-  return launch("RMSNorm", x.shape(), mx::float32, {x, gain}, [=](const Inputs& in, void* out) {
+  std::vector<mx::array> inputs = {x, gain};
+  if (residual) {
+    require_matrix("the residual", *residual, rows, n);
+    inputs.push_back(*residual);
+  }
+  auto work = [backend, rows, n, eps, scale](const Inputs& in, void* out) {
     backend->pool.run(rows, [&](size_t row) {
-      backend->isa.rms_norm(in.floats(0) + row * n, in.floats(1), eps, n,
-                            static_cast<float*>(out) + row * n);
+      float* y = static_cast<float*>(out) + row * n;
+      backend->isa.rms_norm(in.floats(0) + row * n, in.floats(1), eps, n, y);
+      if (in.data.size() > 2) std::transform(y, y + n, in.floats(2) + row * n, y, std::plus());
+      if (scale != 1) std::transform(y, y + n, y, [=](float value) { return value * scale; });
+    });
+  };
+  return launch("RMSNorm", x.shape(), mx::float32, std::move(inputs), work);
+}
+
+mx::array soft_cap(std::shared_ptr<Backend> backend, const mx::array& x, float cap) {
+  require_matrix("the capped values", x, -1, -1);
+  constexpr size_t kShare = 1 << 14;
+  const size_t size = x.size();
+  return launch("SoftCap", x.shape(), mx::float32, {x}, [=](const Inputs& in, void* out) {
+    backend->pool.run((size + kShare - 1) / kShare, [&](size_t share) {
+      const size_t at = share * kShare;
+      backend->isa.soft_cap(in.floats(0) + at, cap, std::min(kShare, size - at),
+                            static_cast<float*>(out) + at);
     });
   });
 }

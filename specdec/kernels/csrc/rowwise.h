@@ -5,8 +5,12 @@
 
 namespace specdec {
 
+// (residual + norm(x)) * scale
 mx::array rms_norm(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& gain,
-                   float eps);
+                   float eps, const std::optional<mx::array>& residual, float scale);
+
+// cap * tanh(x / cap)
+mx::array soft_cap(std::shared_ptr<Backend> backend, const mx::array& x, float cap);
 
 // activation(gates) * x
 mx::array gate(std::shared_ptr<Backend> backend, Activation activation, const mx::array& gates,

@@ -3,53 +3,11 @@
 import math
 
 import mlx.core as mx
-import numpy as np
 
-from specdec.kernels.interface import AttentionSpec, Span
+from specdec.kernels.interface import AttentionSpec, Norm
+from specdec.kernels.stock.layout import StockSpan, by_sequence
 
 GROWTH = 256  # slots
-
-
-class StockSpan:
-    """A span with its positions and masks, which all the layers of a pass share."""
-
-    def __init__(self, span: Span) -> None:
-        self.committed, self.parents, self.rows = span
-        self.end = self.committed + len(self.parents)
-        self.first = self.end - self.rows
-        self.is_chain = self.parents == list(range(-1, len(self.parents) - 1))
-        self._masks: dict[int, mx.array] = {}
-
-    def oldest(self, window: int) -> int:
-        return max(0, self.committed - window + 1) if window else 0
-
-    def ancestry(self) -> np.ndarray:
-        """(pending, pending): whether the column is the row or one of its ancestors."""
-        if self.is_chain:
-            return np.tri(len(self.parents), dtype=bool)
-        sees = np.eye(len(self.parents), dtype=bool)
-        for row, parent in enumerate(self.parents):
-            if parent >= 0:
-                sees[row] |= sees[parent]
-        return sees
-
-    def positions(self) -> np.ndarray:
-        """Of every pending row."""
-        return self.committed + self.ancestry().sum(axis=1) - 1
-
-    def mask(self, window: int) -> mx.array | str | None:
-        """For this pass's rows over the slots from `oldest(window)` on."""
-        oldest = self.oldest(window)
-        if self.is_chain and (not window or self.end - oldest <= window):
-            return "causal" if self.rows > 1 else None
-        if window not in self._masks:
-            past = np.arange(oldest, self.committed)
-            sees = np.pad(self.ancestry(), ((0, 0), (len(past), 0)), constant_values=True)
-            if window:
-                positions = self.positions()
-                sees &= positions[:, None] - np.concatenate([past, positions]) < window
-            self._masks[window] = mx.array(sees[-self.rows :])
-        return self._masks[window]
 
 
 class StockCache:
@@ -105,24 +63,32 @@ class StockAttention:
         return StockCache()
 
     def __call__(self, x: mx.array, layout: list[StockSpan], caches: list[StockCache]) -> mx.array:
-        if len(layout) == 1:
-            return self._attend(x, layout[0], caches[0])
-        pieces = mx.split(x, np.cumsum([span.rows for span in layout[:-1]]).tolist())
-        return mx.concatenate(list(map(self._attend, pieces, layout, caches)))
+        return by_sequence(self._attend, x, layout, caches)
 
     def _attend(self, x: mx.array, span: StockSpan, cache: StockCache) -> mx.array:
-        spec = self._spec
+        spec, oldest = self._spec, span.oldest(self._spec.window)
         heads = x.reshape(1, span.rows, -1, spec.head_dim).transpose(0, 2, 1, 3)
-        queries, keys, values = mx.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
-        oldest = span.oldest(spec.window)
-        cache.write([self._rotate(keys, span), values], oldest, span.first, span.end)
+        first_key = spec.heads * (2 if spec.gated else 1)
+        queries = heads[:, : first_key : 2 if spec.gated else 1]
+        if not spec.shared:
+            keys, values = mx.split(heads[:, first_key:], 2, axis=1)
+            if spec.norm_values:
+                values = mx.fast.rms_norm(values, None, spec.eps)
+            keys = self._prepare(keys, spec.key_norm, span)
+            cache.write([keys, values], oldest, span.first, span.end)
         keys, values = cache.read(oldest, span.end)
+        queries = self._prepare(queries, spec.query_norm, span)
         out = mx.fast.scaled_dot_product_attention(
-            self._rotate(queries, span), keys, values, scale=spec.scale, mask=span.mask(spec.window)
+            queries, keys, values, scale=spec.scale, mask=span.mask(spec.window)
         )
+        if spec.gated:
+            out = out * mx.sigmoid(heads[:, 1:first_key:2])
         return out.transpose(0, 2, 1, 3).reshape(span.rows, -1)
 
-    def _rotate(self, x: mx.array, span: StockSpan) -> mx.array:
+    def _prepare(self, x: mx.array, norm: Norm | None, span: StockSpan) -> mx.array:
+        """The norm and RoPE of queries or keys."""
+        if norm is not None:
+            x = mx.fast.rms_norm(x, norm.gain, norm.eps)
         rope = self._spec.rope
         dims = 2 * len(rope.frequencies)
         if not dims:

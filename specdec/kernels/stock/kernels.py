@@ -1,12 +1,14 @@
 """Projections, norms and activations on stock MLX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import mlx.core as mx
 
 from specdec.kernels.interface import (
     Activation,
     AttentionSpec,
+    DeltaSpec,
     Filters,
     LayerFunction,
     LayerParts,
@@ -15,7 +17,9 @@ from specdec.kernels.interface import (
     Projection,
     Span,
 )
-from specdec.kernels.stock.attention import StockAttention, StockSpan
+from specdec.kernels.stock.attention import StockAttention
+from specdec.kernels.stock.delta_net import StockDeltaNet
+from specdec.kernels.stock.layout import StockSpan
 from specdec.kernels.stock.sample import sample
 from specdec.kernels.unfused import UnfusedProjection
 
@@ -39,9 +43,24 @@ class StockLinear:
         return y if residual is None else residual + y
 
     def lookup(self, ids: mx.array) -> mx.array:
-        m = self._matrix
-        scales, biases = (None if a is None else a[ids] for a in (m.scales, m.biases))
-        return Matrix(m.weight[ids], scales, biases, m.bits, m.group_size, m.mode).dense()
+        return self._matrix.take(ids).dense()
+
+
+def _experts(m: Matrix, x: mx.array, indices: mx.array) -> mx.array:
+    if m.scales is None:
+        y = mx.gather_mm(x[:, None], m.weight.swapaxes(-1, -2), rhs_indices=indices)
+    else:
+        y = mx.gather_qmm(
+            x[:, None],
+            m.weight,
+            m.scales,
+            m.biases,
+            rhs_indices=indices,
+            group_size=m.group_size,
+            bits=m.bits,
+            mode=m.mode,
+        )
+    return y[:, 0] if m.bias is None else y[:, 0] + m.bias[indices]
 
 
 def _gate(activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
@@ -66,6 +85,13 @@ class StockKernels:
     ) -> Projection:
         return UnfusedProjection(self, [StockLinear(part) for part in parts], norm, gate)
 
+    def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
+        mx.eval(stacked.arrays)
+        return partial(_experts, stacked)
+
+    def delta_net(self, spec: DeltaSpec) -> StockDeltaNet:
+        return StockDeltaNet(spec)
+
     def attention(self, spec: AttentionSpec) -> StockAttention:
         return StockAttention(spec)
 
@@ -79,8 +105,15 @@ class StockKernels:
         mx.eval(gain)
         return Norm(gain, eps)
 
-    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
-        return mx.fast.rms_norm(x, norm.gain, norm.eps)
+    def rms_norm(
+        self, x: mx.array, norm: Norm, residual: mx.array | None = None, scale: float = 1.0
+    ) -> mx.array:
+        y = mx.fast.rms_norm(x, norm.gain, norm.eps)
+        y = y if residual is None else residual + y
+        return y if scale == 1 else y * scale
+
+    def soft_cap(self, x: mx.array, cap: float) -> mx.array:
+        return mx.tanh(x / cap) * cap
 
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
         return self._gate(activation, gates, x)

@@ -85,6 +85,17 @@ struct Queries {
   float* out;  // [count][padded_dim]
 };
 
+// ---- The gated delta rule ----
+
+// A head's state is cut into panels of value dimensions: [panel][key dimension][value dimension].
+constexpr int kDeltaVectors = 4;  // in a panel's width
+struct DeltaStep {
+  int key_dim, value_dim;
+  const float *query, *key, *value;
+  float decay, beta;
+  float* out;
+};
+
 struct Isa {
   const char* name;
   int lanes;
@@ -92,12 +103,15 @@ struct Isa {
 
   void (*rms_norm)(const float* x, const float* gain, float eps, int n, float* out);
   void (*gate)(Activation, const float* gate, const float* x, int n, float* out);
+  void (*soft_cap)(const float* x, float cap, int n, float* out);
   // Writes `x` as row `row` of a tile of `rows` rows.
   void (*quantize)(const Panels&, const float* x, int row, int rows, void* tile);
   void (*project)(const Panels&, int panel, const Tile&, const Epilogue&);
   void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
   void (*move_kv)(const HeadCache&, int from, int to);
   void (*attend)(const HeadCache&, const Ancestry&, const Queries&);
+  // `from` and `to` may be the same state.
+  void (*delta_step)(const DeltaStep&, const float* from, float* to);
   int (*argmax)(const float* x, int n);
   // out = exp((x - top) * scale); returns the sum.
   float (*exp_shifted)(const float* x, float top, float scale, int n, float* out);

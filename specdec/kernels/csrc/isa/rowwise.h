@@ -65,6 +65,14 @@ void gate(Activation activation, const float* gates, const float* x, int n, floa
   }
 }
 
+// cap * tanh(x / cap)
+void soft_cap(const float* x, float cap, int n, float* out) {
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats half = activate(Activation::sigmoid, load_some(x + i, n - i) * (2 / cap));
+    store_some(out + i, (2 * half - 1) * cap, n - i);
+  }
+}
+
 void rms_norm(const float* x, const float* gain, float eps, int n, float* out) {
   Floats squares{};
   for (int i = 0; i < n; i += kLanes) {

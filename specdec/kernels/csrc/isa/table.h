@@ -12,14 +12,15 @@
 #pragma once
 
 #include "attention.h"
+#include "delta.h"
 #include "projection.h"
 
 namespace specdec {
 namespace {
 
 constexpr Isa make_isa(const char* name) {
-  return {name,    kLanes,   kTileRows, rms_norm, gate,   quantize,
-          project, store_kv, move_kv,   attend,   argmax, exp_shifted};
+  return {name,    kLanes,   kTileRows, rms_norm, gate,       soft_cap, quantize,
+          project, store_kv, move_kv,   attend,   delta_step, argmax,   exp_shifted};
 }
 
 }  // namespace

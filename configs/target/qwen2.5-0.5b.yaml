@@ -1,0 +1,3 @@
+path: Qwen/Qwen2.5-0.5B-Instruct
+weights: q8
+small_model: null

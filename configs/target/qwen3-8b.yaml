@@ -1,0 +1,3 @@
+path: Qwen/Qwen3-8B
+weights: q4
+small_model: Qwen/Qwen3-0.6B

@@ -1,0 +1,3 @@
+path: Qwen/Qwen3.8-27B
+weights: q4
+small_model: Qwen/Qwen3.5-0.8B

@@ -1,0 +1,75 @@
+"""`specdec check`: confirms that this machine's path is lossless, and shows what it costs."""
+
+import logging
+from pathlib import Path
+
+from specdec.analysis import format_curves
+from specdec.api import make_decoder
+from specdec.cli import build
+from specdec.cli.config import Config
+from specdec.costs import cost_key
+from specdec.errors import SpecdecError
+from specdec.files import write_json
+from specdec.gates import FixedGate
+from specdec.runs import compare, read_prompts, select_prompts
+from specdec.runs.checks import plain_speeds, width_noise
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+PROMPTS, WIDTH, MOST_TOKENS = 3, 4, 48
+
+
+def main(config: Config, folder: Path) -> None:
+    drafter, given = build.build_drafter(config.drafter), build.given_costs(config)
+    if drafter is None:
+        raise SpecdecError("There is nothing to check without a drafter. Try drafter=synthetic.")
+    config.max_tokens = max(2, min(config.max_tokens, MOST_TOKENS))
+    request, data = build.build_request(config), config.data
+    prompts = select_prompts(
+        read_prompts(data.path), data.categories, data.limit or PROMPTS, data.seed
+    )
+    target = build.build_target(config)
+    costs = build.fitting_costs(given, target, [drafter])
+    print(f"\n{target.describe()}\n{costs.key['hardware']}, MLX {costs.key['mlx']}")
+    print(f"\nVerify, in ms\n{format_curves(costs.verify_ms, 'rows')}\n", flush=True)
+
+    # A fixed width, so that rollback is exercised even where the cost gate would never draft.
+    decoder = make_decoder(target, drafter, FixedGate(WIDTH), batch_size=config.batch_size)
+    pairs = [pair for (pair,) in compare([decoder], prompts, request)]
+    if not any(round.drafted for pair in pairs for round in pair.drafted.rounds):
+        raise SpecdecError(f"{drafter.name} drafted nothing to check. Try drafter=synthetic.")
+    forks = [(pair, pair.divergence) for pair in pairs if pair.divergence]
+    print(f"Identical to plain decoding: {len(pairs) - len(forks)} of {len(pairs)} outputs")
+    unexplained = 0
+    for pair, fork in forks:
+        tokens = pair.plain.prompt_tokens + pair.plain.tokens[: int(fork["position"])]
+        gap, noise = abs(fork["logit_gap"]), width_noise(target, tokens, WIDTH + 1)
+        # Under sampling, the two tokens' noise decides as much as their logits do.
+        unexplained += target.exact or (gap > 2 * noise and not config.sampling.temperature)
+        print(
+            f"  {pair.conversation.prompt_id} first differs at token {fork['position']}. The two "
+            f"logits are {gap:.3g} apart, and the width alone moves a logit by {noise:.3g}."
+        )
+
+    log.info("Timing plain decoding beside mlx-lm.")
+    prompt = pairs[0].plain.prompt_tokens[-8:]
+    ours, theirs = plain_speeds(target, config.target.adapter, prompt, config.max_tokens)
+    print(f"Plain decoding: {ours:.3g} tokens/s; mlx-lm: {theirs:.3g}; ratio {ours / theirs:.2f}")
+
+    if config.output_dir is not None:
+        report = {
+            "format_version": FORMAT_VERSION,
+            **cost_key(target),
+            "identical": 1 - len(forks) / len(pairs),
+            "divergences": [{"prompt_id": p.conversation.prompt_id, **fork} for p, fork in forks],
+            "verify_ms": costs.verify_ms,
+            "plain_tokens_per_second": ours,
+            "mlx_lm_tokens_per_second": theirs,
+        }
+        write_json(folder / "check.json", report)
+    if unexplained:
+        raise SpecdecError(
+            "The check failed: outputs differ by more than rounding. Please report it."
+        )
+    print("The check passed.")

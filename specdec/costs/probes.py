@@ -1,0 +1,76 @@
+"""One timed pass or proposal, on random tokens. Each call returns its seconds."""
+
+import random
+from time import perf_counter
+
+import mlx.core as mx
+
+from specdec.engine import DraftContext, Drafter
+from specdec.sampling import Draws, Sampler, Sampling
+from specdec.target import Cache, Rows, Target
+
+DRIFT = 24  # tokens that a timed cache may grow before it is made again
+
+
+class Probe:
+    def __init__(self, target: Target) -> None:
+        self._target, self._random = target, random.Random(0)
+        self._sampler = Sampler(target.kernels, Sampling(), Draws(0, "tuning"))
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self._target.vocab_size), k=count)
+
+
+class VerifyProbe(Probe):
+    """Times what a round does to verify: the pass, a token for each row, and the rollback.
+
+    It keeps one row, as a round does whose first draft token is wrong. A recurrent model's replay
+    is then part of the price.
+    """
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._caches: dict[int, Cache] = {}
+
+    def __call__(self, context: int, rows: int) -> float:
+        if context not in self._caches or self._caches[context].length > context + DRIFT:
+            self._caches[context] = self._target.new_cache()
+            self._caches[context].fill(context)
+            self(context, 1)  # warms up
+        cache, tokens = self._caches[context], self._tokens(rows)
+        started = perf_counter()
+        (output,) = self._target.forward([Rows(cache, tokens)])
+        chosen = self._sampler.draw(output.logits, tokens)
+        cache.commit(1)
+        mx.eval(chosen, cache.state)
+        return perf_counter() - started
+
+
+class DraftProbe(Probe):
+    """Times a proposal after a round that kept one row."""
+
+    def __init__(self, target: Target, drafter: Drafter) -> None:
+        super().__init__(target)
+        self._drafter = drafter
+        self._sequences: dict[int, list[tuple[list[int], object]]] = {}
+
+    def __call__(self, context: int, width: int, sequences: int = 1) -> float:
+        started = self._sequences.setdefault(context, [])
+        while len(started) < sequences:
+            tokens = self._tokens(context + 1)
+            view = DraftContext(tokens, context, self._sampler, continuation=self._tokens(256))
+            started.append((tokens, self._drafter.start(view)))
+            self._round(started[-1:], kept=context, width=1)  # the drafter's prefill
+        for tokens, _ in started[:sequences]:
+            tokens += self._tokens(1)
+        return self._round(started[:sequences], kept=1, width=width)
+
+    def _round(self, sequences: list[tuple[list[int], object]], kept: int, width: int) -> float:
+        drafter, hidden = self._drafter, mx.ones((kept, self._target.network.hidden_size))
+        mx.eval(hidden)
+        started = perf_counter()
+        for tokens, state in sequences:
+            drafter.commit(state, tokens[-1 - kept : -1], dict.fromkeys(drafter.taps, hidden))
+        drafts = drafter.propose_batch([state for _, state in sequences], [width] * len(sequences))
+        mx.eval([draft.tokens for draft in drafts])
+        return perf_counter() - started

@@ -1,0 +1,82 @@
+"""Gated DeltaNet on stock MLX. The recurrence is mlx-lm's, which has a Metal kernel for it."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
+
+from specdec.kernels.interface import DeltaSpec
+from specdec.kernels.stock.layout import StockSpan, by_sequence
+
+
+class State(NamedTuple):
+    inputs: mx.array | None = None  # (1, taps - 1, channels): what the convolution still sees
+    matrix: mx.array | None = None  # (1, value heads, value dim, key dim)
+
+
+class StockDeltaCache:
+    """Holds the committed state, the one after the pending rows, and those rows' inputs."""
+
+    def __init__(self, layer: "StockDeltaNet") -> None:
+        self._layer = layer
+        self.state = self._committed = State()
+        self._saved: list[mx.array] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.state if array is not None)
+
+    def advance(self, x: mx.array) -> mx.array:
+        self._saved.append(x)
+        out, self.state = self._layer.recur(x, self.state)
+        return out
+
+    def keep(self, committed: int, path: list[int]) -> None:
+        if not path:
+            self.state = self._committed
+        elif len(path) < sum(map(len, self._saved)):
+            _, self.state = self._layer.recur(
+                mx.concatenate(self._saved)[: len(path)], self._committed
+            )
+        self._committed, self._saved = self.state, []
+
+    def fill(self, length: int) -> None:
+        """A state costs the same at any length."""
+
+
+class StockDeltaNet:
+    def __init__(self, spec: DeltaSpec) -> None:
+        mx.eval(spec.convolution, spec.a_log, spec.dt_bias)
+        self._spec = spec
+        self._channels = len(spec.convolution)
+        self._gates = slice(self._channels, self._channels + spec.value_heads * spec.value_dim)
+
+    def new_cache(self) -> StockDeltaCache:
+        return StockDeltaCache(self)
+
+    def __call__(
+        self, x: mx.array, layout: list[StockSpan], caches: list[StockDeltaCache]
+    ) -> mx.array:
+        if not all(span.is_chain for span in layout):
+            raise ValueError("A recurrent layer takes only a chain.")
+        out = by_sequence(lambda rows, _, cache: cache.advance(rows), x, layout, caches)
+        norm, gates = self._spec.norm, x[:, self._gates].astype(mx.float32)
+        out = mx.fast.rms_norm(out, norm.gain, norm.eps).reshape(len(x), -1)
+        return (gates * mx.sigmoid(gates) * out).astype(x.dtype)
+
+    def recur(self, x: mx.array, state: State) -> tuple[mx.array, State]:
+        """Returns (rows, value heads, value dim), and the state after the rows."""
+        spec, rows = self._spec, len(x)
+        past = state.inputs
+        if past is None:
+            past = mx.zeros((1, spec.convolution.shape[1] - 1, self._channels), x.dtype)
+        inputs = mx.concatenate([past, x[None, :, : self._channels]], axis=1)
+        mixed = mx.conv1d(inputs, spec.convolution, groups=self._channels)
+        size = spec.key_heads * spec.key_dim
+        q, k, v = mx.split(mixed * mx.sigmoid(mixed), [size, 2 * size], axis=-1)
+        q, k = (part.reshape(1, rows, spec.key_heads, -1) for part in (q, k))
+        q, k = normalize_qk(q, k, inv_scale=spec.key_dim**-0.5, eps=1e-6)
+        v = v.reshape(1, rows, spec.value_heads, -1)
+        b, a = mx.split(x[None, :, self._gates.stop :], 2, axis=-1)
+        out, matrix = gated_delta_update(q, k, v, a, b, spec.a_log, spec.dt_bias, state.matrix)
+        return out[0], State(mx.contiguous(inputs[:, rows:]), matrix)

@@ -1,0 +1,66 @@
+"""The rows of a pass, as stock MLX's layers need them."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.kernels.interface import Span
+
+C = TypeVar("C")
+
+
+class StockSpan:
+    """A span with its positions and masks, which all the layers of a pass share."""
+
+    def __init__(self, span: Span) -> None:
+        self.committed, self.parents, self.rows = span
+        self.end = self.committed + len(self.parents)
+        self.first = self.end - self.rows
+        self.is_chain = span.is_chain
+        self._masks: dict[int, mx.array] = {}
+
+    def oldest(self, window: int) -> int:
+        return max(0, self.committed - window + 1) if window else 0
+
+    def ancestry(self) -> np.ndarray:
+        """(pending, pending): whether the column is the row or one of its ancestors."""
+        if self.is_chain:
+            return np.tri(len(self.parents), dtype=bool)
+        sees = np.eye(len(self.parents), dtype=bool)
+        for row, parent in enumerate(self.parents):
+            if parent >= 0:
+                sees[row] |= sees[parent]
+        return sees
+
+    def positions(self) -> np.ndarray:
+        """Of every pending row."""
+        return self.committed + self.ancestry().sum(axis=1) - 1
+
+    def mask(self, window: int) -> mx.array | str | None:
+        """For this pass's rows over the slots from `oldest(window)` on."""
+        oldest = self.oldest(window)
+        if self.is_chain and (not window or self.end - oldest <= window):
+            return "causal" if self.rows > 1 else None
+        if window not in self._masks:
+            past = np.arange(oldest, self.committed)
+            sees = np.pad(self.ancestry(), ((0, 0), (len(past), 0)), constant_values=True)
+            if window:
+                positions = self.positions()
+                sees &= positions[:, None] - np.concatenate([past, positions]) < window
+            self._masks[window] = mx.array(sees[-self.rows :])
+        return self._masks[window]
+
+
+def by_sequence(
+    function: Callable[[mx.array, StockSpan, C], mx.array],
+    x: mx.array,
+    layout: list[StockSpan],
+    caches: list[C],
+) -> mx.array:
+    """Applies `function` to each sequence's rows, and packs the results again."""
+    if len(layout) == 1:
+        return function(x, layout[0], caches[0])
+    pieces = mx.split(x, np.cumsum([span.rows for span in layout[:-1]]).tolist())
+    return mx.concatenate(list(map(function, pieces, layout, caches)))

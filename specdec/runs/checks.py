@@ -1,0 +1,75 @@
+"""The measurements behind `specdec check`."""
+
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from statistics import median
+from time import perf_counter
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import quantize_model
+
+from specdec.engine import Decoder, Request
+from specdec.target import Rows, Target
+from specdec.target.adapter import merge_adapter
+from specdec.target.checkpoint import find_checkpoint
+from specdec.weights.formats import BITS, FLOATS
+
+REPEATS = 3
+SECONDS_A_REPEAT = 4.0  # stock MLX on a CPU can take longer than this for one token
+
+
+def width_noise(target: Target, tokens: list[int], rows: int) -> float:
+    """The most that a logit differs between one pass of `rows` rows and as many single steps."""
+    rows = min(rows, len(tokens) - 1)
+    caches = [target.new_cache(), target.new_cache()]  # two, so that rollback plays no part
+    for cache in caches:
+        target.forward([Rows(cache, tokens[:-rows], logits=0)])
+        cache.commit()
+    (wide,) = target.forward([Rows(caches[0], tokens[-rows:])])
+    steps = mx.concatenate(
+        [target.forward([Rows(caches[1], [t])])[0].logits for t in tokens[-rows:]]
+    )
+    return float(mx.abs(steps.astype(mx.float32) - wide.logits.astype(mx.float32)).max())
+
+
+def plain_speeds(
+    target: Target, adapter: str | None, prompt: list[int], max_tokens: int
+) -> tuple[float, float]:
+    """Tokens a second of our plain decoding and of mlx-lm's, interleaved, on the same weights."""
+    model = _load_with_mlx_lm(target, adapter)
+    request = Request(prompt, max_tokens, end_tokens=())
+    rates = [
+        (
+            _rate(Decoder(target).stream([request])),
+            _rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)),
+        )
+        for _ in range(REPEATS)
+    ]
+    return median(ours for ours, _ in rates), median(theirs for _, theirs in rates)
+
+
+def _rate(tokens: Iterator[object]) -> float:
+    """The clock starts at the first token, which is not counted."""
+    next(tokens)
+    started, count, elapsed = perf_counter(), 0, 0.0
+    for _ in tokens:
+        count, elapsed = count + 1, perf_counter() - started
+        if elapsed > SECONDS_A_REPEAT and count >= 3:
+            break
+    mx.synchronize()
+    return count / elapsed
+
+
+def _load_with_mlx_lm(target: Target, adapter: str | None) -> nn.Module:
+    model, config = find_checkpoint(target.name).open_model()
+    if adapter is not None:
+        merge_adapter(model, adapter)
+    if target.weights in FLOATS:
+        model.set_dtype(FLOATS[target.weights])
+    elif target.weights in BITS and "quantization" not in config:
+        with redirect_stdout(None):
+            quantize_model(model, config, group_size=64, bits=BITS[target.weights])
+    mx.eval(model.parameters())
+    return model

@@ -1,0 +1,36 @@
+"""Merges an adapter that `mlx_lm.lora` trained into a model."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+from mlx_lm.utils import load_adapters
+
+from specdec.errors import SpecdecError, first_line
+from specdec.target.checkpoint import check_whole
+
+FILES = ("adapter_config.json", "adapters.safetensors")
+
+
+def merge_adapter(model: nn.Module, path: str | os.PathLike[str]) -> str:
+    """Returns the adapter's fingerprint. Adapted matrices come out unquantised, since rounding
+    them to the base's few bits would lose much of the change."""
+    folder = Path(path).expanduser()
+    for name in FILES:
+        if not (folder / name).is_file():
+            raise SpecdecError(f"{path} has no {name}. Give the folder that mlx_lm.lora wrote.")
+    check_whole(folder / FILES[1])
+    try:
+        load_adapters(model, str(folder))
+    except Exception as error:  # a bad config can raise anything
+        raise SpecdecError(
+            f"Cannot apply the adapter {path} ({first_line(error)}). "
+            "Check that it was trained for this model."
+        ) from error
+    merged = [(p, m.fuse(dequantize=True)) for p, m in model.named_modules() if "lora_a" in m]
+    if merged:
+        model.update_modules(tree_unflatten(merged))
+    model.eval()
+    return hashlib.sha256(b"".join((folder / name).read_bytes() for name in FILES)).hexdigest()[:16]

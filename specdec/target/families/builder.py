@@ -1,0 +1,90 @@
+"""The steps that all families share in turning mlx-lm's modules into ours.
+
+Modules are taken out of the model as they are converted, so that the original weights never sit
+whole in memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import mlx.nn as nn
+
+from specdec.kernels import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Kernels,
+    LayerParts,
+    Matrix,
+    Norm,
+    Projection,
+)
+from specdec.progress import Progress
+from specdec.target.families.rope import read_rope
+from specdec.weights import Converter
+
+L = TypeVar("L")
+
+
+@dataclass(frozen=True)
+class Builder:
+    kernels: Kernels
+    converter: Converter
+    progress: Progress
+
+    def norm(self, module: nn.Module) -> Norm:
+        return self.kernels.norm(self.converter.vector(module.weight), module.eps)
+
+    def take_projection(self, owner: nn.Module, name: str) -> Projection:
+        return self.kernels.projection([self.converter.matrices(owner.pop(name))[""]])
+
+    def take_embedding_and_head(self, model: nn.Module) -> tuple[Projection, Projection]:
+        embedding = self.take_projection(model.model, "embed_tokens")
+        return embedding, self.take_projection(
+            model, "lm_head"
+        ) if "lm_head" in model else embedding
+
+    def take_layers(self, body: nn.Module, build: Callable[[nn.Module], L]) -> list[L]:
+        layers, depth = [], len(body.layers)
+        while body.layers:
+            layers.append(build(body.layers.pop(0)))
+            self.progress(len(layers), depth)
+        return layers
+
+    def attention(
+        self, module: nn.Module, heads: int, kv_heads: int, head_dim: int, **options: Any
+    ) -> Attention:
+        spec = AttentionSpec(
+            heads,
+            kv_heads,
+            head_dim,
+            module.scale,
+            read_rope(module.rope),
+            half_cache=self.converter.name != "f32",
+            query_norm=self.norm(module.q_norm) if "q_norm" in module else None,
+            key_norm=self.norm(module.k_norm) if "k_norm" in module else None,
+            **options,
+        )
+        return self.kernels.attention(spec)
+
+    def parts(
+        self,
+        module: nn.Module,
+        matrices: dict[str, Matrix],
+        attention: Attention,
+        inputs: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        output: str = "self_attn.o_proj",
+        mlp_norm: str = "post_attention_layernorm",
+        activation: Activation = "silu",
+    ) -> LayerParts:
+        projection, m = self.kernels.projection, matrices
+        return LayerParts(
+            qkv=projection([m[name] for name in inputs], self.norm(module.input_layernorm)),
+            attention=attention,
+            out=projection([m[output]]),
+            gate_up=projection(
+                [m["mlp.gate_proj"], m["mlp.up_proj"]], self.norm(module[mlp_norm]), activation
+            ),
+            down=projection([m["mlp.down_proj"]]),
+        )

@@ -1,0 +1,105 @@
+"""Gemma 4: sliding and full layers, shared KV, per-layer inputs, and a soft cap on the logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from specdec.kernels import LayerCache
+from specdec.target.families.builder import Builder
+from specdec.target.families.layers import Stack
+
+
+class GemmaLayer:
+    """Norms each sublayer's output as well as its input, then mixes in its per-layer input."""
+
+    def __init__(self, module: nn.Module, builder: Builder) -> None:
+        m, own = builder.converter.matrices(module), module.self_attn
+        attention = builder.attention(
+            own,
+            own.n_heads,
+            own.n_kv_heads,
+            own.head_dim,
+            window=module.config.sliding_window if own.is_sliding else 0,
+            norm_values=True,
+            shared=not own.has_kv,
+        )
+        names = "q" if not own.has_kv else "qkk" if own.use_k_eq_v else "qkv"
+        self._parts = parts = builder.parts(
+            module,
+            m,
+            attention,
+            inputs=tuple(f"self_attn.{name}_proj" for name in names),
+            mlp_norm="pre_feedforward_layernorm",
+            activation="gelu",
+        )
+        self._kernels, self._scale = builder.kernels, float(module.layer_scalar)
+        self._after_attention = builder.norm(module.post_attention_layernorm)
+        self._after_mlp = builder.norm(module.post_feedforward_layernorm)
+        self.owns_cache, self.new_cache = own.has_kv, attention.new_cache
+        self.nbytes = sum(p.nbytes for p in (parts.qkv, parts.out, parts.gate_up, parts.down))
+        if module.hidden_size_per_layer_input:
+            self._input_gate = builder.kernels.projection([m["per_layer_input_gate"]])
+            self._input_projection = builder.kernels.projection([m["per_layer_projection"]])
+            self._after_input = builder.norm(module.post_per_layer_input_norm)
+            self.nbytes += self._input_gate.nbytes + self._input_projection.nbytes
+
+    def run(
+        self, x: mx.array, layout: Any, caches: list[LayerCache], own_input: mx.array | None
+    ) -> mx.array:
+        parts, add_normed = self._parts, self._kernels.rms_norm
+        attended = parts.out(parts.attention(parts.qkv(x), layout, caches))
+        x = add_normed(attended, self._after_attention, x)
+        if own_input is None:
+            return add_normed(parts.down(parts.gate_up(x)), self._after_mlp, x, self._scale)
+        x = add_normed(parts.down(parts.gate_up(x)), self._after_mlp, x)
+        gated = self._kernels.gate("gelu", self._input_gate(x), own_input)
+        return add_normed(self._input_projection(gated), self._after_input, x, self._scale)
+
+
+class PerLayerInputs:
+    """A short vector for each layer, from a second embedding and a projection of the first."""
+
+    def __init__(self, body: nn.Module, builder: Builder) -> None:
+        self._kernels, self._size = builder.kernels, body.hidden_size_per_layer_input
+        self._table = builder.take_projection(body, "embed_tokens_per_layer")
+        self._projection = builder.take_projection(body, "per_layer_model_projection")
+        self._norm = builder.norm(body.per_layer_projection_norm)
+        self.nbytes = self._projection.nbytes
+
+    def __call__(self, tokens: mx.array, x: mx.array) -> list[mx.array]:
+        def by_layer(y: mx.array) -> mx.array:  # (layers * rows, size)
+            return y.reshape(len(x), -1, self._size).swapaxes(0, 1).reshape(-1, self._size)
+
+        projected = by_layer(self._projection(x) * x.shape[1] ** -0.5)
+        looked_up = by_layer(self._table.lookup(tokens) * self._size**0.5)
+        inputs = self._kernels.rms_norm(projected, self._norm, looked_up, 2**-0.5)
+        return list(mx.split(inputs, len(inputs) // len(x)))
+
+
+class GemmaStack(Stack):
+    def __init__(self, model: nn.Module, builder: Builder) -> None:
+        body = model.model
+        embedding, head = builder.take_embedding_and_head(model)
+        self._inputs = PerLayerInputs(body, builder) if body.hidden_size_per_layer_input else None
+        layers = builder.take_layers(body, lambda module: GemmaLayer(module, builder))
+        norm = builder.norm(body.norm)
+        super().__init__(builder.kernels, embedding, layers, norm, head, body.vocab_size)
+        self.nbytes += self._inputs.nbytes if self._inputs else 0
+        self._cache_of, self._cap = body.previous_kvs, model.final_logit_softcapping
+
+    def new_caches(self) -> list[LayerCache]:
+        # The layers that own a cache come first, so a layer's number is also its cache's.
+        return [layer.new_cache() for layer in self.layers if layer.owns_cache]
+
+    def _residual_stream(
+        self, tokens: mx.array, layout: Any, caches: list[list[LayerCache]]
+    ) -> Iterator[mx.array]:
+        yield (x := self.embedding.lookup(tokens) * self.hidden_size**0.5)
+        inputs = self._inputs(tokens, x) if self._inputs else [None] * self.depth
+        for layer, source, own_input in zip(self.layers, self._cache_of, inputs, strict=True):
+            yield (x := layer.run(x, layout, caches[source], own_input))
+
+    def _logits(self, x: mx.array) -> mx.array:
+        return self.kernels.soft_cap(self.head(x), self._cap) if self._cap else self.head(x)

@@ -1,0 +1,75 @@
+"""A stack of fused layers, on either set of kernels."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+
+from specdec.kernels import Kernels, LayerCache, LayerParts, Norm, Projection, Span
+from specdec.target.network import Tap
+
+
+class Layer:
+    """A pre-norm decoder layer."""
+
+    def __init__(self, kernels: Kernels, parts: LayerParts) -> None:
+        self.run = kernels.fuse(parts)
+        self.new_cache = parts.attention.new_cache
+        self.nbytes = sum(p.nbytes for p in (parts.qkv, parts.out, parts.gate_up, parts.down))
+
+
+class Stack:
+    """Embedding, layers, final norm and head. A family with more than that overrides the steps."""
+
+    tuned = True
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        embedding: Projection,
+        layers: Sequence[Any],
+        norm: Norm,
+        head: Projection,  # the embedding itself, if they are tied
+        vocab_size: int,
+        takes_trees: bool = True,
+    ) -> None:
+        self.kernels, self.embedding, self.layers, self.norm = kernels, embedding, layers, norm
+        self.head, self.vocab_size, self.takes_trees = head, vocab_size, takes_trees
+        self.hidden_size, self.depth = norm.gain.size, len(layers)
+        self.nbytes = sum(layer.nbytes for layer in layers) + head.nbytes
+
+    def new_caches(self) -> list[LayerCache]:
+        return [layer.new_cache() for layer in self.layers]
+
+    def __call__(
+        self,
+        tokens: mx.array,
+        spans: list[Span],
+        caches: list[list[LayerCache]],
+        scored: list[int],
+        taps: Sequence[Tap],
+    ) -> tuple[mx.array, dict[Tap, mx.array]]:
+        by_layer = [list(layer) for layer in zip(*caches, strict=True)]
+        stream = self._residual_stream(tokens, self.kernels.layout(spans), by_layer)
+        states: dict[Tap, mx.array] = dict(enumerate(stream, start=-1))
+        states["final"] = x = self.kernels.rms_norm(states[self.depth - 1], self.norm)
+
+        ends = accumulate(span.rows for span in spans)
+        rows = [row for end, n in zip(ends, scored, strict=True) for row in range(end - n, end)]
+        if not rows:
+            logits = mx.zeros((0, self.vocab_size))
+        else:
+            logits = self._logits(x if len(rows) == len(tokens) else x[mx.array(rows)])
+        return logits, {tap: states[tap] for tap in taps}
+
+    def _residual_stream(
+        self, tokens: mx.array, layout: Any, caches: list[list[LayerCache]]
+    ) -> Iterator[mx.array]:
+        """Before the first layer, and after each."""
+        yield (x := self.embedding.lookup(tokens))
+        for layer, own in zip(self.layers, caches, strict=True):
+            yield (x := layer.run(x, layout, own))
+
+    def _logits(self, x: mx.array) -> mx.array:
+        return self.head(x)

@@ -1,0 +1,23 @@
+"""Llama and Mistral, Qwen2 (biases on q, k and v) and Qwen3 (norms on q and k)."""
+
+import mlx.nn as nn
+
+from specdec.target.families.builder import Builder
+from specdec.target.families.layers import Layer, Stack
+
+
+def build_llama(model: nn.Module, builder: Builder) -> Stack:
+    def layer(module: nn.Module) -> Layer:
+        m, heads = builder.converter.matrices(module), module.self_attn.n_heads
+        attention = builder.attention(
+            module.self_attn,
+            heads,
+            module.self_attn.n_kv_heads,
+            head_dim=len(m["self_attn.q_proj"].weight) // heads,
+            window=model.args.sliding_window if getattr(module, "use_sliding", False) else 0,
+        )
+        return Layer(builder.kernels, builder.parts(module, m, attention))
+
+    embedding, head = builder.take_embedding_and_head(model)
+    layers, norm = builder.take_layers(model.model, layer), builder.norm(model.model.norm)
+    return Stack(builder.kernels, embedding, layers, norm, head, model.args.vocab_size)

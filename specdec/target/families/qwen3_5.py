@@ -1,0 +1,37 @@
+"""Qwen3.5 and 3.8: Gated DeltaNet layers, with gated attention every few."""
+
+import mlx.nn as nn
+
+from specdec.kernels import DeltaSpec
+from specdec.target.families.builder import Builder
+from specdec.target.families.layers import Layer, Stack
+
+DELTA_INPUTS = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
+
+
+def build_qwen3_5(model: nn.Module, builder: Builder) -> Stack:
+    args, kernels, vector = model.args, builder.kernels, builder.converter.vector
+
+    def layer(module: nn.Module) -> Layer:
+        m = builder.converter.matrices(module)
+        if not module.is_linear:
+            sizes = args.num_attention_heads, args.num_key_value_heads, args.head_dim
+            attention = builder.attention(module.self_attn, *sizes, gated=True)
+            return Layer(kernels, builder.parts(module, m, attention))
+        delta = module.linear_attn
+        spec = DeltaSpec(
+            key_heads=delta.num_k_heads,
+            value_heads=delta.num_v_heads,
+            key_dim=delta.head_k_dim,
+            value_dim=delta.head_v_dim,
+            convolution=vector(delta.conv1d.weight),
+            a_log=delta.A_log,
+            dt_bias=vector(delta.dt_bias),
+            norm=builder.norm(delta.norm),
+        )
+        mixer = kernels.delta_net(spec)
+        return Layer(kernels, builder.parts(module, m, mixer, DELTA_INPUTS, "linear_attn.out_proj"))
+
+    embedding, head = builder.take_embedding_and_head(model)
+    layers, norm = builder.take_layers(model.model, layer), builder.norm(model.model.norm)
+    return Stack(kernels, embedding, layers, norm, head, args.vocab_size, takes_trees=False)

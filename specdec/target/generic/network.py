@@ -1,0 +1,104 @@
+"""Runs mlx-lm's own model, one sequence at a time."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from specdec.errors import SpecdecError
+from specdec.kernels import LayerCache, Span
+from specdec.target.families import Builder
+from specdec.target.generic.cache import GenericCache
+from specdec.target.generic.modules import Linear, swap_matrices, watch
+from specdec.target.network import Tap
+
+
+class Observer:
+    """Collects one call's hidden states, and lets the head score only the rows that are wanted."""
+
+    def __init__(self) -> None:
+        self.states: dict[Tap, mx.array] = {}
+        self.scored = 1
+
+    def after_layer(self, index: int, x: mx.array, result: Any) -> None:
+        if index == 0:
+            self.states[-1] = x
+        self.states[index] = result[0] if isinstance(result, tuple) else result
+
+    def before_head(self, x: mx.array) -> mx.array:
+        self.states["final"] = x
+        return x[..., -self.scored :, :]
+
+
+class GenericNetwork:
+    tuned = False
+    takes_trees = False
+
+    def __init__(self, model: nn.Module, builder: Builder) -> None:
+        self.kernels, self._model, self._observer = builder.kernels, model, Observer()
+        self.new_caches()  # refuses a cache that we do not know, before the slow part
+        self.nbytes = swap_matrices(model, builder)
+        self.depth = len(model.layers)
+        for index, layer in enumerate(model.layers):
+            watch(layer, partial(self._observer.after_layer, index))
+
+        self.vocab_size = self._try([0], self._new_cache()).shape[-1]
+        self.hidden_size = self._observer.states[self.depth - 1].shape[-1]
+        inside = {id(module) for layer in model.layers for module in layer.modules()}
+        for module in model.modules():
+            is_head = isinstance(module, Linear) and module.outputs == self.vocab_size
+            if is_head and id(module) not in inside:
+                module.before = self._observer.before_head
+        self._check_rollback()
+
+    def new_caches(self) -> list[LayerCache]:
+        return [self._new_cache()]
+
+    def __call__(
+        self,
+        tokens: mx.array,
+        spans: list[Span],
+        caches: list[list[Any]],
+        scored: list[int],
+        taps: Sequence[Tap],
+    ) -> tuple[mx.array, dict[Tap, mx.array]]:
+        logits, states, start = [], [], 0
+        for span, (cache,), count in zip(spans, caches, scored, strict=True):
+            self._observer.scored = max(count, 1)
+            rows = cache.feed(tokens[start : start + span.rows])
+            logits.append(rows[-count:] if count else mx.zeros((0, self.vocab_size), rows.dtype))
+            states.append({tap: self._tap(tap, span.rows) for tap in taps})
+            start += span.rows
+        self._observer.states = {}
+        return mx.concatenate(logits), {t: mx.concatenate([s[t] for s in states]) for t in taps}
+
+    def _new_cache(self) -> GenericCache:
+        model = self._model
+        return GenericCache(model, lambda tokens, cache: model(tokens[None], cache=cache)[0])
+
+    def _tap(self, tap: Tap, rows: int) -> mx.array:
+        state = self._observer.states.get(tap)
+        if state is None or state.shape[:-1] not in ((1, rows), (rows,)):
+            raise SpecdecError(f"This architecture has no single hidden state for the tap {tap!r}.")
+        return state.reshape(rows, -1)
+
+    def _try(self, tokens: list[int], cache: GenericCache, kept: int = 1) -> mx.array:
+        logits = cache.feed(mx.array(tokens))
+        cache.keep(0, list(range(kept)))
+        return logits.astype(mx.float32)
+
+    def _check_rollback(self) -> None:
+        """A model could keep state outside its caches, or let a row see those after it."""
+
+        def after_rejecting(draft: list[int]) -> mx.array:
+            cache = self._new_cache()
+            self._try([0], cache)
+            self._try([1, *draft], cache)
+            return self._try([0], cache)
+
+        first, second = after_rejecting([2, 2]), after_rejecting([3, 1])
+        self._observer.states = {}
+        if not mx.abs(first - second).max() <= 0.05 * mx.std(first):
+            raise SpecdecError("rejected tokens leave a trace after its cache is rolled back")
