@@ -138,9 +138,11 @@ class Target:
     def _pack(self, batch: Sequence[Rows]) -> mx.array:
         arrays = []
         for rows in batch:
-            if not isinstance(rows.tokens, mx.array):
+            if isinstance(rows.tokens, mx.array):
+                arrays.append(rows.tokens.astype(mx.int32))
+            else:
                 self._check_ids(rows.tokens)
-            arrays.append(mx.asarray(rows.tokens, mx.int32))
+                arrays.append(mx.array(list(map(int, rows.tokens)), mx.int32))
         return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
 
     def _check_ids(self, tokens: Sequence[int]) -> None:

@@ -146,6 +146,11 @@ void finish_row(const Epilogue& e, int row, Floats left, Floats right) {
 
 void project(const Panels& w, int panel, const Tile& tile, const Epilogue& epilogue) {
   const uint8_t* at = w.data + panel * w.panel_bytes;
+  // The outputs are far apart, and often in another core's cache. Fetch them during the sums.
+  for (int row = 0; row < tile.rows; ++row) {
+    __builtin_prefetch(epilogue.out + row * epilogue.stride + epilogue.channels - 1, 1);
+    if (epilogue.residual) __builtin_prefetch(epilogue.residual + row * epilogue.stride + kLanes);
+  }
   with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
     Floats sums[Rows][2];
     switch (w.format) {
