@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from specdec.errors import SpecdecError
 
 if TYPE_CHECKING:
-    from specdec.api import generate, stream
+    from specdec.api import generate, generate_batch, stream
     from specdec.costs import CostTable, tune
     from specdec.engine import (
         Chunk,
@@ -38,6 +38,7 @@ __all__ = [
     "SpecdecError",
     "Target",
     "generate",
+    "generate_batch",
     "load_target",
     "stream",
     "tune",

@@ -1,10 +1,11 @@
-"""`generate` and `stream`: one prompt, with the defaults filled in."""
+"""`generate`, `stream` and `generate_batch`: decoding with the defaults filled in."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from specdec.costs import CostTable, cost_key, find_costs
 from specdec.engine import Chunk, Decoder, Drafter, Gate, Generation, Request
+from specdec.errors import SpecdecError
 from specdec.gates import CostGate
 from specdec.sampling import LogitsProcessor, Sampling
 from specdec.target import Prompt, Target
@@ -27,52 +28,57 @@ class Options(TypedDict, total=False):
     logits_processors: Sequence[LogitsProcessor]
 
 
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+DECODER_OPTIONS = ("drafter", "gate", "costs", "accept")
+
+
 def generate(target: Target, prompt: Prompt, **options: Unpack[Options]) -> Generation:
     """Decodes `prompt` to its end. It takes the options of `stream`."""
-    (result,) = (chunk.result for chunk in stream(target, prompt, **options) if chunk.result)
-    return result
+    return generate_batch(target, [prompt], batch_size=1, **options)[0]
 
 
-def stream(
-    target: Target,
-    prompt: Prompt,
-    *,
-    drafter: Drafter | None = None,
-    gate: Gate | None = None,
-    costs: CostTable | None = None,
-    accept: str = "match",
-    max_tokens: int = 256,
-    temperature: float = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    repetition_penalty: float = 1.0,
-    seed: int = 0,
-    stop: str | Sequence[str] = (),
-    end_tokens: Collection[int] | None = None,
-    logits_processors: Sequence[LogitsProcessor] = (),
-) -> Iterator[Chunk]:
+def generate_batch(
+    target: Target, prompts: Sequence[Prompt], *, batch_size: int = 8, **options: Unpack[Options]
+) -> list[Generation]:
+    """Decodes `batch_size` prompts at a time, and returns the results in the prompts' order."""
+    if isinstance(prompts, str):
+        raise SpecdecError("generate_batch takes a list of prompts. For one, use generate.")
+    decoder, requests = _prepare(target, prompts, batch_size, options)
+    return decoder.generate(requests)
+
+
+def stream(target: Target, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
     """Yields a chunk after each round. The last one holds the whole `result`.
 
     Args:
         prompt: text, chat messages or token ids.
-        drafter: none decodes plainly.
+        drafter: by default none, which decodes plainly.
         gate: by default `CostGate`.
         costs: by default the cached table, which is measured on first use.
-        stop: text that ends the output, and is left out of it.
+        accept: the acceptance rule, `match`.
+        max_tokens: 256 by default.
+        temperature, top_k, top_p, min_p, repetition_penalty: by default greedy, and all off.
+        seed: with the prompt, keys the draws; 0 by default.
+        stop: text that ends the output and is left out of it, or a list of such.
         end_tokens: replaces the model's own.
         logits_processors: called as in mlx-lm, once for each emitted token.
     """
-    request = Request(
-        prompt=target.encode(prompt),
-        max_tokens=max_tokens,
-        sampling=Sampling(temperature, top_k, top_p, min_p, repetition_penalty),
-        seed=seed,
-        stop=[stop] if isinstance(stop, str) else stop,
-        end_tokens=end_tokens,
-        logits_processors=logits_processors,
-    )
-    return make_decoder(target, drafter, gate, costs, accept=accept).stream([request])
+    decoder, requests = _prepare(target, [prompt], 1, options)
+    return decoder.stream(requests)
+
+
+def _prepare(
+    target: Target, prompts: Sequence[Prompt], batch_size: int, options: Options
+) -> tuple[Decoder, list[Request]]:
+    rest: dict[str, Any] = dict(options)
+    if unknown := rest.keys() - Options.__optional_keys__:
+        raise TypeError(f"Unknown option {min(unknown)!r}. See help(specdec.stream).")
+    decoding = {name: rest.pop(name) for name in DECODER_OPTIONS if name in rest}
+    sampling = Sampling(**{name: rest.pop(name) for name in SAMPLING_OPTIONS if name in rest})
+    if isinstance(rest.get("stop"), str):
+        rest["stop"] = [rest["stop"]]
+    requests = [Request(target.encode(prompt), sampling=sampling, **rest) for prompt in prompts]
+    return make_decoder(target, batch_size=batch_size, **decoding), requests
 
 
 def make_decoder(

@@ -21,9 +21,10 @@ WIDTHS = (1, 2, 3, 4, 8, 16)
 SWEEPS = 9
 WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
 BATCHES, BATCH_CONTEXT = (1, 2, 4, 16), 8
-VERIFY_SECONDS, DRAFT_SECONDS, BATCH_SECONDS = 20.0, 10.0, 2.0
+VERIFY_SECONDS, DRAFT_SECONDS, BATCH_SECONDS = 24.0, 12.0, 2.0
 
 Point = tuple[int, int]  # (context, rows or width)
+REFERENCE: Point = (0, 1)  # stands for the plain step that is timed beside a drafter
 
 
 def measure_verify(target: Target, seconds: float = VERIFY_SECONDS) -> Curves:
@@ -40,10 +41,10 @@ def measure_draft(
     drafter.attach(target)
     draft, verify = DraftProbe(target, drafter), VerifyProbe(target)
     shortest = min(verify_ms)
-    jobs = {(0, 1): partial(verify, shortest, 1)}
+    jobs = {REFERENCE: partial(verify, shortest, 1)}
     jobs |= {(c, w): partial(draft, c, w) for c in _contexts(target) for w in WIDTHS}
     times = _sweep(f"Timing {drafter.name}", jobs, seconds)
-    scale = verify_ms[shortest][1] / times.pop((0, 1))
+    scale = verify_ms[shortest][1] / times.pop(REFERENCE)
     return _as_curves({point: ms * scale for point, ms in times.items()})
 
 
@@ -60,22 +61,26 @@ def measure_batching(
 def _sweep(
     label: str, jobs: Mapping[Point, Callable[[], float]], seconds: float
 ) -> dict[Point, float]:
-    """Milliseconds. On a slow machine, points that do not fit in the time are left out."""
-    deadline = perf_counter() + seconds
+    """Milliseconds. On a slow machine, points that do not fit in the time are left out.
+
+    Each context has its own share of the time, so that a slow one cannot starve the others.
+    """
+    contexts = {context for context, _ in jobs}
+    left = dict.fromkeys(contexts, seconds / len(contexts - {REFERENCE[0]}))
+    per_row = dict.fromkeys(contexts, 0.0)  # what the latest job suggests that the next will take
     samples: dict[Point, list[float]] = {}
-    order = sorted(jobs, key=lambda point: (point[1] > 2, point[1] > WIDE, point))
-    shuffler = random.Random(0)
-    per_row = 0.0  # seconds; what the latest job suggests that the next will take
+    order, shuffler = sorted(jobs, key=lambda point: point[::-1]), random.Random(0)
     with progress_bar(label, "sweeps") as progress:
         for sweep in range(SWEEPS):
             for point in order:
-                if sweep >= WIDE_SWEEPS and point[1] > WIDE:
+                context, size = point
+                expected = samples[point][0] if point in samples else per_row[context] * size
+                if expected > left[context] or (sweep >= WIDE_SWEEPS and size > WIDE):
                     continue
-                expected = samples[point][0] if point in samples else per_row * point[1]
-                if len(samples) >= 2 and perf_counter() + expected > deadline:
-                    continue
+                started = perf_counter()
                 samples.setdefault(point, []).append(jobs[point]())
-                per_row = samples[point][-1] / point[1]
+                left[context] -= perf_counter() - started
+                per_row[context] = samples[point][-1] / size
             order = shuffler.sample(sorted(samples), len(samples))
             progress(sweep + 1, SWEEPS)
     return {point: 1000 * sorted(times)[len(times) // 4] for point, times in samples.items()}

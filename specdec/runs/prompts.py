@@ -88,12 +88,14 @@ def _parse(line: str, where: str) -> Conversation:
     try:
         row = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", first_line(error))
+        cause = "it opens an array" if line == "[" else getattr(error, "msg", first_line(error))
         raise SpecdecError(f"{where} is not JSON ({cause}). Write one object a line.") from error
     if not isinstance(row, dict):
         raise SpecdecError(f'{where} is not an object. Write one a line, as in {{"prompt": "Hi"}}.')
     fields: dict[str, Any] = {k.strip().lower(): v for k, v in row.items() if v is not None}
     given = [fields[name] for name in ("prompt", "turns") if name in fields]
+    if not given and any(key.strip().lower() in ("prompt", "turns") for key in row):
+        given = [""]  # it is there, but null
     if len(given) != 1:
         has = ", ".join(map(repr, list(row)[:8])) or "no fields"
         raise SpecdecError(f'{where} needs either "prompt" or "turns", but has {has}.')
@@ -108,7 +110,10 @@ def _parse(line: str, where: str) -> Conversation:
     name = next((fields[field] for field in ID_FIELDS if field in fields), None)
     if name is None:  # from the text, so that it survives a reordering of the file
         name = hashlib.sha256(json.dumps(turns).encode()).hexdigest()[:12]
-    conversation = Conversation(str(name), str(fields.get("category", "")), tuple(turns))
+    elif isinstance(name, float) and name.is_integer():  # as a spreadsheet saves 12
+        name = int(name)
+    category = str(fields.get("category", "")).strip()
+    conversation = Conversation(str(name).strip(), category, tuple(turns))
     try:
         "".join([conversation.prompt_id, conversation.category, *turns]).encode()
     except UnicodeEncodeError:

@@ -11,9 +11,9 @@ import mlx.nn as nn
 import safetensors
 from huggingface_hub import errors as hub_errors
 from mlx_lm import utils as mlx_lm_utils
-from mlx_lm.models import gpt2
 
 from specdec.errors import SpecdecError, first_line
+from specdec.target.compat import load_options
 
 # No Python and no pickles: a checkpoint is data.
 FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
@@ -38,11 +38,8 @@ class Checkpoint:
         for file in _weight_files(self.folder):
             check_whole(file)
         config = self.read_config()
-        options: dict[str, Any] = {"model_config": _older_rope_keys(config)}
-        if config.get("model_type") == "gpt2":
-            options["get_model_classes"] = _gpt2_classes
         try:
-            return mlx_lm_utils.load_model(self.folder, lazy=True, **options)
+            return mlx_lm_utils.load_model(self.folder, lazy=True, **load_options(config))
         except Exception as error:  # a bad config can raise anything inside a model's code
             raise SpecdecError(
                 f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "
@@ -57,32 +54,6 @@ class Checkpoint:
                 f"Cannot load the tokenizer of {self.name} ({first_line(error)}). "
                 "Check that tokenizer.json is there and whole."
             ) from error
-
-
-class PrefixedGPT2(gpt2.Model):
-    """transformers saves GPT-2's tensors under `transformer.`, which mlx-lm does not expect."""
-
-    def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
-        unused = ("lm_head.weight", ".attn.masked_bias")  # a tied copy, and a constant
-        kept = {
-            k.removeprefix("transformer."): w for k, w in weights.items() if not k.endswith(unused)
-        }
-        return super().sanitize(kept)
-
-
-def _gpt2_classes(config: dict[str, Any]) -> tuple[type, type]:
-    config.setdefault("n_ctx", config.get("n_positions"))
-    return PrefixedGPT2, gpt2.ModelArgs
-
-
-def _older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 saves RoPE's settings under `rope_parameters`. Several of mlx-lm's models,
-    Llama among them, would miss them there and silently use a default."""
-    rope = config.get("rope_parameters") or {}
-    if "rope_theta" in config or "rope_theta" not in rope:
-        return {}
-    scaled = rope.get("rope_type", "default") != "default"
-    return {"rope_theta": rope["rope_theta"]} | ({"rope_scaling": rope} if scaled else {})
 
 
 def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:

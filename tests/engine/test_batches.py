@@ -6,7 +6,7 @@ from doubles import spy_on_passes
 from tiny import random_tokens
 
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
-from specdec import FixedGate, Gate, load_target
+from specdec import FixedGate, Gate, generate, generate_batch, load_target
 from specdec.engine import Decoder, Request
 from specdec.sampling import Sampling
 
@@ -106,3 +106,9 @@ def test_a_round_waits_for_the_device_once_to_draft_and_once_to_verify(
     rounds = [chunk.round for chunk in itertools.islice(chunks, 2 + 2 * 5)][2:]
     assert all(round.drafted == 4 for round in rounds)
     assert len(waits) == 1 + 2 * 5
+
+
+def test_generate_batch_equals_generate(target):
+    prompts, options = ["one", [1, 2, 3], "a longer one"], {"max_tokens": 9, "temperature": 1.0}
+    batched = generate_batch(target, prompts, batch_size=2, **options)
+    assert outcomes(batched) == outcomes(generate(target, prompt, **options) for prompt in prompts)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from architectures import GEMMA4_TEXT, QWEN3, QWEN3_5_TEXT
+from architectures import GEMMA4_TEXT, QWEN3, QWEN3_5_TEXT, TUNED
 from tiny import LLAMA, random_tokens, write_tokenizer
 
 from specdec import load_target
@@ -22,6 +22,7 @@ CONFIGS = {
         "vision_config": QWEN_VISION | {"out_hidden_size": 64},
     },
     "gemma4": {"model_type": "gemma4", "text_config": GEMMA, "vision_config": GEMMA_VISION},
+    "gemma4 large": TUNED["gemma4 large"],
     "gpt2": {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "vocab_size": 64},
 }
 
