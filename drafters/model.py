@@ -126,5 +126,6 @@ def _check_same_tokens(model: Target, target: Target) -> None:
         if ours.get(i) != theirs.get(i):
             raise SpecdecError(
                 f"{model.name} cannot draft for {target.name}: token {i} is {ours.get(i)!r} in the "
-                f"drafter and {theirs.get(i)!r} in the target. Use a model with the same tokenizer."
+                f"drafter and {theirs.get(i)!r} in the target. "
+                "Use a model with the same tokenizer, or drafter=ngram."
             )

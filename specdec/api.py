@@ -75,8 +75,8 @@ def _prepare(
         raise TypeError(f"Unknown option {min(unknown)!r}. See help(specdec.stream).")
     decoding = {name: rest.pop(name) for name in DECODER_OPTIONS if name in rest}
     sampling = Sampling(**{name: rest.pop(name) for name in SAMPLING_OPTIONS if name in rest})
-    if isinstance(rest.get("stop"), str):
-        rest["stop"] = [rest["stop"]]
+    stop = rest.get("stop")
+    rest["stop"] = [stop] if isinstance(stop, str) else stop or ()
     requests = [Request(target.encode(prompt), sampling=sampling, **rest) for prompt in prompts]
     return make_decoder(target, batch_size=batch_size, **decoding), requests
 
@@ -91,6 +91,9 @@ def make_decoder(
     batch_size: int = 1,
 ) -> Decoder:
     """A decoder with the default gate, and with prices if its gate needs them."""
+    for given, kind in [(drafter, Drafter), (gate, Gate), (costs, CostTable)]:
+        if given is not None and not isinstance(given, kind):
+            raise SpecdecError(f"Expected a specdec.{kind.__name__} object, but got {given!r}.")
     gate = gate or CostGate()
     prices = None
     if costs is not None:

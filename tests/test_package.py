@@ -21,7 +21,8 @@ from specdec.cli.config import read_config
 with initialize_config_module("specdec.configs", version_base="1.3"):
     for group in resources.files("specdec.configs").iterdir():
         for file in group.glob("*.yaml"):
-            read_config(compose("config", [f"{group.name}={file.stem}", "data.path=p"]))
+            choice = f"{group.name}={file.stem}"
+            read_config(compose("config", [choice, "data.path=p", "target.path=m"]))
             print(f"{group.name}/{file.name}")
 """
 

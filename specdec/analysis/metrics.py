@@ -36,8 +36,10 @@ def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
             ),
             None,
         ),
-        "time_to_first_token": fmean(g["prefill_seconds"] for g in generations),
-        "baseline_time_to_first_token": fmean(g["baseline_prefill_seconds"] for g in generations),
+        "time_to_first_token": fmean(g["first_token_seconds"] for g in generations),
+        "baseline_time_to_first_token": fmean(
+            g["baseline_first_token_seconds"] for g in generations
+        ),
         "acceptance_by_position": acceptance_by_position(rounds),
         "width_zero_share": _ratio(sum(r["width"] == 0 for r in rounds), len(rounds)),
         "cut_off": sum(g["finish_reason"] in ("max_tokens", "context") for g in generations),

@@ -45,13 +45,13 @@ def format_table(rows: Sequence[Sequence[str]], labels: int = 1) -> str:
 
 def _row(s: Mapping[str, Any]) -> list[str]:
     name = s["drafter"] or "none (plain again)"
-    interval = s["speedup_ci"] if s["prompts"] > 1 else None
+    low, high = s["speedup_ci"] or (0, 0)  # equal if there was only one prompt to resample
     return [
         name + " (not a real drafter)" if s["synthetic"] else name,
         s["gate"] or "",
         _number(s["tokens_per_second"], ".1f"),
         _number(s["speedup"], ".2f", "x"),
-        f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-",
+        f"{low:.2f} to {high:.2f}" if low < high else "-",
         _number(s["tokens_per_round"], ".2f"),
         f"{round(s['identical'] * s['outputs'])}/{s['outputs']}",
         _number(s["width_zero_share"], ".0%"),

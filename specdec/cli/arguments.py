@@ -13,9 +13,12 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
+from specdec.cli.config import escape_interpolation
 from specdec.errors import SpecdecError, first_line
 
 PATH_OPTIONS = ("output_dir", "costs", "data.path", "target.path", "target.adapter", "drafter.path")
+TEXT_OPTIONS = ("stop", "data.categories")  # each a string, or a [list] of them
+GROUPS = ("target", "drafter", "gate", "accept", "experiment")
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (
     *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
@@ -66,24 +69,48 @@ def split_arguments(words: list[str]) -> Arguments:
                 f"Cannot read {word[:60]!r}. Options are written name=value, and text with spaces "
                 'needs quotes, as in prompt="Why is the sky blue?".'
             )
-    arguments.overrides = [_quote_path(word, arguments.sweeps) for word in arguments.overrides]
+    arguments.overrides = [_quote(word, arguments.sweeps) for word in arguments.overrides]
+    _settle_groups(arguments)
     return arguments
+
+
+def _settle_groups(arguments: Arguments) -> None:
+    given = dict(word.partition("=")[::2] for word in arguments.overrides)
+    saved = "--config-path" in arguments.flags or "-cp" in arguments.flags
+    for group in given.keys() & GROUPS:
+        if saved:
+            raise SpecdecError(
+                f"A saved config has fixed its {group}. Edit it, or use {group}.NAME=."
+            )
+        if given[group] == "null":
+            advice = "Use drafter=none." if group == "drafter" else "Leave it out for the default."
+            raise SpecdecError(f"{group} cannot be null. {advice}")
+    # Someone's own model must not inherit the default target's quantisation.
+    if "target.path" in given and "target" not in given and not saved:
+        arguments.overrides.insert(0, "target=custom")
 
 
 def _saved_config(path: Path) -> list[str]:
     if not path.is_file():
         raise SpecdecError(f"There is no config file {path}. Check the path.")
+    try:
+        path.read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise SpecdecError(f"{path} is not UTF-8. Save it as that.") from None
     return ["--config-path", str(path.parent.absolute()), "--config-name", path.name]
 
 
-def _quote_path(override: str, sweeps: bool) -> str:
-    """Paths may hold spaces, accents and commas. In a sweep, commas keep their meaning."""
+def _quote(override: str, sweeps: bool) -> str:
+    """Takes paths and text as they were typed. In a sweep, commas keep their meaning."""
     key, _, value = override.partition("=")
-    if key.lstrip("+") not in PATH_OPTIONS or value == "null" or value[:1] in ("'", '"'):
+    is_path = key.lstrip("+") in PATH_OPTIONS
+    is_text = key in TEXT_OPTIONS and not (value.startswith("[") and value.endswith("]"))
+    if not (is_path or is_text) or value == "null" or value[:1] in ("'", '"'):
         return override
-    if sweeps and key != "output_dir" and _parses(override):
+    if sweeps and key != "output_dir" and "," in value and _parses(override):
         return override
-    return f"{key}={QuotedString(os.path.expanduser(value), Quote.single).with_quotes()}"
+    text = os.path.expanduser(value) if is_path else escape_interpolation(value)
+    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
 
 
 def _parses(override: str) -> bool:
@@ -129,4 +156,4 @@ def _option_names() -> set[str]:
     for group in ("target", "drafter", "gate"):
         for file in (root / group).iterdir():
             names |= {f"{group}.{key}" for key in yaml.safe_load(file.read_text())}
-    return names - {"defaults"} | {"target", "drafter", "gate", "accept", "experiment"}
+    return names - {"defaults"} | set(GROUPS)

@@ -24,7 +24,9 @@ def main(config: Config, folder: Path) -> None:
     drafter, given = build.build_drafter(config.drafter), build.given_costs(config)
     if drafter is None:
         raise SpecdecError("There is nothing to check without a drafter. Try drafter=synthetic.")
-    config.max_tokens = max(2, min(config.max_tokens, MOST_TOKENS))
+    if config.sampling.temperature:
+        raise SpecdecError("The check judges greedy decoding. Leave sampling.temperature at 0.")
+    config.max_tokens = max(2 * WIDTH, min(config.max_tokens, MOST_TOKENS))
     request, data = build.build_request(config), config.data
     prompts = select_prompts(
         read_prompts(data.path), data.categories, data.limit or PROMPTS, data.seed
@@ -45,8 +47,7 @@ def main(config: Config, folder: Path) -> None:
     for pair, fork in forks:
         tokens = pair.plain.prompt_tokens + pair.plain.tokens[: int(fork["position"])]
         gap, noise = abs(fork["logit_gap"]), width_noise(target, tokens, WIDTH + 1)
-        # Under sampling, the two tokens' noise decides as much as their logits do.
-        unexplained += target.exact or (gap > 2 * noise and not config.sampling.temperature)
+        unexplained += target.exact or gap > 2 * noise
         print(
             f"  {pair.conversation.prompt_id} first differs at token {fork['position']}. The two "
             f"logits are {gap:.3g} apart, and the width alone moves a logit by {noise:.3g}."

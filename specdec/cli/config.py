@@ -74,7 +74,7 @@ def read_config(composed: DictConfig) -> Config:
 
 def to_yaml(config: Config) -> str:
     """Reads back as the same config. It names no output folder, so a rerun gets its own."""
-    data = _escape({**asdict(config), "output_dir": None})
+    data = escape_interpolation({**asdict(config), "output_dir": None})
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
 
 
@@ -84,10 +84,10 @@ def _strings(value: object) -> list[str]:
     return [str(item) for item in value] if isinstance(value, list) else [str(value)]
 
 
-def _escape(value: Any) -> Any:
+def escape_interpolation(value: Any) -> Any:
     """Keeps `${` in a user's text from being read as an interpolation."""
     if isinstance(value, dict):
-        return {key: _escape(item) for key, item in value.items()}
+        return {key: escape_interpolation(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escape(item) for item in value]
+        return [escape_interpolation(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -25,6 +25,7 @@ def main(config: Config, folder: Path) -> None:
     request = replace(request, prompt=prompt_encoder(config.target.path)(config.prompt))
 
     target = build.build_target(config)
+    log.info(target.describe())
     decoder = make_decoder(target, drafter, gate, costs, accept=config.accept.rule)
     for chunk in decoder.stream([request]):
         print(chunk.text, end="\n" if chunk.result else "", flush=True)
@@ -42,6 +43,6 @@ def _footer(result: Generation, synthetic: bool) -> str:
         parts += [
             f"{decoded / result.decode_seconds:.1f} tokens a second",
             f"{decoded / len(result.rounds):.2f} a round",
-            f"first after {result.prefill_seconds:.2f} s",
+            f"first after {result.first_token_seconds:.2f} s",
         ]
     return f"[{', '.join(parts)}{'; synthetic drafter' if synthetic else ''}]"

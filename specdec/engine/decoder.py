@@ -1,9 +1,11 @@
 """The decoding loop."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from time import perf_counter
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.engine.drafter import Drafter
 from specdec.engine.drafting import Drafting, NoDrafting
@@ -12,7 +14,7 @@ from specdec.engine.gate import Gate, Prices
 from specdec.engine.pipeline import can_pipeline, pipelined_steps
 from specdec.engine.records import Chunk, Generation
 from specdec.engine.sequence import Decoding, Request
-from specdec.errors import check_integer
+from specdec.errors import SpecdecError, check_integer
 from specdec.sampling import Match, find_rule
 from specdec.target import Output, Target
 from specdec.target.model import PREFILL_CHUNK
@@ -47,7 +49,7 @@ class Decoder:
         return [results[index] for index in sorted(results)]
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Chunk]:
-        """Yields after every pass. The time that the caller takes is not counted."""
+        """Yields after every pass. The caller's time counts only while a step is in flight."""
         waiting = enumerate(requests)
         active: list[Decoding] = []
         while True:
@@ -83,6 +85,9 @@ class Decoder:
             [entry.rows.cache.state for entry in prompts],
         )
         verified = perf_counter()
+        self._check_prefill(prompts, outputs[len(decoding) :])
+        for sequence in active:  # those that wait for room in a pass, too
+            sequence.first_token_seconds += (verified - started) * sequence.prefilling
 
         # 3. Accept, and commit the rows that led to an emitted token. The rest roll back.
         for entry, output, verdict in zip(entries, outputs, verdicts, strict=True):
@@ -97,8 +102,16 @@ class Decoder:
             return None
         return self._rule(entry.sequence.sampler, output.logits, entry.sequence.tokens, entry.draft)
 
+    def _check_prefill(self, prompts: list[Entry], outputs: list[Output]) -> None:
+        for entry, output in zip(prompts, outputs, strict=True):
+            if entry.rows.logits and np.isnan(output.logits.astype(mx.float32)).any():
+                raise SpecdecError(
+                    f"{self.target.name} gives logits that are not numbers. "
+                    "Check its weights, or try target.weights=f32."
+                )
+
     def _admit(self, index: int, request: Request) -> Decoding:
-        self.target.encode(request.prompt)  # refuses an empty or overlong prompt
+        request = replace(request, prompt=self.target.encode(request.prompt))
         sequence = Decoding(self.target, request, index)
         if self.drafter is not None and self.drafter.needs_continuation:
             plain = Decoder(self.target, prefill_chunk=self.prefill_chunk)

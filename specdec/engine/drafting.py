@@ -39,7 +39,7 @@ class Drafting(NoDrafting):
         target.check_taps(drafter.taps)
         self.taps = drafter.taps
         self._drafter, self._gate, self._prices = drafter, gate, prices
-        self._vocab_size = target.vocab_size
+        self._vocab_size, self._packs = target.vocab_size, target.network.tuned
 
     def plan(self, sequences: list[Decoding], prompt_rows: int = 0) -> None:
         if all(s.planned_at == s.cache.length for s in sequences):
@@ -53,7 +53,10 @@ class Drafting(NoDrafting):
             Candidate(s.gate_state, s.cache.length, min(self._gate.width, s.room - 1))
             for s in sequences
         ]
-        widths = self._gate.plan(Situation(candidates, prompt_rows, self._prices))
+        if self._packs:
+            widths = self._gate.plan(Situation(candidates, prompt_rows, self._prices))
+        else:  # each sequence pays for a pass of its own
+            widths = [self._gate.plan(Situation([c], 0, self._prices))[0] for c in candidates]
         for sequence, candidate, width in zip(sequences, candidates, widths, strict=True):
             sequence.width = max(0, min(int(width), candidate.limit))
 

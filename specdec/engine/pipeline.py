@@ -52,9 +52,10 @@ def pipelined_steps(
 
         for entry, token in step:
             entry.emit([int(token)])
-        chunks = record([e for e, _ in step], 0.0, verified - started, perf_counter() - verified)
+        finished = perf_counter()
+        chunks = record([e for e, _ in step], 0.0, verified - started, finished - verified)
         step = [(entry, token) for entry, token in following if not entry.sequence.finish_reason]
         yield from chunks
         if not step:  # a step past an end token must not run into the next thing that is timed
             mx.eval([token for _, token in following])
-        started = perf_counter()
+        started = finished  # the next step runs during the caller's time, so that time counts

@@ -29,7 +29,8 @@ class Generation:
     rounds: list[Round]  # the first token comes from the prefill, and has no round
     finish_reason: str  # "end_token", "stop", "max_tokens" or "context"
     prompt_tokens: list[int]
-    prefill_seconds: float  # the time to the first token
+    prefill_seconds: float  # its share of the passes that held its prompt
+    first_token_seconds: float  # from its admission; longer than that share only in a batch
 
     @property
     def decode_seconds(self) -> float:

@@ -27,6 +27,8 @@ class Request:
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 0)
         check_integer("seed", self.seed, 0)
+        if not isinstance(self.end_tokens, Collection | None):
+            raise SpecdecError("end_tokens must be a list of token ids.")
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise SpecdecError("Each stop string must be text, and not empty.")
 
@@ -42,7 +44,7 @@ class Decoding:
         self.sampler = Sampler(target.kernels, request.sampling, draws, request.logits_processors)
         self.finish_reason: str | None = None if request.max_tokens else "max_tokens"
         self.rounds: list[Round] = []
-        self.prefill_seconds = 0.0
+        self.prefill_seconds = self.first_token_seconds = 0.0
 
         # What `Drafting` keeps for this sequence.
         self.width = 0
@@ -91,6 +93,7 @@ class Decoding:
                 finish_reason=self.finish_reason,
                 prompt_tokens=prompt,
                 prefill_seconds=self.prefill_seconds,
+                first_token_seconds=self.first_token_seconds,
             )
         return Chunk(self._text.take(), tokens, round, result, self.index)
 

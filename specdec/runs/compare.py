@@ -1,6 +1,7 @@
 """Decodes each prompt plainly and with each drafter, interleaved."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,8 @@ from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
 from specdec.runs.prompts import Conversation
 from specdec.target import Prompt, Target
+
+log = logging.getLogger(__name__)
 
 WARM_UP_TOKENS = 8
 BATCHES_IN_A_GROUP = 4
@@ -55,14 +58,11 @@ def _compare_group(
     target = arms[0].target
     answers: dict[Conversation, list[str]] = {conversation: [] for conversation in group}
     for turn in range(max(len(conversation.turns) for conversation in group)):
-        going_on = [conversation for conversation in group if turn < len(conversation.turns)]
+        prompts = {c: _next_prompt(c, answers[c], target) for c in group if len(answers[c]) == turn}
+        going_on = [conversation for conversation, prompt in prompts.items() if prompt]
         requests = [
-            replace(
-                settings,
-                prompt=_encode(conversation, answers[conversation], target.encode),
-                sequence_id=f"{conversation.prompt_id}/{turn}",
-            )
-            for conversation in going_on
+            replace(settings, prompt=prompts[c], sequence_id=f"{c.prompt_id}/{turn}")
+            for c in going_on
         ]
         # The arms take turns at going first, so that drift favours none of them.
         first = next(firsts)
@@ -75,6 +75,23 @@ def _compare_group(
                 Pair(conversation, turn, plain, result, find_divergence(target, plain, result))
                 for result in drafted
             ]
+
+
+def _next_prompt(conversation: Conversation, answers: list[str], target: Target) -> list[int]:
+    """Empty if the conversation is over, or if its answers have filled the context."""
+    if len(answers) == len(conversation.turns):
+        return []
+    try:
+        return _encode(conversation, answers, target.encode)
+    except SpecdecError:
+        if not answers:
+            raise
+        log.warning(
+            "Prompt %r ends after turn %d: with the answers so far, the next would not fit.",
+            conversation.prompt_id,
+            len(answers),
+        )
+        return []
 
 
 def check_lengths(

@@ -26,7 +26,7 @@ class Conversation:
 
 def read_prompts(path: str | os.PathLike[str] | None = None) -> list[Conversation]:
     """A line is an object with `prompt` or `turns`. No path reads the built-in prompts."""
-    path = BUILT_IN if path is None else Path(path).expanduser()
+    path = BUILT_IN if path is None else Path(os.path.expanduser(path))
     conversations = []
     uses: Counter[str] = Counter()
     # Not splitlines(): JSON strings may hold characters that it takes for line ends.

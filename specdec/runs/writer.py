@@ -66,8 +66,10 @@ class RunWriter:
             "finish_reason": drafted.finish_reason,
             "divergence": pair.divergence,
             "prefill_seconds": drafted.prefill_seconds,
+            "first_token_seconds": drafted.first_token_seconds,
             "decode_seconds": drafted.decode_seconds,
             "baseline_prefill_seconds": plain.prefill_seconds,
+            "baseline_first_token_seconds": plain.first_token_seconds,
             "baseline_decode_seconds": plain.decode_seconds,
         }
         with (self._folder / "generations.jsonl").open("a", encoding="utf-8") as file:

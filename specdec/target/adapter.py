@@ -17,7 +17,7 @@ FILES = ("adapter_config.json", "adapters.safetensors")
 def merge_adapter(model: nn.Module, path: str | os.PathLike[str]) -> str:
     """Returns the adapter's fingerprint. Adapted matrices come out unquantised, since rounding
     them to the base's few bits would lose much of the change."""
-    folder = Path(path).expanduser()
+    folder = Path(os.path.expanduser(path))
     for name in FILES:
         if not (folder / name).is_file():
             raise SpecdecError(f"{path} has no {name}. Give the folder that mlx_lm.lora wrote.")

@@ -28,9 +28,10 @@ class Checkpoint:
     def read_config(self) -> dict[str, Any]:
         try:
             return dict(mlx_lm_utils.load_config(self.folder))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, AttributeError) as error:
             raise SpecdecError(
-                f"The config.json of {self.name} is damaged ({first_line(error)}). Copy it again."
+                f"The config.json or generation_config.json of {self.name} is damaged "
+                f"({first_line(error)}). Copy it again."
             ) from error
 
     def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
@@ -52,7 +53,7 @@ class Checkpoint:
         except Exception as error:
             raise SpecdecError(
                 f"Cannot load the tokenizer of {self.name} ({first_line(error)}). "
-                "Check that tokenizer.json is there and whole."
+                "Check that tokenizer.json and config.json are there and whole."
             ) from error
 
 
@@ -61,7 +62,7 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     name = os.fspath(name)
     if not name.strip():
         raise SpecdecError("The model's name is empty. Give a hub name or a folder.")
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if folder.is_file():
         raise SpecdecError(f"{name} is a file. Give the model's folder, which has config.json.")
     on_hub = not folder.is_dir()
@@ -103,8 +104,8 @@ def _download_advice(name: str, error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"Cannot store {name}: {first_line(error)}. Free some space, or set HF_HOME."
     return (
-        f"Cannot download {name}: the hub did not answer ({type(error).__name__}). "
-        "Check the network, or give a local folder."
+        f"{name} is no folder, and the hub did not answer ({type(error).__name__}). "
+        "Check the network, or the path."
     )
 
 

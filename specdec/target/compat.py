@@ -29,7 +29,11 @@ class PrefixedGPT2(gpt2.Model):
     def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
         unused = ("lm_head.weight", ".attn.masked_bias")  # a tied copy, and a constant
         return super().sanitize(
-            {k.removeprefix("transformer."): w for k, w in weights.items() if not k.endswith(unused)}
+            {
+                k.removeprefix("transformer."): w
+                for k, w in weights.items()
+                if not k.endswith(unused)
+            }
         )
 
 

@@ -73,14 +73,15 @@ def prompt_encoder(path: str | os.PathLike[str]) -> Callable[[Prompt], list[int]
 
 def _build(model: nn.Module, builder: Builder, name: str) -> Network:
     text_model = model.get("language_model", model)  # mlx-lm has dropped any vision tower
-    if build := find_family(text_model):
-        return build(text_model, builder)
+    build = find_family(text_model)
     try:
-        return GenericNetwork(model, builder)
-    except Exception as error:  # this runs the model's own code
+        return build(text_model, builder) if build else GenericNetwork(model, builder)
+    except Exception as error:  # this reads a config that mlx-lm does not check, or runs its code
+        if build and isinstance(error, SpecdecError):
+            raise
         raise SpecdecError(
             f"Cannot speculate on {name}: {first_line(error).rstrip('.')}. "
-            "docs/targets.md lists the architectures that work."
+            "Check its config.json, and docs/targets.md for the architectures that work."
         ) from error
 
 

@@ -19,6 +19,8 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, context_length: int) -> list[i
     items: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if hasattr(items, "tolist"):
         items = items.tolist()
+    if isinstance(items, bytes | bytearray):
+        raise SpecdecError("The prompt is bytes. Decode it to text first.")
     if isinstance(items, Sequence) and all(isinstance(i, numbers.Integral) for i in items):
         tokens = [int(token) for token in items]
     elif isinstance(items, Sequence) and all(map(_is_message, items)):

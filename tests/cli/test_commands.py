@@ -4,6 +4,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 import specdec
 from specdec.analysis import summarise
@@ -27,7 +28,7 @@ def counters(folder):
 
 def test_generate_prints_the_text_for_any_prompt_and_leaves_no_files(cli, llama, tmp_path):
     done = cli("generate", f"prompt={AWKWARD}")
-    expected = specdec.generate(specdec.load_target(llama, weights="q4"), AWKWARD, max_tokens=12)
+    expected = specdec.generate(specdec.load_target(llama), AWKWARD, max_tokens=12)
     assert (done.status, done.out) == (0, expected.text + "\n")
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
@@ -96,7 +97,7 @@ def test_a_sweep_puts_each_job_in_its_own_folder(cli):
     done = cli("run", "-m", *options, "data.limit=2", "output_dir=sweep")
     never, always = (read_json(f"sweep/{job}/summary.json") for job in (0, 1))
     assert never["tokens_per_round"] == 1
-    assert always["tokens_per_round"] > 2
+    assert [position["acceptance"] for position in always["acceptance_by_position"]] == [1, 1]
     assert "drafter.acceptance=1" in done.out
     assert done.out.count("not a real drafter") == 2
 
@@ -148,3 +149,14 @@ def test_check_fails_when_rollback_is_broken(cli, path, monkeypatch):
 def test_a_run_too_short_to_time_still_finishes(cli, max_tokens):
     assert cli("run", "drafter=none", f"max_tokens={max_tokens}", "output_dir=a").status == 0
     assert read_json("a/summary.json")["speedup"] is None
+
+
+@pytest.mark.parametrize("stop", ["true", "1.50", "a, b", "\n\n", "${x}", "[INST", "it's \\"])
+def test_a_stop_string_is_taken_as_typed(cli, stop):
+    assert cli("run", f"stop={stop}", "prompt=hi", "output_dir=a").status == 0
+    assert OmegaConf.to_object(OmegaConf.load("a/config.yaml"))["stop"] == [stop]
+
+
+def test_only_a_named_target_is_quantised_by_default(cli):
+    assert "stored weights" in cli("generate", "prompt=hi").err
+    assert "q8 weights" in cli("generate", "prompt=hi", "target=smollm2-360m").err

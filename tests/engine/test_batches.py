@@ -95,6 +95,11 @@ def test_the_sequences_times_add_up_to_the_clock(target, monkeypatch, drafter):
     results = Decoder(target, drafter, FixedGate(2), batch_size=3).generate(REQUESTS)
     assert sum(r.prefill_seconds + r.decode_seconds for r in results) == pytest.approx(now[0])
 
+    # The second prompt has to wait for the first one's three chunks.
+    decoder = Decoder(target, drafter, FixedGate(2), batch_size=2, prefill_chunk=4)
+    results = decoder.generate([Request([1] * 12, 1), Request([2] * 4, 1)])
+    assert [r.first_token_seconds for r in results] == [3, 4]
+
 
 def test_a_round_waits_for_the_device_once_to_draft_and_once_to_verify(
     target, relative, monkeypatch

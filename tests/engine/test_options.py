@@ -76,6 +76,7 @@ def test_prompts_with_one_seed_get_independent_noise(target):
         {"max_tokens": -1},
         {"seed": None},
         {"stop": [""]},
+        {"end_tokens": 2},
         {"accept": "lenient"},
     ],
     ids=str,

@@ -154,3 +154,13 @@ def test_the_clock_counts_the_drafters_start_but_not_the_caller(target, monkeypa
         now[0] += 100
         result = chunk.result
     assert (result.prefill_seconds, result.decode_seconds) == (0, 5)
+
+
+def test_a_step_that_runs_during_the_callers_time_is_not_free(target, monkeypatch):
+    now = [0.0]
+    for module in ("decoder", "pipeline"):
+        monkeypatch.setattr(f"specdec.engine.{module}.perf_counter", lambda: now[0])
+    for chunk in specdec.stream(target, PROMPT, max_tokens=5, end_tokens=[]):
+        now[0] += 1
+        result = chunk.result
+    assert [r.total_ms for r in result.rounds] == [0, 1000, 1000, 1000]

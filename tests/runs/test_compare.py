@@ -53,3 +53,9 @@ def test_a_divergence_is_located_with_its_logit_gap(target, llama):
     fork = find_divergence(target, plain, replace(plain, tokens=[*plain.tokens[:3], wrong]))
     logits = oracle_logits(llama, [1, 2, *plain.tokens[:3]])[-1]
     assert fork == {"position": 3, "logit_gap": pytest.approx(logits.max() - logits[wrong], 1e-3)}
+
+
+def test_a_conversation_that_outgrows_the_context_ends_early_and_the_run_goes_on(target):
+    long = Conversation("long", "", ("a" * 1012, "b", "c"))
+    pairs = run(target, [long, *CONVERSATIONS[:1]])
+    assert [(pair.conversation.prompt_id, pair.turn) for pair in pairs] == [("long", 0), ("a", 0)]

@@ -110,3 +110,9 @@ def test_a_model_with_state_outside_its_cache_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(phi3.Model, "__call__", leaky)
     with pytest.raises(SpecdecError, match="rejected tokens leave a trace"):
         load_target(write_checkpoint(tmp_path, GENERIC["phi3"]))
+
+
+def test_bfloat16_experts_run(tmp_path, path):
+    folder = write_checkpoint(tmp_path, GENERIC["mixtral"], dtype=mx.bfloat16)
+    stored, exact = (load_target(folder, weights=w, kernels=path) for w in ("stored", "f32"))
+    np.testing.assert_allclose(stored.logits([1, 2]), exact.logits([1, 2]), atol=0.2)

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 from tiny import oracle_logits, random_tokens, write_checkpoint, write_tokenizer
 
-from specdec import SpecdecError, load_target
+from specdec import SpecdecError, generate, load_target
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256}
 
@@ -97,6 +97,7 @@ def test_text_is_taken_as_it_is_without_a_chat_template(tmp_path):
         ([1, 64], "Token id 64"),
         ("a\udc80", "Unicode"),
         (["text"], "must be text"),
+        (b"hi", "is bytes"),
         (None, "must be text"),
     ],
     ids=lambda value: repr(value)[:20],
@@ -141,6 +142,8 @@ def edit_config(**changes):
         (lambda f: (f / "config.json").write_text("{"), "config.json"),
         (lambda f: (f / "tokenizer.json").write_text("{"), "tokenizer"),
         (edit_config(num_hidden_layers=3), "Missing"),
+        (edit_config(rope_theta=None), "config.json"),
+        (lambda f: (f / "generation_config.json").write_text("[1]"), "generation_config.json"),
         (edit_config(model_type="nonesuch"), "nonesuch"),
     ],
 )
@@ -157,3 +160,13 @@ def test_a_checkpoints_own_code_is_never_run(tmp_path):
     with pytest.raises(SpecdecError, match=r"custom\.py"):
         load_target(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("weights", ["f32", "q4"])
+def test_weights_that_give_nans_are_not_passed_off_as_an_answer(tmp_path, path, weights):
+    file = str(write_checkpoint(tmp_path) / "model.safetensors")
+    tensors = mx.load(file) | {"model.norm.weight": mx.full((64,), np.nan)}
+    mx.eval(tensors)
+    mx.save_safetensors(file, tensors)
+    with pytest.raises(SpecdecError, match="not numbers"):
+        generate(load_target(tmp_path, weights=weights, kernels=path), "hi")

@@ -48,7 +48,11 @@ class StockLinear:
 
 def _experts(m: Matrix, x: mx.array, indices: mx.array) -> mx.array:
     if m.scales is None:
-        y = mx.gather_mm(x[:, None], m.weight.swapaxes(-1, -2), rhs_indices=indices)
+        # On a CPU, gather_mm takes only float32.
+        rows = x if mx.default_device() == mx.gpu else x.astype(mx.float32)
+        y = mx.gather_mm(rows[:, None], m.weight.swapaxes(-1, -2), rhs_indices=indices).astype(
+            x.dtype
+        )
     else:
         y = mx.gather_qmm(
             x[:, None],
