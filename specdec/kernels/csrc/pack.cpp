@@ -1,5 +1,7 @@
 #include "pack.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 namespace specdec {
@@ -52,6 +54,14 @@ uint32_t interleave(uint32_t word, int bits) {
   word = (word & 0xff0000ff) | (word & 0x0000ff00) << 8 | (word & 0x00ff0000) >> 8;
   if (bits == 8) return word;
   return (word & 0xf00ff00f) | (word & 0x00f000f0) << 4 | (word & 0x0f000f00) >> 4;
+}
+
+// Fewer TLB misses make a pass a few percent faster. It is only a hint, and may be ignored.
+void ask_for_huge_pages(const Bytes& bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (uintptr_t(bytes.data()) + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t last = (uintptr_t(bytes.data()) + bytes.size()) & ~(kHugePage - 1);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }
 
 int bits_of(const Panels& p) { return p.format == Format::q4 ? 4 : 8; }
@@ -111,6 +121,7 @@ Packed::Packed(Backend& backend, std::vector<Matrix> parts, bool paired)
 
   bytes_ = std::make_unique<Bytes>(panel_count() * panels_.panel_bytes);
   panels_.data = bytes_->data();
+  ask_for_huge_pages(*bytes_);
   backend.pool.run(panel_count(), [&](int panel) {
     std::memset(bytes_->data() + panel * panels_.panel_bytes, 0, panels_.panel_bytes);
     for (int channel = panel * width_; channel < (panel + 1) * width_; ++channel) {

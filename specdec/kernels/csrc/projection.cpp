@@ -9,15 +9,17 @@ namespace {
 // How to schedule a product, by its row count. No entry changes what a row's sums are.
 struct Schedule {
   int most_rows;
-  int band_rows;      // rows that go through all the weights together; sized to stay in L2
-  size_t task_bytes;  // weights in one task of the pool
-  size_t lookahead;   // how far a lone tile prefetches
+  int band_rows;     // rows that go through all the weights together; sized to stay in L2
+  int streams;       // panels that a thread reads side by side
+  size_t lookahead;  // bytes that a lone tile prefetches ahead, over all its streams
 };
 constexpr Schedule kSchedules[] = {
-    {1, 1, 32 << 10, 2 << 10},         // one row: bound by memory
-    {32, 32, 32 << 10, 3 << 10},       // a few rows: the weights are still read only once
-    {INT_MAX, 40, 16 << 10, 4 << 10},  // prefill: bound by arithmetic
+    {1, 1, 4, 3072},         // one row: bound by memory
+    {3, 3, 2, 4096},         // a few rows: still bound by memory
+    {32, 32, 1, 3072},       // more: the weights are still read only once
+    {INT_MAX, 40, 1, 3072},  // prefill: bound by arithmetic
 };
+constexpr size_t kTaskBytes = 32 << 10;  // of weights
 
 const Schedule& schedule_for(int rows) {
   const Schedule* schedule = kSchedules;
@@ -99,19 +101,32 @@ void Projection::run_band(const float* x, int rows, const float* residual, float
 
   const int panels = weights_.panel_count(), step = weights_.panel_outputs();
   const size_t outputs = weights_.outputs(), share = w.panel_bytes / tiles.count;
-  const Split tasks(panels, std::max<int>(1, schedule.task_bytes / w.panel_bytes));
+  int streams = schedule.streams;
+  while (streams > 1 && panels < 8 * streams * backend_->pool.threads())
+    streams /= 2;  // too few tasks
+  // Several tiles share out the fetch of the next panel, so that memory never idles.
+  const size_t ahead = tiles.count == 1 ? schedule.lookahead / streams : w.panel_bytes;
+
+  const int gap = divide_up(panels, streams);
+  const Split tasks(gap, std::max<int>(1, kTaskBytes / (streams * w.panel_bytes)));
   backend_->pool.run(tasks.count, [&](int task) {
-    for (int panel = tasks.start(task), end = tasks.start(task + 1); panel < end; ++panel) {
-      // Several tiles share out the fetch of the next panel, so that memory never idles.
-      const uint8_t* ahead =
-          w.data + panel * w.panel_bytes + (tiles.count == 1 ? schedule.lookahead : w.panel_bytes);
-      const int channels = std::min<int>(step, outputs - panel * step);
+    for (int first = tasks.start(task), end = tasks.start(task + 1); first < end; ++first) {
+      const Streams own{first, divide_up(panels - first, gap), gap};
       for (int t = 0; t < tiles.count; ++t) {
-        const size_t first = tiles.start(t), at = first * outputs + panel * step;
-        isa.project(w, panel,
-                    {activations + first * row_bytes, tiles.size(t), ahead + t * share, share},
-                    {weights_.bias(panel), gate_, residual ? residual + at : nullptr, out + at,
-                     outputs, channels});
+        const size_t row = tiles.start(t);
+        Epilogue epilogues[kMaxStreams];
+        for (int s = 0, panel = first; s < own.count; ++s, panel += gap) {
+          const size_t at = row * outputs + panel * step;
+          const int channels = std::min<int>(step, outputs - panel * step);
+          epilogues[s] = {weights_.bias(panel),
+                          gate_,
+                          residual ? residual + at : nullptr,
+                          out + at,
+                          outputs,
+                          channels};
+        }
+        const Tile tile{activations + row * row_bytes, tiles.size(t), ahead + t * share, share};
+        isa.project(w, own, tile, epilogues);
       }
     }
   });

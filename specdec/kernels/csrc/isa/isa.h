@@ -38,8 +38,14 @@ constexpr size_t block_bytes(int bits, int size) { return size * bits / 4 + 2 * 
 struct Tile {
   const void* activations;
   int rows;
-  const uint8_t* prefetch;  // the weights to fetch meanwhile: from here, for prefetch_bytes
-  size_t prefetch_bytes;
+  // The weights to fetch meanwhile: `prefetch_bytes` of them, from this far into each panel.
+  size_t prefetch_offset, prefetch_bytes;
+};
+
+// Panels that are read side by side. A core draws more bandwidth from several streams than one.
+constexpr int kMaxStreams = 4;
+struct Streams {
+  int first, count, gap;  // in panels
 };
 
 // What happens to a panel's sums on their way to the output. Any pointer but `out` may be null.
@@ -106,7 +112,7 @@ struct Isa {
   void (*soft_cap)(const float* x, float cap, int n, float* out);
   // Writes `x` as row `row` of a tile of `rows` rows.
   void (*quantize)(const Panels&, const float* x, int row, int rows, void* tile);
-  void (*project)(const Panels&, int panel, const Tile&, const Epilogue&);
+  void (*project)(const Panels&, const Streams&, const Tile&, const Epilogue* one_for_each);
   void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
   void (*move_kv)(const HeadCache&, int from, int to);
   void (*attend)(const HeadCache&, const Ancestry&, const Queries&);

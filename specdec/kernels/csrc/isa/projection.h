@@ -86,48 +86,73 @@ inline void dot_block(const uint8_t* words, const Block<Bits, Size>* x, Ints (&t
 
 // weight = scale * code + bias, so a block adds scale * dot(codes, x) + bias * sum(x).
 template <int Bits, int Size, int Rows>
-[[gnu::noinline]] void quantized_tile(const Panels& w, const uint8_t* at, const Tile& tile,
-                                      Floats (&out)[Rows][2]) {
-  constexpr int kBlockBytes = kPanel * Size * Bits / 8;
-  const Format scale_format = w.scale_format;
+inline void add_block(Format scale_format, const uint8_t* header, const uint8_t* words,
+                      const Block<Bits, Size>* x, Floats (&sums)[Rows][2]) {
   const size_t vector_bytes = kLanes * bytes_of(scale_format);
-  const int blocks = w.inputs / Size, last_in_group = w.group_size / Size - 1;
-  const size_t prefetch_step = tile.prefetch_bytes / blocks;
-  const uint8_t* prefetch = tile.prefetch;
-  const uint8_t* header = at;
-  const auto* x = static_cast<const Block<Bits, Size>*>(tile.activations);
-
-  Floats sums[Rows][2] = {};
-  for (int block = 0; block < blocks; ++block, at += kBlockBytes, x += Rows) {
-    if ((block & last_in_group) == 0) header = at, at += 4 * vector_bytes;
-    for (int ahead = 0; ahead <= kBlockBytes; ahead += 64) {
-      __builtin_prefetch(prefetch + ahead, 0, Rows == 1 ? 3 : 2);  // into L1, or L2
-    }
-    prefetch += prefetch_step;
-
-    Ints dots[Rows][2] = {};
-    dot_block(at, x, dots);
+  Ints dots[Rows][2] = {};
+  dot_block(words, x, dots);
 #pragma GCC unroll 2
-    for (int half = 0; half < 2; ++half) {
-      const Floats scales = load_floats(scale_format, header + half * vector_bytes);
-      const Floats biases = load_floats(scale_format, header + (2 + half) * vector_bytes);
+  for (int half = 0; half < 2; ++half) {
+    const Floats scales = load_floats(scale_format, header + half * vector_bytes);
+    const Floats biases = load_floats(scale_format, header + (2 + half) * vector_bytes);
 #pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row) {
-        const Floats dot = __builtin_convertvector(dots[row][half], Floats);
-        const Floats offset = fma(biases, splat(x[row].sum), sums[row][half]);
-        sums[row][half] = fma(dot, scales * x[row].scale, offset);
-      }
+    for (int row = 0; row < Rows; ++row) {
+      const Floats dot = __builtin_convertvector(dots[row][half], Floats);
+      const Floats offset = fma(biases, splat(x[row].sum), sums[row][half]);
+      sums[row][half] = fma(dot, scales * x[row].scale, offset);
     }
   }
-  std::memcpy(out, sums, sizeof sums);
+}
+
+template <int Bytes, int Rows>
+inline void prefetch_weights(const uint8_t* from) {
+  for (int at = 0; at < Bytes; at += 64)
+    __builtin_prefetch(from + at, 0, Rows == 1 ? 3 : 2);  // L1, L2
+}
+
+template <int Bits, int Size, int Rows>
+[[gnu::noinline]] void quantized_tile(const Panels& w, const Streams& streams, const Tile& tile,
+                                      Floats (*sums)[Rows][2]) {
+  constexpr int kBlockBytes = kPanel * Size * Bits / 8;
+  const Format scale_format = w.scale_format;
+  const int blocks = w.inputs / Size, last_in_group = w.group_size / Size - 1,
+            count = streams.count;
+  const size_t gap = streams.gap * w.panel_bytes, prefetch_step = tile.prefetch_bytes / blocks;
+  const uint8_t* words = w.data + streams.first * w.panel_bytes;
+  const uint8_t *header = words, *ahead = words + tile.prefetch_offset;
+  const auto* x = static_cast<const Block<Bits, Size>*>(tile.activations);
+
+  for (int block = 0; block < blocks; ++block) {
+    if ((block & last_in_group) == 0) header = words, words += 2 * kPanel * bytes_of(scale_format);
+#pragma GCC unroll 1
+    for (int s = 0; s < count; ++s) {
+      prefetch_weights<kBlockBytes + 64, Rows>(ahead + s * gap);
+      add_block(scale_format, header + s * gap, words + s * gap, x, sums[s]);
+    }
+    words += kBlockBytes, ahead += prefetch_step, x += Rows;
+  }
 }
 
 template <Format F, int Rows>
-void dense_tile(const Panels& w, const uint8_t* at, const Tile& tile, Floats (&sums)[Rows][2]) {
-  Floats local[Rows][2] = {};  // apart from `sums`, so that it can stay in registers
-  accumulate<F>(static_cast<const float*>(tile.activations), w.inputs, at, kPanel * bytes_of(F),
-                w.inputs, local);
-  std::memcpy(sums, local, sizeof local);
+void dense_tile(const Panels& w, const Streams& streams, const Tile& tile,
+                Floats (*sums)[Rows][2]) {
+  constexpr int kRun = 32;  // inputs from one stream before the next has its turn
+  constexpr size_t kStride = kPanel * bytes_of(F);
+  const size_t prefetch_stride = tile.prefetch_bytes / w.inputs;
+  const float* x = static_cast<const float*>(tile.activations);
+  for (int k = 0; k < w.inputs; k += kRun) {
+    for (int s = 0; s < streams.count; ++s) {
+      const uint8_t* panel = w.data + (streams.first + s * streams.gap) * w.panel_bytes;
+      prefetch_weights<kRun * kStride, Rows>(panel + tile.prefetch_offset + k * prefetch_stride);
+      Floats local[Rows][2];  // apart from `sums`, so that it can stay in registers
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) local[i / 2][i % 2] = sums[s][i / 2][i % 2];
+      accumulate<F>(x + k, w.inputs, panel + k * kStride, kStride, smaller(kRun, w.inputs - k),
+                    local);
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) sums[s][i / 2][i % 2] = local[i / 2][i % 2];
+    }
+  }
 }
 
 void finish_row(const Epilogue& e, int row, Floats left, Floats right) {
@@ -144,29 +169,34 @@ void finish_row(const Epilogue& e, int row, Floats left, Floats right) {
   }
 }
 
-void project(const Panels& w, int panel, const Tile& tile, const Epilogue& epilogue) {
-  const uint8_t* at = w.data + panel * w.panel_bytes;
-  // The outputs are far apart, and often in another core's cache. Fetch them during the sums.
-  for (int row = 0; row < tile.rows; ++row) {
-    __builtin_prefetch(epilogue.out + row * epilogue.stride + epilogue.channels - 1, 1);
-    if (epilogue.residual) __builtin_prefetch(epilogue.residual + row * epilogue.stride + kLanes);
+// The outputs are far apart, and often in another core's cache. They can arrive during the sums.
+void prefetch_outputs(const Epilogue& e, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    __builtin_prefetch(e.out + row * e.stride + e.channels - 1, 1);
+    if (e.residual) __builtin_prefetch(e.residual + row * e.stride + e.channels - 1);
   }
+}
+
+void project(const Panels& w, const Streams& streams, const Tile& tile, const Epilogue* epilogues) {
   with_constant<kTileRows>(tile.rows, [&]<int Rows>() {
-    Floats sums[Rows][2];
-    switch (w.format) {
-      case Format::bf16:
-        dense_tile<Format::bf16>(w, at, tile, sums);
-        break;
-      case Format::f16:
-        dense_tile<Format::f16>(w, at, tile, sums);
-        break;
-      case Format::f32:
-        dense_tile<Format::f32>(w, at, tile, sums);
-        break;
-      default:
-        with_block(w, [&]<int Bits, int Size>() { quantized_tile<Bits, Size>(w, at, tile, sums); });
+    Floats sums[kMaxStreams][Rows][2];
+    for (int s = 0; s < streams.count; ++s) {
+      prefetch_outputs(epilogues[s], Rows);
+      for (auto& row : sums[s]) row[0] = row[1] = Floats{};
     }
-    for (int row = 0; row < Rows; ++row) finish_row(epilogue, row, sums[row][0], sums[row][1]);
+    if (w.format == Format::bf16) {
+      dense_tile<Format::bf16>(w, streams, tile, sums);
+    } else if (w.format == Format::f16) {
+      dense_tile<Format::f16>(w, streams, tile, sums);
+    } else if (w.format == Format::f32) {
+      dense_tile<Format::f32>(w, streams, tile, sums);
+    } else {
+      with_block(w,
+                 [&]<int Bits, int Size>() { quantized_tile<Bits, Size>(w, streams, tile, sums); });
+    }
+    for (int s = 0; s < streams.count; ++s) {
+      for (int i = 0; i < Rows; ++i) finish_row(epilogues[s], i, sums[s][i][0], sums[s][i][1]);
+    }
   });
 }
 
