@@ -3,4 +3,4 @@
 defaults:
   - /drafter@also.ngram: ngram
 
-max_tokens: 32
+max_tokens: 24

@@ -53,7 +53,14 @@ def rms_norm(x, gain, eps):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("bits", "group"), QUANTISED)
 def test_quantised_product_matches_numpy(native, bits, group, dtype):
-    for rows, outputs, groups in [(1, 1, 1), (3, 37, 3), (7, 64, 2), (45, 19, 5), (1, 2101, 2), (2, 1301, 1)]:
+    for rows, outputs, groups in [
+        (1, 1, 1),
+        (3, 37, 3),
+        (7, 64, 2),
+        (45, 19, 5),
+        (1, 2101, 2),
+        (2, 1301, 1),
+    ]:
         m, x = matrix(outputs, groups * group, bits, group, dtype), normal(rows, groups * group)
         y = f64(native.projection([m])(x))
         np.testing.assert_allclose(y, rounded(x, m) @ weights_of(m).T, atol=2e-5)
@@ -61,7 +68,9 @@ def test_quantised_product_matches_numpy(native, bits, group, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 33, 7), (6, 17, 131), (83, 48, 64), (1, 2101, 70)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (2, 33, 7), (6, 17, 131), (83, 48, 64), (1, 2101, 70)], ids=str
+)
 def test_dense_product_matches_numpy(kernels, dtype, shape):
     rows, outputs, inputs = shape
     m, x = matrix(outputs, inputs, dtype=dtype), normal(rows, inputs)
