@@ -22,7 +22,7 @@ with initialize_config_module("specdec.configs", version_base="1.3"):
     for group in resources.files("specdec.configs").iterdir():
         for file in group.glob("*.yaml"):
             choice = f"{group.name}={file.stem}"
-            read_config(compose("config", [choice, "data.path=p", "target.path=m"]))
+            read_config(compose("config", [choice, "target.path=m"]))
             print(f"{group.name}/{file.name}")
 """
 

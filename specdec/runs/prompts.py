@@ -56,7 +56,9 @@ def select_prompts(
         groups[conversation.category].append(index)
     if missing := [name for name in categories if name not in groups]:
         known = ", ".join(sorted(filter(None, groups))[:20]) or "none"
-        raise SpecdecError(f"No prompt has the category {missing[0]!r}. There are: {known}.")
+        raise SpecdecError(
+            f"No prompt has the category {missing[0]!r}. Check data.path, or choose from: {known}."
+        )
     rng, ranked = random.Random(seed), []
     for name in sorted(set(categories) or groups):
         group, offset = rng.sample(groups[name], len(groups[name])), rng.random()
