@@ -161,6 +161,10 @@ class LayerParts(NamedTuple):
     gate_up: Projection
     down: Projection
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.qkv, self.out, self.gate_up, self.down))
+
     def run(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
         x = self.out(self.attention(self.qkv(x), layout, caches), x)
         return self.down(self.gate_up(x), x)

@@ -41,9 +41,8 @@ class Builder:
 
     def take_embedding_and_head(self, model: nn.Module) -> tuple[Projection, Projection]:
         embedding = self.take_projection(model.model, "embed_tokens")
-        return embedding, self.take_projection(
-            model, "lm_head"
-        ) if "lm_head" in model else embedding
+        head = self.take_projection(model, "lm_head") if "lm_head" in model else embedding
+        return embedding, head
 
     def take_layers(self, body: nn.Module, build: Callable[[nn.Module], L]) -> list[L]:
         layers, depth = [], len(body.layers)

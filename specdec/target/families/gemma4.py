@@ -38,7 +38,7 @@ class GemmaLayer:
         self._after_attention = builder.norm(module.post_attention_layernorm)
         self._after_mlp = builder.norm(module.post_feedforward_layernorm)
         self.owns_cache, self.new_cache = own.has_kv, attention.new_cache
-        self.nbytes = sum(p.nbytes for p in (parts.qkv, parts.out, parts.gate_up, parts.down))
+        self.nbytes = parts.nbytes
         if module.hidden_size_per_layer_input:
             self._input_gate = builder.kernels.projection([m["per_layer_input_gate"]])
             self._input_projection = builder.kernels.projection([m["per_layer_projection"]])
@@ -51,9 +51,10 @@ class GemmaLayer:
         parts, add_normed = self._parts, self._kernels.rms_norm
         attended = parts.out(parts.attention(parts.qkv(x), layout, caches))
         x = add_normed(attended, self._after_attention, x)
+        mlp = parts.down(parts.gate_up(x))
         if own_input is None:
-            return add_normed(parts.down(parts.gate_up(x)), self._after_mlp, x, self._scale)
-        x = add_normed(parts.down(parts.gate_up(x)), self._after_mlp, x)
+            return add_normed(mlp, self._after_mlp, x, self._scale)
+        x = add_normed(mlp, self._after_mlp, x)
         gated = self._kernels.gate("gelu", self._input_gate(x), own_input)
         return add_normed(self._input_projection(gated), self._after_input, x, self._scale)
 

@@ -16,7 +16,7 @@ class Layer:
     def __init__(self, kernels: Kernels, parts: LayerParts) -> None:
         self.run = kernels.fuse(parts)
         self.new_cache = parts.attention.new_cache
-        self.nbytes = sum(p.nbytes for p in (parts.qkv, parts.out, parts.gate_up, parts.down))
+        self.nbytes = parts.nbytes
 
 
 class Stack:
