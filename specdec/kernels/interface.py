@@ -20,6 +20,7 @@ class Matrix:
     group_size: int = 0
     mode: str = "affine"
     bias: mx.array | None = None  # added to the outputs
+    byte_activations: bool = False  # 8-bit weights may meet 8-bit activations, not 16-bit ones
 
     @property
     def arrays(self) -> list[mx.array]:

@@ -67,7 +67,7 @@ class NativeKernels:
                 f"The native kernels do not run {m.bits}-bit {m.mode} weights. "
                 "Convert them on load with target.weights=q8, or use target.kernels=stock."
             )
-        return self._module.Matrix(m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias)
+        return self._module.Matrix(m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias, m.byte_activations)
 
     def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
         count = len(stacked.weight)

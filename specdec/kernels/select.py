@@ -16,7 +16,7 @@ from specdec.kernels.stock import StockKernels
 log = logging.getLogger(__name__)
 
 # Part of a cost table's key. Raise it when a change moves the kernels' speed.
-KERNEL_VERSION = 1
+KERNEL_VERSION = 2
 
 
 def available_kernels() -> list[str]:

@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
 
 FLOATS = {"f32": mx.float32, "bf16": mx.bfloat16}
-BITS = {"q8": 8, "q4": 4}
+BITS = {"q8": 8, "q8a8": 8, "q4": 4}
 FORMATS = ("stored", *FLOATS, *BITS)
 MATRIX_MODULES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
 
@@ -56,14 +56,15 @@ class Converter:
             return m
         finer = isinstance(advice, dict) and advice.get("bits", 0) > 4
         bits = 8 if finer else BITS[self.name]
+        coarse = self.name == "q8a8"
         if m.bits == bits and m.mode == "affine":
-            return m
+            return replace(m, byte_activations=coarse)
         weight = m.dense()
         group_size = next((size for size in (64, 32) if weight.shape[-1] % size == 0), None)
         if group_size is None:
             return Matrix(weight, bias=bias)
         codes, scales, biases = mx.quantize(weight, group_size, bits)
-        return Matrix(codes, scales, biases, bits, group_size, bias=bias)
+        return Matrix(codes, scales, biases, bits, group_size, bias=bias, byte_activations=coarse)
 
 
 def _read(leaf: nn.Module) -> Matrix:

@@ -64,8 +64,8 @@ void bind_backend(nb::module_& m) {
 void bind_projection(nb::module_& m) {
   using Self = Handle<Projection>;
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<mx::array, Array, Array, int, int, Array>(), "weight"_a, "scales"_a.none(),
-           "biases"_a.none(), "bits"_a, "group_size"_a, "bias"_a.none());
+      .def(nb::init<mx::array, Array, Array, int, int, Array, bool>(), "weight"_a, "scales"_a.none(),
+           "biases"_a.none(), "bits"_a, "group_size"_a, "bias"_a.none(), "byte_activations"_a);
   nb::class_<Self>(m, "Projection")
       .def(
           "__call__",

@@ -83,6 +83,7 @@ Packed::Packed(Backend& backend, std::vector<Matrix> parts, bool paired)
     : width_(2 * backend.isa.lanes), paired_(paired) {
   require(!parts.empty(), "a projection needs a matrix");
   panels_ = describe(parts[0], width_);
+  panels_.byte_activations = parts[0].byte_activations;
   std::vector<mx::array> arrays;
   for (Matrix& part : parts) {
     const Panels p = describe(part, width_);

@@ -11,6 +11,7 @@ struct Matrix {
   std::optional<mx::array> scales, biases;
   int bits, group_size;
   std::optional<mx::array> bias;  // added to the outputs
+  bool byte_activations;
 };
 
 class Packed {

@@ -3,7 +3,7 @@
 
 constexpr int kLanes = 8;
 constexpr int kTileRows = 5;
-constexpr int kNibbleRun = 8;
+constexpr bool kWideSums = false;
 
 #include "vectors.h"
 
@@ -14,15 +14,16 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Words load_halves(const void* at) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(at))); }
 inline Floats load_f16(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
 inline Halves to_f16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Octets low_bytes(Words x) { return __builtin_convertvector(x, Octets); }
 
 // The sum stays in 16 bits: 8 calls * 2 products * 15 * 127 < 2^15.
-inline Words dot_nibbles(Words sum, Words w, Words x) {
+inline Words dot_quads(Words sum, Words w, Words x) {
   return Words(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
 }
-inline Ints nibble_total(Words sum) {
+inline Ints quad_total(Words sum) {
   return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }
-inline Words dot_bytes(Words sum, Words w, Words x) {
+inline Words dot_pairs(Words sum, Words w, Words x) {
   return sum + Words(_mm256_madd_epi16(__m256i(w), __m256i(x)));
 }
 inline void keep_in_registers(Words& a, Words& b) { asm volatile("" : "+x"(a), "+x"(b)); }

@@ -7,7 +7,7 @@
 
 constexpr int kLanes = 16;
 constexpr int kTileRows = 8;
-constexpr int kNibbleRun = 16;
+constexpr bool kWideSums = true;
 
 #include "vectors.h"
 
@@ -19,13 +19,27 @@ inline Words load_halves(const void* at) { return Words(_mm512_cvtepu16_epi32(lo
 inline Floats load_f16(const void* at) { return _mm512_cvtph_ps(load<__m256i>(at)); }
 inline Halves to_f16(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-inline Words dot_nibbles(Words sum, Words w, Words x) {
+#ifdef SPECDEC_EMULATE_AVX512
+inline Octets low_bytes(Words x) { return __builtin_convertvector(x, Octets); }
+inline Words dot_quads(Words sum, Words w, Words x) {
   return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
-inline Ints nibble_total(Words sum) { return Ints(sum); }
-inline Words dot_bytes(Words sum, Words w, Words x) {
+inline Words dot_pairs(Words sum, Words w, Words x) {
   return Words(_mm512_dpwssd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
+#else
+inline Octets low_bytes(Words x) { return Octets(_mm512_cvtepi32_epi8(__m512i(x))); }
+// Given the intrinsics, GCC 12 copies the sums between registers, on the ports that multiply.
+inline Words dot_quads(Words sum, Words w, Words x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  return sum;
+}
+inline Words dot_pairs(Words sum, Words w, Words x) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  return sum;
+}
+#endif
+inline Ints quad_total(Words sum) { return Ints(sum); }
 inline void keep_in_registers(Words&, Words&) {}
 
 }  // namespace

@@ -26,10 +26,11 @@ struct Panels {
   Format format;
   Format scale_format;
   int group_size;
+  bool byte_activations = false;  // for q8, where the instruction set gains by them
 };
 
 // Activations meet quantised weights as integers, in blocks that each have a scale and a sum:
-// 8-bit integers for q4, and 16-bit ones for q8, where they cost AVX2 nothing more.
+// 8-bit integers for q4, and by default 16-bit ones for q8, where they cost AVX2 nothing more.
 constexpr int block_size(const Panels& w) { return w.group_size == 32 ? 32 : 64; }
 constexpr size_t block_bytes(int bits, int size) { return size * bits / 4 + 2 * sizeof(float); }
 

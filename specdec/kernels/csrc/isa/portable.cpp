@@ -1,7 +1,7 @@
 // Any CPU: 128-bit vectors in the compiler's own terms, which become SSE2 or NEON.
 constexpr int kLanes = 4;
 constexpr int kTileRows = 4;
-constexpr int kNibbleRun = 8;
+constexpr bool kWideSums = false;
 
 #include "vectors.h"
 
@@ -26,18 +26,19 @@ inline Halves to_f16(Floats x) {
   const Words rounded = (size + 0xfff + (size >> 13 & 1)) >> 13;  // ties to even
   return __builtin_convertvector(sign | (rounded & 0x7fff), Halves);
 }
+inline Octets low_bytes(Words x) { return __builtin_convertvector(x, Octets); }
 
 inline Ints low_shorts(Words x) { return Ints(x << 16) >> 16; }
 inline Ints high_shorts(Words x) { return Ints(x) >> 16; }
 
 // The sum stays in 16 bits: 8 calls * 2 products * 15 * 127 < 2^15.
-inline Words dot_nibbles(Words sum, Words w, Words x) {
+inline Words dot_quads(Words sum, Words w, Words x) {
   const Shorts even = (Shorts(w) & 0xff) * (Shorts(UnsignedShorts(x) << 8) >> 8);
   const Shorts odd = (Shorts(w) >> 8) * (Shorts(x) >> 8);
   return Words(Shorts(sum) + even + odd);
 }
-inline Ints nibble_total(Words sum) { return low_shorts(sum) + high_shorts(sum); }
-inline Words dot_bytes(Words sum, Words w, Words x) {
+inline Ints quad_total(Words sum) { return low_shorts(sum) + high_shorts(sum); }
+inline Words dot_pairs(Words sum, Words w, Words x) {
   return sum + Words(low_shorts(w) * low_shorts(x) + high_shorts(w) * high_shorts(x));
 }
 inline void keep_in_registers(Words&, Words&) {}

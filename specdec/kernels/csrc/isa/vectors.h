@@ -15,6 +15,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Octets = uint8_t __attribute__((vector_size(kLanes)));
 
 constexpr int kPanel = 2 * kLanes;
 
