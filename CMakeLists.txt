@@ -29,7 +29,8 @@ target_link_libraries(_native PRIVATE mlx Threads::Threads)
 target_compile_definitions(_native PRIVATE SPECDEC_MLX_VERSION="${mlx_version}")
 # No implicit FMA: the compiler could fuse one tile's arithmetic and not another's, and a row's
 # result would then depend on the row count.
-target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -fopenmp-simd -Wall
+                                       -Wno-psabi)
 # Parsing MLX's headers takes most of the build, so the files that need them compile as one.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP primitives)

@@ -30,6 +30,23 @@ sampling:
   min_p: 0.0
   repetition_penalty: 1.0
 
+train: # described in docs/training.md
+  answers: null # <output_dir>/answers
+  tokens: null
+  taps: []
+  held_out: 96
+  vocabulary: 8192
+  epochs: 2.0
+  batch_tokens: 2048
+  learning_rate: 0.004
+  weight_decay: 0.05
+  temperature: 1.0
+  byte_products: true
+  weights: bf16
+  width: 4
+  evaluations: 4
+  checkpoint_seconds: 120.0
+
 also: {} # further drafters to time against the same plain decoding
 costs: null # the cached table
 output_dir: null # outputs/<date and time>

@@ -7,6 +7,7 @@ from specdec.errors import SpecdecError
 
 if TYPE_CHECKING:
     from specdec.api import generate, generate_batch, stream
+    from specdec.conformance import check_drafter
     from specdec.costs import CostTable, tune
     from specdec.engine import (
         Chunk,
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
         Situation,
     )
     from specdec.gates import CostGate, FixedGate
+    from specdec.learned import LearnedDrafter
     from specdec.target import Cache, Rows, Target, load_target
+    from specdec.training import train
 
 __all__ = [
     "Cache",
@@ -32,15 +35,18 @@ __all__ = [
     "FixedGate",
     "Gate",
     "Generation",
+    "LearnedDrafter",
     "Round",
     "Rows",
     "Situation",
     "SpecdecError",
     "Target",
+    "check_drafter",
     "generate",
     "generate_batch",
     "load_target",
     "stream",
+    "train",
     "tune",
 ]
 
@@ -48,7 +54,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `specdec --help` need not load MLX and transformers.
     if name in __all__:
-        for package in ("target", "engine", "costs", "gates", "api"):
+        for package in ("target", "engine", "costs", "gates", "api", "learned", "training", "conformance"):
             module = importlib.import_module(f"specdec.{package}")
             if hasattr(module, name):
                 return getattr(module, name)

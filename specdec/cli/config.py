@@ -56,6 +56,7 @@ class Config:
     prompt: str | None = None
     stop: Any = None  # a string or a list of them
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
+    train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training.Options
     costs: str | None = None
     output_dir: str | None = None
 
@@ -72,9 +73,11 @@ def read_config(composed: DictConfig) -> Config:
     return config
 
 
-def to_yaml(config: Config) -> str:
+def to_yaml(config: Config, training: bool = False) -> str:
     """Reads back as the same config. It names no output folder, so a rerun gets its own."""
     data = escape_interpolation({**asdict(config), "output_dir": None})
+    if not training:
+        del data["train"]
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
 
 

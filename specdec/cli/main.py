@@ -20,7 +20,7 @@ from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, explain, split_argu
 from specdec.cli.config import read_config
 from specdec.errors import SpecdecError, first_line
 
-COMMANDS = ("generate", "run", "tune", "check")
+COMMANDS = ("generate", "run", "tune", "train", "check")
 HELP = """\
 usage: specdec COMMAND [-m] [config.yaml] [name=value ...]
 
@@ -30,14 +30,16 @@ commands:
   generate   answer prompt="..." and stream the text
   run        decode prompts with and without the drafter, and record the comparison
   tune       measure what verifying and drafting cost on this machine
+  train      distil a drafter from the target's answers to the prompts in data.path
   check      confirm that this machine decodes losslessly, and time it beside mlx-lm
 
 options:
   target=NAME           smollm2-1.7b (default), smollm2-360m, smollm2-135m, qwen3-1.7b, gpt2, ...
   target.path=PATH      any hub name or folder
-  target.weights=NAME   stored, f32, bf16, q8, q4
+  target.weights=NAME   stored, f32, bf16, q8, q8a8, q4
   target.adapter=DIR    a LoRA adapter from mlx-lm
-  drafter=NAME          model (default), ngram, synthetic, none
+  drafter=NAME          model (default), ngram, mtp, dflash, dflash2, dspark, eagle3, synthetic, none
+  drafter.path=PATH     its weights: a hub name or a folder
   gate=NAME             cost (default), or fixed with gate.width=K
   data.path=FILE        JSON Lines with a "prompt" or "turns" field; data.limit=N samples it
   max_tokens=N  seed=N  sampling.temperature=T  batch_size=N  output_dir=DIR  experiment=NAME
@@ -48,6 +50,7 @@ options:
 examples:
   specdec generate prompt="Why is the sky blue?"
   specdec run experiment=quick
+  specdec train target=smollm2-135m drafter=mtp data.path=prompts.jsonl output_dir=my-mtp
   specdec run -m gate=fixed gate.width=1,2,4 data.limit=5
 """
 

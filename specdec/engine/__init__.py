@@ -2,7 +2,7 @@
 
 from specdec.engine.decoder import Decoder
 from specdec.engine.drafter import Draft, DraftContext, Drafter
-from specdec.engine.gate import MAX_WIDTH, Candidate, Gate, Prices, Situation
+from specdec.engine.gate import MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
 from specdec.engine.records import Chunk, Generation, Round
 from specdec.engine.sequence import Request
 
@@ -14,6 +14,7 @@ __all__ = [
     "Draft",
     "DraftContext",
     "Drafter",
+    "Features",
     "Gate",
     "Generation",
     "Prices",

@@ -33,14 +33,16 @@ class Decoder:
         accept: str = "match",
         batch_size: int = 1,
         prefill_chunk: int = PREFILL_CHUNK,
+        observer: NoDrafting | None = None,
     ) -> None:
+        """With no drafter, `observer` hears of every pass and gets the taps that it asks for."""
         check_integer("batch_size", batch_size, 1, 1024)
         check_integer("prefill_chunk", prefill_chunk, 1)
         self.target, self.drafter, self.gate = target, drafter, gate
         self.batch_size, self.prefill_chunk = batch_size, prefill_chunk
         self._rule = find_rule(accept)
         self._drafting = (
-            NoDrafting() if drafter is None else Drafting(target, drafter, gate, prices)
+            (observer or NoDrafting()) if drafter is None else Drafting(target, drafter, gate, prices)
         )
 
     def generate(self, requests: Iterable[Request]) -> list[Generation]:

@@ -1,12 +1,13 @@
 """What the engine asks of a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
 
+from specdec.engine.gate import Features
 from specdec.sampling import Sampler
 from specdec.target import Tap, Target
 
@@ -21,6 +22,9 @@ class DraftContext:
     prompt_length: int
     sampler: Sampler
     continuation: Sequence[int] = ()  # plain decoding's output, if `needs_continuation`
+    # Set if the gate may end a draft early. A drafter that works a step at a time can call it with
+    # the features so far, and stop if it says no.
+    goes_on: Callable[[Features], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,9 @@ class Draft:
     """A chain of proposed tokens. Any past the width that was asked for are dropped."""
 
     tokens: Sequence[int] | mx.array = ()
+    # Named values for the gate, one for each token. "confidence" is the chance that the token is
+    # accepted if those before it are.
+    features: Mapping[str, Sequence[float] | mx.array] = field(default_factory=dict)
 
 
 class Drafter(ABC):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -66,9 +67,12 @@ class Drafting(NoDrafting):
             return
         states = [self._catch_up(entry.sequence) for entry in entries]
         drafts = self._drafter.propose_batch(states, [entry.width for entry in entries])
-        mx.eval([draft.tokens for draft in drafts])
+        mx.eval([(draft.tokens, dict(draft.features)) for draft in drafts])
         for entry, draft in zip(entries, drafts, strict=True):
-            entry.draft = self._usable(draft.tokens, entry.width)
+            tokens = self._usable(draft.tokens, entry.width)
+            features = {k: np.asarray(v).tolist()[: len(tokens)] for k, v in draft.features.items()}
+            kept = self._gate.keep(entry.sequence.gate_state, len(tokens), features)
+            entry.draft = tokens[: max(0, kept)]
             entry.rows = replace(entry.rows, tokens=[entry.sequence.tokens[-1], *entry.draft])
 
     def observe(self, entry: Entry, output: Output, kept: int) -> None:
@@ -81,12 +85,15 @@ class Drafting(NoDrafting):
         """Waits until a draft is wanted, so an idle drafter costs nothing, and all its work is
         timed as drafting."""
         if not sequence.drafter_started:
-            prompt_length = len(sequence.request.prompt)
-            sequence.drafter_state = self._drafter.start(
-                DraftContext(
-                    sequence.tokens, prompt_length, sequence.sampler, sequence.continuation
-                )
+            asks = type(self._gate).goes_on is not Gate.goes_on  # each question costs a wait
+            context = DraftContext(
+                sequence.tokens,
+                len(sequence.request.prompt),
+                sequence.sampler,
+                sequence.continuation,
+                partial(self._gate.goes_on, sequence.gate_state) if asks else None,
             )
+            sequence.drafter_state = self._drafter.start(context)
             sequence.drafter_started = True
         if unreported := sequence.unreported:
             tokens = sequence.tokens[unreported[0][0].start : unreported[-1][0].stop]

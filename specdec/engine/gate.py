@@ -1,13 +1,15 @@
 """What the engine asks of a gate. A gate never sees the clock, so runs are repeatable."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from specdec.errors import check_integer
 
 MAX_WIDTH = 255
+
+Features = Mapping[str, Sequence[float]]  # a drafter's named values for each token of its draft
 
 
 class Prices(Protocol):
@@ -58,6 +60,14 @@ class Gate(ABC):
     @abstractmethod
     def plan(self, situation: Situation) -> list[int]:
         """A width for each candidate. 0 is a plain step."""
+
+    def goes_on(self, state: Any, features: Features) -> bool:
+        """Whether a drafter that asks between its steps should take another."""
+        return True
+
+    def keep(self, state: Any, drafted: int, features: Features) -> int:
+        """How many of the drafted tokens to verify."""
+        return drafted
 
     def observe(self, state: Any, drafted: int, accepted: int) -> None:  # noqa: B027
         """Hears of every round's outcome, plain steps included."""

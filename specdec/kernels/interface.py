@@ -76,6 +76,8 @@ class AttentionSpec:
     norm_values: bool = False  # with no gain
     gated: bool = False  # each query head is followed by gates for its output
     shared: bool = False  # reads the cache that an earlier layer wrote, and takes only queries
+    writes_only: bool = False  # takes only keys and values, and its result means nothing
+    bidirectional: bool = False  # a chain's rows also see the later rows of their pass
 
     @property
     def eps(self) -> float:
@@ -209,6 +211,16 @@ class Kernels(Protocol):
     def soft_cap(self, x: mx.array, cap: float) -> mx.array: ...
 
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array: ...
+
+    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, block: int) -> mx.array:
+        """Causal within each `block` rows. A row's kernel is `base` (taps, channels) plus its own
+        `delta` (rows, taps * groups), in which a group of channels shares a value."""
+
+    def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
+        """Of each row times `scale`, in float32."""
+
+    def top_k(self, logits: mx.array, k: int) -> mx.array:
+        """(rows, k): the columns of each row's largest values, in no set order."""
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         """A token for each row. The noise depends only on the row's 64-bit key and the token."""

@@ -45,20 +45,20 @@ class NativeKernels:
 
     def __init__(self, isa: str, threads: int) -> None:
         self.name, self.threads = isa, threads
-        self._module = load_extension()
-        self._backend = self._module.backend(isa, threads)
+        self.module = load_extension()
+        self.backend = self.module.backend(isa, threads)
 
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
         if any(part.format != parts[0].format for part in parts):
             return UnfusedProjection(self, [self.projection([p]) for p in parts], norm, gate)
-        return self._module.projection(
-            self._backend,
+        return self.module.projection(
+            self.backend,
             [self._matrix(part) for part in parts],
             gain=None if norm is None else norm.gain,
             eps=0.0 if norm is None else norm.eps,
-            gate=self._module.Activation[gate or "none"],
+            gate=self.module.Activation[gate or "none"],
         )
 
     def _matrix(self, m: Matrix) -> Any:
@@ -67,15 +67,15 @@ class NativeKernels:
                 f"The native kernels do not run {m.bits}-bit {m.mode} weights. "
                 "Convert them on load with target.weights=q8, or use target.kernels=stock."
             )
-        return self._module.Matrix(m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias, m.byte_activations)
+        return self.module.Matrix(m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias, m.byte_activations)
 
     def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
         count = len(stacked.weight)
-        return self._module.experts([self.projection([stacked.take(i)]) for i in range(count)])
+        return self.module.experts([self.projection([stacked.take(i)]) for i in range(count)])
 
     def attention(self, spec: AttentionSpec) -> Attention:
-        return self._module.attention(
-            self._backend,
+        return self.module.attention(
+            self.backend,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             dim=spec.head_dim,
@@ -91,11 +91,13 @@ class NativeKernels:
             eps=spec.eps,
             gated=spec.gated,
             shared=spec.shared,
+            writes_only=spec.writes_only,
+            bidirectional=spec.bidirectional,
         )
 
     def delta_net(self, spec: DeltaSpec) -> Attention:
-        return self._module.delta_net(
-            self._backend,
+        return self.module.delta_net(
+            self.backend,
             key_heads=spec.key_heads,
             value_heads=spec.value_heads,
             key_dim=spec.key_dim,
@@ -108,13 +110,13 @@ class NativeKernels:
         )
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
-        fusable = (self._module.Projection, self._module.Attention)
+        fusable = (self.module.Projection, self.module.Attention)
         if all(isinstance(part, fusable) for part in parts):
-            return self._module.layer(*parts)
+            return self.module.layer(*parts)
         return parts.run
 
     def layout(self, spans: list[Span]) -> Any:
-        return self._module.layout(spans)
+        return self.module.layout(spans)
 
     def norm(self, gain: mx.array, eps: float) -> Norm:
         gain = gain.astype(mx.float32)
@@ -124,16 +126,25 @@ class NativeKernels:
     def rms_norm(
         self, x: mx.array, norm: Norm, residual: mx.array | None = None, scale: float = 1.0
     ) -> mx.array:
-        return self._module.rms_norm(self._backend, x, norm.gain, norm.eps, residual, scale)
+        return self.module.rms_norm(self.backend, x, norm.gain, norm.eps, residual, scale)
 
     def soft_cap(self, x: mx.array, cap: float) -> mx.array:
-        return self._module.soft_cap(self._backend, x, cap)
+        return self.module.soft_cap(self.backend, x, cap)
 
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
-        return self._module.gate(self._backend, self._module.Activation[activation], gates, x)
+        return self.module.gate(self.backend, self.module.Activation[activation], gates, x)
+
+    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, block: int) -> mx.array:
+        return self.module.convolve(self.backend, x, base, delta, block, None)
+
+    def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
+        return self.module.softmax(self.backend, logits, scale)
+
+    def top_k(self, logits: mx.array, k: int) -> mx.array:
+        return self.module.top_k(self.backend, logits, k)
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
-        return self._module.sample(self._backend, logits.astype(mx.float32), keys, *filters)
+        return self.module.sample(self.backend, logits.astype(mx.float32), keys, *filters)
 
 
 def _floats(x: mx.array) -> list[float]:

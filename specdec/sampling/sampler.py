@@ -53,6 +53,10 @@ class Sampler:
         temperature = sampling.temperature if sampling.temperature > 1e-30 else 0.0
         self._filters = Filters(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
+    @property
+    def takes_argmax(self) -> bool:
+        return not self._filters.temperature and self._penalty == 1
+
     def draw(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
     ) -> mx.array:

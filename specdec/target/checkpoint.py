@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,20 +68,24 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         raise SpecdecError(f"{name} is a file. Give the model's folder, which has config.json.")
     on_hub = not folder.is_dir()
     if on_hub:
-        folder = _download(name)
+        folder = download(name, FILES, lambda folder: bool(_weight_files(folder)))
     if not (folder / "config.json").is_file():
         raise SpecdecError(f"{name} has no config.json. Give the folder of a language model.")
     if not _weight_files(folder):
         raise SpecdecError(
             f"{name} has no model*.safetensors. Convert its weights; pickles are never loaded."
         )
-    return Checkpoint(name, folder, folder.name if on_hub else _fingerprint(folder))
+    if on_hub:
+        return Checkpoint(name, folder, folder.name)
+    digest = fingerprint((folder / "config.json").read_bytes(), _weight_files(folder))
+    return Checkpoint(name, folder, f"local-{digest}")
 
 
-def _download(name: str) -> Path:
+def download(name: str, files: list[str], is_whole: Callable[[Path], bool]) -> Path:
+    """Asks the hub only if what is already downloaded is not whole."""
     try:
-        folder = Path(hub.snapshot_download(name, allow_patterns=FILES, local_files_only=True))
-        if _weight_files(folder):
+        folder = Path(hub.snapshot_download(name, allow_patterns=files, local_files_only=True))
+        if is_whole(folder):
             return folder
     except hub_errors.HFValidationError:
         raise SpecdecError(
@@ -89,7 +94,7 @@ def _download(name: str) -> Path:
     except OSError:
         pass  # not downloaded yet, or only in part
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=FILES))
+        return Path(hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise SpecdecError(_download_advice(name, error)) from error
 
@@ -113,24 +118,24 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors"))
 
 
-def check_whole(file: Path) -> None:
+def check_whole(file: Path, advice: str = "Download or copy it again.") -> None:
     try:
         with safetensors.safe_open(file, framework="numpy"):
             pass
     except (safetensors.SafetensorError, OSError) as error:
         raise SpecdecError(
-            f"{file} is cut off or damaged ({first_line(error)}). Download or copy it again."
+            f"{file} is cut off or damaged ({first_line(error)}). {advice}"
         ) from error
 
 
-def _fingerprint(folder: Path) -> str:
+def fingerprint(config: bytes, files: Sequence[Path]) -> str:
     """Hashes the config and samples of the weights, since reading them all would be slow."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for file in _weight_files(folder):
+    digest = hashlib.sha256(config)
+    for file in files:
         size = file.stat().st_size
         digest.update(str(size).encode())
         with file.open("rb") as stream:
             for part in range(256):
                 stream.seek(size * part // 256)
                 digest.update(stream.read(1024))
-    return f"local-{digest.hexdigest()[:16]}"
+    return digest.hexdigest()[:16]

@@ -36,7 +36,7 @@ def load_target(
     """Loads a model from the Hugging Face hub or a folder.
 
     Args:
-        weights: `stored` (as the checkpoint has them), `f32`, `bf16`, `q8` or `q4`.
+        weights: `stored` (as the checkpoint has them), `f32`, `bf16`, `q8`, `q8a8` or `q4`.
         kernels: `auto`, `stock`, or an instruction set: `avx512`, `avx2`, `portable`.
         threads: for the native kernels; by default, every CPU that the process may use.
         adapter: a folder from `mlx_lm.lora`, which is merged before any quantising.
@@ -61,6 +61,7 @@ def load_target(
         end_tokens=_end_tokens(config, tokenizer),
         tokenizer=tokenizer,
         network=network,
+        config=config,
     )
 
 

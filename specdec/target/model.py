@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels
@@ -48,6 +49,7 @@ class Target:
     end_tokens: frozenset[int]
     tokenizer: Any = field(repr=False)
     network: Network = field(repr=False)
+    config: dict[str, Any] = field(default_factory=dict, repr=False)  # its config.json
 
     @property
     def kernels(self) -> Kernels:
@@ -57,6 +59,15 @@ class Target:
     def vocab_size(self) -> int:
         """Rows of the embedding, which may be padded past the tokenizer's."""
         return self.network.vocab_size
+
+    @property
+    def hidden_size(self) -> int:
+        return self.network.hidden_size
+
+    @property
+    def depth(self) -> int:
+        """Its number of layers."""
+        return self.network.depth
 
     @property
     def exact(self) -> bool:
@@ -80,6 +91,10 @@ class Target:
         tokens = encode_prompt(self.tokenizer, prompt, self.context_length)
         self._check_ids(tokens)
         return tokens
+
+    def embed(self, tokens: Sequence[int] | np.ndarray | mx.array) -> mx.array:
+        """(tokens, hidden): rows of the embedding table, unscaled."""
+        return self.network.embedding.lookup(mx.asarray(tokens).astype(mx.int32))
 
     def new_cache(self) -> Cache:
         return Cache(self.network.new_caches())

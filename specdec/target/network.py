@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 import mlx.core as mx
 
-from specdec.kernels import Kernels, LayerCache, Span
+from specdec.kernels import Kernels, LayerCache, Projection, Span
 
 # A hidden state to return: the output of layer i, -1 for the first layer's input, or "final" for
 # what the head reads, which is after the final norm.
@@ -20,6 +20,13 @@ class Network(Protocol):
     nbytes: int  # of the weights that one pass reads
     tuned: bool  # built from our fused layers, not run through mlx-lm's
     takes_trees: bool
+
+    @property
+    def embedding(self) -> Projection: ...
+
+    @property
+    def head(self) -> Projection:
+        """Without the final norm before it, or any scaling or cap after it."""
 
     def new_caches(self) -> list[LayerCache]: ...
 

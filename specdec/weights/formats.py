@@ -46,7 +46,9 @@ class Converter:
 
         `advice` is what mlx-lm's `quant_predicate` says of it: not to quantise it, or how finely.
         """
-        m = _read(leaf)
+        return self.convert(_read(leaf), advice)
+
+    def convert(self, m: Matrix, advice: bool | dict[str, int] = True) -> Matrix:
         bias = None if m.bias is None else self.vector(m.bias)
         if self.name in FLOATS:
             if m.scales is not None and m.biases is not None:

@@ -18,6 +18,7 @@ class Attention::Pass {
         x_(x),
         columns_(layer.inputs()),
         query_stride_(layer.query_stride()),
+        query_columns_(layer.query_columns()),
         pairs_(o_.frequencies.size()),
         turns_(scratch<struct Turns>(2 * pairs_ * layout.rows)),
         out_(out) {}
@@ -28,6 +29,7 @@ class Attention::Pass {
     if (!o_.shared) {
       pool_.run(spans * o_.kv_heads, [&](int i) { store(i / o_.kv_heads, i % o_.kv_heads); });
     }
+    if (o_.writes_only) return void(std::fill_n(out_, layout_.rows, 0.0f));
 
     // Queries that share a KV head go together, unless that would leave a thread without work.
     const int most = std::min(kMaxQueries, divide_up(layout_.rows * o_.heads, pool_.threads()));
@@ -86,7 +88,7 @@ class Attention::Pass {
     float *key = scratch<struct Key>(o_.dim), *normed = scratch<struct Value>(o_.dim);
     for (int i = 0; i < span.count; ++i) {
       const int row = span.first_row + i;
-      const float* raw = x_ + row * columns_ + o_.heads * query_stride_ + head * o_.dim;
+      const float* raw = x_ + row * columns_ + query_columns_ + head * o_.dim;
       const float* value = raw + o_.kv_heads * o_.dim;
       prepare(row, raw, o_.key_gain, key);
       if (o_.norm_values) isa_.rms_norm(value, nullptr, o_.eps, o_.dim, normed);
@@ -108,6 +110,7 @@ class Attention::Pass {
                     vectors,
                     {},
                     o_.window,
+                    o_.bidirectional ? span.end_slot() : 0,
                     scratch<struct Scores>(task.count * stride),
                     stride,
                     scratch<struct Results>(task.count * cache.padded_dim)};
@@ -131,7 +134,7 @@ class Attention::Pass {
   const Layout& layout_;
   const std::vector<KVPages>& caches_;
   const float* x_;
-  size_t columns_, query_stride_, pairs_;
+  size_t columns_, query_stride_, query_columns_, pairs_;
   float* turns_;
   float* out_;
 };
@@ -167,6 +170,7 @@ mx::array Attention::launch_around(const char* name, const mx::array& x, int out
     require(caches[i] && caches[i]->shape() == shape_, "the cache was made for another layer");
     require(std::ranges::count(caches, caches[i]) == 1, "two spans cannot share a cache");
     const Span& span = layout->spans[i];
+    require(!o_.bidirectional || span.straight == span.end_slot(), "a block must be a chain");
     const int oldest = o_.window ? std::max(0, span.committed - o_.window + 1) : 0;
     const int first_written = o_.shared ? span.end_slot() : span.first_slot();
     pages.push_back(caches[i]->open(oldest, first_written, span.end_slot()));

@@ -17,8 +17,10 @@ struct AttentionOptions {
   std::vector<float> query_gain, key_gain;  // of norms on each head before RoPE, or empty
   bool norm_values;                         // with no gain
   float eps;
-  bool gated;   // each query head is followed by gates for its output
-  bool shared;  // reads the cache that an earlier layer wrote, and takes no keys or values
+  bool gated;          // each query head is followed by gates for its output
+  bool shared;         // reads the cache that an earlier layer wrote, and takes no keys or values
+  bool writes_only;    // takes no queries, and returns a column of zeros
+  bool bidirectional;  // a chain's rows also see the later rows of their pass
 };
 
 class Attention : public std::enable_shared_from_this<Attention> {
@@ -39,15 +41,14 @@ class Attention : public std::enable_shared_from_this<Attention> {
                           std::shared_ptr<const Layout> layout, const std::vector<KVCache*>& caches,
                           Around work) const;
 
-  int inputs() const {
-    return o_.heads * query_stride() + (o_.shared ? 0 : 2 * o_.kv_heads * o_.dim);
-  }
-  int outputs() const { return o_.heads * o_.dim; }
+  int inputs() const { return query_columns() + (o_.shared ? 0 : 2 * o_.kv_heads * o_.dim); }
+  int outputs() const { return o_.writes_only ? 1 : o_.heads * o_.dim; }
 
  private:
   class Pass;
 
   int query_stride() const { return o_.gated ? 2 * o_.dim : o_.dim; }
+  int query_columns() const { return o_.writes_only ? 0 : o_.heads * query_stride(); }
 
   std::shared_ptr<Backend> backend_;
   AttentionOptions o_;

@@ -92,6 +92,11 @@ void require_matrix(const char* what, const mx::array& x, int rows, int columns)
           x.dtype(), " of shape ", x.shape());
 }
 
+void require_vector(const char* what, const mx::array& x, mx::Dtype dtype, int size) {
+  require(x.dtype() == dtype && x.shape() == mx::Shape{size}, what, " must be ", size,
+          " values of ", dtype, ", got ", x.dtype(), " of shape ", x.shape());
+}
+
 std::vector<float> to_floats(const char* what, const std::optional<mx::array>& x, int size) {
   if (!x) return {};
   require(x->shape() == mx::Shape{size} && mx::issubdtype(x->dtype(), mx::floating), what,

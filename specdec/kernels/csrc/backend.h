@@ -48,6 +48,7 @@ void require(bool ok, const Parts&... parts) {
 
 // Checks that x is float32 with the shape (rows, columns); -1 allows any size above 0.
 void require_matrix(const char* what, const mx::array& x, int rows, int columns);
+void require_vector(const char* what, const mx::array& x, mx::Dtype dtype, int size);
 
 // Evaluates a vector of `size` floating-point values and copies it out. Nothing gives nothing.
 std::vector<float> to_floats(const char* what, const std::optional<mx::array>& x, int size);

@@ -1,4 +1,4 @@
-// The module specdec.kernels._native. native.py is its only user.
+// The module specdec.kernels._native. Only specdec.kernels uses it.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -6,9 +6,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "branch_attention.h"
+#include "convolution.h"
 #include "delta_net.h"
 #include "experts.h"
+#include "gradients.h"
 #include "layer.h"
+#include "matmul.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -32,6 +36,13 @@ Handle<T> make(Args&&... args) {
 
 using Array = std::optional<mx::array>;
 
+// Binds a function whose first argument is a backend. Any optional argument may be None.
+template <typename... Args>
+void bind_function(nb::module_& m, const char* name,
+                   mx::array (*function)(std::shared_ptr<Backend>, Args...)) {
+  m.def(name, [function](Handle<Backend>& b, Args... args) { return function(b.it, args...); });
+}
+
 void bind_backend(nb::module_& m) {
   m.def("supported_isas", [] {
     std::vector<std::string> names;
@@ -45,16 +56,12 @@ void bind_backend(nb::module_& m) {
       .value("sigmoid", Activation::sigmoid);
   nb::class_<Handle<Backend>>(m, "Backend");
   m.def("backend", &make<Backend, const std::string&, const int&>);
-  m.def(
-      "rms_norm",
-      [](Handle<Backend>& b, const mx::array& x, const mx::array& gain, float eps,
-         const Array& residual,
-         float scale) { return rms_norm(b.it, x, gain, eps, residual, scale); },
-      "backend"_a, "x"_a, "gain"_a, "eps"_a, "residual"_a.none(), "scale"_a);
-  m.def("soft_cap",
-        [](Handle<Backend>& b, const mx::array& x, float cap) { return soft_cap(b.it, x, cap); });
-  m.def("gate", [](Handle<Backend>& b, Activation activation, const mx::array& gates,
-                   const mx::array& x) { return gate(b.it, activation, gates, x); });
+  bind_function(m, "rms_norm", rms_norm);
+  bind_function(m, "soft_cap", soft_cap);
+  bind_function(m, "gate", gate);
+  bind_function(m, "softmax", softmax);
+  bind_function(m, "top_k", top_k);
+  bind_function(m, "convolve", convolve);
   m.def("sample", [](Handle<Backend>& b, const mx::array& logits, std::vector<uint64_t> keys,
                      float temperature, int top_k, float top_p, float min_p) {
     return sample(b.it, logits, std::move(keys), {temperature, top_k, top_p, min_p});
@@ -64,8 +71,9 @@ void bind_backend(nb::module_& m) {
 void bind_projection(nb::module_& m) {
   using Self = Handle<Projection>;
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<mx::array, Array, Array, int, int, Array, bool>(), "weight"_a, "scales"_a.none(),
-           "biases"_a.none(), "bits"_a, "group_size"_a, "bias"_a.none(), "byte_activations"_a);
+      .def(nb::init<mx::array, Array, Array, int, int, Array, bool>(), "weight"_a,
+           "scales"_a.none(), "biases"_a.none(), "bits"_a, "group_size"_a, "bias"_a.none(),
+           "byte_activations"_a);
   nb::class_<Self>(m, "Projection")
       .def(
           "__call__",
@@ -101,15 +109,16 @@ void bind_attention(nb::module_& m) {
       "attention",
       [](Handle<Backend>& b, int heads, int kv_heads, int dim, float scale, Floats frequencies,
          float rope_scale, bool interleaved, int window, bool half_cache, Floats query_gain,
-         Floats key_gain, bool norm_values, float eps, bool gated, bool shared) {
+         Floats key_gain, bool norm_values, float eps, bool gated, bool shared, bool writes_only,
+         bool bidirectional) {
         return make<Attention>(
             b.it, AttentionOptions{heads, kv_heads, dim, scale, frequencies, rope_scale,
                                    interleaved, window, half_cache, query_gain, key_gain,
-                                   norm_values, eps, gated, shared});
+                                   norm_values, eps, gated, shared, writes_only, bidirectional});
       },
       "backend"_a, "heads"_a, "kv_heads"_a, "dim"_a, "scale"_a, "frequencies"_a, "rope_scale"_a,
       "interleaved"_a, "window"_a, "half_cache"_a, "query_gain"_a, "key_gain"_a, "norm_values"_a,
-      "eps"_a, "gated"_a, "shared"_a);
+      "eps"_a, "gated"_a, "shared"_a, "writes_only"_a, "bidirectional"_a);
 }
 
 void bind_delta_net(nb::module_& m) {
@@ -160,6 +169,17 @@ void bind_layer(nb::module_& m) {
   });
 }
 
+void bind_training(nb::module_& m) {
+  bind_function(m, "matmul", matmul);
+  bind_function(m, "rms_norm_gradient", rms_norm_gradient);
+  bind_function(m, "silu_gate_gradient", silu_gate_gradient);
+  bind_function(m, "rotate", rotate);
+  bind_function(m, "cross_entropy", cross_entropy);
+  bind_function(m, "branch_attention", branch_attention);
+  using A = mx::array;
+  nb::class_<BranchInputs>(m, "BranchInputs").def(nb::init<A, A, A, A, A, int, float>());
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -171,4 +191,5 @@ NB_MODULE(_native, m) {
   bind_delta_net(m);
   bind_experts(m);
   bind_layer(m);
+  bind_training(m);
 }

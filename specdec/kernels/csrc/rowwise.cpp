@@ -8,8 +8,7 @@ mx::array rms_norm(std::shared_ptr<Backend> backend, const mx::array& x, const m
                    float eps, const std::optional<mx::array>& residual, float scale) {
   require_matrix("a norm's input", x, -1, -1);
   const int rows = x.shape(0), n = x.shape(1);
-  require(gain.dtype() == mx::float32 && gain.shape() == mx::Shape{n}, "a norm's gain must be ", n,
-          " values of float32");
+  require_vector("a norm's gain", gain, mx::float32, n);
   std::vector<mx::array> inputs = {x, gain};
   if (residual) {
     require_matrix("the residual", *residual, rows, n);
@@ -35,6 +34,41 @@ mx::array soft_cap(std::shared_ptr<Backend> backend, const mx::array& x, float c
       const size_t at = share * kShare;
       backend->isa.soft_cap(in.floats(0) + at, cap, std::min(kShare, size - at),
                             static_cast<float*>(out) + at);
+    });
+  });
+}
+
+mx::array softmax(std::shared_ptr<Backend> backend, const mx::array& x, float scale) {
+  require_matrix("the logits", x, -1, -1);
+  const int rows = x.shape(0), n = x.shape(1);
+  return launch("Softmax", x.shape(), mx::float32, {x}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      const Isa& isa = backend->isa;
+      const float* logits = in.floats(0) + row * n;
+      float* y = static_cast<float*>(out) + row * n;
+      const float inverse = 1 / isa.exp_shifted(logits, logits[isa.argmax(logits, n)], scale, n, y);
+      for (int i = 0; i < n; ++i) y[i] *= inverse;
+    });
+  });
+}
+
+mx::array top_k(std::shared_ptr<Backend> backend, const mx::array& x, int k) {
+  require_matrix("the logits", x, -1, -1);
+  const int rows = x.shape(0), n = x.shape(1);
+  require(k >= 1 && k <= n, "cannot take the best ", k, " of ", n);
+  return launch("TopK", {rows, k}, mx::int32, {x}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      const float* logits = in.floats(0) + row * n;
+      int32_t* best = static_cast<int32_t*>(out) + row * k;
+      float worst = 0;
+      for (int i = 0; i < n; ++i) {  // an insertion sort, which few of the values get into
+        if (i >= k && !(logits[i] > worst)) continue;
+        const int last = std::min(i, k - 1);
+        int at = last;
+        for (; at > 0 && logits[i] > logits[best[at - 1]]; --at) best[at] = best[at - 1];
+        best[at] = i;
+        worst = logits[best[last]];
+      }
     });
   });
 }

@@ -16,4 +16,10 @@ mx::array soft_cap(std::shared_ptr<Backend> backend, const mx::array& x, float c
 mx::array gate(std::shared_ptr<Backend> backend, Activation activation, const mx::array& gates,
                const mx::array& x);
 
+// Of each row times `scale`, which is positive.
+mx::array softmax(std::shared_ptr<Backend> backend, const mx::array& x, float scale);
+
+// (rows, k) int32: the columns of each row's largest values, the largest first.
+mx::array top_k(std::shared_ptr<Backend> backend, const mx::array& x, int k);
+
 }  // namespace specdec

@@ -68,7 +68,7 @@ class StockAttention:
     def _attend(self, x: mx.array, span: StockSpan, cache: StockCache) -> mx.array:
         spec, oldest = self._spec, span.oldest(self._spec.window)
         heads = x.reshape(1, span.rows, -1, spec.head_dim).transpose(0, 2, 1, 3)
-        first_key = spec.heads * (2 if spec.gated else 1)
+        first_key = 0 if spec.writes_only else spec.heads * (2 if spec.gated else 1)
         queries = heads[:, : first_key : 2 if spec.gated else 1]
         if not spec.shared:
             keys, values = mx.split(heads[:, first_key:], 2, axis=1)
@@ -76,10 +76,12 @@ class StockAttention:
                 values = mx.fast.rms_norm(values, None, spec.eps)
             keys = self._prepare(keys, spec.key_norm, span)
             cache.write([keys, values], oldest, span.first, span.end)
+        if spec.writes_only:
+            return x[:, :1]
         keys, values = cache.read(oldest, span.end)
         queries = self._prepare(queries, spec.query_norm, span)
         out = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=spec.scale, mask=span.mask(spec.window)
+            queries, keys, values, scale=spec.scale, mask=span.mask(spec.window, spec.bidirectional)
         )
         if spec.gated:
             out = out * mx.sigmoid(heads[:, 1:first_key:2])

@@ -122,5 +122,19 @@ class StockKernels:
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
         return self._gate(activation, gates, x)
 
+    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, block: int) -> mx.array:
+        taps, blocks = len(base), len(x) // block
+        groups = delta.shape[1] // taps
+        kernels = base.reshape(taps, groups, -1) + delta.reshape(blocks, block, taps, groups, 1)
+        padded = mx.pad(x.reshape(blocks, block, groups, -1), [(0, 0), (taps, 0), (0, 0), (0, 0)])
+        terms = [kernels[:, :, t] * padded[:, taps - t : taps - t + block] for t in range(taps)]
+        return sum(terms[1:], terms[0]).reshape(x.shape)
+
+    def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
+        return mx.softmax(logits.astype(mx.float32) * scale, axis=-1)
+
+    def top_k(self, logits: mx.array, k: int) -> mx.array:
+        return mx.argpartition(-logits, k - 1, axis=-1)[:, :k].astype(mx.int32)
+
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return sample(logits, keys, filters)

@@ -19,7 +19,7 @@ class StockSpan:
         self.end = self.committed + len(self.parents)
         self.first = self.end - self.rows
         self.is_chain = span.is_chain
-        self._masks: dict[int, mx.array] = {}
+        self._masks: dict[tuple[int, bool], mx.array] = {}
 
     def oldest(self, window: int) -> int:
         return max(0, self.committed - window + 1) if window else 0
@@ -38,19 +38,22 @@ class StockSpan:
         """Of every pending row."""
         return self.committed + self.ancestry().sum(axis=1) - 1
 
-    def mask(self, window: int) -> mx.array | str | None:
+    def mask(self, window: int, bidirectional: bool) -> mx.array | str | None:
         """For this pass's rows over the slots from `oldest(window)` on."""
-        oldest = self.oldest(window)
+        if bidirectional and not self.is_chain:
+            raise ValueError("a block must be a chain")
+        oldest, kind = self.oldest(window), (window, bidirectional)
         if self.is_chain and (not window or self.end - oldest <= window):
-            return "causal" if self.rows > 1 else None
-        if window not in self._masks:
+            return "causal" if self.rows > 1 and not bidirectional else None
+        if kind not in self._masks:
             past = np.arange(oldest, self.committed)
-            sees = np.pad(self.ancestry(), ((0, 0), (len(past), 0)), constant_values=True)
+            pending = self.ancestry() | bidirectional
+            sees = np.pad(pending, ((0, 0), (len(past), 0)), constant_values=True)
             if window:
                 positions = self.positions()
                 sees &= positions[:, None] - np.concatenate([past, positions]) < window
-            self._masks[window] = mx.array(sees[-self.rows :])
-        return self._masks[window]
+            self._masks[kind] = mx.array(sees[-self.rows :])
+        return self._masks[kind]
 
 
 def by_sequence(

@@ -8,10 +8,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from specdec.errors import SpecdecError
-from specdec.kernels import LayerCache, Span
+from specdec.kernels import LayerCache, Projection, Span
 from specdec.target.families import Builder
 from specdec.target.generic.cache import GenericCache
-from specdec.target.generic.modules import Linear, swap_matrices, watch
+from specdec.target.generic.modules import Embedding, Linear, swap_matrices, watch
 from specdec.target.network import Tap
 
 
@@ -47,11 +47,22 @@ class GenericNetwork:
         self.vocab_size = self._try([0], self._new_cache()).shape[-1]
         self.hidden_size = self._observer.states[self.depth - 1].shape[-1]
         inside = {id(module) for layer in model.layers for module in layer.modules()}
+        self._tables: list[Linear] = []  # the embedding, and the head unless they are tied
         for module in model.modules():
             is_head = isinstance(module, Linear) and module.outputs == self.vocab_size
             if is_head and id(module) not in inside:
                 module.before = self._observer.before_head
+                self._tables.append(module)
         self._check_rollback()
+
+    @property
+    def embedding(self) -> Projection:
+        return self._table([table for table in self._tables if isinstance(table, Embedding)])
+
+    @property
+    def head(self) -> Projection:
+        untied = [table for table in self._tables if not isinstance(table, Embedding)]
+        return self._table(untied) if untied else self.embedding
 
     def new_caches(self) -> list[LayerCache]:
         return [self._new_cache()]
@@ -73,6 +84,15 @@ class GenericNetwork:
             start += span.rows
         self._observer.states = {}
         return mx.concatenate(logits), {t: mx.concatenate([s[t] for s in states]) for t in taps}
+
+    def _table(self, found: list[Linear]) -> Projection:
+        found = [table for table in found if table.weight.shape[1] == self.hidden_size]
+        if len(found) != 1:
+            raise SpecdecError(
+                "This architecture has no single embedding and head for a drafter to share. "
+                "Use drafter=model or drafter=ngram."
+            )
+        return found[0].projection
 
     def _new_cache(self) -> GenericCache:
         model = self._model

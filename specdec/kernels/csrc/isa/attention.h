@@ -63,8 +63,8 @@ inline int oldest_seen(const Ancestry& rows, int slot, int window) {
 }
 
 // Hides all of [begin, end) but the row at `slot` and those of its ancestors inside the window.
-void mask(const Ancestry& rows, int slot, int window, int begin, int end, float* scores) {
-  const int oldest = oldest_seen(rows, slot, window);
+void mask(const Ancestry& rows, const Queries& q, int slot, int begin, int end, float* scores) {
+  const int oldest = oldest_seen(rows, slot, q.window);
   auto hide = [&](int from, int to) {
     for (int i = larger(from, begin); i < to; ++i) scores[i] = -kInfinity;
   };
@@ -72,7 +72,7 @@ void mask(const Ancestry& rows, int slot, int window, int begin, int end, float*
     hide(position_of(rows, slot) < oldest ? slot : slot + 1, end);
     end = slot;
   }
-  hide(slot + 1, end);
+  hide(larger(slot + 1, q.horizon), end);
   hide(begin, smaller(oldest, slot + 1));
 }
 
@@ -94,25 +94,6 @@ float softmax(const Ancestry& rows, int begin, int last, int end, float* scores)
   return lane_sum(sum);
 }
 
-// out[query][channel of one panel] (+)= x[query][:depth] * w, a tile of queries at a time.
-template <Format F, bool Add>
-void multiply(int count, const float* x, size_t x_stride, const uint8_t* w, size_t w_stride,
-              int depth, float* out, size_t out_stride) {
-  for (int first = 0; first < count; first += kTileRows) {
-    with_constant<kTileRows>(count - first, [&]<int Rows>() {
-      auto at = [&](int row, int half) { return out + (first + row) * out_stride + half * kLanes; };
-      Floats sums[Rows][2];
-#pragma GCC unroll 32
-      for (int i = 0; i < 2 * Rows; ++i) {
-        sums[i / 2][i % 2] = Add ? load<Floats>(at(i / 2, i % 2)) : Floats{};
-      }
-      accumulate<F>(x + first * x_stride, x_stride, w, w_stride, depth, sums);
-#pragma GCC unroll 32
-      for (int i = 0; i < 2 * Rows; ++i) store(at(i / 2, i % 2), sums[i / 2][i % 2]);
-    });
-  }
-}
-
 inline void prefetch(const uint8_t* from, size_t bytes) {
   for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
 }
@@ -120,7 +101,7 @@ inline void prefetch(const uint8_t* from, size_t bytes) {
 template <Format F>
 void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   constexpr size_t kBytes = bytes_of(F);
-  int oldest = rows.straight, last = 0;
+  int oldest = rows.straight, last = q.horizon - 1;
   for (int i = 0; i < q.count; ++i) {
     oldest = smaller(oldest, oldest_seen(rows, q.slots[i], q.window));
     last = larger(last, q.slots[i]);
@@ -138,7 +119,7 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   float totals[kMaxQueries];
   for (int i = 0; i < q.count; ++i) {
     float* scores = q.scores + i * q.score_stride;
-    mask(rows, q.slots[i], q.window, begin, end, scores);
+    mask(rows, q, q.slots[i], begin, end, scores);
     totals[i] = softmax(rows, begin, last, end, scores);
   }
 

@@ -1,4 +1,4 @@
-// The floating-point tile that dense projections and attention share.
+// The floating-point tile that dense projections, attention and training share.
 #pragma once
 
 #include "vectors.h"
@@ -15,15 +15,34 @@ inline Floats load_floats(Format format, const uint8_t* from) {
 // sums[row][channel] += x[row][k] * w[k][channel], for k rising, over one panel of channels.
 template <Format F, int Rows>
 inline void accumulate(const float* x, size_t x_stride, const uint8_t* w, size_t w_stride,
-                       int depth, Floats (&sums)[Rows][2]) {
+                       int depth, Floats (&sums)[Rows][2], size_t x_step = 1) {
   for (int k = 0; k < depth; ++k, w += w_stride) {
     const Floats left = load_floats(F, w), right = load_floats(F, w + kLanes * bytes_of(F));
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
-      const Floats value = splat(x[row * x_stride + k]);
+      const Floats value = splat(x[row * x_stride + k * x_step]);
       sums[row][0] = fma(value, left, sums[row][0]);
       sums[row][1] = fma(value, right, sums[row][1]);
     }
+  }
+}
+
+// out[row][channel of one panel] (+)= x[row][:depth] * w, a tile of rows at a time.
+template <Format F, bool Add>
+void multiply(int count, const float* x, size_t x_stride, const uint8_t* w, size_t w_stride,
+              int depth, float* out, size_t out_stride, size_t x_step = 1) {
+  for (int first = 0; first < count; first += kTileRows) {
+    with_constant<kTileRows>(count - first, [&]<int Rows>() {
+      auto at = [&](int row, int half) { return out + (first + row) * out_stride + half * kLanes; };
+      Floats sums[Rows][2];
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) {
+        sums[i / 2][i % 2] = Add ? load<Floats>(at(i / 2, i % 2)) : Floats{};
+      }
+      accumulate<F>(x + first * x_stride, x_stride, w, w_stride, depth, sums, x_step);
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) store(at(i / 2, i % 2), sums[i / 2][i % 2]);
+    });
   }
 }
 

@@ -87,6 +87,7 @@ struct Queries {
   const float* vectors;  // [count][padded_dim], rotated and scaled
   int slots[kMaxQueries];
   int window;     // 0 sees the whole past
+  int horizon;    // in a chain, the slots below this are seen even by earlier ones
   float* scores;  // scratch: [count][score_stride]
   size_t score_stride;
   float* out;  // [count][padded_dim]
@@ -101,6 +102,38 @@ struct DeltaStep {
   const float *query, *key, *value;
   float decay, beta;
   float* out;
+};
+
+// ---- Training's products ----
+
+constexpr int kMatmulBlock = 128;  // along the summed axis
+constexpr int kStripLines = 512;   // the most lines that one call packs
+constexpr int matmul_blocks(int depth) { return (depth + kMatmulBlock - 1) / kMatmulBlock; }
+
+// [line][depth] floats, or [depth][line] if transposed. A line is a row or a column of the product.
+struct Operand {
+  const float* data;
+  int lines, depth;
+  bool transposed;
+};
+
+// The part of a product that one panel of each operand makes.
+struct PanelProduct {
+  int rows, columns, depth;
+  const float* added;  // may be null
+  float* out;
+  size_t stride;  // between rows of both
+};
+
+// out[row][column] += x[row][k] * w[k][column], unpacked, for columns in whole panels.
+struct SmallProduct {
+  int rows, columns, depth;
+  const float* x;
+  int x_stride, x_step;  // between rows, and between values of k
+  const float* w;
+  int w_stride, w_panel_stride;  // between values of k, and between panels of columns
+  float* out;
+  int out_stride;
 };
 
 struct Isa {
@@ -122,6 +155,13 @@ struct Isa {
   int (*argmax)(const float* x, int n);
   // out = exp((x - top) * scale); returns the sum.
   float (*exp_shifted)(const float* x, float top, float scale, int n, float* out);
+
+  // `bytes` asks for 8-bit operands, and `right` says which of the two this is.
+  size_t (*matmul_block_bytes)(bool bytes);
+  void (*pack_strip)(const Operand&, bool bytes, bool right, int first_line, int end_line,
+                     int block, void* packed);
+  void (*multiply_panels)(bool bytes, const void* left, const void* right, const PanelProduct&);
+  void (*multiply_add)(const SmallProduct&);
 };
 
 const Isa& portable_isa();

@@ -70,7 +70,8 @@ void quantize(const Panels& w, const float* x, int row, int rows, void* tile) {
 
 // Exact integer dot products of one block. Each word of weights is unpacked once for all the rows.
 template <typename B, int Rows>
-[[gnu::always_inline]] inline void dot_block(const uint8_t* words, const B* x, Ints (&totals)[Rows][2]) {
+[[gnu::always_inline]] inline void dot_block(const uint8_t* words, const B* x,
+                                             Ints (&totals)[Rows][2]) {
   constexpr int kInputs = 4 / sizeof(typename B::Code);  // in a step
   constexpr int kSteps = B::Size / kInputs, kStepsInWord = 32 / B::Bits / kInputs;
   constexpr int kRun = B::kBytes && !kWideSums ? 8 : kSteps;  // steps that a running sum can hold
@@ -103,8 +104,9 @@ template <typename B, int Rows>
 
 // weight = scale * code + bias, so a block adds scale * dot(codes, x) + bias * sum(x).
 template <typename B, int Rows>
-[[gnu::always_inline]] inline void add_block(Format scale_format, const uint8_t* header, const uint8_t* words,
-                      const B* x, Floats (&sums)[Rows][2]) {
+[[gnu::always_inline]] inline void add_block(Format scale_format, const uint8_t* header,
+                                             const uint8_t* words, const B* x,
+                                             Floats (&sums)[Rows][2]) {
   const size_t vector_bytes = kLanes * bytes_of(scale_format);
   Ints dots[Rows][2] = {};
   dot_block(words, x, dots);
@@ -208,8 +210,7 @@ void project(const Panels& w, const Streams& streams, const Tile& tile, const Ep
     } else if (w.format == Format::f32) {
       dense_tile<Format::f32>(w, streams, tile, sums);
     } else {
-      with_block(w,
-                 [&]<typename B>() { quantized_tile<B>(w, streams, tile, sums); });
+      with_block(w, [&]<typename B>() { quantized_tile<B>(w, streams, tile, sums); });
     }
     for (int s = 0; s < streams.count; ++s) {
       for (int i = 0; i < Rows; ++i) finish_row(epilogues[s], i, sums[s][i][0], sums[s][i][1]);

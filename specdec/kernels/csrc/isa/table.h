@@ -14,14 +14,17 @@
 
 #include "attention.h"
 #include "delta.h"
+#include "matmul.h"
 #include "projection.h"
 
 namespace specdec {
 namespace {
 
 constexpr Isa make_isa(const char* name) {
-  return {name,    kLanes,   kTileRows, rms_norm, gate,       soft_cap, quantize,
-          project, store_kv, move_kv,   attend,   delta_step, argmax,   exp_shifted};
+  return {name,       kLanes,          kTileRows,   rms_norm,    gate,
+          soft_cap,   quantize,        project,     store_kv,    move_kv,
+          attend,     delta_step,      argmax,      exp_shifted, matmul_block_bytes,
+          pack_strip, multiply_panels, multiply_add};
 }
 
 }  // namespace

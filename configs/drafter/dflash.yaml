@@ -1,0 +1,15 @@
+_target_: drafters.DFlashDrafter
+path: null
+weights: stored
+draft_vocab: null
+recipe:
+  taps: null
+  intermediate_size: null
+  num_attention_heads: null
+  num_key_value_heads: null
+  head_dim: 64
+  layers: 2
+  block_size: 5
+  window: 256
+  anchors: 0.5
+  gamma: 3.0

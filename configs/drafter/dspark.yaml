@@ -1,0 +1,4 @@
+_target_: drafters.DSparkDrafter
+path: null
+weights: stored
+draft_vocab: null

@@ -1,0 +1,4 @@
+_target_: drafters.Eagle3Drafter
+path: null
+weights: stored
+draft_vocab: null

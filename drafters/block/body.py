@@ -1,0 +1,78 @@
+"""The layers of a block drafter.
+
+The target's taps give the keys and values of the context. A block is the anchor and some mask
+tokens; it attends to the context and to itself, and is dropped after its pass.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from drafters.block.config import BlockConfig
+from drafters.layers import Layer, Shape
+from drafters.published import read_embedding, read_head
+from specdec import Draft, DraftContext
+from specdec.learned import Weights
+
+
+class BlockBody:
+    def __init__(self, weights: Weights, config: BlockConfig) -> None:
+        settings, shape = config.settings, config.layers[0]
+        self.config, self.kernels = config, weights.kernels
+        self._fc = weights.tap_projection("fc", shape.hidden, config.taps)
+        self._context_norm = shape.norm(weights, "hidden_norm")
+        self.layers = [
+            self._layer(weights, f"layers.{i}", own, settings.integer("intermediate_size"))
+            for i, own in enumerate(config.layers)
+        ]
+        self._norm = shape.norm(weights, "norm", unit=weights.tap_size("final"))
+        self._embed = read_embedding(weights, shape.hidden)
+        self.head, self.head_rows = read_head(weights, shape.hidden)
+
+        self._input_scale = settings.number("input_embedding_scale", 1.0)
+        # z-lab's drafters for Gemma read its embedding as Gemma's own layers do.
+        if "gemma" in str(weights.target.config.get("model_type")) and not (
+            settings.get("specdec") or settings.get("speculators_model_type")
+        ):
+            self._input_scale *= shape.hidden**0.5
+        self._multiplier = settings.number("output_multiplier", 1.0)
+        self._cap = settings.number("final_logit_softcapping", 0.0)
+
+    def remember(self, taps: Mapping[Any, mx.array], layout: Any, caches: list[Any]) -> None:
+        context = self.kernels.rms_norm(self._fc(taps), self._context_norm)
+        for layer, own in zip(self.layers, caches, strict=True):
+            layer.attention.remember(context, layout, own)
+
+    def fill(self, anchors: np.ndarray, layout: Any, caches: list[Any]) -> mx.array:
+        """(anchors * block size, hidden): every slot's final state."""
+        tokens = np.full((len(anchors), self.config.block_size), self.config.mask_token, np.int32)
+        tokens[:, 0] = anchors
+        x = self._embed(mx.array(tokens.ravel()))
+        if self._input_scale != 1:
+            x = x * self._input_scale
+        for layer, own in zip(self.layers, caches, strict=True):
+            x = layer.run(x, layout, own)
+        return self.kernels.rms_norm(x, self._norm)
+
+    def score(self, states: mx.array) -> mx.array:
+        logits = self.head(states)
+        if self._multiplier != 1:
+            logits = logits * self._multiplier
+        return self.kernels.soft_cap(logits, self._cap) if self._cap else logits
+
+    def choose(self, states: mx.array, logits: mx.array, context: DraftContext) -> Draft:
+        """A draft from one sequence's slots."""
+        draws: list[tuple[mx.array, mx.array]] = []
+        for slot in range(len(logits)):
+            draws.append(self.head.draw(logits[slot : slot + 1], context, [t for t, _ in draws]))
+        return as_draft(draws)
+
+    def _layer(self, weights: Weights, name: str, shape: Shape, mlp_size: int) -> Any:
+        return Layer(weights, name, shape, mlp_size, norms_context=False)
+
+
+def as_draft(draws: list[tuple[mx.array, mx.array]]) -> Draft:
+    tokens, confidence = (mx.concatenate(list(column)) for column in zip(*draws, strict=True))
+    return Draft(tokens, {"confidence": confidence})

@@ -1,0 +1,136 @@
+"""DFlash2: DFlash with convolutions across the block, and a selector that links its tokens."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import numpy as np
+
+from drafters.block.body import BlockBody, as_draft
+from drafters.block.config import BlockConfig
+from drafters.block.dflash import DFlashDrafter
+from drafters.layers import QUIET, Mlp, SelfAttention, Shape
+from drafters.published import shipped
+from specdec import Draft, DraftContext, Target
+from specdec.learned import Batch, Matrix, Weights
+
+UNARY_SHARE = 0.3  # of the loss. The logits alone need only get the right token among the best.
+
+
+class Convolved:
+    """Wraps a sublayer: its norm, a convolution before and after it, and the residual sum."""
+
+    def __init__(self, weights: Weights, name: str, norm: str, config: BlockConfig) -> None:
+        shape, settings = config.layers[0], config.settings
+        taps, group = settings.integer("conv_kernel_size", high=256), settings.integer("conv_group_size")
+        if shape.hidden % group:
+            raise settings.error("has a conv_group_size that does not divide its hidden size")
+
+        def identity() -> mx.array:
+            return (mx.arange(taps) == 0)[:, None]
+
+        self._kernels, self._block = weights.kernels, config.block_size
+        self._norm = shape.norm(weights, norm)
+        base = weights.array(f"{name}.base_kernel", 2, taps, shape.hidden, start=identity)
+        self._before, self._after = base[0], base[1]
+        outputs = 2 * taps * shape.hidden // group
+        self._deltas = weights.projection(f"{name}.kernel_projection", outputs, shape.hidden, start=QUIET)
+
+    def __call__(self, x: mx.array, sublayer: Callable[[mx.array], mx.array]) -> mx.array:
+        normed, convolve = self._kernels.rms_norm(x, self._norm), self._kernels.convolve
+        before, after = mx.split(self._deltas(normed), 2, axis=1)
+        y = sublayer(convolve(normed, self._before, before, self._block))
+        return x + convolve(y, self._after, after, self._block)
+
+
+class ConvolvedLayer:
+    def __init__(
+        self, weights: Weights, name: str, shape: Shape, mlp_size: int, config: BlockConfig
+    ) -> None:
+        self.attention = SelfAttention(weights, name, shape)
+        self._mlp = Mlp(weights, f"{name}.mlp", shape.hidden, mlp_size, None)
+        self._first = Convolved(weights, f"{name}.attention_conv", f"{name}.input_layernorm", config)
+        self._second = Convolved(weights, f"{name}.mlp_conv", f"{name}.post_attention_layernorm", config)
+
+    def run(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+        x = self._first(x, lambda rows: self.attention(rows, layout, caches))
+        return self._second(x, self._mlp)
+
+
+class DFlash2Body(BlockBody):
+    """A slot's candidate v gains predecessor[previous token] * projection(state) . successor[v]."""
+
+    def __init__(self, weights: Weights, config: BlockConfig) -> None:
+        super().__init__(weights, config)
+        target, name = weights.target, "candidate_selector"
+        rank, hidden = config.settings.integer("selector_rank"), config.layers[0].hidden
+        self._candidates = config.settings.integer("selector_top_k")
+
+        def table(role: str, start: Any) -> Any:
+            matrix = weights.table(f"{name}.{role}_codebook", target.vocab_size, rank, start=start)
+            return weights.kernels.projection([matrix]).lookup
+
+        self._project = weights.projection(f"{name}.hidden_projection", rank, hidden)
+        self._predecessors = table("predecessor", lambda: _main_directions(target, rank))
+        self._successors = table("successor", lambda: _main_directions(target, rank) * 0.01)
+        self._vocab_size = target.vocab_size
+
+    def choose(self, states: mx.array, logits: mx.array, context: DraftContext) -> Draft:
+        """A greedy walk from the anchor, through each slot's best few tokens."""
+        columns = self.kernels.top_k(logits, min(self._candidates, logits.shape[1]))
+        ids = columns if self.head.ids is None else self.head.ids[columns]  # (slots, candidates)
+        unary = mx.take_along_axis(logits, columns, axis=1)
+        links = self._successors(ids.flatten()).reshape(*ids.shape, -1) * self._project(states)[:, None]
+        draws: list[tuple[mx.array, mx.array]] = []
+        previous = mx.array(context.tokens[-1:], mx.int32)
+        for slot in range(len(logits)):
+            scores = unary[slot : slot + 1] + self._predecessors(previous) @ links[slot].T
+            draws.append(self.head.draw(scores, context, [t for t, _ in draws], ids[slot]))
+            previous = draws[-1][0]
+        return as_draft(draws)
+
+    def linked(self, states: mx.array, logits: mx.array, previous: mx.array) -> mx.array:
+        """For training: the selector's score of every token, not only of the best few."""
+        ids = mx.arange(self._vocab_size) if self.head.ids is None else self.head.ids
+        successors = self.kernels.projection([Matrix(self._successors(ids))])
+        return successors(self._predecessors(previous) * self._project(states), logits)
+
+    def _layer(self, weights: Weights, name: str, shape: Shape, mlp_size: int) -> ConvolvedLayer:
+        return ConvolvedLayer(weights, name, shape, mlp_size, self.config)
+
+
+def _main_directions(target: Target, rank: int) -> mx.array:
+    """(vocabulary, rank): the embeddings' principal components, so like tokens start alike."""
+    rows = np.array(target.embed(mx.arange(target.vocab_size)).astype(mx.float32))
+    rows -= rows.mean(axis=0)
+    sample = rows[:: max(1, len(rows) // 4096)]
+    _, directions = np.linalg.eigh(sample.T @ sample)
+    components = rows @ directions[:, -1 - np.arange(rank) % len(directions)]
+    return mx.array(components / (components.std(axis=0) + 1e-9))
+
+
+class DFlash2Drafter(DFlashDrafter):
+    kind = "dflash2"
+    architecture = "DFlash2DraftModel"
+    shipped = shipped("dflash2")
+    default_recipe: ClassVar[dict[str, object]] = DFlashDrafter.default_recipe | {"selector_rank": 32}
+
+    def new_config(self, target: Target) -> dict[str, Any]:
+        config = super().new_config(target)
+        config["dflash_config"] |= {
+            "conv_kernel_size": 2,
+            "conv_group_size": math.gcd(target.hidden_size, 16),
+            "selector_rank": self._recipe.integer("selector_rank"),
+            "selector_top_k": 16,
+        }
+        return config
+
+    def _slot_losses(self, model: Any, batch: Batch, states: mx.array, rows: np.ndarray) -> mx.array:
+        logits = model.score(states)
+        linked = model.linked(states, logits, mx.array(batch.tokens[rows]))
+        unary = batch.distil(logits, rows)
+        return UNARY_SHARE * unary + (1 - UNARY_SHARE) * batch.distil(linked, rows)
+
+    def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
+        return DFlash2Body(weights, config)

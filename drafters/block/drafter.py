@@ -1,0 +1,84 @@
+"""The rounds of a block drafter."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from drafters.block.body import BlockBody
+from drafters.block.config import BlockConfig
+from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache
+from specdec import Cache, Draft, DraftContext, LearnedDrafter
+from specdec.learned import Weights
+
+
+@dataclass
+class State:
+    context: DraftContext
+    cache: Cache
+    unseen: list[Mapping[Any, mx.array]] = field(default_factory=list)  # taps
+
+
+class BlockDrafter(LearnedDrafter):
+    """Always fills the whole block that it was trained on, since its slots may see each other."""
+
+    kind: str
+    model: BlockBody
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    def build(self, weights: Weights) -> BlockBody:
+        config = BlockConfig.read(weights, self.kind)
+        self.taps = tuple(dict.fromkeys(config.taps))
+        return self._body(weights, config)
+
+    @abstractmethod
+    def _body(self, weights: Weights, config: BlockConfig) -> BlockBody: ...
+
+    def start(self, context: DraftContext) -> State:
+        return State(context, new_cache(self.model))
+
+    def commit(self, state: State, tokens: Sequence[int], taps: dict[Any, mx.array]) -> None:
+        state.unseen += [
+            {tap: rows[first : first + CATCH_UP_CHUNK] for tap, rows in taps.items()}
+            if len(tokens) > CATCH_UP_CHUNK
+            else taps
+            for first in range(0, len(tokens), CATCH_UP_CHUNK)
+        ]
+
+    def propose(self, state: State, width: int) -> Draft:
+        return self.propose_batch([state], [width])[0]
+
+    def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
+        model, size, first = self.model, self.model.config.block_size, self.model.config.first_slot
+        self._catch_up(states)
+        caches = [state.cache for state in states]
+        anchors = np.array([state.context.tokens[-1] for state in states])
+        filled = model.fill(anchors, *add_rows(model, caches, [size] * len(states)))
+        for cache in caches:
+            cache.rollback()
+
+        counts = [min(width, size - first) for width in widths]
+        slots = join([filled[i * size + first :][:count] for i, count in enumerate(counts)])
+        logits = model.score(slots)
+        mx.async_eval(logits)  # the device works while the choices are built
+        return [
+            model.choose(slots[start:end], logits[start:end], state.context)
+            for state, (start, end) in zip(states, pairwise(accumulate(counts, initial=0)), strict=True)
+        ]
+
+    def _catch_up(self, states: Sequence[State]) -> None:
+        while behind := [state for state in states if state.unseen]:
+            pieces, caches = [s.unseen.pop(0) for s in behind], [s.cache for s in behind]
+            taps = {tap: join([piece[tap] for piece in pieces]) for tap in self.taps}
+            counts = [len(piece[self.taps[0]]) for piece in pieces]
+            self.model.remember(taps, *add_rows(self.model, caches, counts))
+            for cache in caches:
+                cache.commit()
+            mx.async_eval([cache.state for cache in caches])

@@ -1,0 +1,55 @@
+"""What the published layouts have in common around their layers."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.learned import Head, Settings, Weights
+
+
+def shipped(kind: str) -> tuple[Path, ...]:
+    """The trained drafters of this kind that come with the package."""
+    return tuple(sorted(Path(__file__).with_name("checkpoints").glob(f"*-{kind}")))
+
+
+def read_embedding(weights: Weights, hidden: int) -> Callable[[mx.array], mx.array]:
+    """The drafter's own copy if it has one, and otherwise the target's."""
+    if not weights.has("embed_tokens.weight"):
+        if hidden != weights.target.hidden_size:
+            raise weights.config.error("has a hidden size of its own, but no embed_tokens.weight")
+        return weights.target.embed
+    table = weights.table("embed_tokens.weight", weights.target.vocab_size, hidden)
+    return weights.kernels.projection([table]).lookup
+
+
+def read_head(weights: Weights, hidden: int) -> tuple[Head, int]:
+    """The drafter's own head if it has one, with its row count before any draft_vocab.json."""
+    weights.skip("t2d")  # the inverse of d2t, for training
+    weights.skip("verifier_")
+    full = weights.target.vocab_size
+    size, ids = weights.config.integer("draft_vocab_size", full), None
+    if size != full or weights.has("d2t"):  # it holds offsets, not ids
+        ids = (np.arange(size) + np.asarray(weights.array("d2t", size), np.int64)).tolist()
+    has_own = size != full or weights.has("lm_head.weight")
+    return weights.head(weights.matrix("lm_head", size, hidden) if has_own else None, ids), size
+
+
+def check_kind(config: Settings, wanted: str) -> None:
+    """Refuses a config.json that says it is of another kind."""
+    named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
+    named += str(config.within("dflash_config").get("projector_type"))
+    found = next((k for k in ("dspark", "dflash2", "dflash", "eagle3") if k in named), wanted)
+    if found != wanted:
+        raise config.error(f"describes a drafter of the kind {found}", f"Use drafter={found}.")
+
+
+def read_recipe(defaults: dict[str, object], given: dict[str, object] | None) -> Settings:
+    """A drafter's settings for training: those given, over its defaults."""
+    if not isinstance(given, dict | None):
+        raise Settings("drafter.recipe").error("is no mapping", "Set drafter.recipe.NAME=VALUE.")
+    recipe = Settings("drafter.recipe", given or {}, defaults)
+    if unknown := (given or {}).keys() - defaults.keys():
+        raise recipe.error(f"has no setting {min(unknown)!r}", f"Use: {', '.join(defaults)}.")
+    return recipe

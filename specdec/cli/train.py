@@ -1,0 +1,51 @@
+"""`specdec train`: distils a drafter from the target's answers to some prompts."""
+
+import logging
+import shlex
+from dataclasses import fields
+from pathlib import Path
+
+from specdec.cli import build
+from specdec.cli.config import Config, to_yaml
+from specdec.errors import SpecdecError
+from specdec.files import write_text
+from specdec.runs import check_lengths, read_prompts, select_prompts
+from specdec.target import prompt_encoder
+from specdec.training.options import Options
+from specdec.training.trainer import Run, check_trainable
+
+log = logging.getLogger(__name__)
+
+ANSWER_BATCH = 32  # unless batch_size is given
+
+
+def main(config: Config, folder: Path) -> None:
+    drafter = check_trainable(build.build_drafter(config.drafter))
+    if unknown := config.train.keys() - {field.name for field in fields(Options)}:
+        raise SpecdecError(f"Unknown option 'train.{min(unknown)}'. See docs/training.md.")
+    options, request, data = Options(**config.train), build.build_request(config), config.data
+    if data.path is None or config.prompt is not None:
+        raise SpecdecError("Training needs a file of prompts. Give data.path=FILE, and no prompt=.")
+    conversations = select_prompts(read_prompts(data.path), data.categories, data.limit, data.seed)
+    check_lengths(conversations, prompt_encoder(config.target.path))
+
+    prompts = [(c.category, c.turns[0]) for c in conversations]
+    run = Run(drafter, build.build_target(config), prompts, folder, request, options)
+    if not run.report.finished:
+        write_text(folder / "config.yaml", to_yaml(config, training=True))
+        place = shlex.quote(str(folder))
+        log.info("If this stops, resume it with: specdec train %s/config.yaml output_dir=%s", place, place)
+    report = run.finish(config.batch_size if config.batch_size > 1 else ANSWER_BATCH)
+
+    last = report.evaluations[-1]
+    print(
+        f"\nTrained {drafter.name} ({report.parameters:,} parameters) on "
+        f"{report.data['answer_tokens']:,} tokens of answers: {report.steps:,} steps in "
+        f"{report.seconds:,.0f} s, or {report.anchors / max(report.seconds, 1e-9):,.0f} tokens a second."
+    )
+    parts = ", ".join(f"{name} {rate:.2f}" for name, rate in last["by_category"].items() if name)
+    print(
+        f"Held-out tokens a round at width {options.width}: {last['tokens_per_round']:.2f}"
+        + (f" ({parts})" if parts else "")
+    )
+    print(f"\nUse it with drafter.path={shlex.quote(str(folder))}")

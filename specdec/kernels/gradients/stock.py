@@ -1,0 +1,86 @@
+"""Training's operators on stock MLX, which derives their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.kernels.gradients.attention import BranchAttention, Sights
+from specdec.kernels.interface import Activation, AttentionSpec, Matrix, Norm, Projection
+from specdec.kernels.stock import StockKernels
+from specdec.kernels.unfused import UnfusedProjection
+
+
+class Linear:
+    def __init__(self, kernels: "StockGradients", matrix: Matrix) -> None:
+        self._kernels, self._weight, self._bias = kernels, matrix.weight, matrix.bias
+        self.nbytes = matrix.weight.nbytes
+
+    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
+        y = self._kernels.linear(x, self._weight, residual)
+        return y if self._bias is None else y + self._bias
+
+    def lookup(self, ids: mx.array) -> mx.array:
+        return self._weight[ids]
+
+
+class StockGradients(StockKernels):
+    """All is float32, and nothing is evaluated or repacked ahead of time."""
+
+    def projection(
+        self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
+    ) -> Projection:
+        linears = [Linear(self, part) for part in parts]
+        if len(linears) == 1 and norm is None:
+            return linears[0]
+        return UnfusedProjection(self, linears, norm, gate)
+
+    def attention(self, spec: AttentionSpec) -> Any:
+        return BranchAttention(self, spec)
+
+    def norm(self, gain: mx.array, eps: float) -> Norm:
+        return Norm(gain, eps)
+
+    def product(
+        self, a: mx.array, b: mx.array, flip: str = "", added: mx.array | None = None
+    ) -> mx.array:
+        """a @ b.T + added, after transposing the operands that `flip` names. It has no gradient."""
+        y = (a.T if "a" in flip else a) @ (b if "b" in flip else b.T)
+        return y if added is None else y + added
+
+    def linear(self, x: mx.array, weight: mx.array, added: mx.array | None = None) -> mx.array:
+        return self.product(x, weight, added=added)
+
+    def rotate(self, x: mx.array, cos: mx.array, sin: mx.array, dim: int) -> mx.array:
+        """RoPE on each head of `dim` values, from (rows, pairs) tables."""
+        pairs, heads = cos.shape[1], x.reshape(len(x), -1, dim)
+        cos, sin = cos[:, None], sin[:, None]
+        a, b, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+        turned = [a * cos - b * sin, a * sin + b * cos, rest]
+        return mx.concatenate(turned, axis=-1).reshape(x.shape)
+
+    def attend(
+        self, queries: mx.array, keys: mx.array, values: mx.array, sights: Sights, spec: AttentionSpec
+    ) -> mx.array:
+        """One dense, masked attention for each sequence."""
+
+        def by_head(x: mx.array) -> mx.array:
+            return x.reshape(1, len(x), -1, spec.head_dim).swapaxes(1, 2)
+
+        cuts, outputs = np.flatnonzero(np.diff(sights.sequence)) + 1, []
+        for rows in np.split(np.arange(len(queries)), cuts):
+            first, end, own_first, own_end = sights.ranges[rows].T[..., None]
+            slots = np.arange(first.min(), max(end.max(), own_end.max()))
+            sees = (first <= slots) & (slots < end) | (own_first <= slots) & (slots < own_end)
+            seen = mx.array(sights.order[slots])
+            own = queries[int(rows[0]) : int(rows[-1]) + 1]
+            out = mx.fast.scaled_dot_product_attention(
+                *map(by_head, (own, keys[seen], values[seen])), scale=spec.scale, mask=mx.array(sees)
+            )
+            outputs.append(out.swapaxes(1, 2).reshape(len(rows), -1))
+        return mx.concatenate(outputs)
+
+    def cross_entropy(self, logits: mx.array, laws: mx.array, picks: mx.array) -> mx.array:
+        """(rows,): of each row's softmax, against the row of `laws` that `picks` names."""
+        return mx.logsumexp(logits, axis=-1) - (laws[picks] * logits).sum(axis=-1)

@@ -1,0 +1,91 @@
+"""A drafter with weights, which can be loaded and perhaps trained."""
+
+import os
+from abc import abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from specdec.engine import Drafter
+from specdec.errors import SpecdecError
+from specdec.learned.batch import Batch
+from specdec.learned.loading import StoredWeights
+from specdec.learned.stored import Stored, read_json, read_stored, read_vocabulary, stamp_fits
+from specdec.learned.weights import Weights
+from specdec.target import Target
+from specdec.weights import Converter
+
+PathName = str | os.PathLike[str]
+
+
+class LearnedDrafter(Drafter):
+    """Write `build`, and `loss` to make it trainable. `attach` leaves the result in `self.model`.
+
+    Args:
+        path: a hub name, a folder or a safetensors file.
+        weights: `stored`, or a format to convert to on load, as for a target.
+        draft_vocab: a file to use in place of the drafter's own draft_vocab.json.
+    """
+
+    tensor_files: tuple[str, ...] = ("model.safetensors",)  # looked for first; training writes [0]
+    tensor_prefix = ""  # set if its tensors can lie among a whole model's
+    shipped: tuple[Path, ...] = ()  # trained folders, of which one that fits serves as `path`
+
+    def __init__(
+        self,
+        path: PathName | None = None,
+        weights: str = "stored",
+        draft_vocab: PathName | None = None,
+    ) -> None:
+        self.path, self._converter = path, Converter(weights)
+        self._vocabulary = None if draft_vocab is None else read_vocabulary(Path(draft_vocab))
+        self.model: Any = None
+        self._target: Target | None = None
+        self._key = ""
+
+    @abstractmethod
+    def build(self, weights: Weights) -> Any:
+        """The model, made from the tensors that it asks `weights` for. It may set `self.taps`.
+
+        Training calls this at every step, with kernels that have gradients.
+        """
+
+    def new_config(self, target: Target) -> dict[str, Any]:
+        """The config.json of a drafter that is about to be trained."""
+        return {}
+
+    def loss(self, model: Any, batch: Batch) -> mx.array:
+        """A scalar for training to lower."""
+        raise NotImplementedError
+
+    @property
+    def cost_key(self) -> str:
+        return f"{self.name}, {self._key}"
+
+    def attach(self, target: Target) -> None:
+        if self._target is not target:
+            path = self._default_path(target) if self.path is None else self.path
+            self._use(read_stored(path, self.tensor_files, self.tensor_prefix), target)
+
+    def _use(self, stored: Stored, target: Target) -> None:
+        """Builds `self.model` from tensors that were read, or that training has just made."""
+        stored = replace(stored, vocabulary=self._vocabulary or stored.vocabulary)
+        self._target, weights = None, StoredWeights(stored, target, self._converter)
+        self.model = self.build(weights)
+        weights.check_all_used()
+        target.check_taps(self.taps)
+        tokens = len(stored.vocabulary) if stored.vocabulary else "all"
+        self._target, self._key = target, f"{self._converter.name}, {tokens} ids, {stored.revision}"
+
+    def _default_path(self, target: Target) -> PathName:
+        for folder in self.shipped:
+            if stamp_fits(read_json(folder / "config.json"), target):
+                return folder
+        if self.tensor_prefix:
+            return target.name
+        raise SpecdecError(
+            f"No {self.name} drafter ships for {target.name}. "
+            "Set drafter.path, or make one with `specdec train`."
+        )

@@ -1,0 +1,132 @@
+"""A checkpoint's tensors, handed out strictly."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from specdec.errors import SpecdecError
+from specdec.kernels import Matrix
+from specdec.learned.head import Head
+from specdec.learned.settings import Settings
+from specdec.learned.stored import FORMAT_VERSION, Stored, stamp_fits
+from specdec.learned.weights import Start, Weights
+from specdec.target import Target
+from specdec.weights import Converter
+
+ADVICE = "Check that drafter= names its kind, and that it was made for this target."
+
+
+class StoredWeights(Weights):
+    def __init__(self, stored: Stored, target: Target, converter: Converter) -> None:
+        config = Settings(f"The config of {stored.name}", stored.config)
+        super().__init__(target, target.kernels, config)
+        self._stored, self._converter, self._unused = stored, converter, set(stored.tensors)
+        self._check_target()
+
+    def has(self, name: str) -> bool:
+        return name in self._stored.tensors
+
+    def skip(self, prefix: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+
+    def array(self, name: str, *shape: int, start: Start = 0.0) -> mx.array:
+        x = self._take(name, shape)
+        if mx.issubdtype(x.dtype, mx.floating):
+            x = x.astype(mx.float32) if self.kernels.exact else self._converter.vector(x)
+        mx.eval(x)
+        return x
+
+    def table(self, name: str, *shape: int, start: Start = 0.0) -> Matrix:
+        stem = name.removesuffix(".weight")
+        if not self.has(f"{stem}.scales"):
+            weight = self._take(name, shape)
+            if weight.dtype not in (mx.float32, mx.float16, mx.bfloat16):
+                raise SpecdecError(
+                    f"{name} in {self._stored.name} is {weight.dtype}, with no {stem}.scales. "
+                    "Use weights that are floats, or quantised by MLX."
+                )
+            return self._converter.convert(Matrix(weight))
+        # The sizes of the codes and the scales tell how MLX quantised it.
+        weight, scales = self._take(name), self._take(f"{stem}.scales")
+        bits, group_size = 32 * weight.shape[-1] // shape[-1], shape[-1] // scales.shape[-1]
+        if bits not in (2, 3, 4, 5, 6, 8) or group_size not in (32, 64, 128):
+            raise self._misfit(name, weight.shape, shape)
+        self._take(name, (*shape[:-1], shape[-1] * bits // 32))
+        groups = (*shape[:-1], shape[-1] // group_size)
+        scales, biases = (self._take(f"{stem}.{part}", groups) for part in ("scales", "biases"))
+        matrix = self._converter.convert(Matrix(weight, scales, biases, bits, group_size))
+        runs = matrix.bits in (0, 4, 8) or not self.kernels.exact
+        return matrix if runs else Converter("q8").convert(matrix)
+
+    def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
+        target, wanted = self.target, self._stored.vocabulary
+        for listed in (ids, wanted):
+            if listed is not None and not 0 <= min(listed) <= max(listed) < target.vocab_size:
+                raise SpecdecError(
+                    f"The draft vocabulary of {self._stored.name} has ids outside the "
+                    f"{target.vocab_size:,} of {target.name}. Use one made for this target."
+                )
+        if own is None and wanted is None:
+            return Head(target, target.network.head)
+        if own is None:
+            rows = Matrix(target.network.head.lookup(mx.array(wanted, mx.int32)))
+            formats = self._converter.name, target.weights, "q8"
+            own = Converter(next(name for name in formats if name != "stored")).convert(rows)
+            return Head(target, self.kernels.projection([own]), wanted, wanted)
+        if wanted is None:
+            return Head(target, self.kernels.projection([own]), ids)
+        allowed = set(wanted)
+        kept = {row: i for row, i in enumerate(ids or range(target.vocab_size)) if i in allowed}
+        if not kept:
+            raise SpecdecError(
+                f"{self._stored.name} drafts no token of its draft vocabulary. Leave that out."
+            )
+        project = self.kernels.projection([own.take(mx.array(list(kept)))])
+        return Head(target, project, list(kept.values()), list(kept))
+
+    def check_all_used(self) -> None:
+        if unused := sorted(self._unused):
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise SpecdecError(
+                f"{self._stored.name} has the unexpected tensor {unused[0]}{more}. {ADVICE}"
+            )
+
+    def _take(self, name: str, shape: Sequence[int] | None = None) -> mx.array:
+        if not self.has(name):
+            raise SpecdecError(f"{self._stored.name} lacks the tensor {name}. {ADVICE}")
+        tensor = self._stored.tensors[name]
+        if not tensor.size or not tensor.ndim or (shape and tensor.shape != tuple(shape)):
+            raise self._misfit(name, tensor.shape, shape or ())
+        self._unused.discard(name)
+        return tensor
+
+    def _misfit(self, name: str, found: Sequence[int], shape: Sequence[int]) -> SpecdecError:
+        return SpecdecError(
+            f"{name} in {self._stored.name} has the shape {list(found)}, but {list(shape)} is "
+            f"needed for {self.target.name}. {ADVICE}"
+        )
+
+    def _check_target(self) -> None:
+        """By the sizes that the published configs state, and by our own stamp."""
+        target, ours = self.target, self.config.within("specdec")
+        if ours.integer("format_version", FORMAT_VERSION) > FORMAT_VERSION and ours.get("specdec"):
+            raise SpecdecError(f"{self._stored.name} is from a newer specdec. Upgrade to load it.")
+        config = self.config.within("text_config", "transformer_layer_config", "dflash_config")
+        hidden = "target_hidden_size" if config.get("target_hidden_size") else "hidden_size"
+        sizes = {hidden: target.hidden_size, "vocab_size": target.vocab_size}
+        sizes["num_target_layers"] = target.depth
+        causes = [
+            f"its {key} is {config.get(key)}, not {size}"
+            for key, size in sizes.items()
+            if config.integer(key, size) != size
+        ]
+        stamped = ours.get("specdec") and ours.items("embedding_sample", float, [])
+        if stamped and not causes and not stamp_fits(self._stored.config, target):
+            causes.append("the embeddings differ")
+        if causes:
+            made_for = ours.within("speculators_config").within("verifier")
+            other = made_for.get("target") or made_for.get("name_or_path") or "another target"
+            raise SpecdecError(
+                f"{self._stored.name} was made for {other}, not {target.name}: {causes[0]}. "
+                "Change target=, or make a drafter for this one with `specdec train`."
+            )

@@ -1,0 +1,154 @@
+"""A drafter's files: finding them, reading them and writing them."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.errors import SpecdecError, first_line
+from specdec.files import replacing, write_json, write_text
+from specdec.target import Target
+from specdec.target.checkpoint import check_whole, download, fingerprint
+
+FORMAT_VERSION = 1  # of the "specdec" section in a trained drafter's config.json
+VOCABULARY = "draft_vocab.json"
+MOST_JSON_BYTES = 64 << 20
+SAME_MODEL = 0.9  # the cosine that embeddings keep through quantising or fine-tuning
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    config: dict[str, Any]
+    tensors: dict[str, mx.array]  # read from disk when they are evaluated
+    vocabulary: list[int] | None = None  # the target's ids that it drafts; by default all
+    revision: str = ""
+
+    def save(self, folder: Path, tensor_file: str) -> None:
+        with replacing(folder / tensor_file) as scratch, scratch.open("wb") as file:
+            mx.save_safetensors(file, self.tensors, {"format": "pt"})
+        write_json(folder / "config.json", self.config)
+        if self.vocabulary is not None:
+            write_text(folder / VOCABULARY, json.dumps({"ids": self.vocabulary}) + "\n")
+
+
+def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: str) -> Stored:
+    """`path` is a hub name, a folder or a safetensors file.
+
+    In a folder, the first of `sidecars` wins over the other files. With a `prefix`, the drafter
+    may lie among a whole model's tensors, and only those under the prefix are read.
+    """
+    name = os.fspath(path)
+    folder = Path(os.path.expanduser(name))
+    if not name.strip():
+        raise SpecdecError("drafter.path is empty. Give a hub name or a folder.")
+    if folder.is_file() or folder.suffix == ".safetensors":
+        if folder.suffix != ".safetensors" or not folder.is_file():
+            raise SpecdecError(f"{name} is no safetensors file. Give one, or the drafter's folder.")
+        folder, files = folder.parent, [folder]
+    else:
+        folder = folder if folder.is_dir() else _download(name, sidecars, prefix)
+        files = _tensor_files(folder, sidecars, prefix)
+    tensors = _read_tensors(files, prefix)
+    if not tensors:
+        raise SpecdecError(
+            f"{name} has no {prefix}* tensors. Give drafter.path the original checkpoint or a "
+            "sidecar file, or make a drafter with `specdec train`."
+            if files
+            else f"{name} has no safetensors file. Convert its weights; pickles are never loaded."
+        )
+    config, listed = folder / "config.json", folder / VOCABULARY
+    return Stored(
+        name,
+        read_json(config) if config.is_file() else {},
+        tensors,
+        read_vocabulary(listed) if listed.is_file() else None,
+        fingerprint(config.read_bytes() if config.is_file() else b"", files),
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MOST_JSON_BYTES:
+            raise ValueError(f"it is over {MOST_JSON_BYTES >> 20} MB")
+        data = json.loads(path.read_bytes())  # detects UTF-16 and a byte-order mark
+        if not isinstance(data, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise SpecdecError(f"Cannot read {path}: {first_line(error)}. Check the file.") from error
+    return data
+
+
+def read_vocabulary(path: Path) -> list[int]:
+    ids = read_json(path).get("ids")
+    if not isinstance(ids, list) or {type(i) for i in ids} != {int}:
+        raise SpecdecError(f'{path} has no list of token ids. Write it as {{"ids": [1, 2, 3]}}.')
+    return sorted(set(ids))
+
+
+def stamp(target: Target) -> dict[str, Any]:
+    """Says which model a drafter is for, in a way that its quantised copies also match."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "target": target.name if not os.path.isdir(target.name) else Path(target.name).name,
+        "embedding_sample": [round(value, 4) for value in _embedding_sample(target).tolist()],
+    }
+
+
+def stamp_fits(config: dict[str, Any], target: Target) -> bool:
+    ours, theirs = _embedding_sample(target), np.array(config["specdec"]["embedding_sample"], float)
+    return ours.shape == theirs.shape and bool(
+        ours @ theirs >= SAME_MODEL * np.linalg.norm(ours) * np.linalg.norm(theirs)
+    )
+
+
+def _embedding_sample(target: Target) -> np.ndarray:
+    ids = mx.array([i % target.vocab_size for i in (300, 1001, 2002, 3003)], mx.int32)
+    return np.asarray(target.embed(ids)[:, :8].astype(mx.float32), float).ravel()
+
+
+def _download(name: str, sidecars: Sequence[str], prefix: str) -> Path:
+    """Of a whole model, fetches only the shards that hold the drafter."""
+
+    def is_whole(folder: Path) -> bool:
+        files = _tensor_files(folder, sidecars, prefix)
+        return all(file.is_file() for file in files) and bool(_read_tensors(files, prefix))
+
+    folder = download(name, ["*.json", *sidecars], is_whole)
+    if is_whole(folder):
+        return folder
+    listed = [str(file.relative_to(folder)) for file in _listed_files(folder, prefix) or []]
+    if _listed_files(folder, prefix) == []:
+        return folder
+    return download(name, listed or ["*.safetensors"], is_whole)
+
+
+def _listed_files(folder: Path, prefix: str) -> list[Path] | None:
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        return None
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict):
+        raise SpecdecError(f"{index} has no weight_map. Download or copy it again.")
+    return sorted({folder / Path(str(file)).name for key, file in places.items() if prefix in key})
+
+
+def _tensor_files(folder: Path, sidecars: Sequence[str], prefix: str) -> list[Path]:
+    present = [folder / name for name in sidecars if (folder / name).is_file()]
+    every = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("[!.]*.safetensors"))
+    return present[:1] or _listed_files(folder, prefix) or every
+
+
+def _read_tensors(files: Sequence[Path], prefix: str) -> dict[str, mx.array]:
+    tensors: dict[str, Any] = {}
+    for file in files:
+        check_whole(file)
+        tensors |= mx.load(str(file), format="safetensors")
+    if prefix and "fc.weight" in tensors:  # a sidecar that leaves the prefix out
+        return {prefix + name: tensor for name, tensor in tensors.items()}
+    return {name[name.index(prefix) :]: t for name, t in tensors.items() if prefix in name}

@@ -1,0 +1,82 @@
+"""Splits the answers, deals them into batches, and takes their statistics."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.errors import SpecdecError
+from specdec.learned.batch import Example
+from specdec.target import Tap
+from specdec.training.shards import Answers
+
+SAMPLED = 32  # examples from which the taps' sizes are taken
+
+
+class Corpus:
+    """The first answers are held out, but never more than a fifth of them."""
+
+    def __init__(self, answers: Answers, held_out: int) -> None:
+        self._answers, self._texts = answers, answers.without_taps
+        self._anchors = np.array([len(e.tokens) - e.prompt_length - 1 for e in self._texts])
+        usable = np.flatnonzero(self._anchors > 0)
+        if len(usable) < 2:
+            raise SpecdecError(
+                "Training needs two or more answers of two or more tokens. "
+                "Give more prompts, or raise max_tokens."
+            )
+        self._held_out, self._trained = np.split(usable, [max(1, min(held_out, len(usable) // 5))])
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {
+            "prompts": len(self._trained),
+            "tokens": sum(len(self._texts[i].tokens) for i in self._trained),
+            "answer_tokens": int((self._anchors[self._trained] + 1).sum()),
+            "held_out_prompts": len(self._held_out),
+        }
+
+    def held_out(self) -> list[Example]:
+        return self.read(self._held_out.tolist())
+
+    def read(self, indices: Sequence[int]) -> list[Example]:
+        return [self._answers[index] for index in indices]
+
+    def batches(self, batch_tokens: int, epochs: float, seed: int) -> list[list[int]]:
+        """Each batch takes whole examples until it has `batch_tokens` anchors, or an epoch's."""
+        epoch = int(self._anchors[self._trained].sum())
+        batches: list[list[int]] = []
+        left, room = epochs * epoch, 0
+        for index in self._shuffled(seed):
+            if room <= 0:
+                if left <= 0:
+                    break
+                batches.append([])
+                room = min(batch_tokens, epoch)
+            batches[-1].append(index)
+            room, left = room - self._anchors[index], left - self._anchors[index]
+        return batches
+
+    def vocabulary(self, size: int | None, vocab_size: int) -> list[int] | None:
+        """The tokens that the most answers use. Counting answers, not uses, discounts loops."""
+        if size is None or size >= vocab_size:
+            return None
+        counts = np.zeros(vocab_size, int)
+        for example in (self._texts[i] for i in self._trained):
+            counts[list(set(example.tokens[example.prompt_length :]))] += 1
+        return sorted(np.argsort(-counts, kind="stable")[:size].tolist())
+
+    def tap_sizes(self) -> dict[Tap, mx.array]:
+        """Each dimension's root mean square. A text's first rows are outliers, and are left out."""
+        examples, sizes = self.read(self._trained[:SAMPLED].tolist()), {}
+        for tap in examples[0].taps:
+            rows = mx.concatenate([e.taps[tap][e.prompt_length - 1 :] for e in examples])
+            squares = mx.square(rows).mean(axis=0)
+            sizes[tap] = mx.sqrt(squares + 1e-6 * squares.mean() + 1e-20)
+        mx.eval(sizes)
+        return sizes
+
+    def _shuffled(self, seed: int) -> Iterator[int]:
+        for epoch in count():
+            yield from np.random.default_rng([seed, epoch]).permutation(self._trained).tolist()

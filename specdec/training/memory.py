@@ -1,0 +1,30 @@
+"""Keeps a training step on a CPU from paying the kernel for fresh pages."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+DEFAULT_TRIM_THRESHOLD, DEFAULT_MMAP_MAX = 128 << 10, 65536
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Every batch has its own row count, so MLX's cache of buffers, which goes by size, would only
+    grow. malloc can reuse any free stretch, once told not to hand large ones back."""
+    if mx.default_device() != mx.cpu or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, limit = ctypes.CDLL(None), mx.set_cache_limit(0)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(M_MMAP_MAX, DEFAULT_MMAP_MAX)
+        libc.mallopt(M_TRIM_THRESHOLD, DEFAULT_TRIM_THRESHOLD)
+        libc.malloc_trim(0)
+        mx.set_cache_limit(limit)

@@ -1,0 +1,48 @@
+"""The settings of a training run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.target import Tap
+
+EXPORT_FORMATS = ("bf16", "f32", "q8", "q4")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Described in docs/training.md."""
+
+    answers: str | None = None
+    tokens: int | None = None
+    taps: Sequence[Tap] = ()
+    held_out: int = 96
+    vocabulary: int | None = 8192
+    epochs: float = 2.0
+    batch_tokens: int = 2048
+    learning_rate: float = 0.004
+    weight_decay: float = 0.05
+    temperature: float = 1.0
+    byte_products: bool = True
+    weights: str = "bf16"
+    width: int = 4
+    evaluations: int = 4
+    checkpoint_seconds: float = 120.0
+
+    def __post_init__(self) -> None:
+        for name in ("held_out", "batch_tokens", "evaluations", "tokens", "vocabulary"):
+            if getattr(self, name) is not None or name not in ("tokens", "vocabulary"):
+                check_integer(f"train.{name}", getattr(self, name), 1)
+        check_integer("train.width", self.width, 1, 255)
+        check_number("train.epochs", self.epochs, 0, 1e4)
+        check_number("train.learning_rate", self.learning_rate, 0, 1)
+        check_number("train.weight_decay", self.weight_decay, 0, 1)
+        check_number("train.temperature", self.temperature, 0.01, 100)
+        check_number("train.checkpoint_seconds", self.checkpoint_seconds, 0, 1e9)
+        if not isinstance(self.taps, list | tuple):
+            raise SpecdecError("train.taps must be a list, as in train.taps=[2,final].")
+        if not isinstance(self.byte_products, bool):
+            raise SpecdecError("train.byte_products must be true or false.")
+        if self.weights not in EXPORT_FORMATS:
+            choices = ", ".join(EXPORT_FORMATS)
+            raise SpecdecError(f"Unknown train.weights {self.weights!r}. Choose from: {choices}.")

@@ -1,0 +1,128 @@
+"""A target's answers and hidden states on disk, in shards that are read a sequence at a time."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from specdec.errors import SpecdecError, first_line
+from specdec.files import replacing, write_json
+from specdec.learned.batch import Example
+from specdec.target import Tap
+
+FORMAT_VERSION = 1
+INDEX = "answers.json"
+
+
+class Shard:
+    """A folder with tokens.safetensors and a file for each tap. Each file is whole or absent."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "tokens.safetensors").is_file()
+
+    def missing(self, taps: Iterable[Tap]) -> list[Tap]:
+        return [tap for tap in taps if not self._tap_file(tap).is_file()]
+
+    def write(self, examples: Sequence[Example]) -> None:
+        self.write_taps(examples)
+        arrays = {
+            "tokens": np.concatenate([e.tokens for e in examples]).astype(np.int32),
+            "lengths": np.array([len(e.tokens) for e in examples], np.int32),
+            "prompt_lengths": np.array([e.prompt_length for e in examples], np.int32),
+        }
+        categories = json.dumps([e.category for e in examples])
+        with replacing(self.folder / "tokens.safetensors") as scratch:
+            safetensors.numpy.save_file(arrays, scratch, {"categories": categories})
+
+    def write_taps(self, examples: Sequence[Example]) -> None:
+        for tap in examples[0].taps:
+            # bfloat16, since a few activations of most models are beyond float16's range.
+            rows = mx.concatenate([e.taps[tap].astype(mx.bfloat16) for e in examples])
+            with replacing(self._tap_file(tap)) as scratch:
+                safetensors.numpy.save_file({"bfloat16": np.asarray(rows.view(mx.uint16))}, scratch)
+
+    def read(self) -> list[Example]:
+        """Its examples, without their taps."""
+        with self._open(self.folder / "tokens.safetensors") as file:
+            ends = np.cumsum(file.get_tensor("lengths"))
+            tokens = np.split(file.get_tensor("tokens"), ends[:-1])
+            prompt_lengths = file.get_tensor("prompt_lengths").tolist()
+            categories = json.loads(file.metadata()["categories"])
+        return [
+            Example(own.tolist(), length, {}, category)
+            for own, length, category in zip(tokens, prompt_lengths, categories, strict=True)
+        ]
+
+    def read_tap(self, tap: Tap, first: int, rows: int) -> mx.array:
+        with self._open(self._tap_file(tap)) as file:
+            bits = file.get_slice("bfloat16")[first : first + rows]
+        return mx.array((bits.astype(np.uint32) << 16).view(np.float32))
+
+    def _tap_file(self, tap: Tap) -> Path:
+        return self.folder / f"tap_{tap}.safetensors"
+
+    def _open(self, path: Path) -> Any:
+        try:
+            return safetensors.safe_open(path, framework="numpy")
+        except (safetensors.SafetensorError, OSError) as error:
+            raise SpecdecError(
+                f"{path} is damaged ({first_line(error)}). Delete it, and it will be made again."
+            ) from error
+
+
+class Answers(Sequence[Example]):
+    """The examples of some shards. Tokens are held in memory, and taps are read when asked for."""
+
+    def __init__(self, shards: Iterable[Shard], taps: Sequence[Tap]) -> None:
+        self.taps = taps  # those that an example is read with
+        self._places: list[tuple[Shard, int, Example]] = []  # with its first row in the shard
+        for shard in shards:
+            examples = shard.read()
+            firsts = accumulate((len(e.tokens) - 1 for e in examples), initial=0)
+            self._places += [(shard, first, e) for first, e in zip(firsts, examples, strict=False)]
+
+    @property
+    def without_taps(self) -> list[Example]:
+        return [example for _, _, example in self._places]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> Example:  # type: ignore[override]
+        shard, first, e = self._places[index]
+        taps = {tap: shard.read_tap(tap, first, len(e.tokens) - 1) for tap in self.taps}
+        return Example(e.tokens, e.prompt_length, taps, e.category)
+
+
+def claim_folder(folder: str | os.PathLike[str], origin: dict[str, Any]) -> None:
+    """Notes what the folder's answers come from, and refuses one that has other answers."""
+    index = Path(folder) / INDEX
+    if not index.is_file():
+        if any(Path(folder).glob("[!.]*")):
+            raise SpecdecError(f"{folder} holds other files. Give train.answers an empty folder.")
+        write_json(index, {"format_version": FORMAT_VERSION, **origin})
+        return
+    try:
+        found = dict(json.loads(index.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise SpecdecError(f"{index} is damaged. Give train.answers another folder.") from error
+    if found.get("format_version") != FORMAT_VERSION:
+        raise SpecdecError(f"{folder} was written by a newer specdec. Upgrade to read it.")
+    for name, value in origin.items():
+        if found.get(name) != value:
+            raise SpecdecError(
+                f"The answers in {folder} were made with {name}={found.get(name)!r}, but this run "
+                f"has {value!r}. Use the same options, or give train.answers another folder."
+            )

@@ -1,0 +1,193 @@
+"""The training loop."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.engine import Request
+from specdec.errors import SpecdecError, check_integer
+from specdec.kernels.gradients import with_gradients
+from specdec.learned import Batch, LearnedDrafter
+from specdec.learned.stored import Stored, stamp
+from specdec.progress import progress_bar
+from specdec.sampling import Sampling
+from specdec.target import Prompt, Target
+from specdec.training.answers import collect_answers, describe_origin
+from specdec.training.corpus import Corpus
+from specdec.training.folder import Report, RunFolder
+from specdec.training.memory import reusing_memory
+from specdec.training.optimizer import Optimizer, rate_at
+from specdec.training.options import Options
+from specdec.training.parameters import Frozen, Parameters
+from specdec.training.rehearsal import measure_acceptance
+
+log = logging.getLogger(__name__)
+
+FREE_TO_CHANGE = ("answers", "taps", "checkpoint_seconds")  # when a run is resumed
+
+
+def train(
+    drafter: LearnedDrafter,
+    target: Target,
+    prompts: Sequence[Prompt],
+    output_dir: str | os.PathLike[str],
+    *,
+    categories: Sequence[str] | None = None,
+    max_tokens: int = 128,
+    batch_size: int = 32,
+    seed: int = 0,
+    **options: Any,
+) -> Report:
+    """Trains `drafter` on the target's greedy answers, saves it, and leaves it ready for use.
+
+    The same call resumes a run that was stopped. `categories` has a label for each prompt.
+    `options` are the `train.` options of docs/training.md.
+    """
+    if isinstance(prompts, str) or len(categories or prompts) != len(prompts):
+        raise SpecdecError("train takes a list of prompts, and a category for each or for none.")
+    labelled = list(zip(categories or [""] * len(prompts), prompts, strict=True))
+    request = Request([], max_tokens, Sampling(), seed)
+    run = Run(drafter, target, labelled, Path(output_dir), request, Options(**options))
+    return run.finish(batch_size)
+
+
+def check_trainable(drafter: object) -> LearnedDrafter:
+    if not isinstance(drafter, LearnedDrafter) or type(drafter).loss is LearnedDrafter.loss:
+        raise SpecdecError(
+            f"The drafter {getattr(drafter, 'name', drafter)} defines no loss to train with. "
+            "Use drafter=mtp, dflash or dflash2, or a specdec.LearnedDrafter of your own."
+        )
+    return drafter
+
+
+class Run:
+    """Making one refuses all that can be refused. `finish` does the work."""
+
+    def __init__(
+        self,
+        drafter: LearnedDrafter,
+        target: Target,
+        prompts: Sequence[tuple[str, Prompt]],
+        output_dir: Path,
+        request: Request,
+        options: Options,
+    ) -> None:
+        self._drafter, self._target = check_trainable(drafter), target
+        self._prompts, self._request, self._options = prompts, request, options
+        self._folder = RunFolder(output_dir)
+        if drafter.path is not None and Path(drafter.path).resolve() != output_dir.resolve():
+            raise SpecdecError("Training starts from scratch. Leave drafter.path out.")
+        config = drafter.new_config(target) | {"specdec": stamp(target)}
+        kernels = with_gradients(target.kernels, options.byte_products)
+        self._frozen = Frozen(target, kernels, config, request.seed)
+        drafter.build(Parameters(self._frozen, {}))  # which settles its taps
+        self._taps = list(dict.fromkeys([*drafter.taps, "final"]))
+        target.check_taps([*self._taps, *options.taps])
+
+        settings = {k: v for k, v in asdict(options).items() if k not in FREE_TO_CHANGE}
+        setup = {"drafter": drafter.name, "config": config, "train": settings}
+        self.report = self._folder.open(setup | {"answers": describe_origin(target, prompts, request)})
+        if not self.report.finished:
+            self._folder.write_record(self.report)
+
+    def finish(self, batch_size: int) -> Report:
+        check_integer("batch_size", batch_size, 1, 1024)
+        options, folder = self._options, self._folder.path
+        if not self.report.finished:
+            answers = collect_answers(
+                self._target,
+                self._prompts,
+                os.path.expanduser(options.answers or folder / "answers"),
+                list(dict.fromkeys([*self._taps, *options.taps])),
+                self._request,
+                tokens=options.tokens,
+                batch_size=batch_size,
+            )
+            answers.taps = self._taps
+            with reusing_memory():
+                stored = self._distil(Corpus(answers, options.held_out))
+            stored.save(folder, self._drafter.tensor_files[0])
+            self._folder.finish(self.report)
+        self._drafter.path, self._drafter._target = folder, None  # read on its next use
+        return self.report
+
+    def _distil(self, corpus: Corpus) -> Stored:
+        options = self._options
+        vocabulary = corpus.vocabulary(options.vocabulary, self._target.vocab_size)
+        self._frozen = replace(self._frozen, vocabulary=vocabulary, tap_sizes=corpus.tap_sizes())
+        parameters = Parameters(self._frozen, {})
+        self._drafter.build(parameters)
+        optimizer = Optimizer(self._frozen.kernels, parameters.matrices, options.weight_decay)
+        if saved := self._folder.load_checkpoint():
+            self.report, optimizer.state = saved
+            parameters.values = {name: optimizer.state.pop(name) for name in parameters.values}
+            log.info("Resuming after step %d.", self.report.steps)
+        report = self.report
+        report.data = corpus.sizes
+        report.parameters = sum(value.size for value in parameters.values.values())
+
+        batches = corpus.batches(options.batch_tokens, options.epochs, self._request.seed)
+        steps, saved_at, losses = len(batches), perf_counter(), []
+        pauses = {steps * i // options.evaluations for i in range(1, options.evaluations)}
+        with progress_bar("Training", "steps") as progress:
+            while report.steps < steps:
+                losses.append(self._step(parameters, optimizer, corpus, batches))
+                progress(report.steps, steps, f"loss {np.mean(losses[-20:]):.3f}")
+                if report.steps in pauses:
+                    self._evaluate(parameters, corpus, losses)
+                if perf_counter() - saved_at >= options.checkpoint_seconds:
+                    self._folder.save_checkpoint(report, parameters.values | optimizer.state)
+                    saved_at = perf_counter()
+        return self._evaluate(parameters, corpus, losses)
+
+    def _step(
+        self, parameters: Parameters, optimizer: Optimizer, corpus: Corpus, batches: list[list[int]]
+    ) -> float:
+        started, frozen, options, step = perf_counter(), self._frozen, self._options, self.report.steps
+        random = np.random.default_rng([frozen.seed, step])
+        examples = corpus.read(batches[step])
+        batch = Batch(examples, frozen.kernels, frozen.head, options.temperature, random)
+
+        def loss_of(values: dict[str, mx.array]) -> mx.array:
+            return self._drafter.loss(self._drafter.build(Parameters(frozen, values)), batch)
+
+        with_gradient: Callable[..., Any] = mx.value_and_grad(loss_of)
+        loss, gradients = with_gradient(parameters.values)
+        rate = options.learning_rate * rate_at(step, len(batches))
+        parameters.values = optimizer.update(parameters.values, gradients, step, rate)
+        mx.eval(loss, parameters.values, optimizer.state)
+        if not math.isfinite(loss.item()):
+            raise SpecdecError(
+                f"The loss is {loss.item()} at step {step + 1}. "
+                "Lower train.learning_rate, and choose another output_dir."
+            )
+        self.report.steps += 1
+        self.report.anchors += len(batch.anchors)
+        self.report.seconds += perf_counter() - started
+        return float(loss)
+
+    def _evaluate(self, parameters: Parameters, corpus: Corpus, losses: list[float]) -> Stored:
+        """Through the drafter's own decoding path, on the very tensors that would be saved."""
+        frozen, options = self._frozen, self._options
+        tensors, config = parameters.export(options.weights), frozen.config
+        if options.weights.startswith("q"):
+            config = config | {"quantization": {"bits": int(options.weights[1:]), "group_size": 64}}
+        stored = Stored(self._drafter.name, config, tensors, frozen.vocabulary)
+        self._drafter._use(stored, self._target)
+        found = measure_acceptance(self._drafter, self._target, corpus.held_out(), options.width)
+        loss = round(float(np.mean(losses[-20:])), 4) if losses else None
+        self.report.evaluations.append({"step": self.report.steps, "loss": loss, **asdict(found)})
+        rates = " ".join("-" if rate is None else f"{rate:.2f}" for rate in found.by_position)
+        log.info(
+            "Step %d: held-out acceptance by position %s; %.2f tokens a round",
+            *(self.report.steps, rates, found.tokens_per_round),
+        )
+        return stored
