@@ -11,6 +11,7 @@ from specdec.learned import AttentionSpec, LayerParts, Norm, Settings, Weights
 
 CATCH_UP_CHUNK = 256  # rows, which bounds a pass's memory
 QUIET = 0.1  # the starting size of a layer's output matrices, so that it begins near the identity
+UNSURE = 0.25  # the starting gain before the head, so that the first guesses are not bold
 
 # (rows, their layout, a cache for each sequence) -> rows
 LayerFunction = Callable[[mx.array, Any, list[Any]], mx.array]
@@ -26,7 +27,9 @@ class Shape:
     norm_offset: float = 0.0
 
     @classmethod
-    def read(cls, weights: Weights, config: Settings, head_norms: bool, rotated: float = 1.0) -> "Shape":
+    def read(
+        cls, weights: Weights, config: Settings, head_norms: bool, rotated: float = 1.0
+    ) -> "Shape":
         config.choice("hidden_act", ["silu"], "silu")
         hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         kv_heads = config.integer("num_key_value_heads", heads)
@@ -43,7 +46,9 @@ class Shape:
         spec = replace(self.attention, window=window, bidirectional=bidirectional)
         return replace(self, attention=spec)
 
-    def norm(self, weights: Weights, name: str, size: int = 0, unit: mx.array | None = None) -> Norm:
+    def norm(
+        self, weights: Weights, name: str, size: int = 0, unit: mx.array | None = None
+    ) -> Norm:
         return weights.norm(name, size or self.hidden, self.eps, offset=self.norm_offset, unit=unit)
 
 
@@ -88,7 +93,9 @@ class SelfAttention:
 
 
 class Mlp:
-    def __init__(self, weights: Weights, name: str, hidden: int, size: int, norm: Norm | None) -> None:
+    def __init__(
+        self, weights: Weights, name: str, hidden: int, size: int, norm: Norm | None
+    ) -> None:
         gate, up = (weights.matrix(f"{name}.{x}_proj", size, hidden) for x in ("gate", "up"))
         self.gate_up = weights.kernels.projection([gate, up], norm, "silu")
         self.down = weights.projection(f"{name}.down_proj", hidden, size, start=QUIET)
@@ -104,7 +111,9 @@ class Layer:
         self, weights: Weights, name: str, shape: Shape, mlp_size: int, norms_context: bool = True
     ) -> None:
         norm = shape.norm(weights, f"{name}.input_layernorm")
-        self.attention = a = SelfAttention(weights, name, shape, norm, norm if norms_context else None)
+        self.attention = a = SelfAttention(
+            weights, name, shape, norm, norm if norms_context else None
+        )
         norm = shape.norm(weights, f"{name}.post_attention_layernorm")
         mlp = Mlp(weights, f"{name}.mlp", shape.hidden, mlp_size, norm)
         self.run: LayerFunction = weights.kernels.fuse(

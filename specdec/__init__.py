@@ -54,7 +54,16 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `specdec --help` need not load MLX and transformers.
     if name in __all__:
-        for package in ("target", "engine", "costs", "gates", "api", "learned", "training", "conformance"):
+        for package in (
+            "target",
+            "engine",
+            "costs",
+            "gates",
+            "api",
+            "learned",
+            "training",
+            "conformance",
+        ):
             module = importlib.import_module(f"specdec.{package}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -11,6 +11,6 @@ recipe:
   layers: 2
   block_size: 5
   window: 256
-  anchors: 0.5
-  gamma: 3.0
+  anchors: 0.7
+  gamma: 2.0
   selector_rank: 32

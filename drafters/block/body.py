@@ -4,7 +4,7 @@ The target's taps give the keys and values of the context. A block is the anchor
 tokens; it attends to the context and to itself, and is dropped after its pass.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -45,15 +45,17 @@ class BlockBody:
         for layer, own in zip(self.layers, caches, strict=True):
             layer.attention.remember(context, layout, own)
 
-    def fill(self, anchors: np.ndarray, layout: Any, caches: list[Any]) -> mx.array:
-        """(anchors * block size, hidden): every slot's final state."""
-        tokens = np.full((len(anchors), self.config.block_size), self.config.mask_token, np.int32)
-        tokens[:, 0] = anchors
-        x = self._embed(mx.array(tokens.ravel()))
+    def fill(
+        self, anchors: np.ndarray, slots: np.ndarray, layout: Any, caches: list[Any]
+    ) -> mx.array:
+        """Every row's final state. `slots` has its place in its block, and each 0 takes an anchor."""
+        tokens = np.full(len(slots), self.config.mask_token, np.int32)
+        tokens[slots == 0] = anchors
+        x, places = self._embed(mx.array(tokens)), mx.array(slots, mx.int32)
         if self._input_scale != 1:
             x = x * self._input_scale
         for layer, own in zip(self.layers, caches, strict=True):
-            x = layer.run(x, layout, own)
+            x = self._run(layer, x, places, layout, own)
         return self.kernels.rms_norm(x, self._norm)
 
     def score(self, states: mx.array) -> mx.array:
@@ -71,6 +73,14 @@ class BlockBody:
 
     def _layer(self, weights: Weights, name: str, shape: Shape, mlp_size: int) -> Any:
         return Layer(weights, name, shape, mlp_size, norms_context=False)
+
+    def _run(self, layer: Any, x: mx.array, slots: mx.array, layout: Any, caches: Any) -> mx.array:
+        return layer.run(x, layout, caches)
+
+
+def slots_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """For blocks of these sizes, end to end, each row's place in its own."""
+    return np.concatenate([np.arange(size) for size in sizes])
 
 
 def as_draft(draws: list[tuple[mx.array, mx.array]]) -> Draft:

@@ -27,6 +27,11 @@ class BlockConfig:
     # the next one if it is 0.
     first_slot: int
 
+    @property
+    def is_causal(self) -> bool:
+        """If so, a block that is cut short gives the same first slots."""
+        return not any(shape.attention.bidirectional for shape in self.layers)
+
     @classmethod
     def read(cls, weights: Weights, kind: str) -> "BlockConfig":
         config = weights.config.within("dflash_config", "transformer_layer_config")

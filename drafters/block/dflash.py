@@ -6,13 +6,16 @@ from typing import Any, ClassVar
 import mlx.core as mx
 import numpy as np
 
-from drafters.block.body import BlockBody
+from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
 from drafters.block.drafter import BlockDrafter
-from drafters.layers import new_cache
+from drafters.layers import UNSURE, new_cache
 from drafters.published import read_recipe
 from specdec import Target
 from specdec.learned import Batch, Places, Weights
+
+AIMED_HEADS = 0.8, 0.5  # the share in the first layer, and in later ones
+AIMED_PAIRS, AIMED_SIZE = 6, 5.0  # RoPE's fastest pairs, which tell neighbours apart
 
 
 class DFlashDrafter(BlockDrafter):
@@ -20,13 +23,15 @@ class DFlashDrafter(BlockDrafter):
     architecture = "DFlashDraftModel"
     # Described in docs/training.md. None takes the size from the target.
     default_recipe: ClassVar[dict[str, object]] = {
-        **dict.fromkeys(["taps", "intermediate_size", "num_attention_heads", "num_key_value_heads"]),
+        **dict.fromkeys(
+            ["taps", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
+        ),
         "head_dim": 64,
         "layers": 2,
         "block_size": 5,
         "window": 256,
-        "anchors": 0.5,
-        "gamma": 3.0,
+        "anchors": 0.7,
+        "gamma": 2.0,
     }
 
     def __init__(
@@ -58,42 +63,68 @@ class DFlashDrafter(BlockDrafter):
             "num_attention_heads": heads,
             "num_key_value_heads": recipe.integer("num_key_value_heads", heads),
             "head_dim": dim,
+            "attention_bias": True,  # see `starting_values`
             "rms_norm_eps": 1e-6,
             "rope_theta": 1e4,
             "max_position_embeddings": target.context_length,
             "layer_types": ["sliding_attention" if window else "full_attention"] * layers,
             "use_sliding_window": bool(window),
             "sliding_window": window or None,
-            "is_causal": False,
+            "is_causal": True,
             "dflash_config": {
                 "block_size": recipe.integer("block_size"),
                 "mask_token_id": min(target.end_tokens, default=0),  # never an anchor
                 "target_layer_ids": recipe.items("taps", int, taps),
-                "input_embedding_scale": float(f"{1 / size:.2g}"),
+                "input_embedding_scale": float(f"{0.25 / size:.2g}"),
             },
             "recipe": {"anchors": recipe.number("anchors"), "gamma": recipe.number("gamma")},
         }
 
+    def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
+        """The state before the anchor says most about what follows, but a slot can reach it only
+        through attention. So most heads start out looking one or two positions back: their query
+        and key biases are one vector, which RoPE lines up at that distance."""
+        values: dict[str, mx.array | float] = {"norm.weight": UNSURE}
+        for i, shape in enumerate(BlockConfig.read(weights, self.kind).layers):
+            spec, name = shape.attention, f"layers.{i}.self_attn"
+            pairs = np.arange(spec.head_dim // 2)
+            aimed = np.arange(spec.kv_heads) < AIMED_HEADS[i > 0] * spec.kv_heads
+            size = np.outer(aimed, pairs < AIMED_PAIRS) * AIMED_SIZE
+            distance = 1 + (np.arange(spec.kv_heads) % 3 > 0)
+            turned = size * np.exp(-1j * np.outer(distance, spec.rope.frequencies))
+            for x, heads in [
+                ("k", size),
+                ("q", turned.repeat(spec.heads // spec.kv_heads, axis=0)),
+            ]:
+                values[f"{name}.{x}_proj.bias"] = mx.array(
+                    np.hstack([heads.real, heads.imag]).ravel()
+                )
+                values[f"{name}.{x}_norm.weight"] = 1.4
+        return values
+
     def loss(self, model: BlockBody, batch: Batch) -> mx.array:
-        """Fills a block at a random share of the anchors. Later slots weigh less, since they count
-        only when the earlier ones are right."""
-        size, caches = model.config.block_size, [[layer] for layer in new_cache(model).layers]
+        """Fills a block at a random share of the anchors. Slot j weighs exp((1 - j) / gamma), since
+        it counts only if the earlier ones are right. The blocks are causal, so instead of scaling a
+        slot's loss by its weight, that is its chance of being computed at all."""
+        recipe, caches = self._recipe, [[layer] for layer in new_cache(model).layers]
         taps = {tap: batch.tap(tap) for tap in self.taps}
         model.remember(taps, Places(batch.sequence, batch.position), caches)
-        count = np.clip(round(self._recipe.number("anchors") * len(batch.anchors)), 1, len(batch.anchors))
+        count = max(1, round(min(recipe.number("anchors"), 1) * len(batch.anchors)))
         anchors = np.sort(batch.random.choice(batch.anchors, count, replace=False))
+        drafted = 1 + batch.random.exponential(recipe.number("gamma"), count).astype(int)
+        sizes = 1 + np.minimum(drafted, batch.room[anchors].clip(max=model.config.block_size - 1))
 
-        anchor, slot = np.repeat(anchors, size), np.tile(np.arange(size), count)
+        anchor, slots = np.repeat(anchors, sizes), slots_of(sizes)
         fork = batch.position[anchor]
-        places = Places(batch.sequence[anchor], fork + slot, fork)
-        filled = model.fill(batch.tokens[anchors], places, caches)
+        places = Places(batch.sequence[anchor], fork + slots, fork)
+        filled = model.fill(batch.tokens[anchors], slots, places, caches)
+        scored = np.flatnonzero(slots)
+        rows = (anchor + slots - 1)[scored]
+        return self._slot_losses(model, batch, filled[mx.array(scored)], rows).mean()
 
-        scored = np.flatnonzero((slot > 0) & (slot <= batch.room[anchor]))
-        losses = self._slot_losses(model, batch, filled[mx.array(scored)], (anchor + slot - 1)[scored])
-        weights = np.exp((1 - slot[scored]) / max(self._recipe.number("gamma"), 1e-3))
-        return (losses * mx.array(weights / weights.sum(), mx.float32)).sum()
-
-    def _slot_losses(self, model: Any, batch: Batch, states: mx.array, rows: np.ndarray) -> mx.array:
+    def _slot_losses(
+        self, model: Any, batch: Batch, states: mx.array, rows: np.ndarray
+    ) -> mx.array:
         """`rows` are those that the target would have been fed just before each slot's token."""
         return batch.distil(model.score(states), rows)
 

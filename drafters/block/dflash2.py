@@ -23,25 +23,29 @@ class Convolved:
 
     def __init__(self, weights: Weights, name: str, norm: str, config: BlockConfig) -> None:
         shape, settings = config.layers[0], config.settings
-        taps, group = settings.integer("conv_kernel_size", high=256), settings.integer("conv_group_size")
+        taps, group = (
+            settings.integer("conv_kernel_size", high=256),
+            settings.integer("conv_group_size"),
+        )
         if shape.hidden % group:
             raise settings.error("has a conv_group_size that does not divide its hidden size")
 
-        def identity() -> mx.array:
-            return (mx.arange(taps) == 0)[:, None]
-
-        self._kernels, self._block = weights.kernels, config.block_size
+        self._kernels = weights.kernels
         self._norm = shape.norm(weights, norm)
-        base = weights.array(f"{name}.base_kernel", 2, taps, shape.hidden, start=identity)
+        base = weights.array(f"{name}.base_kernel", 2, taps, shape.hidden)
         self._before, self._after = base[0], base[1]
         outputs = 2 * taps * shape.hidden // group
-        self._deltas = weights.projection(f"{name}.kernel_projection", outputs, shape.hidden, start=QUIET)
+        self._deltas = weights.projection(
+            f"{name}.kernel_projection", outputs, shape.hidden, start=QUIET
+        )
 
-    def __call__(self, x: mx.array, sublayer: Callable[[mx.array], mx.array]) -> mx.array:
+    def __call__(
+        self, x: mx.array, slots: mx.array, sublayer: Callable[[mx.array], mx.array]
+    ) -> mx.array:
         normed, convolve = self._kernels.rms_norm(x, self._norm), self._kernels.convolve
         before, after = mx.split(self._deltas(normed), 2, axis=1)
-        y = sublayer(convolve(normed, self._before, before, self._block))
-        return x + convolve(y, self._after, after, self._block)
+        y = sublayer(convolve(normed, self._before, before, slots))
+        return x + convolve(y, self._after, after, slots)
 
 
 class ConvolvedLayer:
@@ -50,12 +54,16 @@ class ConvolvedLayer:
     ) -> None:
         self.attention = SelfAttention(weights, name, shape)
         self._mlp = Mlp(weights, f"{name}.mlp", shape.hidden, mlp_size, None)
-        self._first = Convolved(weights, f"{name}.attention_conv", f"{name}.input_layernorm", config)
-        self._second = Convolved(weights, f"{name}.mlp_conv", f"{name}.post_attention_layernorm", config)
+        self._first = Convolved(
+            weights, f"{name}.attention_conv", f"{name}.input_layernorm", config
+        )
+        self._second = Convolved(
+            weights, f"{name}.mlp_conv", f"{name}.post_attention_layernorm", config
+        )
 
-    def run(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
-        x = self._first(x, lambda rows: self.attention(rows, layout, caches))
-        return self._second(x, self._mlp)
+    def run(self, x: mx.array, slots: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+        x = self._first(x, slots, lambda rows: self.attention(rows, layout, caches))
+        return self._second(x, slots, self._mlp)
 
 
 class DFlash2Body(BlockBody):
@@ -67,13 +75,12 @@ class DFlash2Body(BlockBody):
         rank, hidden = config.settings.integer("selector_rank"), config.layers[0].hidden
         self._candidates = config.settings.integer("selector_top_k")
 
-        def table(role: str, start: Any) -> Any:
-            matrix = weights.table(f"{name}.{role}_codebook", target.vocab_size, rank, start=start)
+        def table(role: str) -> Any:
+            matrix = weights.table(f"{name}.{role}_codebook", target.vocab_size, rank)
             return weights.kernels.projection([matrix]).lookup
 
         self._project = weights.projection(f"{name}.hidden_projection", rank, hidden)
-        self._predecessors = table("predecessor", lambda: _main_directions(target, rank))
-        self._successors = table("successor", lambda: _main_directions(target, rank) * 0.01)
+        self._predecessors, self._successors = table("predecessor"), table("successor")
         self._vocab_size = target.vocab_size
 
     def choose(self, states: mx.array, logits: mx.array, context: DraftContext) -> Draft:
@@ -81,7 +88,9 @@ class DFlash2Body(BlockBody):
         columns = self.kernels.top_k(logits, min(self._candidates, logits.shape[1]))
         ids = columns if self.head.ids is None else self.head.ids[columns]  # (slots, candidates)
         unary = mx.take_along_axis(logits, columns, axis=1)
-        links = self._successors(ids.flatten()).reshape(*ids.shape, -1) * self._project(states)[:, None]
+        links = (
+            self._successors(ids.flatten()).reshape(*ids.shape, -1) * self._project(states)[:, None]
+        )
         draws: list[tuple[mx.array, mx.array]] = []
         previous = mx.array(context.tokens[-1:], mx.int32)
         for slot in range(len(logits)):
@@ -99,6 +108,9 @@ class DFlash2Body(BlockBody):
     def _layer(self, weights: Weights, name: str, shape: Shape, mlp_size: int) -> ConvolvedLayer:
         return ConvolvedLayer(weights, name, shape, mlp_size, self.config)
 
+    def _run(self, layer: Any, x: mx.array, slots: mx.array, layout: Any, caches: Any) -> mx.array:
+        return layer.run(x, slots, layout, caches)
+
 
 def _main_directions(target: Target, rank: int) -> mx.array:
     """(vocabulary, rank): the embeddings' principal components, so like tokens start alike."""
@@ -114,7 +126,9 @@ class DFlash2Drafter(DFlashDrafter):
     kind = "dflash2"
     architecture = "DFlash2DraftModel"
     shipped = shipped("dflash2")
-    default_recipe: ClassVar[dict[str, object]] = DFlashDrafter.default_recipe | {"selector_rank": 32}
+    default_recipe: ClassVar[dict[str, object]] = DFlashDrafter.default_recipe | {
+        "selector_rank": 32
+    }
 
     def new_config(self, target: Target) -> dict[str, Any]:
         config = super().new_config(target)
@@ -126,7 +140,20 @@ class DFlash2Drafter(DFlashDrafter):
         }
         return config
 
-    def _slot_losses(self, model: Any, batch: Batch, states: mx.array, rows: np.ndarray) -> mx.array:
+    def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
+        values, config = super().starting_values(weights), weights.config.within("dflash_config")
+        directions = _main_directions(weights.target, config.integer("selector_rank"))
+        values["candidate_selector.predecessor_codebook"] = directions
+        values["candidate_selector.successor_codebook"] = 0.1 * directions
+        for i in range(config.integer("num_hidden_layers")):
+            # Attention starts as in DFlash. The MLP also reads the slot before, and adds to it.
+            values[f"layers.{i}.attention_conv.base_kernel"] = mx.array([[1.0], [0.0]])
+            values[f"layers.{i}.mlp_conv.base_kernel"] = mx.array([[1.0], [0.6]])
+        return values
+
+    def _slot_losses(
+        self, model: Any, batch: Batch, states: mx.array, rows: np.ndarray
+    ) -> mx.array:
         logits = model.score(states)
         linked = model.linked(states, logits, mx.array(batch.tokens[rows]))
         unary = batch.distil(logits, rows)

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from drafters.block.body import BlockBody
+from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
 from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache
 from specdec import Cache, Draft, DraftContext, LearnedDrafter
@@ -24,7 +24,7 @@ class State:
 
 
 class BlockDrafter(LearnedDrafter):
-    """Always fills the whole block that it was trained on, since its slots may see each other."""
+    """Where slots see later ones, it fills the whole block that it was trained on at any width."""
 
     kind: str
     model: BlockBody
@@ -56,21 +56,25 @@ class BlockDrafter(LearnedDrafter):
         return self.propose_batch([state], [width])[0]
 
     def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
-        model, size, first = self.model, self.model.config.block_size, self.model.config.first_slot
+        model, config = self.model, self.model.config
+        counts = [min(width, config.block_size - config.first_slot) for width in widths]
+        sizes = [n + config.first_slot if config.is_causal else config.block_size for n in counts]
         self._catch_up(states)
         caches = [state.cache for state in states]
         anchors = np.array([state.context.tokens[-1] for state in states])
-        filled = model.fill(anchors, *add_rows(model, caches, [size] * len(states)))
+        filled = model.fill(anchors, slots_of(sizes), *add_rows(model, caches, sizes))
         for cache in caches:
             cache.rollback()
 
-        counts = [min(width, size - first) for width in widths]
-        slots = join([filled[i * size + first :][:count] for i, count in enumerate(counts)])
+        firsts = accumulate(sizes, initial=config.first_slot)
+        slots = join([filled[first : first + n] for first, n in zip(firsts, counts, strict=False)])
         logits = model.score(slots)
         mx.async_eval(logits)  # the device works while the choices are built
         return [
             model.choose(slots[start:end], logits[start:end], state.context)
-            for state, (start, end) in zip(states, pairwise(accumulate(counts, initial=0)), strict=True)
+            for state, (start, end) in zip(
+                states, pairwise(accumulate(counts, initial=0)), strict=True
+            )
         ]
 
     def _catch_up(self, states: Sequence[State]) -> None:

@@ -18,11 +18,15 @@ class Markov:
         self.embed = kernels.projection([table]).lookup
         out, rows = weights.matrix(f"{name}.markov_w2", body.head_rows, rank), body.head.rows
         self.add_bias = kernels.projection([out if rows is None else out.take(rows)])
-        self._type = body.config.settings.choice("markov_head_type", ["vanilla", "gated", "rnn"], "vanilla")
+        self._type = body.config.settings.choice(
+            "markov_head_type", ["vanilla", "gated", "rnn"], "vanilla"
+        )
         if self._type == "gated":
             self._mix = weights.projection(f"{name}.gate_proj", rank, hidden + rank, bias=True)
         if self._type == "rnn":
-            self._mix = weights.projection(f"{name}.joint_proj", 3 * rank, hidden + 2 * rank, bias=True)
+            self._mix = weights.projection(
+                f"{name}.joint_proj", 3 * rank, hidden + 2 * rank, bias=True
+            )
 
     def step(
         self, state: mx.array, embedded: mx.array, memory: mx.array | None

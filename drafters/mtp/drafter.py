@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from drafters.layers import new_cache
+from drafters.layers import UNSURE, new_cache
 from drafters.mtp.model import GATED_TYPES, MtpModel
 from drafters.published import read_recipe, shipped
 from drafters.stepwise import StepDrafter
@@ -15,7 +15,9 @@ from specdec.learned import Batch, Places, Settings, Weights
 
 # Described in docs/training.md. None takes the size from the target.
 RECIPE: dict[str, object] = {
-    **dict.fromkeys(["intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"]),
+    **dict.fromkeys(
+        ["intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"]
+    ),
     "window": 256,
     "depth": 4,
     "regression": 0.5,
@@ -81,6 +83,9 @@ class MtpDrafter(StepDrafter):
             "recipe": {"depth": recipe.integer("depth"), "regression": recipe.number("regression")},
         }
 
+    def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
+        return {"mtp.norm.weight": UNSURE}
+
     def loss(self, model: MtpModel, batch: Batch) -> mx.array:
         """Unrolls a draft from every anchor on the head's own states. As in decoding, a draft only
         matters as far as it is right, so it stops at its first miss."""
@@ -91,7 +96,9 @@ class MtpDrafter(StepDrafter):
 
         rows = np.setdiff1d(np.flatnonzero((batch.position > 0) & (batch.room > 0)), batch.anchors)
         if len(rows):
-            model.remember(mx.array(batch.tokens[rows]), batch.tap("final", rows - 1), places(rows), caches)
+            model.remember(
+                mx.array(batch.tokens[rows]), batch.tap("final", rows - 1), places(rows), caches
+            )
         rows, fork, losses = batch.anchors, None, []
         carried = batch.tap("final", rows - 1)
         for _ in range(self._recipe.integer("depth")):

@@ -16,7 +16,11 @@ class ExpertLayer:
     """Each row goes to its best few experts, and through a gate to one that all rows share."""
 
     def __init__(self, weights: Weights, name: str, shape: Shape, config: Settings) -> None:
-        norm, mlp, hidden = shape.norm(weights, f"{name}.input_layernorm"), f"{name}.mlp", shape.hidden
+        norm, mlp, hidden = (
+            shape.norm(weights, f"{name}.input_layernorm"),
+            f"{name}.mlp",
+            shape.hidden,
+        )
         self.attention = SelfAttention(weights, name, shape, norm, norm)
         self._kernels = weights.kernels
         self._norm = shape.norm(weights, f"{name}.post_attention_layernorm")

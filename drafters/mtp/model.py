@@ -16,7 +16,10 @@ GATED_TYPES = ("qwen3_5", "qwen3_next")
 
 class MtpModel:
     def __init__(self, weights: Weights, config: Settings, norm_offset: bool | None) -> None:
-        if config.integer("mtp_num_hidden_layers", config.integer("num_nextn_predict_layers", 1)) > 1:
+        if (
+            config.integer("mtp_num_hidden_layers", config.integer("num_nextn_predict_layers", 1))
+            > 1
+        ):
             raise config.error("has several MTP layers", "Only a head of one can be loaded.")
         kind = str(config.get("model_type"))
         gated = kind.startswith(GATED_TYPES)

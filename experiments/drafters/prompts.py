@@ -62,7 +62,9 @@ def own_prompts(count: int) -> list[str]:
         for i, opening in enumerate(openings)
     ]
     prompts = []
-    for opening, result in zip(openings, Decoder(target, batch_size=40).generate(requests), strict=True):
+    for opening, result in zip(
+        openings, Decoder(target, batch_size=40).generate(requests), strict=True
+    ):
         text = opening + result.text
         if end := max(map(text.rfind, ".?!")) + 1:  # whole sentences only
             prompts.append(text[:end])

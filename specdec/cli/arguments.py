@@ -16,7 +16,16 @@ from omegaconf.errors import OmegaConfBaseException
 from specdec.cli.config import escape_interpolation
 from specdec.errors import SpecdecError, first_line
 
-PATH_OPTIONS = ("output_dir", "costs", "data.path", "target.path", "target.adapter", "drafter.path", "drafter.draft_vocab", "train.answers")
+PATH_OPTIONS = (
+    "output_dir",
+    "costs",
+    "data.path",
+    "target.path",
+    "target.adapter",
+    "drafter.path",
+    "drafter.draft_vocab",
+    "train.answers",
+)
 TEXT_OPTIONS = ("stop", "data.categories")  # each a string, or a [list] of them
 GROUPS = ("target", "drafter", "gate", "accept", "experiment")
 FLAGS = ("-m", "--multirun", "--resolve")

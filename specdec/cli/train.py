@@ -34,7 +34,11 @@ def main(config: Config, folder: Path) -> None:
     if not run.report.finished:
         write_text(folder / "config.yaml", to_yaml(config, training=True))
         place = shlex.quote(str(folder))
-        log.info("If this stops, resume it with: specdec train %s/config.yaml output_dir=%s", place, place)
+        log.info(
+            "If this stops, resume it with: specdec train %s/config.yaml output_dir=%s",
+            place,
+            place,
+        )
     report = run.finish(config.batch_size if config.batch_size > 1 else ANSWER_BATCH)
 
     last = report.evaluations[-1]

@@ -42,7 +42,9 @@ class Decoder:
         self.batch_size, self.prefill_chunk = batch_size, prefill_chunk
         self._rule = find_rule(accept)
         self._drafting = (
-            (observer or NoDrafting()) if drafter is None else Drafting(target, drafter, gate, prices)
+            (observer or NoDrafting())
+            if drafter is None
+            else Drafting(target, drafter, gate, prices)
         )
 
     def generate(self, requests: Iterable[Request]) -> list[Generation]:

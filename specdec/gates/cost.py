@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from specdec.engine import Gate, Situation
+from specdec.engine import Features, Gate, Situation
+from specdec.gates.confidence import Budget, Calibration
 
 PRIOR, PRIOR_WEIGHT = 0.7, 4.0  # the acceptance assumed at first, and in how many trials
 DECAY = 0.95  # a round's weight after each later round that drafts
@@ -24,6 +25,12 @@ class Estimate:
     idle: int = 0  # rounds since the last draft
     patience: int = FIRST_PROBE
 
+    calibration: Calibration = field(default_factory=Calibration)
+    confidences: Sequence[float] = ()  # of this round's draft, with any part that was cut off
+    budget: Budget | None = None  # this round's, if confidence is to shape it
+    reports: bool = False  # whether the drafter has given its confidence,
+    asks: bool = False  # and done so between its steps
+
     @property
     def acceptance(self) -> float:
         trials = self.accepted + self.rejected
@@ -34,7 +41,8 @@ class CostGate(Gate):
     """Prices every width, 0 included, from the cost table and the acceptance so far.
 
     At width 0 it learns nothing, so now and then it probes with one token, unless not even a
-    perfect drafter would pay.
+    perfect drafter would pay. When one sequence decodes alone, a drafter's confidence decides
+    where its draft stops and how much of it is verified.
     """
 
     needs_prices = True
@@ -52,14 +60,44 @@ class CostGate(Gate):
     def plan(self, situation: Situation) -> list[int]:
         states: list[Estimate] = [candidate.state for candidate in situation.candidates]
         widths = best_widths(situation, [state.acceptance for state in states])
+        for state in states:
+            state.budget = None
         due = [
             not w and state.idle >= state.patience for w, state in zip(widths, states, strict=True)
         ]
         if any(due) and any(best_widths(situation, [1.0] * len(states))):
             return [1 if probe else width for width, probe in zip(widths, due, strict=True)]
-        return widths
+        if len(states) > 1 or situation.prompt_rows or not widths[0] or not states[0].reports:
+            return widths
+        (candidate,), (state,) = situation.candidates, states
+        assert situation.prices is not None
+        budget = Budget(situation.prices, candidate.context, candidate.limit, state.acceptance)
+        state.budget = budget
+        return [candidate.limit if state.asks else max(widths[0], budget.worth_a_look())]
+
+    def goes_on(self, state: Estimate, features: Features) -> bool:
+        if "confidence" not in features:
+            return True
+        state.asks = True
+        chances = list(map(state.calibration.chance, features["confidence"]))
+        return state.budget is None or state.budget.worth_more(chances)
+
+    def keep(self, state: Estimate, drafted: int, features: Features) -> int:
+        state.confidences = features.get("confidence", ())
+        if not drafted or len(state.confidences) != drafted:
+            state.confidences = ()
+            return drafted
+        state.reports = True
+        chances = list(map(state.calibration.chance, state.confidences))
+        return state.budget.best_count(chances) if state.budget else drafted
 
     def observe(self, state: Estimate, drafted: int, accepted: int) -> None:
+        confidences, state.confidences = state.confidences, ()
+        state.calibration.observe(confidences[:drafted], accepted)
+        if accepted == drafted < len(confidences):
+            # The next trial was cut off for being unlikely. To leave it out would flatter the rest.
+            chance = state.calibration.chance(confidences[drafted])
+            state.accepted, state.rejected = state.accepted + chance, state.rejected + 1 - chance
         if not drafted:
             state.idle += 1
             return

@@ -212,9 +212,9 @@ class Kernels(Protocol):
 
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array: ...
 
-    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, block: int) -> mx.array:
-        """Causal within each `block` rows. A row's kernel is `base` (taps, channels) plus its own
-        `delta` (rows, taps * groups), in which a group of channels shares a value."""
+    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, slots: mx.array) -> mx.array:
+        """Causal within blocks; int32 `slots` has each row's place in its own. A row's kernel is
+        `base` (taps, channels) plus its `delta` (rows, taps * groups of channels)."""
 
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
         """Of each row times `scale`, in float32."""

@@ -67,7 +67,9 @@ class NativeKernels:
                 f"The native kernels do not run {m.bits}-bit {m.mode} weights. "
                 "Convert them on load with target.weights=q8, or use target.kernels=stock."
             )
-        return self.module.Matrix(m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias, m.byte_activations)
+        return self.module.Matrix(
+            m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias, m.byte_activations
+        )
 
     def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
         count = len(stacked.weight)
@@ -134,8 +136,8 @@ class NativeKernels:
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
         return self.module.gate(self.backend, self.module.Activation[activation], gates, x)
 
-    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, block: int) -> mx.array:
-        return self.module.convolve(self.backend, x, base, delta, block, None)
+    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, slots: mx.array) -> mx.array:
+        return self.module.convolve(self.backend, x, base, delta, slots, None)
 
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
         return self.module.softmax(self.backend, logits, scale)

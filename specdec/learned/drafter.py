@@ -56,6 +56,10 @@ class LearnedDrafter(Drafter):
         """The config.json of a drafter that is about to be trained."""
         return {}
 
+    def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
+        """By name, the tensors that training should not start at their defaults."""
+        return {}
+
     def loss(self, model: Any, batch: Batch) -> mx.array:
         """A scalar for training to lower."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from specdec.kernels import Matrix
 from specdec.learned.head import Head
 from specdec.learned.settings import Settings
 from specdec.learned.stored import FORMAT_VERSION, Stored, stamp_fits
-from specdec.learned.weights import Start, Weights
+from specdec.learned.weights import Weights
 from specdec.target import Target
 from specdec.weights import Converter
 
@@ -29,14 +29,14 @@ class StoredWeights(Weights):
     def skip(self, prefix: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
-    def array(self, name: str, *shape: int, start: Start = 0.0) -> mx.array:
+    def array(self, name: str, *shape: int) -> mx.array:
         x = self._take(name, shape)
         if mx.issubdtype(x.dtype, mx.floating):
             x = x.astype(mx.float32) if self.kernels.exact else self._converter.vector(x)
         mx.eval(x)
         return x
 
-    def table(self, name: str, *shape: int, start: Start = 0.0) -> Matrix:
+    def table(self, name: str, *shape: int) -> Matrix:
         stem = name.removesuffix(".weight")
         if not self.has(f"{stem}.scales"):
             weight = self._take(name, shape)

@@ -11,8 +11,6 @@ from specdec.learned.head import Head
 from specdec.learned.settings import Settings
 from specdec.target import Tap, Target
 
-Start = float | Callable[[], mx.array]
-
 
 class Weights(ABC):
     """Hands out tensors by name and shape. A checkpoint must have exactly those that are asked for.
@@ -32,12 +30,12 @@ class Weights(ABC):
         """Lets the checkpoint hold tensors under `prefix` that decoding has no use for."""
 
     @abstractmethod
-    def array(self, name: str, *shape: int, start: Start = 0.0) -> mx.array:
-        """A small tensor, which is never quantised."""
+    def array(self, name: str, *shape: int) -> mx.array:
+        """A small tensor, which is never quantised. Training starts it at 0."""
 
     @abstractmethod
-    def table(self, name: str, *shape: int, start: Start = 0.0) -> Matrix:
-        """The tensor of exactly this name, for looking rows up or for experts."""
+    def table(self, name: str, *shape: int) -> Matrix:
+        """The tensor of exactly this name, for looking rows up or for experts. It starts at 0."""
 
     @abstractmethod
     def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
@@ -68,8 +66,8 @@ class Weights(ABC):
     def norm(
         self, name: str, size: int, eps: float, *, offset: float = 0.0, unit: mx.array | None = None
     ) -> Norm:
-        """An RMSNorm whose gain is `name`.weight + `offset`. Training starts that at `unit`."""
-        gain = self.array(f"{name}.weight", size, start=1.0)
+        """An RMSNorm whose gain is `name`.weight + `offset`. Training starts that at 1 `unit`."""
+        gain = self.array(f"{name}.weight", size)
         return self.kernels.norm(gain + offset if offset else gain, eps)
 
     def tap_size(self, tap: Tap) -> mx.array:

@@ -86,7 +86,9 @@ def describe_origin(
         "model_revision": target.revision,
         "weights": target.weights,
         "seed": request.seed,
-        "prompt_hash": hashlib.sha256(json.dumps(prompts, default=lambda x: x.tolist()).encode()).hexdigest()[:16],
+        "prompt_hash": hashlib.sha256(
+            json.dumps(prompts, default=lambda x: x.tolist()).encode()
+        ).hexdigest()[:16],
         "max_tokens": request.max_tokens,
         "stop": list(request.stop),
         **asdict(request.sampling),

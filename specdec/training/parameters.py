@@ -13,7 +13,6 @@ from specdec.errors import SpecdecError
 from specdec.kernels import Matrix, Norm
 from specdec.kernels.gradients import StockGradients
 from specdec.learned import Head, Settings, Weights
-from specdec.learned.weights import Start
 from specdec.target import Tap, Target
 from specdec.weights import Converter
 
@@ -58,14 +57,12 @@ class Parameters(Weights):
     def skip(self, prefix: str) -> None:
         """There is no checkpoint, and so nothing to skip."""
 
-    def array(self, name: str, *shape: int, start: Start = 0.0) -> mx.array:
-        if name not in self.values:
-            self.values[name] = mx.full(shape, start() if callable(start) else start, mx.float32)
-        return self.values[name]
+    def array(self, name: str, *shape: int) -> mx.array:
+        return self._value(name, shape, lambda: 0.0)
 
-    def table(self, name: str, *shape: int, start: Start = 0.0) -> Matrix:
+    def table(self, name: str, *shape: int) -> Matrix:
         self._tables.add(name)
-        return Matrix(self.array(name, *shape, start=start))
+        return Matrix(self.array(name, *shape))
 
     def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
         if own is not None:
@@ -83,13 +80,19 @@ class Parameters(Weights):
     def norm(
         self, name: str, size: int, eps: float, *, offset: float = 0.0, unit: mx.array | None = None
     ) -> Norm:
-        gain = self.array(f"{name}.weight", size, start=1.0 - offset)
+        gain = self._value(f"{name}.weight", (size,), lambda: 1.0 - offset)
         if unit is not None:
             self._units[f"{name}.weight"], gain = unit, gain * unit
         return Norm(gain + offset if offset else gain, eps)
 
     def tap_size(self, tap: Tap) -> mx.array:
         return self._frozen.tap_sizes.get(tap, super().tap_size(tap))
+
+    def start_from(self, given: Mapping[str, mx.array | float]) -> None:
+        for name, value in given.items():
+            if name not in self.values:
+                raise SpecdecError(f"starting_values names {name}, which `build` never asks for.")
+            self.values[name] = mx.full(self.values[name].shape, value, mx.float32)
 
     def export(self, weights: str) -> dict[str, mx.array]:
         """A checkpoint's tensors. Quantised ones have MLX's layout."""
@@ -112,4 +115,9 @@ class Parameters(Weights):
             return mx.array(values) * (start * inputs**-0.5)
 
         self.matrices.add(name)
-        return Matrix(self.array(name, outputs, inputs, start=random))
+        return Matrix(self._value(name, (outputs, inputs), random))
+
+    def _value(self, name: str, shape: Sequence[int], start: Callable[[], Any]) -> mx.array:
+        if name not in self.values:
+            self.values[name] = mx.full(shape, start(), mx.float32)
+        return self.values[name]

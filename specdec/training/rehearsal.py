@@ -22,7 +22,7 @@ class Rehearsal:
     ) -> None:
         self._drafter, self.example, self._reported = drafter, example, 0
         length = example.prompt_length
-        self.tokens = list(example.tokens[: length + 1])
+        self.tokens, self._known = list(example.tokens[: length + 1]), length + 1
         draws = Draws.for_sequence(0, None, example.tokens[:length])
         sampler = Sampler(target.kernels, sampling or Sampling(), draws)
         self._state = drafter.start(DraftContext(self.tokens, length, sampler, self.answer))
@@ -33,10 +33,15 @@ class Rehearsal:
 
     @property
     def future(self) -> Sequence[int]:
-        return self.example.tokens[len(self.tokens) :]
+        return self.example.tokens[self._known :]
+
+    @property
+    def is_intact(self) -> bool:
+        return self.tokens == list(self.example.tokens[: self._known])
 
     def advance(self, count: int) -> None:
         self.tokens += self.future[:count]
+        self._known = len(self.tokens)
 
     def catch_up(self) -> object:
         """Commits the rows before the anchor, and returns the state to propose from."""
@@ -69,7 +74,9 @@ def measure_acceptance(
             mx.eval([draft.tokens for draft in drafts])
             for rehearsal, draft in zip(live, drafts, strict=True):
                 future, category = rehearsal.future, rehearsal.example.category
-                right = [a == b for a, b in zip(np.asarray(draft.tokens)[:width], future, strict=False)]
+                right = [
+                    a == b for a, b in zip(np.asarray(draft.tokens)[:width], future, strict=False)
+                ]
                 accepted = len(list(takewhile(bool, right)))
                 tried[: min(accepted + 1, len(right))] += 1
                 passed[:accepted] += 1

@@ -94,7 +94,9 @@ class Run:
 
         settings = {k: v for k, v in asdict(options).items() if k not in FREE_TO_CHANGE}
         setup = {"drafter": drafter.name, "config": config, "train": settings}
-        self.report = self._folder.open(setup | {"answers": describe_origin(target, prompts, request)})
+        self.report = self._folder.open(
+            setup | {"answers": describe_origin(target, prompts, request)}
+        )
         if not self.report.finished:
             self._folder.write_record(self.report)
 
@@ -125,6 +127,7 @@ class Run:
         self._frozen = replace(self._frozen, vocabulary=vocabulary, tap_sizes=corpus.tap_sizes())
         parameters = Parameters(self._frozen, {})
         self._drafter.build(parameters)
+        parameters.start_from(self._drafter.starting_values(parameters))
         optimizer = Optimizer(self._frozen.kernels, parameters.matrices, options.weight_decay)
         if saved := self._folder.load_checkpoint():
             self.report, optimizer.state = saved
@@ -151,7 +154,12 @@ class Run:
     def _step(
         self, parameters: Parameters, optimizer: Optimizer, corpus: Corpus, batches: list[list[int]]
     ) -> float:
-        started, frozen, options, step = perf_counter(), self._frozen, self._options, self.report.steps
+        started, frozen, options, step = (
+            perf_counter(),
+            self._frozen,
+            self._options,
+            self.report.steps,
+        )
         random = np.random.default_rng([frozen.seed, step])
         examples = corpus.read(batches[step])
         batch = Batch(examples, frozen.kernels, frozen.head, options.temperature, random)

@@ -40,7 +40,9 @@ class NativeGradients(StockGradients):
     def product(
         self, a: mx.array, b: mx.array, flip: str = "", added: mx.array | None = None
     ) -> mx.array:
-        return self._module.matmul(self._backend, a, "a" in flip, b, "b" in flip, added, self._bytes)
+        return self._module.matmul(
+            self._backend, a, "a" in flip, b, "b" in flip, added, self._bytes
+        )
 
     def linear(self, x: mx.array, weight: mx.array, added: mx.array | None = None) -> mx.array:
         def forward(x: mx.array, weight: mx.array, *added: mx.array) -> mx.array:
@@ -77,9 +79,9 @@ class NativeGradients(StockGradients):
 
         return _differentiable(lambda g, x: self._forward.gate("silu", g, x), backward, gates, x)
 
-    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, block: int) -> mx.array:
+    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, slots: mx.array) -> mx.array:
         def run(x: mx.array, base: mx.array, delta: mx.array, dy: mx.array | None = None) -> Any:
-            y = self._module.convolve(self._backend, x, base, delta, block, dy)
+            y = self._module.convolve(self._backend, x, base, delta, slots, dy)
             return y if dy is None else _cut(y, [x, base, delta])
 
         return _differentiable(run, run, x, base, delta)
@@ -93,7 +95,12 @@ class NativeGradients(StockGradients):
         )
 
     def attend(
-        self, queries: mx.array, keys: mx.array, values: mx.array, sights: Sights, spec: AttentionSpec
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        sights: Sights,
+        spec: AttentionSpec,
     ) -> mx.array:
         rest = mx.array(sights.order), mx.array(sights.ranges), spec.head_dim, spec.scale
 

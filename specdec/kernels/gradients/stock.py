@@ -31,6 +31,12 @@ class StockGradients(StockKernels):
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
+        if gate is None and len(parts) > 1 and len({part.bias is None for part in parts}) == 1:
+            # Joining the weights costs less than joining the rows.
+            weight, *bias = map(
+                mx.concatenate, map(list, zip(*(p.arrays for p in parts), strict=True))
+            )
+            parts = [Matrix(weight, bias=bias[0] if bias else None)]
         linears = [Linear(self, part) for part in parts]
         if len(linears) == 1 and norm is None:
             return linears[0]
@@ -61,7 +67,12 @@ class StockGradients(StockKernels):
         return mx.concatenate(turned, axis=-1).reshape(x.shape)
 
     def attend(
-        self, queries: mx.array, keys: mx.array, values: mx.array, sights: Sights, spec: AttentionSpec
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        sights: Sights,
+        spec: AttentionSpec,
     ) -> mx.array:
         """One dense, masked attention for each sequence."""
 
@@ -76,7 +87,9 @@ class StockGradients(StockKernels):
             seen = mx.array(sights.order[slots])
             own = queries[int(rows[0]) : int(rows[-1]) + 1]
             out = mx.fast.scaled_dot_product_attention(
-                *map(by_head, (own, keys[seen], values[seen])), scale=spec.scale, mask=mx.array(sees)
+                *map(by_head, (own, keys[seen], values[seen])),
+                scale=spec.scale,
+                mask=mx.array(sees),
             )
             outputs.append(out.swapaxes(1, 2).reshape(len(rows), -1))
         return mx.concatenate(outputs)

@@ -122,12 +122,13 @@ class StockKernels:
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
         return self._gate(activation, gates, x)
 
-    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, block: int) -> mx.array:
-        taps, blocks = len(base), len(x) // block
+    def convolve(self, x: mx.array, base: mx.array, delta: mx.array, slots: mx.array) -> mx.array:
+        taps, rows = len(base), len(x)
         groups = delta.shape[1] // taps
-        kernels = base.reshape(taps, groups, -1) + delta.reshape(blocks, block, taps, groups, 1)
-        padded = mx.pad(x.reshape(blocks, block, groups, -1), [(0, 0), (taps, 0), (0, 0), (0, 0)])
-        terms = [kernels[:, :, t] * padded[:, taps - t : taps - t + block] for t in range(taps)]
+        kernels = base.reshape(taps, groups, -1) + delta.reshape(rows, taps, groups, 1)
+        kernels = kernels * (mx.arange(taps) <= slots[:, None])[..., None, None]
+        padded = mx.pad(x.reshape(rows, groups, -1), [(taps, 0), (0, 0), (0, 0)])
+        terms = [kernels[:, t] * padded[taps - t : taps - t + rows] for t in range(taps)]
         return sum(terms[1:], terms[0]).reshape(x.shape)
 
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:

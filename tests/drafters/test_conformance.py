@@ -1,0 +1,104 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from drafter_files import load_case
+
+from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
+from specdec import Draft, DraftContext, Drafter, SpecdecError, check_drafter
+from specdec.learned import Head
+from specdec.sampling import Draws, Sampler, Sampling
+
+
+@pytest.fixture(autouse=True)
+def short_answers(monkeypatch):
+    monkeypatch.setattr("specdec.conformance.NEW_TOKENS", 12)
+
+
+@pytest.mark.parametrize(
+    "case", ["mtp-llama", "dflash", "dflash2-causal", "dspark-rnn", "eagle3.1-qwen"]
+)
+def test_our_learned_drafters_conform(case, deep, tmp_path):
+    check_drafter(load_case(case, tmp_path), deep)
+
+
+def test_our_other_drafters_conform(target, relative):
+    for drafter in (NgramDrafter(min_n=1), ModelDrafter(relative, "f32"), SyntheticDrafter(0.5)):
+        check_drafter(drafter, target)
+
+
+class Summing(Drafter):
+    """Correct: it drafts from the sum of all that was committed."""
+
+    def start(self, context):
+        return {"context": context, "sum": 0}
+
+    def commit(self, state, tokens, taps):
+        state["sum"] += sum(tokens)
+
+    def propose(self, state, width):
+        return Draft([state["sum"] % 64] * width)
+
+
+def broken(**methods):
+    return type("Broken", (Summing,), methods)()
+
+
+def keeps_its_sum(self, context):
+    return self.__dict__.setdefault("state", {"sum": 0})
+
+
+def shares_one_state(self, context):
+    state = self.__dict__.setdefault("state", {})
+    state["sum"] = 0
+    return state
+
+
+def hears_only_the_last_row(self, state, tokens, taps):
+    state["sum"] += tokens[-1]
+
+
+def keeps_rejected_rows(self, state, width):
+    state["sum"] += (width == 1) * 7
+    return Summing.propose(self, state, width)
+
+
+def appends_its_draft(self, state, width):
+    state["context"].tokens.append(1)
+    return Draft([1])
+
+
+@pytest.mark.parametrize(
+    ("drafter", "cause"),
+    [
+        (broken(start=keeps_its_sum), "came again"),
+        (broken(start=shares_one_state), "beside another"),
+        (broken(commit=hears_only_the_last_row), "after skips"),
+        (broken(propose=keeps_rejected_rows), "after a short draft"),
+        (broken(propose=appends_its_draft), "changed its context"),
+        (broken(propose_batch=lambda _, s, w: [Draft([0])] * len(s)), "in propose_batch"),
+        (broken(propose=lambda *_: Draft([1] * 9)), "4 at most"),
+        (broken(propose=lambda *_: Draft([64])), "token ids"),
+        (broken(propose=lambda *_: [1]), "specdec.Draft"),
+        (broken(propose=lambda *_: Draft([])), "proposed nothing"),
+        (broken(propose=lambda *_: Draft([1], {"confidence": [-2.3]})), "probabilities"),
+        (broken(propose=lambda *_: Draft([1], {"entropy": [1, 2]})), "one a token"),
+    ],
+)
+def test_each_broken_rule_is_named(drafter, cause, any_deep):
+    check_drafter(Summing(), any_deep)
+    with pytest.raises(SpecdecError, match=cause):
+        check_drafter(drafter, any_deep)
+
+
+def test_a_reduced_head_meets_the_targets_noise(target):
+    ids = np.arange(3, 64, 2)
+    head, rng, agreed = Head(target, lambda x: x, ids.tolist()), np.random.default_rng(0), 0
+    for seed in range(40):
+        logits = mx.array(rng.normal(size=(1, 64)), mx.float32)
+        sampler = Sampler(target.kernels, Sampling(temperature=1.0), Draws(seed, ""))
+        theirs = sampler.draw(logits, [1, 2], [7]).item()
+        context = DraftContext([1, 2], 1, sampler)
+        ours, _ = head.draw(logits[:, mx.array(ids)], context, [mx.array([7])])
+        assert ours.item() == theirs or theirs not in ids
+        agreed += ours.item() == theirs
+    assert agreed > 10

@@ -1,0 +1,108 @@
+import json
+import random
+
+import pytest
+from architectures import GENERIC, TUNED
+from doubles import decode
+from tiny import random_tokens, write_checkpoint
+
+import specdec
+from drafters import DFlash2Drafter, DFlashDrafter, MtpDrafter, NgramDrafter
+from specdec import SpecdecError
+from specdec.training import trainer
+
+PROMPTS = [random_tokens(4, seed=i) for i in range(5)]
+HELD_OUT, *TRAINED = random.Random(0).sample(PROMPTS, len(PROMPTS))
+BRIEF = {"max_tokens": 12, "epochs": 3, "evaluations": 1}
+
+
+@pytest.mark.parametrize("kind", [MtpDrafter, DFlashDrafter, DFlash2Drafter])
+def test_an_overfitted_drafter_is_accepted_live_after_a_reload(kind, teacher, tmp_path):
+    options = {"max_tokens": 14, "epochs": 120, "learning_rate": 0.02, "temperature": 0.05}
+    specdec.train(kind(), teacher, PROMPTS, tmp_path, weights="q8", evaluations=1, **options)
+    results = [
+        specdec.generate(
+            teacher, p, drafter=kind(tmp_path), gate=specdec.FixedGate(3), max_tokens=14
+        )
+        for p in TRAINED
+    ]
+    rounds = [round for result in results for round in result.rounds]
+    assert sum(r.accepted for r in rounds) > 0.85 * sum(r.drafted for r in rounds)
+
+
+@pytest.mark.parametrize("kind", [MtpDrafter, DFlash2Drafter])
+def test_held_out_acceptance_is_what_the_engine_gets(kind, teacher, tmp_path):
+    prompts, drafter = [random_tokens(2, seed=i) for i in range(60)], kind()
+    options = {"max_tokens": 16, "batch_tokens": 64, "learning_rate": 0.02, "evaluations": 2}
+    report = specdec.train(drafter, teacher, prompts, tmp_path, **options)
+    shuffled = random.Random(0).sample(prompts, len(prompts))
+    results = [decode(teacher, p, drafter, max_tokens=16, end_tokens=None) for p in shuffled]
+    held_out = [result for result in results if result.rounds][: report.data["held_out_prompts"]]
+    rounds = [round for result in held_out for round in result.rounds]
+    live = sum(r.emitted for r in rounds) / len(rounds)
+    assert report.evaluations[-1]["tokens_per_round"] == pytest.approx(live, abs=1e-3)
+    assert live > 1.1
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(teacher, tmp_path, monkeypatch):
+    options = BRIEF | {"batch_tokens": 10, "checkpoint_seconds": 0}
+    whole = specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "whole", **options)
+    steps, rate_at = [], trainer.rate_at
+
+    def stop_once(step, total):
+        steps.append(step)
+        if len(steps) == 5:
+            raise KeyboardInterrupt
+        return rate_at(step, total)
+
+    monkeypatch.setattr(trainer, "rate_at", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "cut", **options)
+    with pytest.raises(SpecdecError, match="another train"):
+        specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "cut", **options, width=2)
+    for _ in range(2):  # the second finds it finished
+        specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "cut", **options)
+    assert steps == [*range(5), *range(4, whole.steps)]
+    files = [(tmp_path / run / "model.safetensors").read_bytes() for run in ("whole", "cut")]
+    assert files[0] == files[1]
+    assert not (tmp_path / "cut/checkpoint.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gpt2"])
+@pytest.mark.parametrize("kind", [MtpDrafter, DFlash2Drafter])
+def test_it_trains_on_other_families_and_on_both_paths(name, kind, path, tmp_path):
+    config = TUNED.get(name) or GENERIC[name] | {"model_type": name}
+    target = specdec.load_target(write_checkpoint(tmp_path / "m", config), kernels=path)
+    options = BRIEF | {"epochs": 6, "evaluations": 6, "learning_rate": 0.01, "vocabulary": 32}
+    report = specdec.train(drafter := kind(), target, PROMPTS, tmp_path / "out", **options)
+    assert report.evaluations[-1]["loss"] < report.evaluations[0]["loss"]
+    assert decode(target, HELD_OUT, drafter, max_tokens=8).rounds[0].drafted == 4
+
+
+def test_what_it_writes_belongs_to_its_target(teacher, llama, tmp_path):
+    specdec.train(
+        MtpDrafter(), teacher, PROMPTS, tmp_path / "out", categories=["a|_b"] * 5, **BRIEF
+    )
+    assert r"| a\|\_b |" in (tmp_path / "out/README.md").read_text()
+    assert json.loads((tmp_path / "out/training.json").read_text())["format_version"] == 1
+    MtpDrafter(tmp_path / "out").attach(specdec.load_target(llama, weights="q4"))
+    other = specdec.load_target(write_checkpoint(tmp_path / "other", seed=7))
+    with pytest.raises(SpecdecError, match=f"made for {llama.name}.*embeddings differ"):
+        MtpDrafter(tmp_path / "out").attach(other)
+
+
+def test_bad_requests_are_refused_and_nothing_is_overwritten(teacher, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    for drafter, prompts, folder, options, cause in [
+        (MtpDrafter(), PROMPTS, "", {}, "holds other work"),
+        (NgramDrafter(), PROMPTS, "a", {}, "defines no loss"),
+        (MtpDrafter("some/head"), PROMPTS, "b", {}, "from scratch"),
+        (MtpDrafter(), PROMPTS[:1], "c", {}, "two or more"),
+        (MtpDrafter(), PROMPTS, "d", {"epochs": -1}, "train.epochs"),
+        (MtpDrafter(), PROMPTS, "e", {"answers": tmp_path}, "holds other files"),
+        (MtpDrafter(recipe={"depth": 0}), PROMPTS, "f", {}, "depth=0"),
+        (DFlashDrafter(recipe={"taps": [9]}), PROMPTS, "g", {}, "no tap 9"),
+    ]:
+        with pytest.raises(SpecdecError, match=cause):
+            specdec.train(drafter, teacher, prompts, tmp_path / folder, **BRIEF | options)
+    assert (tmp_path / "README.md").read_text() == "mine"
