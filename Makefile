@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 # An editable install follows Python edits, but must be redone after these change.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find specdec/kernels/csrc -type f)
+# The trained drafters fit only their own target, and `quick` fits any.
+EXPERIMENT := $(if $(findstring target,$(ARGS)),quick,drafters)
 
 .PHONY: run test test-avx512 lint setup
 
 run: setup ## Compare plain and speculative decoding. Pass options as ARGS="name=value ..."
-	$(BIN)/specdec run experiment=quick $(ARGS)
+	$(BIN)/specdec run experiment=$(EXPERIMENT) $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)

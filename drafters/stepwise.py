@@ -17,6 +17,8 @@ from specdec.learned import Head
 
 FEW_ROWS = 8  # so few cost no more than one, since a pass is bound by memory
 
+Feed = tuple[mx.array, mx.array]  # some rows' tokens, and their states
+
 
 class StepModel(Protocol):
     kernels: Any
@@ -65,33 +67,38 @@ class StepDrafter(LearnedDrafter):
         return self.propose_batch([state], [width])[0]
 
     def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
-        model, live = self.model, list(zip(states, widths, strict=True))
-        feeds = [self._catch_up(state) for state in states]  # (tokens, states)
+        live = [(s, width, self._catch_up(s)) for s, width in zip(states, widths, strict=True)]
         while live:
-            counts = [len(tokens) for tokens, _ in feeds]
-            layout, caches = add_rows(model, [state.cache for state, _ in live], counts)
-            scored, carried = model.step(*map(join, zip(*feeds, strict=True)), layout, caches)
-            if len(scored) > len(live):
-                last = mx.array(list(accumulate(counts))) - 1
-                scored, carried = scored[last], carried[last]
-            rows = zip(_by_row(model.head(scored)), _by_row(carried), strict=True)
-            following = []
-            for (state, width), (logits, own) in zip(live, rows, strict=True):
-                if not state.tokens:
-                    state.cache.commit()  # these rows came from the target
-                token, confidence = model.head.draw(logits, state.context, state.tokens)
-                state.tokens.append(token)
-                state.confidence.append(confidence)
-                following.append((state, width, (token, own)))
-            following = [(s, w, f) for s, w, f in following if len(s.tokens) < w and s.goes_on()]
-            live, feeds = [(s, w) for s, w, _ in following], [feed for *_, feed in following]
+            feeds = self._step([state for state, _, _ in live], [feed for _, _, feed in live])
+            live = [
+                (state, width, feed)
+                for (state, width, _), feed in zip(live, feeds, strict=True)
+                if len(state.tokens) < width and state.goes_on()
+            ]
         return [Draft(join(s.tokens), {"confidence": join(s.confidence)}) for s in states]
 
-    def _catch_up(self, state: State) -> tuple[mx.array, mx.array]:
+    def _step(self, states: list[State], feeds: list[Feed]) -> list[Feed]:
+        """Adds a token to each draft, in one pass, and returns what the next step would be fed."""
+        model, counts = self.model, [len(tokens) for tokens, _ in feeds]
+        tokens, hidden = map(join, zip(*feeds, strict=True))
+        layout, caches = add_rows(model, [state.cache for state in states], counts)
+        scored, carried = model.step(tokens, hidden, layout, caches)
+        if len(scored) > len(states):
+            last = mx.array([end - 1 for end in accumulate(counts)])
+            scored, carried = scored[last], carried[last]
+        for state, logits in zip(states, _by_row(model.head(scored)), strict=True):
+            if not state.tokens:
+                state.cache.commit()  # these rows came from the target
+            token, confidence = model.head.draw(logits, state.context, state.tokens)
+            state.tokens.append(token)
+            state.confidence.append(confidence)
+        return [(s.tokens[-1], own) for s, own in zip(states, _by_row(carried), strict=True)]
+
+    def _catch_up(self, state: State) -> Feed:
         """Drops the last draft's rows, and returns those still to be fed."""
         model, cache = self.model, state.cache
         cache.rollback()
-        tokens = mx.array(state.context.tokens[cache.length + 1 :], mx.int32)
+        tokens = mx.array(list(state.context.tokens[cache.length + 1 :]), mx.int32)
         states = model.read({tap: join([t[tap] for t in state.unseen]) for tap in self.taps})
         state.unseen, state.tokens, state.confidence = [], [], []
         while len(tokens) > FEW_ROWS:

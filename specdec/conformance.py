@@ -121,8 +121,8 @@ class Trial:
             tokens.dtype.kind not in "iu" or any(t not in ids for t in tokens.tolist())
         ):
             raise self.fault(f"proposed {tokens.tolist()}", "Give the target's token ids.")
-        for name, values in draft.features.items():
-            values = np.asarray(values)
+        for name, given in draft.features.items():
+            values = np.asarray(given)
             if values.shape != tokens.shape:
                 raise self.fault(f"gave {name} in the shape {values.shape}", "Give one a token.")
             if name == "confidence" and not ((values >= 0) & (values <= 1 + 1e-5)).all():

@@ -1,5 +1,5 @@
 # @package _global_
-# What `make run` runs: the small model and n-gram lookup, with short answers.
+# For any target: the small model and n-gram lookup, with short answers.
 defaults:
   - /drafter@also.ngram: ngram
 

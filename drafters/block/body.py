@@ -48,7 +48,7 @@ class BlockBody:
     def fill(
         self, anchors: np.ndarray, slots: np.ndarray, layout: Any, caches: list[Any]
     ) -> mx.array:
-        """Every row's final state. `slots` has its place in its block, and each 0 takes an anchor."""
+        """Every row's final state. `slots` has its place in its block; each 0 takes an anchor."""
         tokens = np.full(len(slots), self.config.mask_token, np.int32)
         tokens[slots == 0] = anchors
         x, places = self._embed(mx.array(tokens)), mx.array(slots, mx.int32)

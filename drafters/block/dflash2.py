@@ -92,7 +92,7 @@ class DFlash2Body(BlockBody):
             self._successors(ids.flatten()).reshape(*ids.shape, -1) * self._project(states)[:, None]
         )
         draws: list[tuple[mx.array, mx.array]] = []
-        previous = mx.array(context.tokens[-1:], mx.int32)
+        previous = mx.array([context.tokens[-1]], mx.int32)
         for slot in range(len(logits)):
             scores = unary[slot : slot + 1] + self._predecessors(previous) @ links[slot].T
             draws.append(self.head.draw(scores, context, [t for t, _ in draws], ids[slot]))

@@ -1,4 +1,4 @@
-"""DSpark (DeepSeek, 2026): the DFlash body, a bias from the previous token, and a confidence head."""
+"""DSpark (DeepSeek, 2026): the DFlash body, a previous-token bias, and a confidence head."""
 
 import mlx.core as mx
 
@@ -57,7 +57,7 @@ class DSparkBody(BlockBody):
 
     def choose(self, states: mx.array, logits: mx.array, context: DraftContext) -> Draft:
         draws: list[tuple[mx.array, mx.array]] = []
-        previous, memory = mx.array(context.tokens[-1:], mx.int32), None
+        previous, memory = mx.array([context.tokens[-1]], mx.int32), None
         for slot in range(len(logits)):
             state, scores = states[slot : slot + 1], logits[slot : slot + 1]
             if self._markov:

@@ -18,7 +18,7 @@ from specdec.sampling import Sampling
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MATHS, CODE, ROLEPLAY, OWN = 3300, 3000, 1100, 1500  # training prompts of each kind
 HELD_OUT = 80  # evaluation prompts of each kind
-# Left to itself the model asks mostly about maths and code, so each prompt starts with one of these.
+# The model's own prompts start with these, which spreads them over the kinds of chat.
 OPENINGS = (
     *("Write a", "Write a short story", "Write an email", "Compose a", "Draft a", "Describe"),
     *("Explain", "Explain why", "What is", "What are", "Why do", "Why is", "How do", "How can I"),

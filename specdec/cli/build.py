@@ -1,6 +1,8 @@
 """Makes the library's objects from a config."""
 
 import functools
+import os
+import sys
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -53,6 +55,8 @@ def fitting_costs(given: CostTable | None, target: Target, drafters: list[Drafte
 
 def _instantiate(node: dict[str, Any], kind: type[T]) -> T:
     name = node.get("_target_")
+    if os.getcwd() not in sys.path:  # as `python -m` would, but behind the installed packages
+        sys.path.append(os.getcwd())
     try:
         made = hydra.utils.instantiate(node, _convert_="all")
     except HydraException as error:

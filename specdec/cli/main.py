@@ -38,10 +38,10 @@ options:
   target.path=PATH      any hub name or folder
   target.weights=NAME   stored, f32, bf16, q8, q8a8, q4
   target.adapter=DIR    a LoRA adapter from mlx-lm
-  drafter=NAME          model (default), ngram, mtp, dflash, dflash2, dspark, eagle3, synthetic, none
+  drafter=NAME          model (default), ngram, mtp, dflash, dflash2, dspark, eagle3, none, ...
   drafter.path=PATH     its weights: a hub name or a folder
   gate=NAME             cost (default), or fixed with gate.width=K
-  data.path=FILE        JSON Lines with a "prompt" or "turns" field; data.limit=N samples it
+  data.path=FILE        JSON Lines or JSON with a "prompt" field; data.limit=N samples it
   max_tokens=N  seed=N  sampling.temperature=T  batch_size=N  output_dir=DIR  experiment=NAME
 
   -m                    sweep over comma-separated values
@@ -49,7 +49,7 @@ options:
 
 examples:
   specdec generate prompt="Why is the sky blue?"
-  specdec run experiment=quick
+  specdec run experiment=drafters
   specdec train target=smollm2-135m drafter=mtp data.path=prompts.jsonl output_dir=my-mtp
   specdec run -m gate=fixed gate.width=1,2,4 data.limit=5
 """

@@ -41,11 +41,11 @@ def main(config: Config, folder: Path) -> None:
         )
     report = run.finish(config.batch_size if config.batch_size > 1 else ANSWER_BATCH)
 
-    last = report.evaluations[-1]
+    last, rate = report.evaluations[-1], report.anchors / max(report.seconds, 1e-9)
     print(
         f"\nTrained {drafter.name} ({report.parameters:,} parameters) on "
         f"{report.data['answer_tokens']:,} tokens of answers: {report.steps:,} steps in "
-        f"{report.seconds:,.0f} s, or {report.anchors / max(report.seconds, 1e-9):,.0f} tokens a second."
+        f"{report.seconds:,.0f} s, or {rate:,.0f} tokens a second."
     )
     parts = ", ".join(f"{name} {rate:.2f}" for name, rate in last["by_category"].items() if name)
     print(

@@ -1,6 +1,7 @@
 """The cost table and its file."""
 
 import bisect
+import functools
 import json
 import logging
 import math
@@ -40,7 +41,9 @@ class CostTable:
 
     def check_fits(self, key: Mapping[str, Any]) -> None:
         for name, value in key.items():
-            if self.key.get(name) != value:
+            if name == "kernel_version" and self.key.get(name) in range(1, value):
+                _warn_of_older_kernels()  # a saved run must still repeat after an upgrade
+            elif self.key.get(name) != value:
                 raise SpecdecError(
                     f"The cost table was measured with {name}={self.key.get(name)!r}, but this run "
                     f"has {value!r}. Leave the table out, or run `specdec tune`."
@@ -131,3 +134,8 @@ def _read_curve(data: Mapping[str, float]) -> dict[int, float]:
     if not all(size >= 1 and 0 < value < math.inf for size, value in curve.items()):
         raise ValueError("rows and times must be above 0")
     return curve
+
+
+@functools.cache
+def _warn_of_older_kernels() -> None:
+    log.warning("The cost table is from older kernels, so its times may be off.")

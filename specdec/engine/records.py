@@ -8,7 +8,7 @@ class Round:
     """One sequence's part in one pass after its prefill."""
 
     width: int  # what the gate allowed
-    drafted: int  # what the drafter proposed
+    drafted: int  # what the drafter proposed and the gate kept
     rows: int  # verified: drafted + 1
     accepted: int  # draft tokens that were emitted
     emitted: int  # accepted + 1, unless the sequence ended on a draft token

@@ -26,8 +26,8 @@ class Example:
 class Batch:
     """Some prompts with their answers, end to end, a token a row.
 
-    At the anchor `i` a drafter knows `tokens[: i + 1]` and the taps before row `i`. Its first guess is for
-    `tokens[i + 1]`, which is what the target made of row `i`.
+    At the anchor `i` a drafter knows `tokens[: i + 1]`, and the taps before row `i`. Its first
+    guess is for `tokens[i + 1]`, which is what the target made of row `i`.
     """
 
     tokens: np.ndarray  # (rows,)

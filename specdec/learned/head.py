@@ -19,9 +19,9 @@ class Head:
         rows: Sequence[int] | None = None,
     ) -> None:
         self._kernels, self._vocab_size, self._score = target.kernels, target.vocab_size, score
-        self.ids = None if ids is None else mx.array(ids, mx.int32)  # None is every token
+        self.ids = None if ids is None else mx.array(list(ids), mx.int32)  # None is every token
         # Which rows of the full matrix the columns are, for cutting other matrices to match.
-        self.rows = None if rows is None else mx.array(rows, mx.int32)
+        self.rows = None if rows is None else mx.array(list(rows), mx.int32)
 
     def __call__(self, x: mx.array) -> mx.array:
         return self._score(x)

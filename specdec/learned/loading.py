@@ -66,15 +66,14 @@ class StoredWeights(Weights):
                     f"The draft vocabulary of {self._stored.name} has ids outside the "
                     f"{target.vocab_size:,} of {target.name}. Use one made for this target."
                 )
-        if own is None and wanted is None:
-            return Head(target, target.network.head)
+        if wanted is None:
+            score = target.network.head if own is None else self.kernels.projection([own])
+            return Head(target, score, ids)
         if own is None:
             rows = Matrix(target.network.head.lookup(mx.array(wanted, mx.int32)))
             formats = self._converter.name, target.weights, "q8"
             own = Converter(next(name for name in formats if name != "stored")).convert(rows)
             return Head(target, self.kernels.projection([own]), wanted, wanted)
-        if wanted is None:
-            return Head(target, self.kernels.projection([own]), ids)
         allowed = set(wanted)
         kept = {row: i for row, i in enumerate(ids or range(target.vocab_size)) if i in allowed}
         if not kept:

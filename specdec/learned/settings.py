@@ -52,10 +52,10 @@ class Settings:
         """From `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
         own = self.within("rope_scaling", "rope_parameters")
         dims = int(head_dim * own.number("partial_rotary_factor", rotated_share))
-        base, scaling = own.number("rope_theta", 1e4), own._sections[0] or own._sections[1] or None
+        base, scaling = own.number("rope_theta", 1e4), dict(own._sections[0] or own._sections[1])
         try:
             longest = self.get("max_position_embeddings")
-            return read_rope(initialize_rope(dims, base, False, scaling, longest))
+            return read_rope(initialize_rope(dims, base, False, scaling or None, longest))
         except Exception as error:  # mlx-lm reads these settings unchecked
             raise self.error(f"has RoPE settings that do not work ({first_line(error)})") from error
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -120,12 +120,10 @@ def _download(name: str, sidecars: Sequence[str], prefix: str) -> Path:
         return all(file.is_file() for file in files) and bool(_read_tensors(files, prefix))
 
     folder = download(name, ["*.json", *sidecars], is_whole)
-    if is_whole(folder):
+    listed = _listed_files(folder, prefix)
+    if listed == [] or is_whole(folder):
         return folder
-    listed = [str(file.relative_to(folder)) for file in _listed_files(folder, prefix) or []]
-    if _listed_files(folder, prefix) == []:
-        return folder
-    return download(name, listed or ["*.safetensors"], is_whole)
+    return download(name, [file.name for file in listed or []] or ["*.safetensors"], is_whole)
 
 
 def _listed_files(folder: Path, prefix: str) -> list[Path] | None:
@@ -148,7 +146,7 @@ def _read_tensors(files: Sequence[Path], prefix: str) -> dict[str, mx.array]:
     tensors: dict[str, Any] = {}
     for file in files:
         check_whole(file)
-        tensors |= mx.load(str(file), format="safetensors")
+        tensors |= cast(dict[str, mx.array], mx.load(str(file), format="safetensors"))
     if prefix and "fc.weight" in tensors:  # a sidecar that leaves the prefix out
         return {prefix + name: tensor for name, tensor in tensors.items()}
     return {name[name.index(prefix) :]: t for name, t in tensors.items() if prefix in name}

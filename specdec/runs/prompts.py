@@ -1,11 +1,11 @@
-"""Reads prompts from JSON Lines, and picks among them."""
+"""Reads prompts from JSON Lines or a JSON array, and picks among them."""
 
 import hashlib
 import json
 import os
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from specdec.errors import SpecdecError, first_line
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 MOST_BYTES = 256 << 20
 ID_FIELDS = ("prompt_id", "question_id", "task_id", "id")
+PROMPT_FIELDS = ("prompt", "turns"), ("question", "instruction")  # the first pair wins
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,17 @@ class Conversation:
 
 
 def read_prompts(path: str | os.PathLike[str] | None = None) -> list[Conversation]:
-    """A line is an object with `prompt` or `turns`. No path reads the built-in prompts."""
+    """Each row is an object with one of `PROMPT_FIELDS`. No path reads the built-in prompts."""
     path = BUILT_IN if path is None else Path(os.path.expanduser(path))
     conversations = []
     uses: Counter[str] = Counter()
-    # Not splitlines(): JSON strings may hold characters that it takes for line ends.
-    lines = _read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for number, line in enumerate(lines, start=1):
-        if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
-            conversation = _parse(line, f"{path}, line {number}")
-            # Ids key the draws and the bootstrap, so repeats must differ.
-            name = conversation.prompt_id
-            uses[name] += 1
-            unique = name if uses[name] == 1 else f"{name}#{uses[name]}"
-            conversations.append(replace(conversation, prompt_id=unique))
+    for row, where in _rows(path):
+        conversation = _parse(row, where)
+        # Ids key the draws and the bootstrap, so repeats must differ.
+        name = conversation.prompt_id
+        uses[name] += 1
+        unique = name if uses[name] == 1 else f"{name}#{uses[name]}"
+        conversations.append(replace(conversation, prompt_id=unique))
     if not conversations:
         raise SpecdecError(f'{path} has no prompts. Write one a line, as in {{"prompt": "Hi"}}.')
     return conversations
@@ -86,21 +84,43 @@ def _read_text(path: Path) -> str:
         raise SpecdecError(f"{path}, line {line} is not {encoding}. Save it as UTF-8.") from error
 
 
-def _parse(line: str, where: str) -> Conversation:
+def _rows(path: Path) -> Iterator[tuple[object, str]]:
+    """Each with its place in the file."""
+    text = _read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    if text.lstrip().startswith("["):
+        for number, row in enumerate(_decode(text, str(path), "Write one array of objects."), 1):
+            yield row, f"{path}, item {number}"
+        return
+    # Not splitlines(): JSON strings may hold characters that it takes for line ends.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
+            where = f"{path}, line {number}"
+            yield _decode(line, where, "Write one object a line."), where
+
+
+def _decode(text: str, where: str, advice: str) -> Any:
     try:
-        row = json.loads(line, strict=False)
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        cause = "it opens an array" if line == "[" else getattr(error, "msg", first_line(error))
-        raise SpecdecError(f"{where} is not JSON ({cause}). Write one object a line.") from error
+        cause = first_line(error) if "\n" in text else getattr(error, "msg", first_line(error))
+        raise SpecdecError(f"{where} is not JSON ({cause}). {advice}") from error
+
+
+def _parse(row: object, where: str) -> Conversation:
     if not isinstance(row, dict):
         raise SpecdecError(f'{where} is not an object. Write one a line, as in {{"prompt": "Hi"}}.')
     fields: dict[str, Any] = {k.strip().lower(): v for k, v in row.items() if v is not None}
-    given = [fields[name] for name in ("prompt", "turns") if name in fields]
-    if not given and any(key.strip().lower() in ("prompt", "turns") for key in row):
-        given = [""]  # it is there, but null
+    keys = {key.strip().lower() for key in row}
+    names = next((names for names in PROMPT_FIELDS if keys.intersection(names)), ())
+    given = [fields[name] for name in names if name in fields] or [""] * bool(names)  # or null
     if len(given) != 1:
         has = ", ".join(map(repr, list(row)[:8])) or "no fields"
-        raise SpecdecError(f'{where} needs either "prompt" or "turns", but has {has}.')
+        raise SpecdecError(
+            f'{where} needs either "prompt", "turns", "question" or "instruction", but has {has}.'
+        )
+    extra = str(fields.get("input", "")) if "instruction" in names else ""
+    if extra.strip() and isinstance(given[0], str):
+        given = [f"{given[0]}\n\n{extra}"]
     turns = given[0] if isinstance(given[0], list) else given
     if not all(isinstance(turn, str) for turn in turns):
         raise SpecdecError(

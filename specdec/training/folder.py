@@ -84,7 +84,8 @@ class RunFolder:
         fields = record.keys() - {"format_version"}
         if record.get("format_version") != FORMAT_VERSION or fields != vars(Report({})).keys():
             raise SpecdecError(
-                f"{self.path / name} is damaged, or from a newer specdec. Choose another output_dir."
+                f"{self.path / name} is damaged, or from a newer specdec. "
+                "Choose another output_dir."
             )
         return Report(**{key: record[key] for key in fields})
 
@@ -103,7 +104,8 @@ needs its target's embedding and head, and writes no text by itself. Give this f
 `drafter.path`.
 
 It was distilled from the target's own answers to {data["prompts"]:,} prompts
-({data["answer_tokens"]:,} tokens of answers), in {report.steps:,} steps. training.json has the settings.
+({data["answer_tokens"]:,} tokens of answers), in {report.steps:,} steps.
+training.json has the settings.
 
 | {data["held_out_prompts"]} held-out prompts | Tokens a round at width {len(last["by_position"])} |
 |---|---|

@@ -67,6 +67,12 @@ def test_a_table_from_elsewhere_is_refused(target, part):
         specdec.stream(target, [1], drafter=NgramDrafter(), costs=table)
 
 
+def test_a_table_from_older_kernels_still_serves(target):
+    table = replace(TABLE, key=cost_key(target) | {"kernel_version": 1})
+    assert cost_key(target)["kernel_version"] > 1
+    assert specdec.generate(target, [1], costs=table, max_tokens=2).tokens
+
+
 def test_costs_are_measured_once_and_only_what_is_missing(llama, relative, monkeypatch, tmp_path):
     target = specdec.load_target(llama)
     specdec.generate(target, "hi", drafter=NgramDrafter(), max_tokens=4)  # tunes by itself

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -84,6 +86,15 @@ def test_the_largest_codes_do_not_overflow(native, bits, sign):
     m = Matrix(mx.full((16, 8 * bits), 0xFFFFFFFF, mx.uint32), ones, 0 * ones, bits, 128)
     y = native.projection([m])(mx.full((5, 256), float(sign)))
     np.testing.assert_allclose(f64(y), sign * 256 * (2**bits - 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_8_bit_weights_meet_8_bit_activations_on_vnni_alone(native, group):
+    m, x = matrix(37, 3 * group, 8, group), normal(11, 3 * group)
+    project = native.projection([replace(m, byte_activations=True)])
+    activations = rounded(x, replace(m, bits=4) if native.name == "avx512" else m)
+    np.testing.assert_allclose(f64(project(x)), activations @ weights_of(m).T, atol=1e-4)
+    assert mx.array_equal(project(x)[4:5], project(x[4:5]))
 
 
 def test_a_row_of_zeros_gives_zeros(native):

@@ -31,6 +31,9 @@ def read(tmp_path, data):
         CLEAN.replace("\n", "\n\n  \n"),
         CLEAN.replace("\n", "\n\ufeff"),
         CLEAN.replace('"prompt"', '"Prompt"'),
+        CLEAN.replace('"prompt"', '"question"'),
+        CLEAN.replace('"prompt"', '"question": "unused", "prompt"'),
+        json.dumps([json.loads(line) for line in CLEAN.splitlines()], indent=2).encode("utf-16"),
         CLEAN.replace(": 1,", ": 1.0,").replace('"chat"', '" chat "'),
         *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
     ],
@@ -42,6 +45,13 @@ def test_files_as_people_save_them(tmp_path, data):
 
 def test_a_line_separator_inside_a_prompt_is_text(tmp_path):
     assert read(tmp_path, '{"prompt": "a\u2028b\x85c"}')[0].turns == ("a\u2028b\x85c",)
+
+
+def test_an_instruction_is_joined_to_its_input(tmp_path):
+    rows = '[{"instruction": "Sort", "input": "2 1"}, {"instruction": "Sing", "input": ""}]'
+    assert [c.turns for c in read(tmp_path, rows)] == [("Sort\n\n2 1",), ("Sing",)]
+    with pytest.raises(SpecdecError, match="item 2 has an empty prompt"):
+        read(tmp_path, rows.replace("Sing", ""))
 
 
 def test_ids_survive_reordering_and_stay_unique(tmp_path):
@@ -57,7 +67,7 @@ def test_ids_survive_reordering_and_stay_unique(tmp_path):
         (b'{"prompt": "cut', "is not JSON"),
         (b"[" * 100_000, "is not JSON"),
         (b'["a"]', "is not an object"),
-        (b'{"question": "a"}', "needs either .* 'question'"),
+        (b'{"answer": "a"}', "needs either .* 'answer'"),
         (b'{"prompt": "a", "turns": ["b"]}', "needs either"),
         (b'{"prompt": null}', "has an empty prompt"),
         (b'{"prompt": 5}', "has a prompt that is not text"),

@@ -1,0 +1,95 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from importlib import resources
+
+import pytest
+import yaml
+
+from drafters import DFlash2Drafter, DFlashDrafter
+from drafters.mtp.drafter import RECIPE
+from specdec.training import Options
+
+
+@pytest.fixture
+def prompts(tmp_path_factory):
+    file = tmp_path_factory.mktemp("prompts") / "p.json"
+    file.write_text(json.dumps([{"question": "ab" * i} for i in range(1, 9)]))
+    return f"data.path={file}"
+
+
+def test_two_drafters_share_their_answers_and_then_run(cli, prompts, tmp_path):
+    for kind in ("mtp", "dflash2"):
+        done = cli(
+            "train", f"drafter={kind}", prompts, "train.answers=shared", f"output_dir={kind}"
+        )
+        assert "acceptance by position" in done.err
+        assert not (tmp_path / kind / "answers").exists()
+        table = cli(
+            "run",
+            f"drafter={kind}",
+            f"drafter.path={kind}",
+            "data.limit=2",
+            f"output_dir={kind}-run",
+        )
+        assert f"{kind} " in table.out
+        assert "2/2" in table.out
+    files = {file.name for file in (tmp_path / "shared/00000").iterdir()}
+    assert files == {f"{name}.safetensors" for name in ("tokens", "tap_final", "tap_0", "tap_1")}
+
+
+def test_it_resumes_after_kill_9(cli, prompts, llama, tmp_path):
+    words = [
+        "drafter=mtp",
+        prompts,
+        "max_tokens=12",
+        "train.epochs=60",
+        "train.checkpoint_seconds=0",
+    ]
+    command = [sys.executable, "-m", "specdec", "train", f"target.path={llama}", *words]
+    with subprocess.Popen([*command, "output_dir=cut"], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "cut/checkpoint.safetensors").exists():
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert "Resuming" in cli("train", "cut/config.yaml", "output_dir=cut", defaults=False).err
+    cli("train", *words, "output_dir=whole")
+    cut, whole = ((tmp_path / run / "mtp.safetensors").read_bytes() for run in ("cut", "whole"))
+    assert cut == whole
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["drafter=eagle3"], "defines no loss"),
+        (["drafter=none"], "defines no loss"),
+        (["drafter=mtp", "data.path=null"], "needs a file of prompts"),
+        (["drafter=mtp", "train.epoch=1"], "Did you mean 'train.epochs'"),
+        (["drafter=mtp", "+train.speed=1"], "Unknown option 'train.speed'"),
+        (["drafter=mtp", "train.weights=q5"], "train.weights"),
+        (["drafter=mtp", "train.batch_tokens=0"], "train.batch_tokens"),
+        (["drafter=mtp", "train.taps=[7]"], "no tap 7"),
+        (["drafter=mtp", "+drafter.recipe.size=1"], "no setting 'size'"),
+        (["drafter=mtp", "drafter.recipe.num_key_value_heads=3"], "heads"),
+        (["drafter=dflash2", "drafter.recipe.window=2"], "shorter than its block"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_bad_options(cli, prompts, tmp_path, words, cause):
+    done = cli("train", prompts, *words)
+    assert (done.status, done.err.count("\n")) == (1, 1)
+    assert cause in done.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_configs_and_python_have_the_same_defaults():
+    def read(name):
+        return yaml.safe_load((resources.files("specdec.configs") / f"{name}.yaml").read_text())
+
+    assert read("config")["train"] == asdict(Options()) | {"taps": []}
+    assert read("drafter/mtp")["recipe"] == RECIPE
+    for drafter in (DFlashDrafter, DFlash2Drafter):
+        assert read(f"drafter/{drafter.kind}")["recipe"] == drafter.default_recipe
