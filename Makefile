@@ -3,7 +3,7 @@ BIN := .venv/bin
 # An editable install follows Python edits, but must be redone after these change.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find specdec/kernels/csrc -type f)
 # The trained drafters fit only their own target, and `quick` fits any.
-EXPERIMENT := $(if $(findstring target,$(ARGS)),quick,drafters)
+EXPERIMENT := $(if $(filter target=% target.path=% target.adapter=% drafter% +drafter%,$(ARGS)),quick,drafters)
 
 .PHONY: run test test-avx512 lint setup
 

@@ -38,8 +38,8 @@ train: # described in docs/training.md
   vocabulary: 8192
   epochs: 2.0
   batch_tokens: 2048
-  learning_rate: 0.004
-  weight_decay: 0.05
+  learning_rate: 0.005
+  weight_decay: 0.2
   temperature: 1.0
   byte_products: true
   weights: bf16

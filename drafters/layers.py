@@ -28,7 +28,7 @@ class Shape:
 
     @classmethod
     def read(
-        cls, weights: Weights, config: Settings, head_norms: bool, rotated: float = 1.0
+        cls, weights: Weights, config: Settings, head_norms: bool, rotated: float | None = 1.0
     ) -> "Shape":
         config.choice("hidden_act", ["silu"], "silu")
         hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")

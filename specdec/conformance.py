@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.engine import Decoder, Draft, Drafter, Request
+from specdec.engine.drafter import as_floats
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate
 from specdec.learned.batch import Example
@@ -122,7 +123,7 @@ class Trial:
         ):
             raise self.fault(f"proposed {tokens.tolist()}", "Give the target's token ids.")
         for name, given in draft.features.items():
-            values = np.asarray(given)
+            values = np.asarray(as_floats(given))
             if values.shape != tokens.shape:
                 raise self.fault(f"gave {name} in the shape {values.shape}", "Give one a token.")
             if name == "confidence" and not ((values >= 0) & (values <= 1 + 1e-5)).all():

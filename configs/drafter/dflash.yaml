@@ -10,6 +10,7 @@ recipe:
   head_dim: 64
   layers: 2
   block_size: 5
+  attention_bias: true
   window: 256
   anchors: 0.7
   gamma: 2.0

@@ -13,7 +13,9 @@ KNOWN_KEYS = {
     *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
     *("projector_type", "markov_rank", "markov_head_type", "num_anchors", "sample_from_anchor"),
     *("enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha"),
+    *("attention_mode", "shift_label"),
 }
+MUST_BE_OFF = {"attention_sink_bias", "use_swa"}
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class BlockConfig:
         config = weights.config.within("dflash_config", "transformer_layer_config")
         check_kind(config, kind)
         config.choice("projector_type", ["dspark"], "dspark")
+        config.choice("attention_mode", ["gqa"], "gqa")
         for key, value in config.get("dflash_config", {}).items():
-            if key not in KNOWN_KEYS and value not in (None, False):
+            if key not in KNOWN_KEYS and (value if key in MUST_BE_OFF else value is not None):
                 raise config.error(f"has the unknown setting {key!r}", "It cannot be loaded yet.")
         if "Gemma4DSparkModel" in str(config.get("architectures")):
             raise config.error("has Gemma layers", "Only drafters with Qwen3's can be loaded.")
@@ -54,14 +57,18 @@ class BlockConfig:
         else:
             taps = config.items("target_layer_ids", int, default_taps(target.depth, len(windows)))
             ahead = [not config.flag("is_causal", config.flag("causal", w > 0)) for w in windows]
-        shape = Shape.read(weights, config, head_norms=True)
+        shifted = config.flag("sample_from_anchor", kind == "dspark")
+        if config.flag("shift_label", shifted) != shifted:
+            raise config.error("has a shift_label that its kind lacks", "It cannot be loaded yet.")
+        # RoPE turns the whole head, even where the config inherits a target's partial one.
+        shape = Shape.read(weights, config, head_norms=True, rotated=None)
         return cls(
             config,
             [shape.seeing(*sight) for sight in zip(windows, ahead, strict=True)],
             taps,
             size,
             config.integer("mask_token_id", low=0, high=target.vocab_size - 1),
-            first_slot=0 if config.flag("sample_from_anchor", kind == "dspark") else 1,
+            first_slot=0 if shifted else 1,
         )
 
 

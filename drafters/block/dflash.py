@@ -29,6 +29,7 @@ class DFlashDrafter(BlockDrafter):
         "head_dim": 64,
         "layers": 2,
         "block_size": 5,
+        "attention_bias": True,
         "window": 256,
         "anchors": 0.7,
         "gamma": 2.0,
@@ -63,7 +64,7 @@ class DFlashDrafter(BlockDrafter):
             "num_attention_heads": heads,
             "num_key_value_heads": recipe.integer("num_key_value_heads", heads),
             "head_dim": dim,
-            "attention_bias": True,  # see `starting_values`
+            "attention_bias": recipe.flag("attention_bias"),  # see `starting_values`
             "rms_norm_eps": 1e-6,
             "rope_theta": 1e4,
             "max_position_embeddings": target.context_length,
@@ -85,6 +86,8 @@ class DFlashDrafter(BlockDrafter):
         through attention. So most heads start out looking one or two positions back: their query
         and key biases are one vector, which RoPE lines up at that distance."""
         values: dict[str, mx.array | float] = {"norm.weight": UNSURE}
+        if not self._recipe.flag("attention_bias"):
+            return values
         for i, shape in enumerate(BlockConfig.read(weights, self.kind).layers):
             spec, name = shape.attention, f"layers.{i}.self_attn"
             pairs = np.arange(spec.head_dim // 2)

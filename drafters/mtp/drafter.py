@@ -62,6 +62,8 @@ class MtpDrafter(StepDrafter):
         return MtpModel(weights, config, self._norm_offset)
 
     def new_config(self, target: Target) -> dict[str, Any]:
+        if self._norm_offset:
+            raise SpecdecError("Training saves each norm's gain itself. Leave norm_offset out.")
         recipe, theirs, hidden = self._recipe, _settings_of(target), target.hidden_size
         gated = str(theirs.get("model_type")).startswith(GATED_TYPES)
         heads = theirs.get("num_attention_heads", max(1, hidden // 64))

@@ -37,6 +37,11 @@ class Draft:
     features: Mapping[str, Sequence[float] | mx.array] = field(default_factory=dict)
 
 
+def as_floats(feature: Any) -> Any:
+    """As Python numbers. NumPy alone cannot read the bfloat16 that a Mac computes in."""
+    return feature.tolist() if hasattr(feature, "tolist") else [float(value) for value in feature]
+
+
 class Drafter(ABC):
     """Keep all that belongs to a sequence in the state that `start` returns, never on `self`."""
 

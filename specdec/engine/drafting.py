@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from specdec.engine.drafter import DraftContext, Drafter
+from specdec.engine.drafter import DraftContext, Drafter, as_floats
 from specdec.engine.entries import Entry
 from specdec.engine.gate import Candidate, Gate, Prices, Situation
 from specdec.engine.sequence import Decoding
@@ -70,7 +70,7 @@ class Drafting(NoDrafting):
         mx.eval([(draft.tokens, dict(draft.features)) for draft in drafts])
         for entry, draft in zip(entries, drafts, strict=True):
             tokens = self._usable(draft.tokens, entry.width)
-            features = {k: np.asarray(v).tolist()[: len(tokens)] for k, v in draft.features.items()}
+            features = {k: as_floats(v)[: len(tokens)] for k, v in draft.features.items()}
             kept = self._gate.keep(entry.sequence.gate_state, len(tokens), features)
             entry.draft = tokens[: max(0, kept)]
             entry.rows = replace(entry.rows, tokens=[entry.sequence.tokens[-1], *entry.draft])

@@ -39,8 +39,10 @@ class LearnedDrafter(Drafter):
         weights: str = "stored",
         draft_vocab: PathName | None = None,
     ) -> None:
-        self.path, self._converter = path, Converter(weights)
-        self._vocabulary = None if draft_vocab is None else read_vocabulary(Path(draft_vocab))
+        self.path, self.weights, self._converter = path, weights, Converter(weights)
+        self.vocabulary = (
+            None if draft_vocab is None else read_vocabulary(Path(draft_vocab).expanduser())
+        )
         self.model: Any = None
         self._target: Target | None = None
         self._key = ""
@@ -75,13 +77,13 @@ class LearnedDrafter(Drafter):
 
     def _use(self, stored: Stored, target: Target) -> None:
         """Builds `self.model` from tensors that were read, or that training has just made."""
-        stored = replace(stored, vocabulary=self._vocabulary or stored.vocabulary)
+        stored = replace(stored, vocabulary=self.vocabulary or stored.vocabulary)
         self._target, weights = None, StoredWeights(stored, target, self._converter)
         self.model = self.build(weights)
         weights.check_all_used()
         target.check_taps(self.taps)
         tokens = len(stored.vocabulary) if stored.vocabulary else "all"
-        self._target, self._key = target, f"{self._converter.name}, {tokens} ids, {stored.revision}"
+        self._target, self._key = target, f"{self.weights}, {tokens} ids, {stored.revision}"
 
     def _default_path(self, target: Target) -> PathName:
         for folder in self.shipped:

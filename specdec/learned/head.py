@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from specdec.engine import DraftContext
+from specdec.kernels import Matrix
 from specdec.target import Target
 
 
@@ -46,3 +47,11 @@ class Head:
         column = sampler.draw(logits, context.tokens, earlier)
         confidence = mx.take(self._kernels.softmax(logits), column)
         return (column if ids is None else ids[column]), confidence
+
+
+def head_rows(target: Target, ids: Sequence[int]) -> Matrix:
+    """Those rows of the target's head, unquantised, with its bias if it has one."""
+    head, rows = target.network.head, mx.array(list(ids), mx.int32)
+    weight = head.lookup(rows)
+    bias = head(mx.zeros((1, target.hidden_size), weight.dtype))[0, rows]
+    return Matrix(weight, bias=bias if bias.any() else None)

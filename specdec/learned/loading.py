@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
-from specdec.learned.head import Head
+from specdec.learned.head import Head, head_rows
 from specdec.learned.settings import Settings
 from specdec.learned.stored import FORMAT_VERSION, Stored, stamp_fits
 from specdec.learned.weights import Weights
@@ -22,6 +22,8 @@ class StoredWeights(Weights):
         super().__init__(target, target.kernels, config)
         self._stored, self._converter, self._unused = stored, converter, set(stored.tensors)
         self._check_target()
+        # Stock MLX would widen a matrix of another type than its input at every call.
+        self._dtype = None if self.kernels.exact else target.embed([0]).dtype
 
     def has(self, name: str) -> bool:
         return name in self._stored.tensors
@@ -70,7 +72,7 @@ class StoredWeights(Weights):
             score = target.network.head if own is None else self.kernels.projection([own])
             return Head(target, score, ids)
         if own is None:
-            rows = Matrix(target.network.head.lookup(mx.array(wanted, mx.int32)))
+            rows = head_rows(target, wanted)
             formats = self._converter.name, target.weights, "q8"
             own = Converter(next(name for name in formats if name != "stored")).convert(rows)
             return Head(target, self.kernels.projection([own]), wanted, wanted)
@@ -97,7 +99,8 @@ class StoredWeights(Weights):
         if not tensor.size or not tensor.ndim or (shape and tensor.shape != tuple(shape)):
             raise self._misfit(name, tensor.shape, shape or ())
         self._unused.discard(name)
-        return tensor
+        is_float = mx.issubdtype(tensor.dtype, mx.floating)
+        return tensor.astype(self._dtype) if self._dtype and is_float else tensor
 
     def _misfit(self, name: str, found: Sequence[int], shape: Sequence[int]) -> SpecdecError:
         return SpecdecError(

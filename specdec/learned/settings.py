@@ -48,11 +48,21 @@ class Settings:
 
         return self._read(key, default, f"a list of {kind.__name__} values", fits)
 
-    def rope(self, head_dim: int, rotated_share: float = 1.0) -> Rope:
-        """From `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+    def rope(self, head_dim: int, rotated: float | None = 1.0) -> Rope:
+        """From `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+
+        `rotated` is the share of a head that turns unless the config says; None is always all.
+        """
         own = self.within("rope_scaling", "rope_parameters")
-        dims = int(head_dim * own.number("partial_rotary_factor", rotated_share))
-        base, scaling = own.number("rope_theta", 1e4), dict(own._sections[0] or own._sections[1])
+        scaling = dict(own._sections[0] or own._sections[1])
+        if any(isinstance(value, dict) for value in scaling.values()):
+            # A section for each type of layer. speculators gives every layer the sliding one.
+            own = own.within(
+                "sliding_attention" if "sliding_attention" in scaling else "full_attention"
+            )
+            scaling = dict(own._sections[0])
+        share = 1.0 if rotated is None else own.number("partial_rotary_factor", rotated)
+        dims, base = int(head_dim * min(share, 1.0)), own.number("rope_theta", 1e4)
         try:
             longest = self.get("max_position_embeddings")
             return read_rope(initialize_rope(dims, base, False, scaling or None, longest))

@@ -20,8 +20,8 @@ class Options:
     vocabulary: int | None = 8192
     epochs: float = 2.0
     batch_tokens: int = 2048
-    learning_rate: float = 0.004
-    weight_decay: float = 0.05
+    learning_rate: float = 0.005
+    weight_decay: float = 0.2
     temperature: float = 1.0
     byte_products: bool = True
     weights: str = "bf16"
@@ -34,8 +34,8 @@ class Options:
             if getattr(self, name) is not None or name not in ("tokens", "vocabulary"):
                 check_integer(f"train.{name}", getattr(self, name), 1)
         check_integer("train.width", self.width, 1, 255)
-        check_number("train.epochs", self.epochs, 0, 1e4)
-        check_number("train.learning_rate", self.learning_rate, 0, 1)
+        check_number("train.epochs", self.epochs, 1e-4, 1e4)
+        check_number("train.learning_rate", self.learning_rate, 1e-9, 1)
         check_number("train.weight_decay", self.weight_decay, 0, 1)
         check_number("train.temperature", self.temperature, 0.01, 100)
         check_number("train.checkpoint_seconds", self.checkpoint_seconds, 0, 1e9)

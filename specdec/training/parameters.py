@@ -13,6 +13,7 @@ from specdec.errors import SpecdecError
 from specdec.kernels import Matrix, Norm
 from specdec.kernels.gradients import StockGradients
 from specdec.learned import Head, Settings, Weights
+from specdec.learned.head import head_rows
 from specdec.target import Tap, Target
 from specdec.weights import Converter
 
@@ -34,11 +35,13 @@ class Frozen:
         a few dimensions of its input are far larger than the rest, so the matrix takes on half of
         their size."""
         ids = self.vocabulary
-        rows = mx.arange(self.target.vocab_size) if ids is None else mx.array(ids)
-        matrix = self.target.network.head.lookup(rows.astype(mx.int32)).astype(mx.float32)
+        rows = head_rows(self.target, ids or range(self.target.vocab_size))
+        matrix = rows.weight.astype(mx.float32)
         share = mx.sqrt(self.tap_sizes.get("final", mx.array(1.0)))
-        matrix, inverse = (matrix - matrix.mean(axis=0)) * share, 1 / share
-        return Head(self.target, lambda x: self.kernels.linear(x * inverse, matrix), ids, ids)
+        score = self.kernels.projection(
+            [Matrix((matrix - matrix.mean(axis=0)) * share, bias=rows.bias)]
+        )
+        return Head(self.target, lambda x: score(x * (1 / share)), ids, ids)
 
 
 class Parameters(Weights):

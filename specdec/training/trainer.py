@@ -55,7 +55,7 @@ def train(
         raise SpecdecError("train takes a list of prompts, and a category for each or for none.")
     labelled = list(zip(categories or [""] * len(prompts), prompts, strict=True))
     request = Request([], max_tokens, Sampling(), seed)
-    run = Run(drafter, target, labelled, Path(output_dir), request, Options(**options))
+    run = Run(drafter, target, labelled, Path(output_dir).expanduser(), request, Options(**options))
     return run.finish(batch_size)
 
 
@@ -83,16 +83,26 @@ class Run:
         self._drafter, self._target = check_trainable(drafter), target
         self._prompts, self._request, self._options = prompts, request, options
         self._folder = RunFolder(output_dir)
-        if drafter.path is not None and Path(drafter.path).resolve() != output_dir.resolve():
+        check_integer("max_tokens", request.max_tokens, 2)
+        if drafter.path and Path(drafter.path).expanduser().resolve() != output_dir.resolve():
             raise SpecdecError("Training starts from scratch. Leave drafter.path out.")
+        if drafter.weights != "stored":
+            raise SpecdecError(
+                "drafter.weights is for loading. Use train.weights for what is saved."
+            )
         config = drafter.new_config(target) | {"specdec": stamp(target)}
         kernels = with_gradients(target.kernels, options.byte_products)
+        if drafter.vocabulary and not set(drafter.vocabulary) <= set(range(target.vocab_size)):
+            raise SpecdecError(
+                f"drafter.draft_vocab has ids that {target.name} lacks. Remove them."
+            )
         self._frozen = Frozen(target, kernels, config, request.seed)
         drafter.build(Parameters(self._frozen, {}))  # which settles its taps
         self._taps = list(dict.fromkeys([*drafter.taps, "final"]))
         target.check_taps([*self._taps, *options.taps])
 
         settings = {k: v for k, v in asdict(options).items() if k not in FREE_TO_CHANGE}
+        settings["vocabulary"] = drafter.vocabulary or options.vocabulary
         setup = {"drafter": drafter.name, "config": config, "train": settings}
         self.report = self._folder.open(
             setup | {"answers": describe_origin(target, prompts, request)}
@@ -123,7 +133,9 @@ class Run:
 
     def _distil(self, corpus: Corpus) -> Stored:
         options = self._options
-        vocabulary = corpus.vocabulary(options.vocabulary, self._target.vocab_size)
+        vocabulary = self._drafter.vocabulary or corpus.vocabulary(
+            options.vocabulary, self._target.vocab_size
+        )
         self._frozen = replace(self._frozen, vocabulary=vocabulary, tap_sizes=corpus.tap_sizes())
         parameters = Parameters(self._frozen, {})
         self._drafter.build(parameters)

@@ -90,6 +90,11 @@ def test_each_broken_rule_is_named(drafter, cause, any_deep):
         check_drafter(drafter, any_deep)
 
 
+def test_confidence_may_be_bfloat16(any_deep):
+    draft = Draft([1], {"confidence": mx.array([0.5], mx.bfloat16)})
+    check_drafter(broken(propose=lambda *_: draft), any_deep)
+
+
 def test_a_reduced_head_meets_the_targets_noise(target):
     ids = np.arange(3, 64, 2)
     head, rng, agreed = Head(target, lambda x: x, ids.tolist()), np.random.default_rng(0), 0

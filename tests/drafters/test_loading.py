@@ -154,7 +154,9 @@ def test_from_the_hub_only_the_heads_shard_is_fetched(any_deep, tmp_path, monkey
 @pytest.mark.parametrize("case", ONE_OF_EACH)
 def test_a_bfloat16_target_decodes_with_it(case, deep_llama, path, tmp_path):
     target = specdec.load_target(deep_llama, weights="bf16", kernels=path)
-    drafter, gate = load_case(case, tmp_path, weights="bf16"), specdec.FixedGate(3)
+    drafter, gate = load_case(case, tmp_path), specdec.FixedGate(3)
     options = {"max_tokens": 6, "end_tokens": [], "temperature": 0.7}
     result = specdec.generate(target, "hello there", drafter=drafter, gate=gate, **options)
     assert result.rounds[0].drafted == 3
+    state = target.embed([1])
+    assert drafter.model.head(state).dtype == state.dtype

@@ -9,10 +9,11 @@ import pytest
 from architectures import QWEN3_5_TEXT
 from drafter_files import CASES, CLASSES, draft_along_the_text, load_case, write_drafter
 from scipy.special import log_softmax, softmax
-from tiny import write_checkpoint
+from tiny import LLAMA, write_checkpoint
 
 import specdec
 from drafters import MtpDrafter
+from specdec.learned.head import head_rows
 
 
 def assert_matches(found, expected):
@@ -51,6 +52,28 @@ def test_quantising_on_load_moves_the_logits_a_little(case, deep, tmp_path, monk
     first = cases.read_fixture(case)[3]["logits"][:, 0]
     error = np.abs(found["logits"][:, 0][np.isfinite(first)] - first[np.isfinite(first)])
     assert 1e-3 < error.mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rope: rope | {"partial_rotary_factor": 0.25},
+        lambda rope: {"sliding_attention": rope, "full_attention": {"rope_theta": 7.0}},
+    ],
+)
+def test_a_block_drafter_reads_rope_as_its_authors_do(change, any_deep, tmp_path, monkeypatch):
+    _, config, tensors, expected = cases.read_fixture("dflash-scaled")
+    config["rope_parameters"] = change(config["rope_parameters"])
+    drafter = CLASSES["dflash"](write_drafter(tmp_path, config, tensors))
+    assert_matches(draft_along_the_text(drafter, any_deep, monkeypatch), expected)
+
+
+def test_a_draft_vocabulary_keeps_the_bias_of_the_targets_head(path, tmp_path):
+    config = LLAMA | {"model_type": "phi", "partial_rotary_factor": 0.5}
+    target = specdec.load_target(write_checkpoint(tmp_path, config), kernels=path)
+    (output,) = target.forward([specdec.Rows(target.new_cache(), [1, 2])], ["final"])
+    logits = target.kernels.projection([head_rows(target, [5, 9])])(output.taps["final"])
+    np.testing.assert_allclose(np.array(logits), np.array(output.logits)[:, [5, 9]], atol=1e-4)
 
 
 def plus_one(tensors):

@@ -57,6 +57,13 @@ def test_a_folder_of_other_answers_is_refused(teacher, relative, tmp_path):
             collect_answers(target, prompts, tmp_path, [0], request)
 
 
+def test_a_shard_that_is_answered_again_drops_its_old_taps(teacher, tmp_path):
+    collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST)
+    (tmp_path / "00001/tokens.safetensors").unlink()
+    collect_answers(teacher, PROMPTS, tmp_path, [1], REQUEST)
+    assert not (tmp_path / "00001/tap_0.safetensors").exists()
+
+
 def test_a_damaged_file_is_named_and_can_be_made_again(teacher, tmp_path):
     collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST)
     file = tmp_path / "00001/tap_0.safetensors"

@@ -91,6 +91,14 @@ def test_what_it_writes_belongs_to_its_target(teacher, llama, tmp_path):
         MtpDrafter(tmp_path / "out").attach(other)
 
 
+def test_a_given_vocabulary_is_trained_and_saved(teacher, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "ids.json").write_text('{"ids": [9, 4, 30]}')
+    drafter = DFlashDrafter(draft_vocab="~/ids.json", recipe={"attention_bias": False})
+    specdec.train(drafter, teacher, PROMPTS, "~/out", **BRIEF)
+    assert json.loads((tmp_path / "out/draft_vocab.json").read_text()) == {"ids": [4, 9, 30]}
+
+
 def test_bad_requests_are_refused_and_nothing_is_overwritten(teacher, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     for drafter, prompts, folder, options, cause in [
@@ -98,8 +106,11 @@ def test_bad_requests_are_refused_and_nothing_is_overwritten(teacher, tmp_path):
         (NgramDrafter(), PROMPTS, "a", {}, "defines no loss"),
         (MtpDrafter("some/head"), PROMPTS, "b", {}, "from scratch"),
         (MtpDrafter(), PROMPTS[:1], "c", {}, "two or more"),
-        (MtpDrafter(), PROMPTS, "d", {"epochs": -1}, "train.epochs"),
+        (MtpDrafter(), PROMPTS, "d", {"epochs": 0}, "train.epochs"),
         (MtpDrafter(), PROMPTS, "e", {"answers": tmp_path}, "holds other files"),
+        (MtpDrafter(), PROMPTS, "d", {"max_tokens": 0}, "max_tokens"),
+        (MtpDrafter(norm_offset=True), PROMPTS, "d", {}, "norm_offset"),
+        (MtpDrafter(weights="q4"), PROMPTS, "d", {}, "train.weights"),
         (MtpDrafter(recipe={"depth": 0}), PROMPTS, "f", {}, "depth=0"),
         (DFlashDrafter(recipe={"taps": [9]}), PROMPTS, "g", {}, "no tap 9"),
     ]:
