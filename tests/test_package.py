@@ -78,6 +78,7 @@ def test_off_linux_the_wheel_builds_with_no_compiler(tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert wheel.name.endswith("py3-none-any.whl")
     assert {"specdec/configs/config.yaml", "drafters/ngram.py"} <= set(names)
+    assert "drafters/checkpoints/smollm2-360m-mtp/mtp.safetensors" in names
 
 
 def test_every_public_name_resolves():

@@ -119,7 +119,7 @@ def _parse(row: object, where: str) -> Conversation:
             f'{where} needs either "prompt", "turns", "question" or "instruction", but has {has}.'
         )
     extra = str(fields.get("input", "")) if "instruction" in names else ""
-    if extra.strip() and isinstance(given[0], str):
+    if extra.strip() and isinstance(given[0], str) and given[0].strip():
         given = [f"{given[0]}\n\n{extra}"]
     turns = given[0] if isinstance(given[0], list) else given
     if not all(isinstance(turn, str) for turn in turns):

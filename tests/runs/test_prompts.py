@@ -50,8 +50,8 @@ def test_a_line_separator_inside_a_prompt_is_text(tmp_path):
 def test_an_instruction_is_joined_to_its_input(tmp_path):
     rows = '[{"instruction": "Sort", "input": "2 1"}, {"instruction": "Sing", "input": ""}]'
     assert [c.turns for c in read(tmp_path, rows)] == [("Sort\n\n2 1",), ("Sing",)]
-    with pytest.raises(SpecdecError, match="item 2 has an empty prompt"):
-        read(tmp_path, rows.replace("Sing", ""))
+    with pytest.raises(SpecdecError, match="item 1 has an empty prompt"):
+        read(tmp_path, rows.replace("Sort", ""))
 
 
 def test_ids_survive_reordering_and_stay_unique(tmp_path):

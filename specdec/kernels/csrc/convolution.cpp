@@ -59,7 +59,8 @@ struct Convolution {
 }  // namespace
 
 mx::array convolve(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& base,
-                   const mx::array& delta, const mx::array& slots, const std::optional<mx::array>& gradient) {
+                   const mx::array& delta, const mx::array& slots,
+                   const std::optional<mx::array>& gradient) {
   require_matrix("a convolution's input", x, -1, -1);
   const int rows = x.shape(0), channels = x.shape(1);
   require_matrix("a convolution's kernel", base, -1, channels);

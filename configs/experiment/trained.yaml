@@ -1,0 +1,6 @@
+# @package _global_
+# The two trained drafters on the 360M, for the figures of docs/benchmarks.md.
+defaults:
+  - /drafter@also.dflash2: dflash2
+  - override /target: smollm2-360m
+  - override /drafter: mtp
