@@ -49,4 +49,6 @@ train: # described in docs/training.md
 
 also: {} # further drafters to time against the same plain decoding
 costs: null # the cached table
+foreign_costs: false # lets a live run use a table from another machine or model
+trace: null # the folder that `replay` reads
 output_dir: null # outputs/<date and time>

@@ -2,6 +2,7 @@
 
 from drafters.block import DFlash2Drafter, DFlashDrafter, DSparkDrafter
 from drafters.eagle3 import Eagle3Drafter
+from drafters.mix import MixDrafter
 from drafters.model import ModelDrafter
 from drafters.mtp import MtpDrafter
 from drafters.ngram import NgramDrafter
@@ -12,6 +13,7 @@ __all__ = [
     "DFlashDrafter",
     "DSparkDrafter",
     "Eagle3Drafter",
+    "MixDrafter",
     "ModelDrafter",
     "MtpDrafter",
     "NgramDrafter",

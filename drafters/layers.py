@@ -134,9 +134,14 @@ def new_cache(model: Any) -> Cache:
     return Cache([layer.attention.attend.new_cache() for layer in model.layers])
 
 
-def add_rows(model: Any, caches: Sequence[Cache], counts: Sequence[int]) -> tuple[Any, list[Any]]:
+def add_rows(
+    model: Any,
+    caches: Sequence[Cache],
+    counts: Sequence[int],
+    parents: Sequence[Sequence[int] | None] = (),
+) -> tuple[Any, list[Any]]:
     """Opens a pass of so many pending rows for each cache: its layout, and the caches by layer."""
-    spans = [cache.span(count, None) for cache, count in zip(caches, counts, strict=True)]
+    spans = list(map(Cache.span, caches, counts, parents or [None] * len(caches)))
     for cache, span in zip(caches, spans, strict=True):
         cache.extend(span)
     by_layer = zip(*(cache.layers for cache in caches), strict=True)

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import mlx.core as mx
-import numpy as np
 
+from drafters.growth import Chain, Growth, Tree
 from specdec import Cache, Draft, DraftContext, Drafter, Rows, SpecdecError, Target, load_target
+from specdec.learned import Head
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CATCH_UP_CHUNK = 256
@@ -17,7 +18,7 @@ CATCH_UP_CHUNK = 256
 class State:
     context: DraftContext
     cache: Cache
-    draft: mx.array = field(default_factory=lambda: mx.array([], mx.int32))  # the latest
+    growth: Growth | None = None  # the latest
 
 
 class ModelDrafter(Drafter):
@@ -67,7 +68,8 @@ class ModelDrafter(Drafter):
             _check_same_tokens(self.model, target)
             self._checked = target.name, target.revision
         # Either vocabulary may be padded. Only the ids that both have are drafted.
-        self._shared_ids = min(self.model.vocab_size, target.vocab_size)
+        self._shared_ids = shared = min(self.model.vocab_size, target.vocab_size)
+        self._head = Head(target, lambda logits: logits[:, :shared])
 
     def start(self, context: DraftContext) -> State:
         return State(context, self.model.new_cache())
@@ -76,38 +78,34 @@ class ModelDrafter(Drafter):
         return self.propose_batch([state], [width])[0]
 
     def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
-        """The steps are chained lazily, so the whole draft costs one wait for the device."""
-        room = [self.model.context_length - len(state.context.tokens) for state in states]
-        live = [(s, min(w, r)) for s, w, r in zip(states, widths, room, strict=True) if r > 0]
-        feeds = [Rows(state.cache, self._catch_up(state), logits=1) for state, _ in live]
-        for step in range(max(widths)):
-            if not live:
-                break
-            outputs, feeds = self.model.forward(feeds), []
-            for (state, width), output in zip(live, outputs, strict=True):
-                logits = output.logits
-                if self._shared_ids < self.model.vocab_size:
-                    logits = logits[:, : self._shared_ids]
-                if step == 0:
-                    state.cache.commit()  # these rows were real tokens
-                    state.draft = token = state.context.sampler.draw(logits, state.context.tokens)
-                else:
-                    token = state.context.sampler.draw(logits, state.context.tokens, state.draft)
-                    state.draft = mx.concatenate([state.draft, token])
-                mx.async_eval(state.draft)  # the device works while the next step is built
-                if step + 1 < width:
-                    feeds.append(Rows(state.cache, token))
-            live = [(state, width) for state, width in live if step + 1 < width]
-        return [Draft(s.draft if r > 0 else ()) for s, r in zip(states, room, strict=True)]
+        return self._grow(states, list(map(Chain, (s.context for s in states), widths)))
+
+    def propose_trees(
+        self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        beams = beams if self.model.takes_trees else [1] * len(states)
+        return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))
+
+    def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
+        live, padded = [], self._shared_ids < self.model.vocab_size
+        for state, growth in zip(states, growths, strict=True):
+            growth.limit = min(growth.limit, self.model.context_length - len(state.context.tokens))
+            if growth.limit > 0:
+                live.append((growth, Rows(state.cache, self._catch_up(state), logits=1)))
+                state.growth = growth
+        while live:
+            outputs = self.model.forward([rows for _, rows in live])
+            for (growth, rows), output in zip(live, outputs, strict=True):
+                if not growth.depth:
+                    rows.cache.commit()  # these rows were real tokens
+                growth.add(self._head, self._head(output.logits) if padded else output.logits)
+            live = [(g, Rows(r.cache, g.tips, parents=g.parents)) for g, r in live if g.goes_on()]
+        return [growth.draft() for growth in growths]
 
     def _catch_up(self, state: State) -> list[int]:
         """Keeps the drafted rows that came true, and returns the tokens still to be fed."""
         tokens, cache = state.context.tokens, state.cache
-        guesses = np.asarray(state.draft).tolist()[: cache.pending] if cache.pending else []
-        pairs = list(zip(guesses, tokens[cache.length : -1], strict=False))
-        cache.commit(
-            next((i for i, (guess, real) in enumerate(pairs) if guess != real), len(pairs))
-        )
+        cache.commit(state.growth.rows_of(tokens[cache.length : -1]) if state.growth else 0)
 
         # A padding id that this model lacks has no text, so any token can stand in for it.
         unseen = [token if token < self._shared_ids else 0 for token in tokens[cache.length :]]

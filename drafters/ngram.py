@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from specdec import Draft, DraftContext, Drafter, SpecdecError
 
+HALFWAY = 3  # the length of a match that is taken to go on half of the time
+LONGEST = 32  # that is measured
+
 
 @dataclass
 class Index:
@@ -40,5 +43,10 @@ class NgramDrafter(Drafter):
             if (start := state.follows.get(tuple(tokens[-n:]))) is not None:
                 # A match close to the end is a loop, so the copy wraps round.
                 period = len(tokens) - start
-                return Draft([tokens[start + i % period] for i in range(width)])
+                while n < min(start, LONGEST) and tokens[start - n - 1] == tokens[-n - 1]:
+                    n += 1
+                # The longer the match, the likelier that it goes on.
+                confidence = [(n + i) / (n + i + HALFWAY) for i in range(width)]
+                draft = [tokens[start + i % period] for i in range(width)]
+                return Draft(draft, {"confidence": confidence})
         return Draft()

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
+from drafters.growth import Chain, Growth, Tree
 from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache
 from specdec import Cache, Draft, DraftContext, LearnedDrafter
 from specdec.learned import Head
@@ -42,16 +43,6 @@ class State:
     context: DraftContext
     cache: Cache
     unseen: list[Mapping[Any, mx.array]] = field(default_factory=list)  # taps
-    tokens: list[mx.array] = field(default_factory=list)  # the latest draft
-    confidence: list[mx.array] = field(default_factory=list)
-
-    def goes_on(self) -> bool:
-        ask = self.context.goes_on
-        if ask is None:
-            mx.async_eval(self.tokens[-1])  # the device works while the next step is built
-            return True
-        mx.eval(self.tokens[-1], self.confidence[-1])
-        return ask({"confidence": [float(value) for value in self.confidence]})
 
 
 class StepDrafter(LearnedDrafter):
@@ -67,32 +58,36 @@ class StepDrafter(LearnedDrafter):
         return self.propose_batch([state], [width])[0]
 
     def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
-        live = [(s, width, self._catch_up(s)) for s, width in zip(states, widths, strict=True)]
-        while live:
-            feeds = self._step([state for state, _, _ in live], [feed for _, _, feed in live])
-            live = [
-                (state, width, feed)
-                for (state, width, _), feed in zip(live, feeds, strict=True)
-                if len(state.tokens) < width and state.goes_on()
-            ]
-        return [Draft(join(s.tokens), {"confidence": join(s.confidence)}) for s in states]
+        return self._grow(states, list(map(Chain, (s.context for s in states), widths)))
 
-    def _step(self, states: list[State], feeds: list[Feed]) -> list[Feed]:
-        """Adds a token to each draft, in one pass, and returns what the next step would be fed."""
-        model, counts = self.model, [len(tokens) for tokens, _ in feeds]
-        tokens, hidden = map(join, zip(*feeds, strict=True))
-        layout, caches = add_rows(model, [state.cache for state in states], counts)
-        scored, carried = model.step(tokens, hidden, layout, caches)
-        if len(scored) > len(states):
-            last = mx.array([end - 1 for end in accumulate(counts)])
-            scored, carried = scored[last], carried[last]
-        for state, logits in zip(states, _by_row(model.head(scored)), strict=True):
-            if not state.tokens:
-                state.cache.commit()  # these rows came from the target
-            token, confidence = model.head.draw(logits, state.context, state.tokens)
-            state.tokens.append(token)
-            state.confidence.append(confidence)
-        return [(s.tokens[-1], own) for s, own in zip(states, _by_row(carried), strict=True)]
+    def propose_trees(
+        self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))
+
+    def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
+        model = self.model
+        live = [(s.cache, g, self._catch_up(s)) for s, g in zip(states, growths, strict=True)]
+        while live:
+            caches, growing, feeds = zip(*live, strict=True)
+            tokens, hidden = map(join, zip(*feeds, strict=True))
+            counts = [len(own) for own, _ in feeds]
+            parents = [growth.parents if growth.depth else None for growth in growing]
+            scored, carried = model.step(tokens, hidden, *add_rows(model, caches, counts, parents))
+            if not growing[0].depth:
+                for cache in caches:
+                    cache.commit()  # these rows came from the target, and the last is the anchor's
+                if len(scored) > len(live):
+                    last = mx.array([end - 1 for end in accumulate(counts)])
+                    scored, carried, counts = scored[last], carried[last], [1] * len(live)
+            for growth, logits in zip(growing, _split(model.head(scored), counts), strict=True):
+                growth.add(model.head, logits)
+            live = [
+                (cache, growth, (growth.tips, growth.carry(own)))
+                for cache, growth, own in zip(caches, growing, _split(carried, counts), strict=True)
+                if growth.goes_on()
+            ]
+        return [growth.draft() for growth in growths]
 
     def _catch_up(self, state: State) -> Feed:
         """Drops the last draft's rows, and returns those still to be fed."""
@@ -100,7 +95,7 @@ class StepDrafter(LearnedDrafter):
         cache.rollback()
         tokens = mx.array(list(state.context.tokens[cache.length + 1 :]), mx.int32)
         states = model.read({tap: join([t[tap] for t in state.unseen]) for tap in self.taps})
-        state.unseen, state.tokens, state.confidence = [], [], []
+        state.unseen = []
         while len(tokens) > FEW_ROWS:
             count = min(len(tokens) - 1, CATCH_UP_CHUNK)
             model.remember(tokens[:count], states[:count], *add_rows(model, [cache], [count]))
@@ -110,5 +105,5 @@ class StepDrafter(LearnedDrafter):
         return tokens, states
 
 
-def _by_row(x: mx.array) -> list[mx.array]:
-    return [x] if len(x) == 1 else list(mx.split(x, len(x)))
+def _split(x: mx.array, counts: Sequence[int]) -> list[mx.array]:
+    return [x] if len(counts) == 1 else list(mx.split(x, list(accumulate(counts[:-1]))))

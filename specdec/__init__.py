@@ -19,9 +19,17 @@ if TYPE_CHECKING:
         Round,
         Situation,
     )
-    from specdec.gates import CostGate, FixedGate
+    from specdec.gates import (
+        CostGate,
+        FixedGate,
+        HeuristicGate,
+        ReferenceGate,
+        ThresholdGate,
+        check_gate,
+    )
     from specdec.learned import LearnedDrafter
     from specdec.target import Cache, Rows, Target, load_target
+    from specdec.traces import expected_speedup, load_trace, replay
     from specdec.training import train
 
 __all__ = [
@@ -35,16 +43,23 @@ __all__ = [
     "FixedGate",
     "Gate",
     "Generation",
+    "HeuristicGate",
     "LearnedDrafter",
+    "ReferenceGate",
     "Round",
     "Rows",
     "Situation",
     "SpecdecError",
     "Target",
+    "ThresholdGate",
     "check_drafter",
+    "check_gate",
+    "expected_speedup",
     "generate",
     "generate_batch",
     "load_target",
+    "load_trace",
+    "replay",
     "stream",
     "train",
     "tune",
@@ -63,6 +78,7 @@ def __getattr__(name: str) -> Any:
             "learned",
             "training",
             "conformance",
+            "traces",
         ):
             module = importlib.import_module(f"specdec.{package}")
             if hasattr(module, name):

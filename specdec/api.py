@@ -1,6 +1,7 @@
 """`generate`, `stream` and `generate_batch`: decoding with the defaults filled in."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from specdec.costs import CostTable, cost_key, find_costs
@@ -55,7 +56,7 @@ def stream(target: Target, prompt: Prompt, **options: Unpack[Options]) -> Iterat
         drafter: by default none, which decodes plainly.
         gate: by default `CostGate`.
         costs: by default the cached table, which is measured on first use.
-        accept: the acceptance rule, `match`.
+        accept: the acceptance rule: `match`, `ratio`, `block`, or the lossy `typical`.
         max_tokens: 256 by default.
         temperature, top_k, top_p, min_p, repetition_penalty: by default greedy, and all off.
         seed: with the prompt, keys the draws; 0 by default.
@@ -100,5 +101,7 @@ def make_decoder(
         costs.check_fits(cost_key(target))
     if drafter is not None and gate.needs_prices:
         drafter.attach(target)
-        prices = (costs or find_costs(target, drafter)).prices(drafter.cost_key)
+        measure = partial(find_costs, target, drafter)
+        table = costs.with_drafter(drafter.cost_key, measure) if costs else measure()
+        prices = table.prices(drafter.cost_key)
     return Decoder(target, drafter, gate, prices, accept=accept, batch_size=batch_size)

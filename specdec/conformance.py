@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.engine import Decoder, Draft, Drafter, Request
-from specdec.engine.drafter import as_floats
+from specdec.engine.drafter import as_floats, read_draft
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate
 from specdec.learned.batch import Example
@@ -34,7 +34,7 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
     - leaves the context's tokens alone;
     - drafts the same for a sequence whatever came before it, or runs beside it;
     - drafts the same after rounds in which the gate skipped it, or asked for another width;
-    - gives in `propose_batch` what it gives in `propose`;
+    - gives in `propose_batch`, and as its trees' first choices, what it gives in `propose`;
     - works in the engine, greedy and sampling.
     """
     if isinstance(prompts, str) or len(prompts) < 2:
@@ -51,6 +51,7 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
     trial.compare(alone, trial.alone(), "when a prompt came again", STATE_ADVICE)
     trial.compare(alone, trial.together(batched=False), "beside another sequence", STATE_ADVICE)
     trial.compare(alone, trial.together(batched=True), "in propose_batch", "Match it to propose.")
+    trial.compare(alone, trial.trees(), "in propose_trees", "List its first choices first.")
     advice = "Take in every row that `commit` reports, and drop what a rejected draft left behind."
     trial.compare(alone, trial.alone(lambda i: WIDTH * (i % SKIPPED == 0)), "after skips", advice)
     trial.compare(
@@ -100,6 +101,15 @@ class Trial:
             for sequence, (rehearsal, draft) in enumerate(zip(rehearsals, proposed, strict=True)):
                 drafts[sequence, anchor] = self._read(draft, WIDTH, rehearsal)
                 rehearsal.advance(1)
+        return drafts
+
+    def trees(self) -> Drafts:
+        drafter, drafts = self._drafter, {}
+        rehearsal = Rehearsal(drafter, self._target, self._examples[0])
+        for anchor in self._anchors:
+            (draft,) = drafter.propose_trees([rehearsal.catch_up()], [WIDTH], [2])
+            drafts[0, anchor] = read_draft(draft, WIDTH, self._target.vocab_size).spine().tokens
+            rehearsal.advance(1)
         return drafts
 
     def compare(self, expected: Drafts, found: Drafts, when: str, advice: str) -> None:

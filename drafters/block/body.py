@@ -11,9 +11,9 @@ import mlx.core as mx
 import numpy as np
 
 from drafters.block.config import BlockConfig
+from drafters.growth import Growth
 from drafters.layers import Layer, Shape
 from drafters.published import read_embedding, read_head
-from specdec import Draft, DraftContext
 from specdec.learned import Weights
 
 
@@ -64,12 +64,10 @@ class BlockBody:
             logits = logits * self._multiplier
         return self.kernels.soft_cap(logits, self._cap) if self._cap else logits
 
-    def choose(self, states: mx.array, logits: mx.array, context: DraftContext) -> Draft:
-        """A draft from one sequence's slots."""
-        draws: list[tuple[mx.array, mx.array]] = []
+    def choose(self, states: mx.array, logits: mx.array, growth: Growth) -> None:
+        """Grows a draft through one sequence's slots. All are paid for, so no gate is asked."""
         for slot in range(len(logits)):
-            draws.append(self.head.draw(logits[slot : slot + 1], context, [t for t, _ in draws]))
-        return as_draft(draws)
+            growth.add(self.head, for_tips(logits[slot : slot + 1], growth.tips))
 
     def _layer(self, weights: Weights, name: str, shape: Shape, mlp_size: int) -> Any:
         return Layer(weights, name, shape, mlp_size, norms_context=False)
@@ -83,6 +81,5 @@ def slots_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.concatenate([np.arange(size) for size in sizes])
 
 
-def as_draft(draws: list[tuple[mx.array, mx.array]]) -> Draft:
-    tokens, confidence = (mx.concatenate(list(column)) for column in zip(*draws, strict=True))
-    return Draft(tokens, {"confidence": confidence})
+def for_tips(row: mx.array, tips: mx.array) -> mx.array:
+    return row if len(tips) == 1 else mx.repeat(row, len(tips), axis=0)

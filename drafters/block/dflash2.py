@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import mlx.core as mx
 import numpy as np
 
-from drafters.block.body import BlockBody, as_draft
+from drafters.block.body import BlockBody
 from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
+from drafters.growth import Growth
 from drafters.layers import QUIET, Mlp, SelfAttention, Shape
 from drafters.published import shipped
-from specdec import Draft, DraftContext, Target
+from specdec import Target
 from specdec.learned import Batch, Matrix, Weights
 
 UNARY_SHARE = 0.3  # of the loss. The logits alone need only get the right token among the best.
@@ -83,7 +84,7 @@ class DFlash2Body(BlockBody):
         self._predecessors, self._successors = table("predecessor"), table("successor")
         self._vocab_size = target.vocab_size
 
-    def choose(self, states: mx.array, logits: mx.array, context: DraftContext) -> Draft:
+    def choose(self, states: mx.array, logits: mx.array, growth: Growth) -> None:
         """A greedy walk from the anchor, through each slot's best few tokens."""
         columns = self.kernels.top_k(logits, min(self._candidates, logits.shape[1]))
         ids = columns if self.head.ids is None else self.head.ids[columns]  # (slots, candidates)
@@ -91,13 +92,10 @@ class DFlash2Body(BlockBody):
         links = (
             self._successors(ids.flatten()).reshape(*ids.shape, -1) * self._project(states)[:, None]
         )
-        draws: list[tuple[mx.array, mx.array]] = []
-        previous = mx.array([context.tokens[-1]], mx.int32)
         for slot in range(len(logits)):
-            scores = unary[slot : slot + 1] + self._predecessors(previous) @ links[slot].T
-            draws.append(self.head.draw(scores, context, [t for t, _ in draws], ids[slot]))
-            previous = draws[-1][0]
-        return as_draft(draws)
+            # Not a matrix product, whose rounding would depend on the number of tips.
+            gains = (self._predecessors(growth.tips)[:, None] * links[slot]).sum(axis=-1)
+            growth.add(self.head, unary[slot] + gains, ids[slot])
 
     def linked(self, states: mx.array, logits: mx.array, previous: mx.array) -> mx.array:
         """For training: the selector's score of every token, not only of the best few."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
+from drafters.growth import Chain, Growth, Tree
 from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache
 from specdec import Cache, Draft, DraftContext, LearnedDrafter
 from specdec.learned import Weights
@@ -56,8 +57,16 @@ class BlockDrafter(LearnedDrafter):
         return self.propose_batch([state], [width])[0]
 
     def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
+        return self._grow(states, list(map(Chain, (s.context for s in states), widths)))
+
+    def propose_trees(
+        self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))
+
+    def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
         model, config = self.model, self.model.config
-        counts = [min(width, config.block_size - config.first_slot) for width in widths]
+        counts = [min(growth.limit, config.block_size - config.first_slot) for growth in growths]
         sizes = [n + config.first_slot if config.is_causal else config.block_size for n in counts]
         self._catch_up(states)
         caches = [state.cache for state in states]
@@ -70,12 +79,9 @@ class BlockDrafter(LearnedDrafter):
         slots = join([filled[first : first + n] for first, n in zip(firsts, counts, strict=False)])
         logits = model.score(slots)
         mx.async_eval(logits)  # the device works while the choices are built
-        return [
-            model.choose(slots[start:end], logits[start:end], state.context)
-            for state, (start, end) in zip(
-                states, pairwise(accumulate(counts, initial=0)), strict=True
-            )
-        ]
+        for growth, rows in zip(growths, pairwise(accumulate(counts, initial=0)), strict=True):
+            model.choose(slots[slice(*rows)], logits[slice(*rows)], growth)
+        return [growth.draft() for growth in growths]
 
     def _catch_up(self, states: Sequence[State]) -> None:
         while behind := [state for state in states if state.unseen]:

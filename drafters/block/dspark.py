@@ -2,10 +2,10 @@
 
 import mlx.core as mx
 
-from drafters.block.body import BlockBody, as_draft
+from drafters.block.body import BlockBody, for_tips
 from drafters.block.config import BlockConfig
 from drafters.block.drafter import BlockDrafter
-from specdec import Draft, DraftContext
+from drafters.growth import Growth
 from specdec.learned import Weights
 
 
@@ -55,21 +55,20 @@ class DSparkBody(BlockBody):
             inputs = hidden + rank * self._reads_token
             self._confidence = weights.projection("confidence_head.proj", 1, inputs, bias=True)
 
-    def choose(self, states: mx.array, logits: mx.array, context: DraftContext) -> Draft:
-        draws: list[tuple[mx.array, mx.array]] = []
-        previous, memory = mx.array([context.tokens[-1]], mx.int32), None
+    def choose(self, states: mx.array, logits: mx.array, growth: Growth) -> None:
+        memory = sure = None
         for slot in range(len(logits)):
-            state, scores = states[slot : slot + 1], logits[slot : slot + 1]
+            tips = growth.tips
+            state, scores = (for_tips(x[slot : slot + 1], tips) for x in (states, logits))
             if self._markov:
-                embedded = self._markov.embed(previous)
+                embedded = self._markov.embed(tips)
                 source, memory = self._markov.step(state, embedded, memory)
                 scores = self._markov.add_bias(source, scores)
                 state = mx.concatenate([state, embedded], axis=1) if self._reads_token else state
-            previous, confidence = self.head.draw(scores, context, [t for t, _ in draws])
             if self._confidence:
-                confidence = mx.sigmoid(self._confidence(state).astype(mx.float32))[0]
-            draws.append((previous, confidence))
-        return as_draft(draws)
+                sure = mx.sigmoid(self._confidence(state).astype(mx.float32))[:, 0]
+            growth.add(self.head, scores, sure=sure)
+            memory = None if memory is None else growth.carry(memory)
 
 
 class DSparkDrafter(BlockDrafter):

@@ -19,6 +19,8 @@ def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
     totals = _totals_by_prompt(generations)
     tokens, seconds, baseline_tokens, baseline_seconds = totals.sum(axis=1).tolist()
     rate, baseline_rate = _ratio(tokens, seconds), _ratio(baseline_tokens, baseline_seconds)
+    emitted = sum(r["emitted"] for r in rounds)
+    same = [g for g in generations if g.get("comparable", True)]
     return {
         "prompts": totals.shape[1],
         "outputs": len(generations),
@@ -26,8 +28,9 @@ def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
         "baseline_tokens_per_second": baseline_rate,
         "speedup": rate / baseline_rate if rate and baseline_rate else None,
         "speedup_ci": _speedup_interval(totals),
-        "tokens_per_round": _ratio(sum(r["emitted"] for r in rounds), len(rounds)),
-        "identical": fmean(g["tokens"] == g["baseline_tokens"] for g in generations),
+        "tokens_per_round": _ratio(emitted, len(rounds)),
+        "identical": _ratio(sum(g["tokens"] == g["baseline_tokens"] for g in same), len(same)),
+        "departure": _ratio(sum(r.get("departure") or 0 for r in rounds), emitted),
         "first_divergence": next(
             (
                 {"prompt_id": g["prompt_id"], "turn": g["turn"], **g["divergence"]}

@@ -15,7 +15,14 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
         f"Of {first['outputs']} outputs, {first['cut_off']} were cut at the token limit "
         f"and {first['looped']} ended in a loop."
     ]
+    if first.get("costs", "measured") != "measured":
+        notes.append(f"The gate's cost table is hypothetical ({first['costs']}). Times are real.")
     for summary in summaries:
+        if summary.get("lossy"):
+            notes.append(
+                f"{summary['accept']} is lossy: with {summary['drafter']}, each token's law "
+                f"departs from the target's by {summary['departure'] or 0:.3f} in total variation."
+            )
         if fork := summary["first_divergence"]:
             notes.append(
                 f"{summary['drafter']} first differs in {fork['prompt_id']}, at token "
@@ -45,15 +52,17 @@ def format_table(rows: Sequence[Sequence[str]], labels: int = 1) -> str:
 
 def _row(s: Mapping[str, Any]) -> list[str]:
     name = s["drafter"] or "none (plain again)"
+    rule = "" if s.get("accept", "match") == "match" else f", {s['accept']}"
+    rule += " (lossy)" if s.get("lossy") else ""
     low, high = s["speedup_ci"] or (0, 0)  # equal if there was only one prompt to resample
     return [
         name + " (not a real drafter)" if s["synthetic"] else name,
-        s["gate"] or "",
+        (s["gate"] or "") + rule,
         _number(s["tokens_per_second"], ".1f"),
         _number(s["speedup"], ".2f", "x"),
         f"{low:.2f} to {high:.2f}" if low < high else "-",
         _number(s["tokens_per_round"], ".2f"),
-        f"{round(s['identical'] * s['outputs'])}/{s['outputs']}",
+        "-" if s["identical"] is None else f"{round(s['identical'] * s['outputs'])}/{s['outputs']}",
         _number(s["width_zero_share"], ".0%"),
         f"{s['time_to_first_token']:.2f} s",
     ]

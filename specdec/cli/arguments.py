@@ -19,6 +19,7 @@ from specdec.errors import SpecdecError, first_line
 PATH_OPTIONS = (
     "output_dir",
     "costs",
+    "trace",
     "data.path",
     "target.path",
     "target.adapter",
@@ -27,6 +28,8 @@ PATH_OPTIONS = (
     "train.answers",
 )
 TEXT_OPTIONS = ("stop", "data.categories")  # each a string, or a [list] of them
+# Kept out of the gates' configs, whose keys would also be passed to a class named by gate._target_.
+ADDED_OPTIONS = ("gate.nodes", "gate.beam")
 GROUPS = ("target", "drafter", "gate", "accept", "experiment")
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (
@@ -72,7 +75,7 @@ def split_arguments(words: list[str]) -> Arguments:
         elif word.endswith((".yaml", ".yml")) and (not equals or os.path.isfile(word)):
             arguments.flags += _saved_config(Path(word))
         elif equals or word.startswith("~"):
-            arguments.overrides.append(word)
+            arguments.overrides.append(f"++{word}" if key in ADDED_OPTIONS else word)
         else:
             raise SpecdecError(
                 f"Cannot read {word[:60]!r}. Options are written name=value, and text with spaces "
@@ -165,4 +168,4 @@ def _option_names() -> set[str]:
     for group in ("target", "drafter", "gate"):
         for file in (root / group).iterdir():
             names |= {f"{group}.{key}" for key in yaml.safe_load(file.read_text())}
-    return names - {"defaults"} | set(GROUPS)
+    return names - {"defaults"} | {*GROUPS, *ADDED_OPTIONS}

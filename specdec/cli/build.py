@@ -43,13 +43,17 @@ def build_request(config: Config) -> Request:
 
 
 def given_costs(config: Config) -> CostTable | None:
-    return None if config.costs is None else CostTable.load(config.costs)
+    table = None if config.costs is None else CostTable.load(config.costs)
+    return table.as_foreign() if table and config.foreign_costs else table
 
 
 def fitting_costs(given: CostTable | None, target: Target, drafters: list[Drafter]) -> CostTable:
     if given is None:
         return find_costs(target, *drafters)
     given.check_fits(cost_key(target))
+    for drafter in drafters:
+        drafter.attach(target)
+        given = given.with_drafter(drafter.cost_key, functools.partial(find_costs, target, drafter))
     return given
 
 

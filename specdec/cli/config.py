@@ -58,6 +58,8 @@ class Config:
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training.Options
     costs: str | None = None
+    foreign_costs: bool = False
+    trace: str | None = None
     output_dir: str | None = None
 
 

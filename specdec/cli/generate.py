@@ -30,13 +30,18 @@ def main(config: Config, folder: Path) -> None:
     for chunk in decoder.stream([request]):
         print(chunk.text, end="\n" if chunk.result else "", flush=True)
         if chunk.result:
-            log.info(_footer(chunk.result, drafter is not None and drafter.needs_continuation))
+            labels = ["synthetic drafter"] * bool(drafter and drafter.needs_continuation)
+            log.info(_footer(chunk.result, labels + ["lossy rule"] * decoder.rule.lossy))
             if config.output_dir is not None:
-                record = {"format_version": FORMAT_VERSION, **asdict(chunk.result)}
+                record: dict[str, object] = {
+                    "format_version": FORMAT_VERSION,
+                    "lossy": decoder.rule.lossy,
+                }
+                record |= asdict(chunk.result)
                 write_json(folder / "generation.json", record)
 
 
-def _footer(result: Generation, synthetic: bool) -> str:
+def _footer(result: Generation, labels: list[str]) -> str:
     parts = [f"{len(result.tokens)} tokens", f"ended by {result.finish_reason}"]
     if result.rounds:
         decoded = len(result.tokens) - 1
@@ -45,4 +50,4 @@ def _footer(result: Generation, synthetic: bool) -> str:
             f"{decoded / len(result.rounds):.2f} a round",
             f"first after {result.first_token_seconds:.2f} s",
         ]
-    return f"[{', '.join(parts)}{'; synthetic drafter' if synthetic else ''}]"
+    return f"[{'; '.join([', '.join(parts), *labels])}]"

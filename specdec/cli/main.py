@@ -20,7 +20,7 @@ from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, explain, split_argu
 from specdec.cli.config import read_config
 from specdec.errors import SpecdecError, first_line
 
-COMMANDS = ("generate", "run", "tune", "train", "check")
+COMMANDS = ("generate", "run", "tune", "train", "trace", "replay", "check")
 HELP = """\
 usage: specdec COMMAND [-m] [config.yaml] [name=value ...]
 
@@ -31,6 +31,8 @@ commands:
   run        decode prompts with and without the drafter, and record the comparison
   tune       measure what verifying and drafting cost on this machine
   train      distil a drafter from the target's answers to the prompts in data.path
+  trace      record what the drafter would propose at every position of the output
+  replay     run a gate over trace=DIR on any costs=TABLE, with no model
   check      confirm that this machine decodes losslessly, and time it beside mlx-lm
 
 options:
@@ -40,7 +42,8 @@ options:
   target.adapter=DIR    a LoRA adapter from mlx-lm
   drafter=NAME          model (default), ngram, mtp, dflash, dflash2, dspark, eagle3, none, ...
   drafter.path=PATH     its weights: a hub name or a folder
-  gate=NAME             cost (default), or fixed with gate.width=K
+  gate=NAME             cost (default), fixed with gate.width=K, reference, heuristic, threshold
+  accept=NAME           match (default), ratio, block, or the lossy typical
   data.path=FILE        JSON Lines or JSON with a "prompt" field; data.limit=N samples it
   max_tokens=N  seed=N  sampling.temperature=T  batch_size=N  output_dir=DIR  experiment=NAME
 

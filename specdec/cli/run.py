@@ -26,7 +26,7 @@ def main(config: Config, folder: Path) -> None:
     jobs = _jobs(config, folder)
     drafters = [build.build_drafter(job.drafter) for job in jobs.values()]
     gate, request = build.build_gate(config), build.build_request(config)
-    given, conversations = build.given_costs(config), _conversations(config)
+    given, conversations = build.given_costs(config), read_conversations(config)
     writers = [RunWriter(path, to_yaml(job)) for path, job in jobs.items()]
     check_lengths(conversations, prompt_encoder(config.target.path))
 
@@ -39,7 +39,7 @@ def main(config: Config, folder: Path) -> None:
         for d in drafters
     ]
     for writer, decoder in zip(writers, decoders, strict=True):
-        writer.start(make_manifest(decoder, conversations), costs)
+        writer.start(make_manifest(decoder, conversations, costs), costs)
     try:
         for pairs in compare(decoders, conversations, request):
             for writer, pair in zip(writers, pairs, strict=True):
@@ -65,7 +65,7 @@ def _jobs(config: Config, folder: Path) -> dict[Path, Config]:
     return jobs
 
 
-def _conversations(config: Config) -> list[Conversation]:
+def read_conversations(config: Config) -> list[Conversation]:
     data = config.data
     if config.prompt is None:
         return select_prompts(read_prompts(data.path), data.categories, data.limit, data.seed)

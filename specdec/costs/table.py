@@ -1,23 +1,21 @@
-"""The cost table and its file."""
+"""The cost table, and the prices that are read from it."""
 
 import bisect
 import functools
-import json
 import logging
-import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import SpecdecError
 from specdec.files import write_json
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-MOST_BYTES = 16 << 20
+ANY_DRAFTER = "any"
+KINDS = ("measured", "foreign", "published", "estimate", "written")
 
 Curves = dict[int, dict[int, float]]  # {context length: {rows or width: milliseconds}}
 
@@ -29,64 +27,109 @@ class CostTable:
     draft_ms: dict[str, Curves] = field(default_factory=dict)  # by the drafter's cost_key
     # {drafter: {sequences: the time to draft for them together, over the time for one}}
     draft_batch_factor: dict[str, dict[int, float]] = field(default_factory=dict)
+    kind: str = "measured"  # any other of KINDS is hypothetical
+    note: str = ""
+    buckets: bool = False  # a pass is padded to the next row count in the table
+    whole_rounds: bool = False  # `verify_ms` includes the drafting
+    relative: bool = False  # its unit is not a millisecond
+
+    @property
+    def step_ms(self) -> float:
+        return TablePrices(self, {}, {}).verify(1, 0)
 
     def prices(self, drafter: str) -> "TablePrices":
-        if drafter not in self.draft_ms:
+        if self.whole_rounds:
+            return WholeRoundPrices(self, {}, {})
+        name = drafter if drafter in self.draft_ms else ANY_DRAFTER
+        if name not in self.draft_ms:
             raise SpecdecError(
                 f"The cost table has no prices for the drafter {drafter!r}. "
                 "Run `specdec tune` with that drafter."
             )
-        factors = self.draft_batch_factor.get(drafter, {1: 1.0})
-        return TablePrices(self.verify_ms, self.draft_ms[drafter], factors)
+        return TablePrices(self, self.draft_ms[name], self.draft_batch_factor.get(name, {1: 1.0}))
+
+    def with_drafter(self, drafter: str, measure: Callable[[], "CostTable"]) -> "CostTable":
+        """A hypothetical table that does not price the drafter takes it to cost the same share of
+        a plain step as in a measured one."""
+        if (
+            self.kind == "measured"
+            or self.whole_rounds
+            or {drafter, ANY_DRAFTER} & {*self.draft_ms}
+        ):
+            return self
+        own = measure()
+        scale, curves = self.step_ms / own.step_ms, own.draft_ms[drafter]
+        scaled = {c: {w: ms * scale for w, ms in curve.items()} for c, curve in curves.items()}
+        factors = {drafter: own.draft_batch_factor.get(drafter, {1: 1.0})}
+        return replace(
+            self,
+            draft_ms=self.draft_ms | {drafter: scaled},
+            draft_batch_factor=self.draft_batch_factor | factors,
+        )
+
+    def as_foreign(self) -> "CostTable":
+        """The same prices, for a live run on another machine or model."""
+        return replace(self, kind="foreign") if self.kind == "measured" else self
 
     def check_fits(self, key: Mapping[str, Any]) -> None:
-        for name, value in key.items():
+        for name, value in key.items() if self.kind == "measured" else ():
             if name == "kernel_version" and self.key.get(name) in range(1, value):
                 _warn_of_older_kernels()  # a saved run must still repeat after an upgrade
             elif self.key.get(name) != value:
                 raise SpecdecError(
                     f"The cost table was measured with {name}={self.key.get(name)!r}, but this run "
-                    f"has {value!r}. Leave the table out, or run `specdec tune`."
+                    f"has {value!r}. Leave it out, run `specdec tune`, or set foreign_costs=true."
                 )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_json(Path(path), {"format_version": FORMAT_VERSION, **vars(self)})
+        """Format 1 has only a measured table's fields, and 2 has them all."""
+        plain = CostTable(self.key, self.verify_ms, self.draft_ms, self.draft_batch_factor)
+        fields = list(vars(self).items())[: 4 if self == plain else None]
+        write_json(Path(path), {"format_version": 1 if self == plain else 2, **dict(fields)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "CostTable":
-        try:
-            if os.path.getsize(path) > MOST_BYTES:
-                raise ValueError(f"it is over {MOST_BYTES >> 20} MB")
-            data = json.loads(Path(path).read_bytes())  # detects UTF-16 and a byte-order mark
-            if data["format_version"] != FORMAT_VERSION:
-                raise ValueError(f"format {data['format_version']!r} needs a newer specdec")
-            drafts = {name: _read_curves(c) for name, c in data.get("draft_ms", {}).items()}
-            factors = {
-                name: _read_curve(c) for name, c in data.get("draft_batch_factor", {}).items()
-            }
-            return cls(dict(data["key"]), _read_curves(data["verify_ms"]), drafts, factors)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            raise SpecdecError(
-                f"Cannot read the cost table {path}: {cause}. Make one with `specdec tune`."
-            ) from error
+        """From a JSON, YAML or CSV file, or by the name of a table that ships."""
+        from specdec.costs.reading import read_table  # which makes tables, and so imports this
+
+        return read_table(path)
 
 
 class TablePrices:
     """Reads a table: straight lines between its points, and a warning once beyond them."""
 
-    def __init__(self, verify_ms: Curves, draft_ms: Curves, batch_factor: dict[int, float]) -> None:
-        self._verify_ms, self._draft_ms, self._batch_factor = verify_ms, draft_ms, batch_factor
+    def __init__(self, table: CostTable, draft_ms: Curves, batch_factor: dict[int, float]) -> None:
+        self._table, self._draft_ms, self._batch_factor = table, draft_ms, batch_factor
+        self._buckets = sorted({rows for curve in table.verify_ms.values() for rows in curve})
+        self._known: dict[
+            tuple[int, ...], float
+        ] = {}  # a gate asks the same things again and again
         self.extrapolated = False
 
     def verify(self, rows: int, context: int) -> float:
-        return self._look_up(self._verify_ms, rows, context)
+        if (ms := self._known.get((rows, context))) is None:
+            padded, largest = rows, self._buckets[-1]
+            if self._table.buckets:  # past the largest, there are several passes
+                passes = -(-rows // largest)
+                padded = next((size for size in self._buckets if size >= rows), passes * largest)
+            ms = self._remember(
+                (rows, context), self._look_up(self._table.verify_ms, padded, context)
+            )
+        return ms
 
     def draft(self, width: int, context: int, sequences: int = 1) -> float:
         if not width:
             return 0.0
-        factor = self._along(self._batch_factor, sequences, "sequences")
-        return self._look_up(self._draft_ms, width, context) * factor
+        if (ms := self._known.get(asked := (width, context, sequences))) is None:
+            factor = self._along(self._batch_factor, sequences, "sequences")
+            ms = self._remember(asked, self._look_up(self._draft_ms, width, context) * factor)
+        return ms
+
+    def _remember(self, asked: tuple[int, ...], ms: float) -> float:
+        if len(self._known) > 100_000:
+            self._known.clear()
+        self._known[asked] = ms
+        return ms
 
     def _along(self, curve: dict[int, float], size: int, unit: str) -> float:
         sizes = sorted(curve)
@@ -101,16 +144,27 @@ class TablePrices:
 
         contexts = sorted(curves)
         first, last = contexts[0], contexts[-1]
-        if context <= last:
-            return _between(contexts, at, context)
+        if context <= last or last == 0:  # a context of 0 stands for any
+            return _between(contexts, at, min(context, last))
         self._flag(f"a context of {context}", f"{last}")
         slope = (at(last) - at(first)) / (last - first) if last > first else 0.0
         return at(last) + max(slope, 0.0) * (context - last)
 
     def _flag(self, asked: str, measured: str) -> None:
-        if not self.extrapolated:
+        if not self.extrapolated and self._table.kind == "measured":
             log.warning("Costs for %s are extrapolated: the table ends at %s.", asked, measured)
         self.extrapolated = True
+
+
+class WholeRoundPrices(TablePrices):
+    """Splits a round's price so that the parts add up to it. The split is not known, so drafting
+    takes all that a second row adds: a draft that is then not verified is never free."""
+
+    def verify(self, rows: int, context: int) -> float:
+        return super().verify(rows, context) - self.draft(rows - 1, context)
+
+    def draft(self, width: int, context: int, sequences: int = 1) -> float:
+        return max(0.0, super().verify(2, context) - super().verify(1, context)) if width else 0.0
 
 
 def _between(points: list[int], value: Callable[[int], float], x: int) -> float:
@@ -119,21 +173,6 @@ def _between(points: list[int], value: Callable[[int], float], x: int) -> float:
         return value(points[i])
     share = (x - points[i - 1]) / (points[i] - points[i - 1])
     return (1 - share) * value(points[i - 1]) + share * value(points[i])
-
-
-def _read_curves(data: Mapping[str, Mapping[str, float]]) -> Curves:
-    if not data:
-        raise ValueError("it has no context lengths")
-    return {int(context): _read_curve(curve) for context, curve in data.items()}
-
-
-def _read_curve(data: Mapping[str, float]) -> dict[int, float]:
-    curve = {int(size): float(value) for size, value in data.items()}
-    if not curve:
-        raise ValueError("a curve is empty")
-    if not all(size >= 1 and 0 < value < math.inf for size, value in curve.items()):
-        raise ValueError("rows and times must be above 0")
-    return curve
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from specdec.engine.pipeline import can_pipeline, pipelined_steps
 from specdec.engine.records import Chunk, Generation
 from specdec.engine.sequence import Decoding, Request
 from specdec.errors import SpecdecError, check_integer
-from specdec.sampling import Match, find_rule
+from specdec.sampling import Rule, Verdict, find_rule
 from specdec.target import Output, Target
 from specdec.target.model import PREFILL_CHUNK
 
@@ -30,7 +30,7 @@ class Decoder:
         gate: Gate | None = None,
         prices: Prices | None = None,
         *,
-        accept: str = "match",
+        accept: str | Rule = "match",
         batch_size: int = 1,
         prefill_chunk: int = PREFILL_CHUNK,
         observer: NoDrafting | None = None,
@@ -40,11 +40,11 @@ class Decoder:
         check_integer("prefill_chunk", prefill_chunk, 1)
         self.target, self.drafter, self.gate = target, drafter, gate
         self.batch_size, self.prefill_chunk = batch_size, prefill_chunk
-        self._rule = find_rule(accept)
+        self.rule = find_rule(accept)
         self._drafting = (
             (observer or NoDrafting())
             if drafter is None
-            else Drafting(target, drafter, gate, prices)
+            else Drafting(target, drafter, gate, prices, self.rule)
         )
 
     def generate(self, requests: Iterable[Request]) -> list[Generation]:
@@ -96,15 +96,23 @@ class Decoder:
         # 3. Accept, and commit the rows that led to an emitted token. The rest roll back.
         for entry, output, verdict in zip(entries, outputs, verdicts, strict=True):
             entry.emit(verdict or ())
-            kept = len(entry.rows.tokens) if entry.is_prompt else entry.emitted
-            entry.sequence.cache.commit(kept)
-            self._drafting.observe(entry, output, kept)
+            entry.notes.update(verdict.notes if verdict else {})
+            entry.sequence.cache.commit(entry.kept)
+            self._drafting.observe(entry, output)
         return record(entries, drafted - started, verified - drafted, perf_counter() - verified)
 
-    def _judge(self, entry: Entry, output: Output) -> Match | None:
+    def _judge(self, entry: Entry, output: Output) -> Verdict | None:
         if entry.rows.logits == 0:  # a prompt's chunk, but not its last
             return None
-        return self._rule(entry.sequence.sampler, output.logits, entry.sequence.tokens, entry.draft)
+        sequence, draft = entry.sequence, entry.draft
+        return self.rule.judge(
+            sequence.sampler,
+            output.logits,
+            sequence.tokens,
+            draft.tokens,
+            draft.parents,
+            entry.laws,
+        )
 
     def _check_prefill(self, prompts: list[Entry], outputs: list[Output]) -> None:
         for entry, output in zip(prompts, outputs, strict=True):
@@ -116,6 +124,8 @@ class Decoder:
 
     def _admit(self, index: int, request: Request) -> Decoding:
         request = replace(request, prompt=self.target.encode(request.prompt))
+        if request.logits_processors and self.rule.uses_laws:
+            raise SpecdecError("Logits processors need accept=match. Use that, or leave them out.")
         sequence = Decoding(self.target, request, index)
         if self.drafter is not None and self.drafter.needs_continuation:
             plain = Decoder(self.target, prefill_chunk=self.prefill_chunk)

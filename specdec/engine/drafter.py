@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.engine.gate import Features
+from specdec.engine.gating import Proposal
+from specdec.errors import SpecdecError
 from specdec.sampling import Sampler
 from specdec.target import Tap, Target
 
@@ -29,16 +32,21 @@ class DraftContext:
 
 @dataclass(frozen=True)
 class Draft:
-    """A chain of proposed tokens. Any past the width that was asked for are dropped."""
+    """Proposed tokens: a chain, unless they have `parents`. Any past the width are dropped."""
 
     tokens: Sequence[int] | mx.array = ()
     # Named values for the gate, one for each token. "confidence" is the chance that the token is
     # accepted if those before it are.
     features: Mapping[str, Sequence[float] | mx.array] = field(default_factory=dict)
+    # For `propose_trees`: each token's parent, an earlier token or -1. List a first choice first.
+    parents: Sequence[int] | None = None
+    # Promises that each token is what `context.sampler.draw` gave, and that none was dropped for
+    # its value. `ratio` and `block` can then use its law, and accept it more often.
+    drawn: bool = False
 
 
 def as_floats(feature: Any) -> Any:
-    """As Python numbers. NumPy alone cannot read the bfloat16 that a Mac computes in."""
+    """As Python numbers. NumPy cannot read the bfloat16 that a Mac computes in."""
     return feature.tolist() if hasattr(feature, "tolist") else [float(value) for value in feature]
 
 
@@ -79,3 +87,32 @@ class Drafter(ABC):
     def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
         """Override this to share passes between sequences."""
         return [self.propose(state, width) for state, width in zip(states, widths, strict=True)]
+
+    def propose_trees(
+        self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        """Override this to offer other choices too, each with its confidence, and to continue the
+        best `beam` nodes of each depth. The engine keeps the likeliest nodes."""
+        return self.propose_batch(states, depths)
+
+
+def read_draft(draft: Draft, width: int, vocab_size: int) -> Proposal:
+    """An evaluated draft, as far as the width, and up to any id that the target cannot emit."""
+    tokens = np.asarray(draft.tokens, np.int64).tolist()
+    features = {name: as_floats(values) for name, values in draft.features.items()}
+    parents = list(range(-1, len(tokens) - 1)) if draft.parents is None else list(draft.parents)
+    if any(len(values) != len(tokens) for values in [parents, *features.values()]) or not all(
+        -1 <= parent < node for node, parent in enumerate(parents)
+    ):
+        raise SpecdecError(
+            "A draft needs one value of each feature for each token, and parents that come before "
+            "their children. Try specdec.check_drafter."
+        )
+    depths, children = {-1: 0}, set()  # of the nodes that stay
+    for node, child in enumerate(zip(parents, tokens, strict=True)):
+        parent, token = child
+        if depths.get(parent, width) < width and 0 <= token < vocab_size and child not in children:
+            depths[node] = depths[parent] + 1
+            children.add(child)
+    whole = Proposal(tokens, features, None if draft.parents is None else parents)
+    return whole if len(depths) > len(tokens) else whole.take(list(depths)[1:])

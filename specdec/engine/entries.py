@@ -1,8 +1,11 @@
 """A sequence's part in one pass, and the record that it leaves."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import mlx.core as mx
+
+from specdec.engine.gating import Proposal
 from specdec.engine.records import Chunk, Round
 from specdec.engine.sequence import Decoding
 from specdec.target import Rows
@@ -17,9 +20,11 @@ class Entry:
     is_prompt: bool
     context: int
     width: int = 0
-    draft: Sequence[int] = ()
-    accepted: int = 0
-    emitted: int = 0
+    draft: Proposal = field(default_factory=Proposal)  # the part that is verified
+    laws: Sequence[mx.array] = ()  # that its tokens were drawn from, if the rule uses them
+    emitted: Sequence[int] = ()
+    accepted: Sequence[int] = ()  # nodes of the draft
+    notes: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def for_anchor(cls, sequence: Decoding) -> "Entry":
@@ -27,9 +32,15 @@ class Entry:
         return cls(sequence, rows, False, sequence.cache.length, sequence.width)
 
     def emit(self, tokens: Iterable[int]) -> None:
-        taken = self.sequence.emit(tokens)
-        self.emitted = len(taken)
-        self.accepted = sum(a == b for a, b in zip(taken, self.draft, strict=False))
+        self.emitted = self.sequence.emit(tokens)
+        self.accepted = self.draft.path(self.emitted)
+
+    @property
+    def kept(self) -> Sequence[int]:
+        """The rows that led to an emitted token."""
+        if self.is_prompt:
+            return range(len(self.rows.tokens))
+        return [0, *(node + 1 for node in self.accepted[: max(0, len(self.emitted) - 1)])]
 
 
 def prompt_entries(sequences: list[Decoding], chunk: int) -> list[Entry]:
@@ -59,14 +70,15 @@ def record(entries: list[Entry], draft_s: float, verify_s: float, other_s: float
         else:
             round = Round(
                 width=entry.width,
-                drafted=len(entry.draft),
+                drafted=max(entry.draft.depths(), default=0),
                 rows=len(entry.rows.tokens),
-                accepted=entry.accepted,
-                emitted=entry.emitted,
+                accepted=len(entry.accepted),
+                emitted=len(entry.emitted),
                 context=entry.context,
                 draft_ms=1000 * draft_s / drafting,
                 verify_ms=1000 * verify_s * share,
                 other_ms=1000 * other_s * share,
+                notes=entry.notes,
             )
             sequence.rounds.append(round)
         if entry.emitted:

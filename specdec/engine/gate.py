@@ -37,6 +37,7 @@ class Situation:
     candidates: Sequence[Candidate]
     prompt_rows: int = 0  # of other sequences, which share this round's pass
     prices: Prices | None = None  # set if the gate `needs_prices`
+    drafter: str = ""  # its name
 
 
 class Gate(ABC):
@@ -61,13 +62,30 @@ class Gate(ABC):
     def plan(self, situation: Situation) -> list[int]:
         """A width for each candidate. 0 is a plain step."""
 
+    def tree(self, state: Any) -> tuple[int, int]:
+        """After `plan`: the most nodes that a tree may have, or 0 for a chain, and how many of them
+        the drafter should continue at each depth. The width is then the tree's depth."""
+        return 0, 1
+
     def goes_on(self, state: Any, features: Features) -> bool:
         """Whether a drafter that asks between its steps should take another."""
         return True
 
     def keep(self, state: Any, drafted: int, features: Features) -> int:
-        """How many of the drafted tokens to verify."""
+        """How many of the drafted tokens to verify. 0 makes the draft a probe with no rows.
+
+        A tree's nodes come likeliest first, with the feature "parent": an earlier node, or -1.
+        """
         return drafted
 
     def observe(self, state: Any, drafted: int, accepted: int) -> None:  # noqa: B027
-        """Hears of every round's outcome, plain steps included."""
+        """Hears of every round's outcome, plain steps included: the depth that was verified, and
+        the depth that was accepted."""
+
+    def review(self, state: Any, tried: int, right: int) -> None:  # noqa: B027
+        """Hears how the drafter's first choices fared, up to the first that was wrong. This also
+        judges a token that was left out of the pass, against what the target then emitted."""
+
+    def notes(self, state: Any) -> Mapping[str, float]:
+        """Values to record with the round that has just ended, as the columns gate.NAME."""
+        return {}

@@ -19,7 +19,9 @@ Step = list[tuple[Entry, mx.array]]  # with the token that each row gives, perha
 
 
 def can_pipeline(sequences: list[Decoding]) -> bool:
-    return not any(s.width or s.prefilling or s.sampler.processors for s in sequences)
+    return not any(
+        s.width or s.prefilling or s.sampler.processors or s.watch.is_open for s in sequences
+    )
 
 
 def pipelined_steps(
@@ -36,7 +38,7 @@ def pipelined_steps(
         for entry, output in zip(entries, outputs, strict=True):
             sequence, fed = entry.sequence, entry.rows.tokens if unread else ()
             sequence.cache.commit()
-            drafting.observe(entry, output, kept=1)
+            drafting.observe(entry, output)
             step.append((entry, sequence.sampler.draw(output.logits, sequence.tokens, fed)))
         mx.async_eval([token for _, token in step], [output.taps for output in outputs])
         return step

@@ -1,6 +1,6 @@
 """What decoding leaves behind: raw counters, from which every rate is computed later."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -8,14 +8,15 @@ class Round:
     """One sequence's part in one pass after its prefill."""
 
     width: int  # what the gate allowed
-    drafted: int  # what the drafter proposed and the gate kept
-    rows: int  # verified: drafted + 1
+    drafted: int  # what the drafter proposed and the gate kept; of a tree, its depth
+    rows: int  # verified: the anchor and the draft
     accepted: int  # draft tokens that were emitted
     emitted: int  # accepted + 1, unless the sequence ended on a draft token
     context: int  # tokens in the cache before the pass
     draft_ms: float
     verify_ms: float
     other_ms: float
+    notes: dict[str, float] = field(default_factory=dict, hash=False)  # the gate's and the rule's
 
     @property
     def total_ms(self) -> float:

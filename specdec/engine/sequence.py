@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from specdec.engine.gating import Watch
 from specdec.engine.records import Chunk, Generation, Round
 from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError, check_integer
@@ -50,6 +51,8 @@ class Decoding:
         self.width = 0
         self.planned_at: int | None = None  # the context length that `width` was chosen for
         self.gate_state: Any = None
+        self.watch = Watch()
+        self.draft_sampler = self.sampler
         self.drafter_started = False
         self.drafter_state: Any = None
         self.continuation: Sequence[int] = ()

@@ -2,5 +2,16 @@
 
 from specdec.gates.cost import CostGate
 from specdec.gates.fixed import FixedGate
+from specdec.gates.heuristic import HeuristicGate
+from specdec.gates.proof import check_gate
+from specdec.gates.reference import ReferenceGate
+from specdec.gates.threshold import ThresholdGate
 
-__all__ = ["CostGate", "FixedGate"]
+__all__ = [
+    "CostGate",
+    "FixedGate",
+    "HeuristicGate",
+    "ReferenceGate",
+    "ThresholdGate",
+    "check_gate",
+]

@@ -2,130 +2,150 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 
-from specdec.engine import Features, Gate, Situation
-from specdec.gates.confidence import Budget, Calibration
+from specdec.engine import MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
+from specdec.errors import check_integer
+from specdec.gates.budget import Budget
+from specdec.gates.estimate import Estimate
 
-PRIOR, PRIOR_WEIGHT = 0.7, 4.0  # the acceptance assumed at first, and in how many trials
-DECAY = 0.95  # a round's weight after each later round that drafts
 FIRST_PROBE, LAST_PROBE = 4, 32  # plain steps between probes
+CONTEXT_STEP = 64  # tokens for which a sequence's prices stand
 
 
-@dataclass
-class Estimate:
-    """The chance that a draft token is accepted, given that those before it were.
-
-    A round's trials end at its first rejection. A draft that is accepted whole therefore adds no
-    failure, and the estimate does not depend on the width.
-    """
-
-    accepted: float = 0.0
-    rejected: float = 0.0
-    idle: int = 0  # rounds since the last draft
+@dataclass(slots=True)
+class State:
+    estimate: Estimate
+    budget: Budget | None = None
+    idle: int = 0  # rounds since the last draft was judged
     patience: int = FIRST_PROBE
-
-    calibration: Calibration = field(default_factory=Calibration)
-    confidences: Sequence[float] = ()  # of this round's draft, with any part that was cut off
-    budget: Budget | None = None  # this round's, if confidence is to shape it
     reports: bool = False  # whether the drafter has given its confidence,
     asks: bool = False  # and done so between its steps
 
-    @property
-    def acceptance(self) -> float:
-        trials = self.accepted + self.rejected
-        return (self.accepted + PRIOR * PRIOR_WEIGHT) / (trials + PRIOR_WEIGHT)
+    # Of this round.
+    probing: bool = False
+    priced: bool = False  # the budget is to shape the draft
+    confidences: Sequence[float] | None = None  # of its first choices, once there is a draft
 
 
 class CostGate(Gate):
     """Prices every width, 0 included, from the cost table and the acceptance so far.
 
-    At width 0 it learns nothing, so now and then it probes with one token, unless not even a
-    perfect drafter would pay. When one sequence decodes alone, a drafter's confidence decides
-    where its draft stops and how much of it is verified.
+    When one sequence decodes alone, a drafter's confidence decides where its draft stops and which
+    of its tokens are verified, in a tree of up to `nodes` if rows are cheap enough. At width 0 it
+    now and then drafts a token that it does not verify, to see whether the drafter has improved.
     """
 
     needs_prices = True
 
-    def __init__(self, width: int = 8) -> None:
+    def __init__(self, width: int = 8, nodes: int = 31, beam: int = 1) -> None:
         super().__init__(width)
+        check_integer("gate.nodes", nodes, 0, MAX_WIDTH)
+        check_integer("gate.beam", beam, 1, 64)
+        self._nodes, self._beam = nodes, beam
 
     @property
     def name(self) -> str:
-        return "cost"
+        return "cost" if self._nodes else "cost, chains"
 
-    def start(self) -> Estimate:
-        return Estimate()
+    def start(self) -> State:
+        return State(Estimate(self.width))
 
     def plan(self, situation: Situation) -> list[int]:
-        states: list[Estimate] = [candidate.state for candidate in situation.candidates]
-        widths = best_widths(situation, [state.acceptance for state in states])
-        for state in states:
-            state.budget = None
-        due = [
-            not w and state.idle >= state.patience for w, state in zip(widths, states, strict=True)
-        ]
-        if any(due) and any(best_widths(situation, [1.0] * len(states))):
-            return [1 if probe else width for width, probe in zip(widths, due, strict=True)]
-        if len(states) > 1 or situation.prompt_rows or not widths[0] or not states[0].reports:
-            return widths
-        (candidate,), (state,) = situation.candidates, states
-        assert situation.prices is not None
-        budget = Budget(situation.prices, candidate.context, candidate.limit, state.acceptance)
-        state.budget = budget
-        return [candidate.limit if state.asks else max(widths[0], budget.worth_a_look())]
+        candidates, prices = situation.candidates, situation.prices
+        if prices is None:
+            raise ValueError("The cost gate needs prices.")
+        if len(candidates) == 1 and not situation.prompt_rows:
+            return [self._plan_alone(candidates[0], prices)]
+        states: list[State] = [candidate.state for candidate in candidates]
+        widths = best_widths(situation, [state.estimate.chances for state in states])
+        due = [not w and s.idle >= s.patience for w, s in zip(widths, states, strict=True)]
+        hopeful = any(due) and any(best_widths(situation, [[1.0] * self.width] * len(states)))
+        for state, probe in zip(states, due, strict=True):
+            state.probing, state.priced = probe and hopeful, False
+        return [1 if s.probing else width for width, s in zip(widths, states, strict=True)]
 
-    def goes_on(self, state: Estimate, features: Features) -> bool:
+    def _plan_alone(self, candidate: Candidate, prices: Prices) -> int:
+        state, context = candidate.state, candidate.context // CONTEXT_STEP * CONTEXT_STEP
+        budget = state.budget
+        if budget is None or budget.context != context or budget.prices is not prices:
+            budget = state.budget = Budget(prices, context, self.width, self._nodes)
+        width = budget.plan(state.estimate.chances[: max(0, candidate.limit)])
+        state.priced = width > 0 or (state.reports and budget.drafts_for_free and budget.could_pay)
+        state.probing = not state.priced and budget.could_pay and state.idle >= state.patience
+        if state.priced and state.reports:
+            return candidate.limit if state.asks else max(width, budget.worth_a_look())
+        return 1 if state.probing else width
+
+    def tree(self, state: State) -> tuple[int, int]:
+        branches = self._nodes and state.priced and state.reports and state.budget
+        return self._nodes if branches and branches.has_room_for_branches() else 0, self._beam
+
+    def goes_on(self, state: State, features: Features) -> bool:
         if "confidence" not in features:
             return True
         state.asks = True
-        chances = list(map(state.calibration.chance, features["confidence"]))
-        return state.budget is None or state.budget.worth_more(chances)
+        if not (state.priced and state.budget):
+            return True
+        return state.budget.worth_more(state.estimate.reach(features["confidence"], None))
 
-    def keep(self, state: Estimate, drafted: int, features: Features) -> int:
-        state.confidences = features.get("confidence", ())
-        if not drafted or len(state.confidences) != drafted:
-            state.confidences = ()
-            return drafted
-        state.reports = True
-        chances = list(map(state.calibration.chance, state.confidences))
-        return state.budget.best_count(chances) if state.budget else drafted
+    def keep(self, state: State, drafted: int, features: Features) -> int:
+        confidences, parents = features.get("confidence", ()), features.get("parent")
+        if drafted or parents is not None:
+            state.confidences = _first_choices(confidences, parents)
+        state.reports = state.reports or len(confidences) > 0
+        if state.priced and state.budget and len(confidences):
+            return state.budget.best_count(state.estimate.reach(confidences, parents))
+        return 0 if state.probing else drafted
 
-    def observe(self, state: Estimate, drafted: int, accepted: int) -> None:
-        confidences, state.confidences = state.confidences, ()
-        state.calibration.observe(confidences[:drafted], accepted)
-        if accepted == drafted < len(confidences):
-            # The next trial was cut off for being unlikely. To leave it out would flatter the rest.
-            chance = state.calibration.chance(confidences[drafted])
-            state.accepted, state.rejected = state.accepted + chance, state.rejected + 1 - chance
+    def observe(self, state: State, drafted: int, accepted: int) -> None:
         if not drafted:
             state.idle += 1
-            return
+        elif state.confidences is None:  # a caller that never asks `keep` gives no review either
+            self.review(state, min(accepted + 1, drafted), accepted)
+
+    def review(self, state: State, tried: int, right: int) -> None:
         # A probe that succeeds suggests that the text has changed, so it outweighs an old verdict.
-        weight = DECAY ** (1 + state.idle) if accepted else DECAY
-        state.accepted = state.accepted * weight + accepted
-        state.rejected = state.rejected * weight + (accepted < drafted)
-        if accepted:
+        age = 1 + 2 * state.idle if right and state.probing else 1
+        state.estimate.learn(tried, right, state.confidences or (), age)
+        if right:
             state.patience = FIRST_PROBE
-        elif state.idle >= state.patience:
+        elif state.probing:
             state.patience = min(2 * state.patience, LAST_PROBE)
-        state.idle = 0
+        state.idle, state.confidences = 0, None
+
+    def notes(self, state: State) -> dict[str, float]:
+        return {"acceptance": state.estimate.acceptance}
 
 
-def best_widths(situation: Situation, acceptances: Sequence[float]) -> list[int]:
-    """Maximises the round's expected tokens over its time. Ties go to fewer rows.
+def _first_choices(
+    confidences: Sequence[float], parents: Sequence[float] | None
+) -> Sequence[float]:
+    if parents is None:
+        return confidences
+    chain, last = [], -1
+    for node, (confidence, parent) in enumerate(zip(confidences, parents, strict=False)):
+        if parent == last:
+            chain.append(confidence)
+            last = node
+    return chain
 
-    Draft rows are added in the order of their chance of being emitted, and every count of them is
-    priced, since a cost curve may have steps and dips.
+
+def best_widths(situation: Situation, chances: Sequence[Sequence[float]]) -> list[int]:
+    """From each sequence's chances by position, maximises a batch's tokens over its time.
+
+    Ties go to fewer rows. Draft rows are added in the order of their chance of being emitted, and
+    every count of them is priced, since a cost curve may have steps and dips.
     """
     candidates, prices = situation.candidates, situation.prices
-    if prices is None:
-        raise ValueError("The cost gate needs prices.")
+    assert prices is not None
     context = sum(candidate.context for candidate in candidates) // len(candidates)
     draft_rows = sorted(
-        (-(acceptance**depth), depth, i)
-        for i, (candidate, acceptance) in enumerate(zip(candidates, acceptances, strict=True))
-        for depth in range(1, candidate.limit + 1)
+        (-reach, depth, i)
+        for i, (candidate, own) in enumerate(zip(candidates, chances, strict=True))
+        for depth, reach in enumerate(accumulate(own[: max(0, candidate.limit)], mul), start=1)
     )
 
     def step_ms(depth: int, sequences: int) -> float:

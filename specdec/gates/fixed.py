@@ -1,15 +1,24 @@
 """The same width in every round."""
 
-from specdec.engine import Gate, Situation
+from specdec.engine import MAX_WIDTH, Gate, Situation
+from specdec.errors import check_integer
 
 
 class FixedGate(Gate):
-    def __init__(self, width: int = 3) -> None:
+    """With `nodes`, it verifies a tree of up to that many, `width` deep."""
+
+    def __init__(self, width: int = 3, nodes: int = 0, beam: int = 4) -> None:
         super().__init__(width)
+        check_integer("gate.nodes", nodes, 0, MAX_WIDTH)
+        check_integer("gate.beam", beam, 1, 64)
+        self._tree = nodes, beam
 
     @property
     def name(self) -> str:
-        return f"fixed {self.width}"
+        return f"fixed {self.width}" + (f", tree of {self._tree[0]}" if self._tree[0] else "")
 
     def plan(self, situation: Situation) -> list[int]:
         return [candidate.limit for candidate in situation.candidates]
+
+    def tree(self, state: None) -> tuple[int, int]:
+        return self._tree

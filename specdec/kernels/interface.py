@@ -222,5 +222,8 @@ class Kernels(Protocol):
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         """(rows, k): the columns of each row's largest values, in no set order."""
 
+    def law(self, logits: mx.array, filters: Filters) -> mx.array:
+        """The probabilities that `sample` draws from, at a temperature above 0."""
+
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         """A token for each row. The noise depends only on the row's 64-bit key and the token."""

@@ -145,6 +145,9 @@ class NativeKernels:
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return self.module.top_k(self.backend, logits, k)
 
+    def law(self, logits: mx.array, filters: Filters) -> mx.array:
+        return self.module.law(self.backend, logits.astype(mx.float32), *filters)
+
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return self.module.sample(self.backend, logits.astype(mx.float32), keys, *filters)
 

@@ -1,8 +1,10 @@
 """Scores a draft vocabulary, and draws from it with the target's own noise."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.engine import DraftContext
 from specdec.kernels import Matrix
@@ -34,19 +36,61 @@ class Head:
         draft: Sequence[mx.array] = (),
         ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        """The token that follows `draft`, and its probability: lazy, and each of shape (1,).
+        """The token that follows `draft`, and the confidence in it: lazy, and each (1,).
 
         `logits` is one row, for `ids` if they are given and otherwise for the head's own.
         """
         ids, sampler = self.ids if ids is None else ids, context.sampler
-        if ids is not None and not sampler.takes_argmax:
+        chances = self._kernels.softmax(logits)
+        if sampler.takes_argmax:
+            column = sampler.draw(logits, context.tokens)
+            return (column if ids is None else ids[column]), mx.take(chances, column)
+        if ids is not None:
             # The noise is keyed by token id, so the logits must stand in the target's columns.
             spread = mx.full((1, self._vocab_size), -mx.inf, logits.dtype)
-            logits, ids = mx.put_along_axis(spread, ids[None], logits, axis=1), None
-        earlier = mx.concatenate(list(draft)) if draft and not sampler.takes_argmax else ()
-        column = sampler.draw(logits, context.tokens, earlier)
-        confidence = mx.take(self._kernels.softmax(logits), column)
-        return (column if ids is None else ids[column]), confidence
+            logits = mx.put_along_axis(spread, ids[None], logits, axis=1)
+        token = sampler.draw(logits, context.tokens, mx.concatenate(list(draft)) if draft else ())
+        best = mx.take(chances, self._kernels.top_k(chances, 1)[0])
+        return token, best if sampler.is_greedy else _shared_noise(best, first=True)
+
+    def best(
+        self,
+        logits: mx.array,
+        context: DraftContext,
+        paths: Sequence[Sequence[int]],
+        count: int,
+        ids: mx.array | None = None,
+    ) -> list[list[tuple[int, float]]]:
+        """For each row, which follows that path, `count` tokens with their probabilities.
+
+        The token that `draw` gives comes first, and takes the highest of them.
+        """
+        columns, drawn = self._kernels.top_k(logits, min(count, logits.shape[1])), []
+        chances = mx.take_along_axis(self._kernels.softmax(logits), columns, axis=1)
+        listed = self.ids if ids is None else ids
+        tokens = columns if listed is None else listed[columns]
+        for row, path in enumerate([] if context.sampler.takes_argmax else paths):
+            before = [mx.array(list(path), mx.int32)] if path else []
+            drawn.append(self.draw(logits[row : row + 1], context, before, ids)[0])
+        mx.eval(tokens, chances, drawn)
+        choices, arrays = [], (np.asarray(tokens).tolist(), np.asarray(chances).tolist())
+        for row, (own, odds) in enumerate(zip(*arrays, strict=True)):
+            ranked = [own[i] for i in sorted(range(len(own)), key=odds.__getitem__, reverse=True)]
+            ranked = list(dict.fromkeys([int(drawn[row]), *ranked])) if drawn else ranked
+            odds.sort(reverse=True)
+            if not context.sampler.is_greedy:
+                # In float32, so that a tree's first choices have a chain's very confidence.
+                odds = [
+                    float(_shared_noise(np.float32(p), first=not i)) for i, p in enumerate(odds)
+                ]
+            choices.append(list(zip(ranked, odds, strict=False)))
+        return choices
+
+
+def _shared_noise(chance: Any, first: bool) -> Any:
+    """A sampled token is often accepted even where no token is likely, since the target meets the
+    same noise or law. So it gets half of all the chance."""
+    return (chance + first) / 2
 
 
 def head_rows(target: Target, ids: Sequence[int]) -> Matrix:

@@ -26,6 +26,7 @@ class Pair:
     plain: Generation
     drafted: Generation
     divergence: dict[str, float] | None  # where the two first differ, if they do
+    comparable: bool = True  # whether they should be the same text, and not only of the same law
 
 
 def compare(
@@ -58,7 +59,7 @@ def _compare_group(
     target = arms[0].target
     answers: dict[Conversation, list[str]] = {conversation: [] for conversation in group}
     for turn in range(max(len(conversation.turns) for conversation in group)):
-        prompts = {c: _next_prompt(c, answers[c], target) for c in group if len(answers[c]) == turn}
+        prompts = {c: next_prompt(c, answers[c], target) for c in group if len(answers[c]) == turn}
         going_on = [conversation for conversation, prompt in prompts.items() if prompt]
         requests = [
             replace(settings, prompt=prompts[c], sequence_id=f"{c.prompt_id}/{turn}")
@@ -73,11 +74,13 @@ def _compare_group(
             answers[conversation].append(plain.text)  # every arm continues from the same history
             yield [
                 Pair(conversation, turn, plain, result, find_divergence(target, plain, result))
+                if not (settings.sampling.temperature and arms[-1].rule.uses_laws)
+                else Pair(conversation, turn, plain, result, None, comparable=False)
                 for result in drafted
             ]
 
 
-def _next_prompt(conversation: Conversation, answers: list[str], target: Target) -> list[int]:
+def next_prompt(conversation: Conversation, answers: list[str], target: Target) -> list[int]:
     """Empty if the conversation is over, or if its answers have filled the context."""
     if len(answers) == len(conversation.turns):
         return []

@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from specdec.costs import cost_key
+from specdec.costs import CostTable, cost_key
 from specdec.engine import Decoder
 from specdec.runs.prompts import Conversation
 
@@ -19,7 +19,9 @@ FORMAT_VERSION = 1  # of all the files of a run but costs.json, which has its ow
 PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")
 
 
-def make_manifest(decoder: Decoder, conversations: Sequence[Conversation]) -> dict[str, Any]:
+def make_manifest(
+    decoder: Decoder, conversations: Sequence[Conversation], costs: CostTable
+) -> dict[str, Any]:
     drafter, gate = decoder.drafter, decoder.gate
     prompts = json.dumps([astuple(conversation) for conversation in conversations])
     versions = {package: metadata.version(package) for package in PACKAGES}
@@ -37,6 +39,9 @@ def make_manifest(decoder: Decoder, conversations: Sequence[Conversation]) -> di
         "drafter_key": drafter.cost_key if drafter else None,
         "synthetic": bool(drafter and drafter.needs_continuation),
         "gate": gate.name if drafter and gate else None,
+        "accept": decoder.rule.name,
+        "lossy": decoder.rule.lossy,
+        "costs": costs.kind,
         "prompt_hash": hashlib.sha256(prompts.encode()).hexdigest(),
     }
 

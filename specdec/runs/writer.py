@@ -1,7 +1,8 @@
 """Writes a run's folder."""
 
 import json
-from dataclasses import asdict, fields
+from collections.abc import Sequence
+from dataclasses import fields
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,29 @@ RUN_FILES = (
     "rounds.parquet",
     "summary.json",
 )
-ROUND_SCHEMA = pa.schema(
-    [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.int32())]
-    + [(f.name, pa.int32() if f.type is int else pa.float64()) for f in fields(Round)]
-)
+ROUND_COLUMNS = [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.int32())] + [
+    (f.name, pa.int32() if f.type is int else pa.float64())
+    for f in fields(Round)
+    if f.name != "notes"
+]
+
+
+def round_rows(prompt_id: str, turn: int, rounds: Sequence[Round]) -> list[dict[str, Any]]:
+    names = [name for name, _ in ROUND_COLUMNS[3:]]
+    return [
+        {"prompt_id": prompt_id, "turn": turn, "round": i}
+        | {name: getattr(round, name) for name in names}
+        | round.notes
+        for i, round in enumerate(rounds)
+    ]
+
+
+def write_rounds(path: Path, rows: list[dict[str, Any]]) -> None:
+    """Each name among the rounds' notes becomes a column of floats."""
+    notes = sorted({name for row in rows for name in row} - dict(ROUND_COLUMNS).keys())
+    schema = pa.schema(ROUND_COLUMNS + [(name, pa.float64()) for name in notes])
+    with replacing(path) as scratch:
+        pq.write_table(pa.Table.from_pylist(rows, schema), scratch)
 
 
 class RunWriter:
@@ -65,6 +85,7 @@ class RunWriter:
             "text": drafted.text,
             "finish_reason": drafted.finish_reason,
             "divergence": pair.divergence,
+            "comparable": pair.comparable,
             "prefill_seconds": drafted.prefill_seconds,
             "first_token_seconds": drafted.first_token_seconds,
             "decode_seconds": drafted.decode_seconds,
@@ -75,15 +96,16 @@ class RunWriter:
         with (self._folder / "generations.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(generation) + "\n")
         self._generations.append(generation)
-        self._rounds += [{**name, "round": i, **asdict(r)} for i, r in enumerate(drafted.rounds)]
+        self._rounds += round_rows(pair.conversation.prompt_id, pair.turn, drafted.rounds)
 
     def write_rounds(self) -> None:
-        with replacing(self._folder / "rounds.parquet") as scratch:
-            pq.write_table(pa.Table.from_pylist(self._rounds, ROUND_SCHEMA), scratch)
+        write_rounds(self._folder / "rounds.parquet", self._rounds)
 
     def finish(self) -> dict[str, Any]:
-        labels = {k: self._manifest[k] for k in ("format_version", "drafter", "gate", "synthetic")}
-        summary = labels | summarise(self._generations, self._rounds)
+        names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
+        summary = {name: self._manifest[name] for name in names} | summarise(
+            self._generations, self._rounds
+        )
         write_json(self._folder / "summary.json", summary)
         return summary
 

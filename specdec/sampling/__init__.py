@@ -1,7 +1,17 @@
-"""From logits to tokens: seeded draws and the acceptance rule."""
+"""From logits to tokens: seeded draws and the acceptance rules."""
 
 from specdec.sampling.keys import Draws
-from specdec.sampling.rules import RULES, Match, find_rule
-from specdec.sampling.sampler import LogitsProcessor, Sampler, Sampling
+from specdec.sampling.rules import RULES, Rule, Verdict, find_rule
+from specdec.sampling.sampler import DraftSampler, LogitsProcessor, Sampler, Sampling
 
-__all__ = ["RULES", "Draws", "LogitsProcessor", "Match", "Sampler", "Sampling", "find_rule"]
+__all__ = [
+    "RULES",
+    "DraftSampler",
+    "Draws",
+    "LogitsProcessor",
+    "Rule",
+    "Sampler",
+    "Sampling",
+    "Verdict",
+    "find_rule",
+]

@@ -54,6 +54,10 @@ class Sampler:
         self._filters = Filters(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
     @property
+    def is_greedy(self) -> bool:
+        return not self._filters.temperature
+
+    @property
     def takes_argmax(self) -> bool:
         return not self._filters.temperature and self._penalty == 1
 
@@ -65,6 +69,25 @@ class Sampler:
         The last row of `logits` follows `tokens + draft`, and each row before it one token less.
         """
         return self._sample(self._penalise(logits, tokens, draft), len(tokens) + len(draft))
+
+    def draw_tree(
+        self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int], parents: Sequence[int]
+    ) -> mx.array:
+        """As `draw`, for the anchor's row and then a row for each node of a tree."""
+        paths: list[list[int]] = [[]]
+        for token, parent in zip(draft, parents, strict=True):
+            paths.append([*paths[parent + 1], token])
+        if self._penalty != 1:
+            rows = [self._penalise(logits[i : i + 1], tokens, p) for i, p in enumerate(paths)]
+            logits = mx.concatenate(rows)
+        keys = [self._key(len(tokens) + len(path)) for path in paths]
+        return self._kernels.sample(logits, keys, self._filters)
+
+    def law(
+        self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
+    ) -> mx.array:
+        """For each row, the probabilities that `draw` draws from."""
+        return self._kernels.law(self._penalise(logits, tokens, draft), self._filters)
 
     def draw_processed(self, logits: mx.array, tokens: Sequence[int]) -> int:
         """The token after `tokens`, from (1, vocabulary) logits, with the logits processors."""
@@ -78,8 +101,10 @@ class Sampler:
 
     def _sample(self, logits: mx.array, last_position: int) -> mx.array:
         positions = range(last_position - len(logits) + 1, last_position + 1)
-        keys = [self.draws.key(p, "token") if self._filters.temperature else 0 for p in positions]
-        return self._kernels.sample(logits, keys, self._filters)
+        return self._kernels.sample(logits, list(map(self._key, positions)), self._filters)
+
+    def _key(self, position: int) -> int:
+        return self.draws.key(position, "token") if self._filters.temperature else 0
 
     def _penalise(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array
@@ -95,3 +120,34 @@ class Sampler:
         scores = mx.take_along_axis(logits, ids, axis=1)
         scores = mx.where(scores < 0, scores * self._penalty, scores / self._penalty)
         return mx.put_along_axis(logits, ids, scores, axis=1)
+
+
+class DraftSampler(Sampler):
+    """A drafter's sampler under the rules that compare laws.
+
+    Its noise is its own, and new in every round, since a rejected token has already had its say.
+    It keeps the law of each draw.
+    """
+
+    def __init__(self, sampler: Sampler, tokens: Sequence[int]) -> None:
+        vars(self).update(vars(sampler))
+        self._tokens = tokens
+        self._laws: dict[int, mx.array] = {}  # by position
+
+    def draw(
+        self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
+    ) -> mx.array:
+        laws, end = self.law(logits, tokens, draft), len(tokens) + len(draft) + 1
+        self._laws |= {end - len(laws) + row: laws[row] for row in range(len(laws))}
+        return super().draw(logits, tokens, draft)
+
+    def take_laws(self, count: int) -> list[mx.array]:
+        """Of the `count` tokens after the anchor."""
+        laws, self._laws = self._laws, {}
+        positions = range(len(self._tokens), len(self._tokens) + count)
+        if not laws.keys() >= set(positions):
+            raise SpecdecError("A draft says `drawn`, but not all of it was. Leave that out.")
+        return [laws[position] for position in positions]
+
+    def _key(self, position: int) -> int:
+        return self.draws.key(position, f"draft after {len(self._tokens)}")

@@ -30,7 +30,7 @@ class TapRecorder(NoDrafting):
         self.taps = tuple(taps)
         self._rows: dict[int, list[dict[Tap, mx.array]]] = defaultdict(list)
 
-    def observe(self, entry: Entry, output: Output, kept: int) -> None:
+    def observe(self, entry: Entry, output: Output) -> None:
         self._rows[entry.sequence.index].append(output.taps)
 
     def take(self, index: int, rows: int) -> dict[Tap, mx.array]:
@@ -101,12 +101,14 @@ def answer_groups(
     taps: Sequence[Tap],
     request: Request,
     batch_size: int,
+    ids: Sequence[str] = (),
 ) -> Iterator[list[Example]]:
     """Yields each group's examples. The batch stays full from one group into the next."""
     prompts = [prompt for group in groups for prompt in group]
     recorder = TapRecorder(taps)
     chunks = Decoder(target, batch_size=batch_size, observer=recorder).stream(
-        replace(request, prompt=target.encode(prompt)) for _, prompt in prompts
+        replace(request, prompt=target.encode(prompt), sequence_id=ids[i] if ids else None)
+        for i, (_, prompt) in enumerate(prompts)
     )
     done: dict[int, Example] = {}
     first = 0
@@ -134,6 +136,6 @@ def _with_taps(target: Target, example: Example, taps: Sequence[Tap]) -> Example
 
 
 def _join(pieces: list[dict[Tap, mx.array]], taps: Sequence[Tap], rows: int) -> dict[Tap, mx.array]:
-    joined = {t: mx.concatenate([p[t] for p in pieces])[:rows].astype(mx.bfloat16) for t in taps}
+    joined = {t: mx.concatenate([p[t] for p in pieces])[:rows] for t in taps}
     mx.eval(joined)  # frees the passes' arrays
     return joined

@@ -1,14 +1,14 @@
 """Runs a drafter along a finished answer, with the calls that the engine would make."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
 import mlx.core as mx
 import numpy as np
 
-from specdec.engine import DraftContext, Drafter
+from specdec.engine import DraftContext, Drafter, Features
 from specdec.learned.batch import Example
 from specdec.sampling import Draws, Sampler, Sampling
 from specdec.target import Target
@@ -18,14 +18,21 @@ TOGETHER = 16  # sequences
 
 class Rehearsal:
     def __init__(
-        self, drafter: Drafter, target: Target, example: Example, sampling: Sampling | None = None
+        self,
+        drafter: Drafter,
+        target: Target,
+        example: Example,
+        sampler: Sampler | None = None,
+        goes_on: Callable[[Features], bool] | None = None,
     ) -> None:
         self._drafter, self.example, self._reported = drafter, example, 0
         length = example.prompt_length
         self.tokens, self._known = list(example.tokens[: length + 1]), length + 1
         draws = Draws.for_sequence(0, None, example.tokens[:length])
-        sampler = Sampler(target.kernels, sampling or Sampling(), draws)
-        self._state = drafter.start(DraftContext(self.tokens, length, sampler, self.answer))
+        sampler = sampler or Sampler(target.kernels, Sampling(), draws)
+        self._state = drafter.start(
+            DraftContext(self.tokens, length, sampler, self.answer, goes_on)
+        )
 
     @property
     def answer(self) -> Sequence[int]:
@@ -46,7 +53,7 @@ class Rehearsal:
     def catch_up(self) -> object:
         """Commits the rows before the anchor, and returns the state to propose from."""
         rows = slice(self._reported, len(self.tokens) - 1)
-        taps = {tap: self.example.taps[tap][rows].astype(mx.float32) for tap in self._drafter.taps}
+        taps = {tap: self.example.taps[tap][rows] for tap in self._drafter.taps}
         self._drafter.commit(self._state, self.tokens[rows], taps)
         self._reported = rows.stop
         return self._state

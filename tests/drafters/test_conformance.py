@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from drafter_files import load_case
 
-from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
+from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import Draft, DraftContext, Drafter, SpecdecError, check_drafter
 from specdec.learned import Head
 from specdec.sampling import Draws, Sampler, Sampling
@@ -24,6 +24,7 @@ def test_our_learned_drafters_conform(case, deep, tmp_path):
 def test_our_other_drafters_conform(target, relative):
     for drafter in (NgramDrafter(min_n=1), ModelDrafter(relative, "f32"), SyntheticDrafter(0.5)):
         check_drafter(drafter, target)
+    check_drafter(MixDrafter([NgramDrafter(min_n=1), ModelDrafter(relative, "f32")]), target)
 
 
 class Summing(Drafter):
@@ -76,6 +77,7 @@ def appends_its_draft(self, state, width):
         (broken(propose=keeps_rejected_rows), "after a short draft"),
         (broken(propose=appends_its_draft), "changed its context"),
         (broken(propose_batch=lambda _, s, w: [Draft([0])] * len(s)), "in propose_batch"),
+        (broken(propose_trees=lambda *_: [Draft([0], parents=[-1])]), "in propose_trees"),
         (broken(propose=lambda *_: Draft([1] * 9)), "4 at most"),
         (broken(propose=lambda *_: Draft([64])), "token ids"),
         (broken(propose=lambda *_: [1]), "specdec.Draft"),

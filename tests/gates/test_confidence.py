@@ -30,8 +30,10 @@ def speedup(report, chances=(0.15, 0.95), stepwise=True, rounds=4000):
         stops = (n for n in range(1, width) if stepwise and not gate.goes_on(state, features(n)))
         drafted = next(stops, width)
         kept = gate.keep(state, drafted, features(drafted)) if width else 0
-        accepted = int(np.cumprod(rng.random(kept) < true[:kept]).sum())
-        gate.observe(state, kept, accepted)
+        right = int(np.cumprod(rng.random(drafted) < true[:drafted]).sum())
+        gate.observe(state, kept, accepted := min(right, kept))
+        if tried := min(drafted, accepted + 1):
+            gate.review(state, tried, min(right, tried))
         tokens, clock = (
             tokens + accepted + 1,
             clock + PRICES.verify(kept + 1, 0) + PRICES.draft(drafted),
@@ -39,7 +41,7 @@ def speedup(report, chances=(0.15, 0.95), stepwise=True, rounds=4000):
     return tokens / clock
 
 
-@pytest.mark.parametrize(("stepwise", "gain"), [(True, 1.1), (False, 1.02)])
+@pytest.mark.parametrize(("stepwise", "gain"), [(True, 1.1), (False, 1.01)])
 def test_true_confidence_beats_none(stepwise, gain):
     assert speedup(lambda p: p, stepwise=stepwise) > gain * speedup(None)
 

@@ -3,8 +3,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from doubles import decode
 
-from specdec import CostGate, FixedGate, Situation, SpecdecError
+from drafters import SyntheticDrafter
+from specdec import CostGate, CostTable, FixedGate, Situation, SpecdecError
 from specdec.engine import Candidate
 from specdec.gates.cost import best_widths
 
@@ -50,13 +52,15 @@ def test_equals_brute_force_on_stepped_and_dipping_tables(seed):
 
     best = max(itertools.product(*(range(limit + 1) for limit in limits)), key=rate)
     situation = Situation([Candidate(None, 100, limit) for limit in limits], prompt_rows, table)
-    assert best_widths(situation, chances) == list(best)
+    assert best_widths(situation, [[a] * 8 for a in chances]) == list(best)
 
 
 def test_a_batch_is_priced_by_its_total_rows_and_its_shared_drafting():
     def widths(count, draft):
         table = SimpleNamespace(verify=lambda rows, _: max(1, rows / 8), draft=draft)
-        return best_widths(Situation([Candidate(None, 9, 8)] * count, 0, table), [0.8] * count)
+        return best_widths(
+            Situation([Candidate(None, 9, 8)] * count, 0, table), [[0.8] * 8] * count
+        )
 
     def together(width, context, sequences):
         return 0.2 * width
@@ -100,3 +104,38 @@ def test_it_narrows_where_a_long_context_makes_rows_dear():
 def test_bad_widths_are_refused(gate, width):
     with pytest.raises(SpecdecError, match="width"):
         gate(width)
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_the_estimate_is_unbiased_at_any_width(width):
+    gate, rng = CostGate(), np.random.default_rng(0)
+    state = gate.start()
+    for acceptance in (0.9, 0.1, 0.9):
+        seen = []
+        for _ in range(1500):
+            gate.observe(state, width, int(np.cumprod(rng.random(width) < acceptance).sum()))
+            seen.append(state.estimate.acceptance)
+        assert np.mean(seen[200:]) == pytest.approx(acceptance, abs=0.03)
+
+
+def test_positions_get_estimates_of_their_own():
+    gate, rng = CostGate(), np.random.default_rng(0)
+    state = gate.start()
+    for _ in range(300):
+        gate.observe(state, 3, int(np.cumprod(rng.random(3) < [0.95, 0.9, 0.1]).sum()))
+    assert state.estimate.chances[0] > 0.8 > 0.45 > state.estimate.chances[2]
+
+
+class LateBloomer(SyntheticDrafter):
+    def propose(self, state, width):
+        self.acceptance = float(len(state.tokens) >= 150)
+        return super().propose(state, width)
+
+
+def test_live_it_probes_with_no_rows_and_is_back_within_40_tokens(target):
+    options = {"gate": CostGate(), "costs": CostTable.load("m4-pro"), "max_tokens": 200}
+    rounds = decode(target, [1], LateBloomer(), **options).rounds
+    idle = [r for r in rounds if 60 < r.context < 148]
+    assert {r.rows for r in idle} == {1}
+    assert 0 < sum(r.width for r in idle) <= 3
+    assert next(r.context for r in rounds if r.accepted) < 150 + 40

@@ -62,6 +62,10 @@ void bind_backend(nb::module_& m) {
   bind_function(m, "softmax", softmax);
   bind_function(m, "top_k", top_k);
   bind_function(m, "convolve", convolve);
+  m.def("law", [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k,
+                  float top_p, float min_p) {
+    return law(b.it, logits, {temperature, top_k, top_p, min_p});
+  });
   m.def("sample", [](Handle<Backend>& b, const mx::array& logits, std::vector<uint64_t> keys,
                      float temperature, int top_k, float top_p, float min_p) {
     return sample(b.it, logits, std::move(keys), {temperature, top_k, top_p, min_p});

@@ -77,4 +77,23 @@ mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
   });
 }
 
+mx::array law(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters) {
+  require_matrix("the logits", logits, -1, -1);
+  require(filters.temperature > 0, "a law needs a temperature above 0");
+  const int rows = logits.shape(0), n = logits.shape(1);
+  return launch("Law", logits.shape(), mx::float32, {logits}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      const float* x = in.floats(0) + row * n;
+      float* p = static_cast<float*>(out) + row * n;
+      const int best = backend->isa.argmax(x, n);
+      const float total = backend->isa.exp_shifted(x, x[best], 1 / filters.temperature, n, p);
+      const float floor = total >= 1 ? cutoff(p, n, total, filters) : INFINITY;  // as in `draw`
+      for (int i = 0; i < n; ++i) p[i] = p[i] >= floor ? p[i] : 0;
+      p[best] = 1;
+      const float inverse = 1 / std::reduce(p, p + n, 0.0);
+      for (int i = 0; i < n; ++i) p[i] *= inverse;
+    });
+  });
+}
+
 }  // namespace specdec

@@ -20,7 +20,7 @@ from specdec.kernels.interface import (
 from specdec.kernels.stock.attention import StockAttention
 from specdec.kernels.stock.delta_net import StockDeltaNet
 from specdec.kernels.stock.layout import StockSpan
-from specdec.kernels.stock.sample import sample
+from specdec.kernels.stock.sample import law, sample
 from specdec.kernels.unfused import UnfusedProjection
 
 
@@ -136,6 +136,9 @@ class StockKernels:
 
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return mx.argpartition(-logits, k - 1, axis=-1)[:, :k].astype(mx.int32)
+
+    def law(self, logits: mx.array, filters: Filters) -> mx.array:
+        return law(logits, filters)
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return sample(logits, keys, filters)

@@ -8,12 +8,20 @@ from specdec.kernels.interface import Filters
 def sample(logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
     if filters.temperature == 0:
         return mx.argmax(logits, axis=-1).astype(mx.int32)
+    # An exponential race: token i finishes at -log(u_i) / weight_i, and the first one wins.
+    speeds = _weights(logits, filters) / -mx.log(_uniform(keys, logits.shape[-1]))
+    return mx.argmax(speeds, axis=-1).astype(mx.int32)
+
+
+def law(logits: mx.array, filters: Filters) -> mx.array:
+    weights = _weights(logits, filters)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def _weights(logits: mx.array, filters: Filters) -> mx.array:
     logits = logits.astype(mx.float32)
     weights = mx.exp((logits - logits.max(axis=-1, keepdims=True)) / filters.temperature)
-    weights = mx.where(weights >= _cutoff(weights, filters), weights, 0)
-    # An exponential race: token i finishes at -log(u_i) / weight_i, and the first one wins.
-    speeds = weights / -mx.log(_uniform(keys, logits.shape[-1]))
-    return mx.argmax(speeds, axis=-1).astype(mx.int32)
+    return mx.where(weights >= _cutoff(weights, filters), weights, 0)
 
 
 def _cutoff(weights: mx.array, filters: Filters) -> mx.array | float:

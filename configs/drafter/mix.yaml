@@ -1,0 +1,7 @@
+# Choose another part with drafter@drafter.parts.second=model.
+defaults:
+  - /drafter@parts.first: ngram
+  - /drafter@parts.second: mtp
+  - _self_
+
+_target_: drafters.MixDrafter

@@ -1,0 +1,3 @@
+_target_: specdec.HeuristicGate
+width: 8
+first: 5

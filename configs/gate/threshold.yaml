@@ -1,0 +1,3 @@
+_target_: specdec.ThresholdGate
+width: 8
+threshold: 0.4

@@ -1,0 +1,60 @@
+"""What the cost gate learns of a drafter during one sequence."""
+
+import math
+from collections.abc import Sequence
+
+PRIOR, PRIOR_WEIGHT = 0.7, 4.0  # the acceptance assumed at first, and in how many trials
+LASTING_WEIGHT = 0.5  # the part of that which never fades
+POOLED_WEIGHT = 12.0  # the trials that a position needs to count as much as all the positions
+DECAY = 0.97  # a draft's weight after each later one
+LEARNING_RATE = 0.15  # of the calibration
+EDGE = 1e-4  # keeps the odds finite, so that a drafter that is sure and wrong can be corrected
+
+
+class Estimate:
+    """The chance that a draft token is accepted, given that those before it were.
+
+    A draft's trials end at its first miss. One that is accepted whole therefore adds no failure,
+    and the estimate does not depend on the width.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._right, self._tried = [0.0] * width, [0.0] * width  # by position
+        self._prior_weight = PRIOR_WEIGHT
+        self._odds = 1.0  # multiplies the drafter's own
+        self.acceptance = PRIOR  # of all the positions together
+        self.chances = [PRIOR] * width  # by position
+
+    def learn(self, tried: int, right: int, confidences: Sequence[float], age: int = 1) -> None:
+        """`age` is how many drafts' worth the earlier counts should fade."""
+        for i, confidence in enumerate(confidences[:tried]):
+            self._odds *= math.exp(LEARNING_RATE * ((i < right) - self.calibrated(confidence)))
+        weight = DECAY**age
+        self._right = [count * weight + (i < right) for i, count in enumerate(self._right)]
+        self._tried = [count * weight + (i < tried) for i, count in enumerate(self._tried)]
+        prior = self._prior_weight = max(LASTING_WEIGHT, self._prior_weight * weight)
+        pooled = (sum(self._right) + PRIOR * prior) / (sum(self._tried) + prior)
+        self.acceptance, lent = pooled, POOLED_WEIGHT * pooled
+        counts = zip(self._right, self._tried, strict=True)
+        self.chances = [(hits + lent) / (trials + POOLED_WEIGHT) for hits, trials in counts]
+
+    def calibrated(self, confidence: float) -> float:
+        sure = (confidence if confidence < 1 - EDGE else 1 - EDGE) if confidence > EDGE else EDGE
+        return sure * self._odds / (sure * self._odds + 1 - sure)
+
+    def reach(self, confidences: Sequence[float], parents: Sequence[float] | None) -> list[float]:
+        """Each node's chance of being emitted."""
+        reach, calibrated = [1.0], self.calibrated
+        if parents is None:
+            for confidence in confidences:
+                reach.append(reach[-1] * calibrated(confidence))
+            return reach[1:]
+        rest: dict[float, float] = {}  # by parent: what calibrating its first child leaves others
+        for confidence, parent in zip(confidences, parents, strict=True):
+            if parent in rest:
+                chance = confidence * rest[parent]
+            else:
+                chance = calibrated(confidence)
+                rest[parent] = (1 - chance) / max(1 - confidence, EDGE)
+            reach.append(reach[int(parent) + 1] * chance)
+        return reach[1:]

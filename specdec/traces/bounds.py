@@ -1,0 +1,38 @@
+"""What no gate can beat on a trace, and what a fixed width gives in closed form."""
+
+from collections.abc import Sequence
+
+from specdec.engine import MAX_WIDTH, Prices
+from specdec.errors import check_integer, check_number
+
+
+def expected_speedup(acceptance: float, depth: int, prices: Prices, context: int = 128) -> float:
+    """Of chains of `depth` tokens, each accepted with that chance if those before it were.
+
+    `prices` is `table.prices(drafter)`.
+    """
+    check_number("acceptance", acceptance, 0, 1)
+    check_integer("depth", depth, 0, MAX_WIDTH)
+    tokens = sum(acceptance**i for i in range(depth + 1))
+    round_ms = prices.draft(depth, context) + prices.verify(depth + 1, context)
+    return tokens * prices.verify(1, context) / round_ms
+
+
+def oracle_ms(
+    runs: Sequence[int], limits: Sequence[int], first_context: int, prices: Prices
+) -> float:
+    """The least time in which chains of any widths could emit an output.
+
+    For each anchor, `runs` has how many draft tokens are right, and `limits` the widest allowed.
+    """
+    best = [0.0] * (len(runs) + 1)  # from each anchor to the end
+    for anchor in reversed(range(len(runs))):
+        context, run = first_context + anchor, runs[anchor]
+        # Past the run a width gains nothing, but may cost less where the table dips.
+        best[anchor] = min(
+            prices.draft(width, context)
+            + prices.verify(width + 1, context)
+            + best[min(anchor + min(width, run) + 1, len(runs))]
+            for width in range(limits[anchor] + 1)
+        )
+    return best[0]

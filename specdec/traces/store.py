@@ -1,0 +1,140 @@
+"""A trace, and its files."""
+
+import json
+import os
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from specdec.costs import CostTable
+from specdec.engine.gating import Proposal
+from specdec.errors import SpecdecError, first_line
+from specdec.files import replacing, write_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT_VERSION = 1
+COLUMNS = {
+    "prompt_id": pa.string(),
+    "turn": pa.int32(),
+    "category": pa.string(),
+    **dict.fromkeys(["anchor", "context", "depth", "parent", "token"], pa.int32()),
+    **dict.fromkeys(["first_choice", "reached", "accepted"], pa.bool_()),
+}
+
+
+@dataclass
+class Output:
+    prompt_id: str
+    turn: int
+    category: str
+    prompt_length: int
+    most_tokens: int  # that it could have had
+    tokens: list[int]
+    drafts: list[Proposal] = field(default_factory=list)  # after each token but the last
+
+
+@dataclass
+class About:
+    drafter: str
+    drafter_key: str
+    synthetic: bool
+    width: int
+    takes_trees: bool
+    branches: bool = False  # whether the drafter offers trees
+    asks: bool = False  # whether it asks the gate between its steps
+    catch_up_ms: float = 0.0  # for each row that it has not seen
+    doubts: list[str] = field(default_factory=list)  # why a replay may differ from a live run
+
+
+@dataclass
+class Trace:
+    about: About
+    outputs: list[Output]
+    costs: CostTable  # of the machine that it was made on
+
+    def frame(self) -> "pd.DataFrame":
+        """A row for each drafted token, with its features and whether it would be accepted."""
+        return self._table().to_pandas()
+
+    def save(self, folder: Path) -> None:
+        """trace.json comes last, and marks a whole trace."""
+        with replacing(folder / "trace.parquet") as scratch:
+            pq.write_table(self._table(), scratch, compression="zstd")
+        self.costs.save(folder / "costs.json")
+        outputs = [{k: v for k, v in vars(o).items() if k != "drafts"} for o in self.outputs]
+        index = {"format_version": FORMAT_VERSION, **asdict(self.about), "outputs": outputs}
+        write_text(folder / "trace.json", json.dumps(index) + "\n")
+
+    def _table(self) -> pa.Table:
+        rows = [row for output in self.outputs for row in _rows(output)]
+        features = sorted({name for row in rows for name in row} - COLUMNS.keys())
+        return pa.Table.from_pylist(
+            rows, pa.schema(COLUMNS | dict.fromkeys(features, pa.float64()))
+        )
+
+
+def _rows(output: Output) -> list[dict[str, Any]]:
+    rows, names = [], {key: getattr(output, key) for key in ("prompt_id", "turn", "category")}
+    for anchor, draft in enumerate(output.drafts):
+        if taken := draft.features.keys() & COLUMNS.keys():
+            raise SpecdecError(f"A trace has its own column {min(taken)!r}. Rename that feature.")
+        future = output.tokens[anchor + 1 : anchor + 1 + len(draft.tokens)]
+        path, spine = {-1, *draft.path(future)}, [-1]
+        for node, depth in enumerate(draft.depths()):
+            parent = node - 1 if draft.parents is None else draft.parents[node]
+            spine += [node] * (parent == spine[-1])
+            place = {"anchor": anchor, "context": output.prompt_length + anchor, "depth": depth}
+            place |= {"parent": parent, "token": draft.tokens[node]}
+            labels = {"first_choice": spine[-1] == node, "accepted": node in path}
+            labels["reached"] = parent in path and depth <= len(future)
+            rows.append(names | place | labels | {k: v[node] for k, v in draft.features.items()})
+    return rows
+
+
+def load_trace(folder: str | os.PathLike[str]) -> Trace:
+    """Reads the `output_dir` of `specdec trace`."""
+    folder = Path(folder).expanduser()
+    if not (folder / "trace.json").is_file():
+        raise SpecdecError(f"{folder} holds no finished trace. Make one with `specdec trace`.")
+    costs = CostTable.load(folder / "costs.json")
+    try:
+        index = json.loads((folder / "trace.json").read_bytes())
+        if index.pop("format_version") != FORMAT_VERSION:
+            raise ValueError("it needs a newer specdec")
+        outputs = [Output(**output) for output in index.pop("outputs")]
+        about, columns = About(**index), pq.read_table(folder / "trace.parquet").to_pydict()
+        _fill_drafts(outputs, columns, about.branches)
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        pa.ArrowException,
+    ) as error:
+        raise SpecdecError(
+            f"Cannot read the trace {folder}: {first_line(error)}. Make it again."
+        ) from error
+    return Trace(about, outputs, costs)
+
+
+def _fill_drafts(outputs: list[Output], columns: dict[str, list[Any]], branches: bool) -> None:
+    rows, features = defaultdict(list), columns.keys() - COLUMNS.keys()
+    places = zip(columns["prompt_id"], columns["turn"], columns["anchor"], strict=True)
+    for row, place in enumerate(places):
+        rows[place].append(row)
+    for output in outputs:
+        for anchor in range(len(output.tokens) - 1):
+            own = rows[output.prompt_id, output.turn, anchor]
+            values = {key: [columns[key][i] for i in own] for key in ("token", "parent", *features)}
+            tokens, parents = values.pop("token"), values.pop("parent")
+            given = {
+                name: column for name, column in values.items() if column and None not in column
+            }
+            output.drafts.append(Proposal(tokens, given, parents if branches else None))

@@ -1,0 +1,79 @@
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+GUIDE = (Path(__file__).parents[2] / "docs/gates.md").read_text()
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def test_a_replayed_sweep_gives_the_live_runs_rounds(cli, relative, native_path, tmp_path):
+    words = ["drafter=model", f"drafter.path={relative}", "data.limit=2", "max_tokens=20"]
+    assert cli("trace", *words, "output_dir=t").status == 0
+    assert "hypothetical" in cli("run", *words, "costs=1-or-64", "output_dir=live").out
+    sweep = ["-m", "trace=t", "gate=cost,reference", "costs=1-or-64,m1-max", "output_dir=r"]
+    done = cli("replay", *sweep, defaults=False)
+    assert done.out.count("(hypothetical)") == 4
+    columns = ["prompt_id", "width", "rows", "accepted", "context", "gate.acceptance"]
+    live, replayed = (
+        pq.read_table(tmp_path / f / "rounds.parquet").select(columns) for f in ("live", "r/0")
+    )
+    assert live == replayed
+    assert summary(tmp_path / "r/0")["exact"]
+    assert 0 < summary(tmp_path / "r/3")["share_of_oracle"] <= 1
+    assert "holds a trace" in cli("trace", *words, "output_dir=t").err
+
+
+def test_a_lossy_rule_says_so_everywhere(cli, relative, tmp_path):
+    words = ["drafter=model", f"drafter.path={relative}", "gate=fixed", "sampling.temperature=1"]
+    table = cli("run", *words, "accept=typical", "data.limit=2", "output_dir=lossy").out
+    assert "typical (lossy)" in table
+    lossy = summary(tmp_path / "lossy")
+    assert (lossy["lossy"], lossy["identical"]) == (True, None)
+    assert lossy["departure"] > 0.01
+    assert "lossy" in cli("generate", *words, "accept=typical", "prompt=hi").err
+    assert "lossy" not in cli("run", *words, "accept=block", "data.limit=2", "output_dir=b").out
+    assert (summary(tmp_path / "b")["departure"], summary(tmp_path / "b")["identical"]) == (0, None)
+
+
+def test_a_mix_takes_its_parts_from_the_command_line(cli):
+    done = cli("run", "drafter=mix", "drafter@drafter.parts.second=synthetic", "data.limit=2")
+    assert "ngram + synthetic (not a real drafter)" in done.out
+
+
+def test_the_guides_gate_works_as_printed(cli, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    source, check = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+    (tmp_path / "streak.py").write_text(source)
+    exec(check, {})
+    words = shlex.split(re.search(r"^specdec (run .*streak.*)", GUIDE, re.MULTILINE)[1])
+    assert cli(*(w for w in words if not w.startswith("target=")), "output_dir=out").status == 0
+    assert min(pq.read_table(tmp_path / "out/rounds.parquet")["gate.streak"].to_pylist()) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["replay"], "Give trace=DIR"),
+        (["replay", "trace=absent"], "no finished trace"),
+        (["replay", "trace=t", "accept=ratio"], "accept=match"),
+        (["replay", "trace=t", "costs=m2"], "m1-max"),
+        (["trace", "drafter=none"], "one drafter"),
+        (["trace", "accept=block", "sampling.temperature=1"], "cannot be replayed"),
+        (["run", "gate=threshold", "gate.threshold=2"], "gate.threshold"),
+        (["run", "gate=reference", "gate.decay=-1"], "gate.decay"),
+        (["run", "gate=fixed", "gate.nodes=999"], "gate.nodes"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_bad_options(cli, tmp_path, words, cause):
+    done = cli(*words)
+    assert (done.status, done.err.count("\n"), list(tmp_path.iterdir())) == (1, 1, [])
+    assert cause in done.err

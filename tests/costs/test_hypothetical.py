@@ -1,0 +1,108 @@
+"""Tables that were published, estimated or written by hand."""
+
+import json
+
+import pytest
+from doubles import decode
+from tiny import LLAMA, random_weights
+
+from drafters import SyntheticDrafter
+from specdec import CostGate, CostTable, SpecdecError, expected_speedup
+
+CSV = "rows,verify_ms,draft_ms\n1,10.5,\n2,11,1\n9,18,8\n"
+
+
+def load(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return CostTable.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.yaml", "verify_ms: {1: 10.5, 2: 11, 9: 18}\ndraft_ms: {1: 1, 8: 8}"),
+        ("t.json", '{"verify_ms": {"1": 10.5, "2": 11, "9": 18}, "draft_ms": {"1": 1, "8": 8}}'),
+        ("t.csv", CSV),
+        ("t.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("t.csv", CSV.replace(",", "\t").encode("utf-16")),
+        (
+            "t.csv",
+            ("Coûts\n\n" + CSV.replace(",", ";").replace(".", ",") + ";;\n").encode("cp1252"),
+        ),
+        ("T.CSV", CSV.replace("rows,verify_ms", " Rows ,Verify (ms)").replace("\n2,", "\n2.0,")),
+    ],
+    ids=range(7),
+)
+def test_a_written_table_reads_the_same_in_every_form(tmp_path, name, text):
+    table = load(tmp_path, name, text)
+    prices = table.prices("whichever")
+    assert [prices.verify(rows, 5000) for rows in (1, 2, 5)] == [10.5, 11, 14]
+    assert (table.kind, prices.draft(4, 5000), prices.extrapolated) == ("written", 4, False)
+    table.save(tmp_path / "saved.json")
+    assert CostTable.load(tmp_path / "saved.json") == table
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("t.csv", "a,b\n1,2", "no line names the columns"),
+        ("t.csv", CSV + "4,fast,1", "line 5, verify_ms is 'fast'"),
+        ("t.csv", CSV + "2,12,1", "line 5 gives 2 rows a second time"),
+        ("t.csv", CSV + "4,12,5,1", "line 5 has more cells"),
+        ("t.csv", "rows;verify_ms\n1;1,250", "two readings"),
+        ("t.csv", "rows,verify_ms\n2,5", "no time for 1 row"),
+        ("t.yaml", "verify_ms: {1: 1, 2.5: 3}", "whole numbers"),
+        ("t.yaml", "verify_ms: {1: .nan}", "above 0"),
+        ("t.yaml", "verify_ms: {1: 1}\nbucket: true", "unknown key 'bucket'"),
+        ("t.yaml", "verify_ms: {1: 1}\nwhole_rounds: true\ndraft_ms: {1: 1}", "count it twice"),
+        ("t.yaml", "roofline: {model: {}, bandwidth_gb_s: 1, tflops: 1}", "hidden_size"),
+        ("t.yaml", "#" * 300_000, "over 256 KB"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_one_is_named(tmp_path, name, text, cause):
+    with pytest.raises(SpecdecError, match=cause):
+        load(tmp_path, name, text)
+
+
+def test_a_published_table_prices_whole_rounds_once():
+    table = CostTable.load("m1-max")
+    prices = table.prices("any drafter")
+    whole = [prices.verify(rows, 9) + prices.draft(rows - 1, 9) for rows in (1, 2, 8, 12, 64)]
+    assert whole == pytest.approx([1, 1.77, 2.05, 2.755, 12.8])
+    assert expected_speedup(0.9, 7, prices) == pytest.approx(2.778, abs=1e-3)
+    assert table.kind == "published"
+    assert "mlx-bun" in table.note
+
+
+def test_buckets_round_up_and_a_missing_drafter_keeps_its_share_of_a_step():
+    measured = CostTable({}, {128: {1: 20.0}}, {"d": {128: {1: 2.0, 8: 16.0}}})
+    prices = CostTable.load("1-or-64").with_drafter("d", lambda: measured).prices("d")
+    assert [prices.verify(rows, 9) for rows in (1, 2, 64, 65)] == [1, 1.5, 1.5, 3]
+    assert prices.draft(4, 9) == pytest.approx(0.4)
+
+
+def test_a_roofline_is_bound_by_memory_and_then_by_arithmetic(tmp_path, llama):
+    text = json.dumps(
+        {"roofline": {"model": str(llama), "bandwidth_gb_s": 1, "tflops": 0.004, "bits": 8}}
+    )
+    table = load(tmp_path, "t.json", text)
+    read = sum(
+        w.size for name, w in random_weights(LLAMA, 0).items() if w.ndim > 1 and "embed" not in name
+    )
+    cache, attention = 128 * 2 * 2 * 32 * 2, 128 * 2 * 64 * 4
+    assert table.kind == "estimate"
+    assert table.verify_ms[128][1] == table.verify_ms[128][2] == pytest.approx((read + cache) / 1e6)
+    assert table.verify_ms[128][32] == pytest.approx(32 * (2 * read + attention) / 4e6)
+
+
+def test_a_table_from_elsewhere_runs_live_only_when_told(target):
+    table = CostTable({"hardware": "other"}, {9: {1: 1.0, 9: 1.1}}, {"synthetic": {9: {8: 0.1}}})
+    with pytest.raises(SpecdecError, match="foreign_costs"):
+        decode(target, [1], SyntheticDrafter(), gate=CostGate(), costs=table)
+    assert (
+        decode(target, [1], SyntheticDrafter(), gate=CostGate(), costs=table.as_foreign())
+        .rounds[0]
+        .width
+        > 4
+    )

@@ -1,0 +1,139 @@
+import itertools
+import time
+from dataclasses import replace
+
+import pytest
+from drafter_files import load_case, write_target
+
+import specdec
+from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter
+from specdec import CostGate, CostTable, Draft, FixedGate, SpecdecError, load_trace, replay
+from specdec.api import make_decoder
+from specdec.engine import Request
+from specdec.runs import Conversation, compare
+from specdec.sampling import Sampling
+from specdec.traces.bounds import oracle_ms
+from specdec.traces.record import record_trace
+
+CONVERSATIONS = [Conversation("a", "x", ("abab abab", "more")), Conversation("b", "y", ("hello",))]
+TABLE = CostTable(
+    {}, {0: {1: 1.0, 4: 1.1, 32: 3.0}}, {"any": {0: {1: 0.03, 8: 0.24}}}, kind="written"
+)
+GATES = [
+    *(FixedGate(3), FixedGate(4, nodes=9, beam=1), CostGate(), CostGate(nodes=0)),
+    *(specdec.ReferenceGate(probe_depth=2), specdec.HeuristicGate(), specdec.ThresholdGate(8, 0.1)),
+]
+
+
+def shape(rounds):
+    return [replace(r, draft_ms=0, verify_ms=0, other_ms=0) for r in rounds]
+
+
+def trace_of(target, drafter, sampling=None, max_tokens=40):
+    request = Request([], max_tokens, sampling or Sampling(), seed=3)
+    return record_trace(target, drafter, CONVERSATIONS, request, 8, TABLE), request
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["model", "sampled", "ngram", "synthetic", "mix", "mtp-llama", "dflash2", "dspark-gated"],
+)
+def test_replay_gives_the_live_rounds(kind, llama, relative, native_path, tmp_path):
+    drafter = {
+        "model": ModelDrafter(relative),
+        "sampled": ModelDrafter(relative),
+        "ngram": NgramDrafter(1),
+        "synthetic": SyntheticDrafter(0.4),
+        "mix": MixDrafter([NgramDrafter(1), ModelDrafter(relative)]),
+    }.get(kind)
+    folder = llama if drafter else write_target(tmp_path / "m")
+    drafter, target = (
+        drafter or load_case(kind, tmp_path),
+        specdec.load_target(folder, weights="f32", threads=1),
+    )
+    made, request = trace_of(target, drafter, Sampling(0.7) if kind == "sampled" else None)
+    made.save(tmp_path / "trace")
+    trace = load_trace(tmp_path / "trace")
+    for table in (TABLE, CostTable.load("m1-max")):
+        decoders = [make_decoder(target, drafter, gate, table) for gate in GATES]
+        live = {
+            (p[0].conversation.prompt_id, p[0].turn): p
+            for p in compare(decoders, CONVERSATIONS, request)
+        }
+        for i, gate in enumerate(GATES):
+            result = replay(trace, gate, table)
+            assert not result.doubts
+            for output, rounds in zip(trace.outputs, result.rounds, strict=True):
+                assert shape(rounds) == shape(live[output.prompt_id, output.turn][i].drafted.rounds)
+            assert (
+                "tree" in gate.name
+                or gate.name == "cost"
+                or result.speedup <= result.oracle_speedup
+            )
+
+
+@pytest.mark.parametrize("runs", [[2, 1, 0, 0, 3, 2], [0, 3, 2, 1, 0, 1], [0] * 6])
+def test_the_oracle_equals_brute_force(runs):
+    table = CostTable({}, {0: {1: 1.0, 2: 1.9, 3: 1.3, 4: 2.2}}, {"d": {0: {1: 0.1, 3: 0.3}}})
+    prices = table.prices("d")
+
+    def cost(widths):
+        anchor = total = 0
+        while anchor < len(runs):
+            total += prices.verify(widths[anchor] + 1, 0) + prices.draft(widths[anchor], 0)
+            anchor += min(widths[anchor], runs[anchor]) + 1
+        return total
+
+    assert oracle_ms(runs, [3] * 6, 0, prices) == pytest.approx(
+        min(map(cost, itertools.product(range(4), repeat=6)))
+    )
+
+
+def test_a_fixed_width_comes_near_its_closed_form_and_a_slow_gate_pays(target):
+    trace, _ = trace_of(target, SyntheticDrafter(0.7), max_tokens=250)
+    trace.about.catch_up_ms = 0
+    costs = replace(TABLE, verify_ms={0: {1: 100.0, 32: 300.0}})
+    fast = replay(trace, FixedGate(3), costs)
+    assert fast.speedup == pytest.approx(
+        specdec.expected_speedup(0.7, 3, costs.prices("")), rel=0.12
+    )
+
+    class Slow(FixedGate):
+        def observe(self, *_):
+            time.sleep(0.002)
+
+    assert replay(trace, Slow(3), costs).summary()["gate_time_share"] > 0.015
+
+
+def test_a_frame_has_the_features_beside_the_labels(target, relative):
+    trace, _ = trace_of(target, ModelDrafter(relative), max_tokens=24)
+    frame = trace.frame()
+    first = frame[frame.first_choice & (frame.depth == 1)]
+    outputs = [o for o in trace.outputs for _ in o.drafts]
+    assert list(first.accepted) == [
+        t == o.tokens[a + 1] for t, a, o in zip(first.token, first.anchor, outputs, strict=True)
+    ]
+    assert (
+        first[first.accepted].confidence.mean()
+        > frame[frame.reached & ~frame.accepted].confidence.mean()
+    )
+    assert not (frame.accepted & ~frame.reached).any()
+
+
+def test_what_cannot_be_exact_is_flagged_or_refused(llama, relative, native_path, tmp_path):
+    class Fickle(NgramDrafter):
+        def propose(self, state, width):
+            return Draft([width] * width)
+
+    target = specdec.load_target(llama)
+    assert "width" in replay(trace_of(target, Fickle())[0], FixedGate()).doubts[0]
+    trace, _ = trace_of(target, ModelDrafter(relative), max_tokens=8)
+    assert "first choices" in replay(trace, FixedGate(3, nodes=9, beam=2)).doubts[0]
+    stock, _ = trace_of(specdec.load_target(llama, kernels="stock"), NgramDrafter(), max_tokens=4)
+    assert not replay(stock, FixedGate()).summary()["exact"]
+    with pytest.raises(SpecdecError, match="8 tokens deep"):
+        replay(trace, FixedGate(9))
+    trace.save(tmp_path)
+    (tmp_path / "trace.parquet").write_bytes(b"PAR1")
+    with pytest.raises(SpecdecError, match="Cannot read the trace"):
+        load_trace(tmp_path)
