@@ -83,6 +83,8 @@ class ModelDrafter(Drafter):
     def propose_trees(
         self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Draft]:
+        if type(self).propose_batch is not ModelDrafter.propose_batch:  # a subclass's own drafts
+            return self.propose_batch(states, depths)
         beams = beams if self.model.takes_trees else [1] * len(states)
         return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))
 

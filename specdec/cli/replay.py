@@ -1,7 +1,10 @@
 """`specdec replay`: runs a gate over a trace, on any cost table, with no model."""
 
 import functools
+import logging
 from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
 
 from specdec.analysis.tables import format_table
 from specdec.cli import build
@@ -11,7 +14,19 @@ from specdec.files import write_json, write_text
 from specdec.runs.writer import round_rows, write_rounds
 from specdec.traces import Trace, load_trace, replay
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+FIXED_BY_THE_TRACE = (
+    "target",
+    "drafter",
+    "data",
+    "prompt",
+    "sampling",
+    "max_tokens",
+    "seed",
+    "stop",
+)
 
 
 def main(config: Config, folder: Path) -> None:
@@ -28,6 +43,9 @@ def main(config: Config, folder: Path) -> None:
         Path(config.trace, "trace.json"),
     )
     trace = _load(index.parent.absolute(), index.stat().st_mtime_ns if index.is_file() else 0)
+    given = {word.lstrip("+~").partition("=")[0] for word in HydraConfig.get().overrides.task}
+    if unused := sorted(name for name in given if name.partition(".")[0] in FIXED_BY_THE_TRACE):
+        log.warning("The trace has fixed %s, so that has no effect here.", " and ".join(unused))
     result = replay(trace, gate, costs)
     s = result.summary()
 

@@ -25,6 +25,8 @@ def main(config: Config, folder: Path) -> None:
             f"Under accept={config.accept.rule} the text depends on the gate, so it cannot be "
             "replayed. Use accept=match."
         )
+    if given and given.kind != "measured":
+        raise SpecdecError("A trace keeps this machine's costs. Give costs= to `specdec replay`.")
     check_integer("max_tokens", config.max_tokens, 2)
     if any((folder / name).exists() for name in ("trace.json", "config.yaml", "costs.json")):
         raise SpecdecError(f"{folder} holds a trace or a run. Choose another output_dir.")

@@ -175,7 +175,9 @@ def _from_rows(header: list[str], rows: Any, first: int) -> dict[str, Any]:
 def _number(cell: str, where: str) -> float:
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
         raise ValueError(f"{where} is {cell}, which has two readings. Write it with no comma")
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        raise ValueError(f"{where} is {cell[:20]!r}, which is no number") from None
+    digits = re.sub(r"\s|ms$", "", cell)
+    if marks := re.fullmatch(r"\d{1,3}(?:([.,])\d{3})+(?!\1)[.,]\d+", digits):
+        digits = digits.replace(marks[1], "")  # with both marks, the first parts the thousands
+    if not re.fullmatch(r"-?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", digits):
+        raise ValueError(f"{where} is {cell[:20]!r}, which is no number")
+    return float(digits.replace(",", "."))

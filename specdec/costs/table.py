@@ -57,8 +57,15 @@ class CostTable:
             or {drafter, ANY_DRAFTER} & {*self.draft_ms}
         ):
             return self
+        if self.draft_ms and self.kind == "written":
+            log.warning(
+                "The cost table does not price %r, so this machine's share is used.", drafter
+            )
         own = measure()
-        scale, curves = self.step_ms / own.step_ms, own.draft_ms[drafter]
+        scale, curves = (
+            self.step_ms / own.step_ms,
+            own.draft_ms.get(drafter) or own.draft_ms[ANY_DRAFTER],
+        )
         scaled = {c: {w: ms * scale for w, ms in curve.items()} for c, curve in curves.items()}
         factors = {drafter: own.draft_batch_factor.get(drafter, {1: 1.0})}
         return replace(
@@ -159,6 +166,8 @@ class TablePrices:
 class WholeRoundPrices(TablePrices):
     """Splits a round's price so that the parts add up to it. The split is not known, so drafting
     takes all that a second row adds: a draft that is then not verified is never free."""
+
+    whole_rounds = True
 
     def verify(self, rows: int, context: int) -> float:
         return super().verify(rows, context) - self.draft(rows - 1, context)

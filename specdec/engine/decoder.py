@@ -128,6 +128,11 @@ class Decoder:
             raise SpecdecError("Logits processors need accept=match. Use that, or leave them out.")
         sequence = Decoding(self.target, request, index)
         if self.drafter is not None and self.drafter.needs_continuation:
+            if self.rule.uses_laws and not sequence.sampler.is_greedy:
+                raise SpecdecError(
+                    f"The drafter {self.drafter.name} copies plain decoding's text, which sampling "
+                    f"under accept={self.rule.name} leaves. Use accept=match, or a real drafter."
+                )
             plain = Decoder(self.target, prefill_chunk=self.prefill_chunk)
             sequence.continuation = plain.generate([request])[0].tokens
         return sequence

@@ -9,7 +9,7 @@ import mlx.core as mx
 from specdec.engine.drafter import Draft, DraftContext, Drafter, read_draft
 from specdec.engine.entries import Entry
 from specdec.engine.gate import Candidate, Gate, Prices, Situation
-from specdec.engine.gating import choose
+from specdec.engine.gating import choose, with_hooks
 from specdec.engine.sequence import Decoding
 from specdec.errors import SpecdecError
 from specdec.sampling import DraftSampler, Rule
@@ -42,7 +42,7 @@ class Drafting(NoDrafting):
         drafter.attach(target)
         target.check_taps(drafter.taps)
         self.taps = drafter.taps
-        self._drafter, self._gate, self._prices = drafter, gate, prices
+        self._drafter, self._gate, self._prices = drafter, with_hooks(gate), prices
         self._vocab_size, self._packs = target.vocab_size, target.network.tuned
         self._target, self._rule, self._said_chains = target, rule, False
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from specdec.engine.gate import Gate
+from specdec.engine.gate import Gate, Situation
 
 NEGLIGIBLE = 0.005  # a node with less chance of being emitted is left out of a tree
 
@@ -77,6 +77,27 @@ class Proposal:
             reach.append(chance if parent < 0 else chance * reach[parent])
         likely = [node for node, chance in enumerate(reach) if chance >= NEGLIGIBLE]
         return self.take(sorted(likely, key=reach.__getitem__, reverse=True)[:count])
+
+
+class PlansOnly(Gate):
+    """Stands for a gate that uses the name of an optional method for a setting of its own."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self.width, self.needs_prices = gate, gate.width, gate.needs_prices
+
+    def start(self) -> Any:
+        return self._gate.start()
+
+    def plan(self, situation: Situation) -> list[int]:
+        return self._gate.plan(situation)
+
+    def observe(self, state: Any, drafted: int, accepted: int) -> None:
+        self._gate.observe(state, drafted, accepted)
+
+
+def with_hooks(gate: Gate) -> Gate:
+    hooks = gate.tree, gate.goes_on, gate.keep, gate.review, gate.notes
+    return gate if all(map(callable, hooks)) else PlansOnly(gate)
 
 
 def choose(gate: Gate, state: Any, draft: Proposal, nodes: int, blind: bool = False) -> Proposal:

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from specdec.engine import Candidate, Gate, Situation
-from specdec.engine.gating import Proposal, Watch, choose
+from specdec.engine.gating import Proposal, Watch, choose, with_hooks
 from specdec.errors import SpecdecError
-from specdec.sampling import RULES, Draws, Rule
+from specdec.sampling import Draws, Rule, find_rule
 from specdec.sampling.laws import Laws, Luck
 from specdec.sampling.rules import KeyedLuck
 
@@ -35,16 +35,17 @@ def check_gate(gate: Gate, rules: Sequence[str | Rule] = ("match", "ratio", "blo
     The engine's way of asking a gate keeps any that follows the interface safe. This also catches
     one that is not repeatable, as one is that reads the clock or keeps state on `self`.
     """
-    for rule in (RULES[r] if isinstance(r, str) else r for r in rules):
+    name, gate = gate.name, with_hooks(gate)
+    for rule in map(find_rule, rules):
         if _warm_up(gate, rule, max(WARM_UPS))[1] != _warm_up(gate, rule, max(WARM_UPS))[1]:
             raise SpecdecError(
-                f"The gate {gate.name} chose differently when a sequence came again. Keep all that "
+                f"The gate {name} chose differently when a sequence came again. Keep all that "
                 "it learns in the state that `start` returns, and never read the clock."
             )
         for rounds in WARM_UPS:
             if (error := _law_error(gate, rule, _warm_up(gate, rule, rounds)[0])) > TOLERANCE:
                 raise SpecdecError(
-                    f"Under accept={rule.name}, the gate {gate.name} moves the chance of a text by "
+                    f"Under accept={rule.name}, the gate {name} moves the chance of a text by "
                     f"{error:.2g}. Use only what the gate's methods are given, or a lossless rule."
                 )
 

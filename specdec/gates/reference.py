@@ -62,15 +62,18 @@ class ReferenceGate(Gate):
         assert prices is not None
         batch, context = len(candidates), max(candidate.context for candidate in candidates)
 
-        def cost(rows: int) -> float:
-            return prices.verify(rows, context) + prices.draft(rows - 1, context)
+        def cost(width: int) -> float:
+            rows = batch * (width + 1)
+            if getattr(prices, "whole_rounds", False):  # then the rows alone set the price
+                return prices.verify(rows, context) + prices.draft(rows - 1, context)
+            return prices.verify(rows, context) + prices.draft(width, context, batch)
 
         widest = min(self._cap(situation), max(candidate.limit for candidate in candidates))
-        rates, reach, tokens, plain = [], 1.0, 1.0, cost(batch)
+        rates, reach, tokens, plain = [], 1.0, 1.0, cost(0)
         for width, alpha in enumerate(alphas([c.state for c in candidates])[:widest], start=1):
             reach *= alpha
             tokens += reach
-            rates.append(tokens * plain / cost(batch * (width + 1)))
+            rates.append(tokens * plain / cost(width))
         return rates
 
     def plan(self, situation: Situation) -> list[int]:

@@ -140,10 +140,10 @@ class NativeKernels:
         return self.module.convolve(self.backend, x, base, delta, slots, None)
 
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
-        return self.module.softmax(self.backend, logits, scale)
+        return self.module.softmax(self.backend, logits.astype(mx.float32), scale)
 
     def top_k(self, logits: mx.array, k: int) -> mx.array:
-        return self.module.top_k(self.backend, logits, k)
+        return self.module.top_k(self.backend, logits.astype(mx.float32), k)
 
     def law(self, logits: mx.array, filters: Filters) -> mx.array:
         return self.module.law(self.backend, logits.astype(mx.float32), *filters)

@@ -29,10 +29,12 @@ def oracle_ms(
     for anchor in reversed(range(len(runs))):
         context, run = first_context + anchor, runs[anchor]
         # Past the run a width gains nothing, but may cost less where the table dips.
+        widths = range(limits[anchor] + 1)
+        drafting = [prices.draft(width, context) for width in widths]
         best[anchor] = min(
-            prices.draft(width, context)
+            min(drafting[width:])  # a gate may draft deeper, and keep less
             + prices.verify(width + 1, context)
             + best[min(anchor + min(width, run) + 1, len(runs))]
-            for width in range(limits[anchor] + 1)
+            for width in widths
         )
     return best[0]

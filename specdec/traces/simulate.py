@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.costs import CostTable
 from specdec.engine import Candidate, Gate, Round, Situation
-from specdec.engine.gating import Proposal, Watch, choose
+from specdec.engine.gating import Proposal, Watch, choose, with_hooks
 from specdec.errors import SpecdecError
 from specdec.traces.bounds import oracle_ms
 from specdec.traces.store import Output, Trace
@@ -16,7 +16,7 @@ from specdec.traces.store import Output, Trace
 NOTHING = Proposal()
 
 
-def replay(trace: Trace, gate: Gate, costs: CostTable | None = None) -> "Replay":
+def replay(trace: Trace, gate: Gate, costs: CostTable | str | None = None) -> "Replay":
     """What `gate` would have done, one sequence at a time. By default on the trace's own costs."""
     if gate.width > trace.about.width:
         raise SpecdecError(
@@ -25,7 +25,8 @@ def replay(trace: Trace, gate: Gate, costs: CostTable | None = None) -> "Replay"
         )
     if not any(output.drafts for output in trace.outputs):
         raise SpecdecError("The trace has no output of two or more tokens. Trace longer answers.")
-    return Replay(trace, gate, costs or trace.costs)
+    table = CostTable.load(costs) if isinstance(costs, str) else costs or trace.costs
+    return Replay(trace, gate, table)
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Replay:
         self._prices, scale = costs.prices(about.drafter_key), costs.step_ms / own.step_ms
         self._row_ms = 0.0 if costs.whole_rounds else about.catch_up_ms * scale
         self._gate_ms = 1000 * (scale if costs.relative else 1.0)  # for a second on this machine
+        self._gate = with_hooks(self.gate)
         self.doubts = list(about.doubts)  # why the rounds may not be a live run's
         self.rounds = [list(self._rounds(output)) for output in self.trace.outputs]
 
@@ -65,6 +67,7 @@ class Replay:
             "replayed": True,
             "drafter": about.drafter,
             "synthetic": about.synthetic,
+            "tree_share": sum(r.rows > r.drafted + 1 for r in rounds) / len(rounds),
             "gate": self.gate.name,
             "costs": self.costs.kind,
             "exact": not self.doubts,
@@ -80,7 +83,7 @@ class Replay:
 
     def _rounds(self, output: Output) -> Iterator[Round]:
         gate, prices, name, tokens = (
-            self.gate,
+            self._gate,
             self._prices,
             self.trace.about.drafter,
             output.tokens,
@@ -112,7 +115,7 @@ class Replay:
 
     def _draft(self, state: Any, watch: Watch, draft: Proposal, width: int) -> tuple[Proposal, int]:
         """The part that is verified, and the depth that the drafter is paid for."""
-        gate, about, spine = self.gate, self.trace.about, draft.spine()
+        gate, about, spine = self._gate, self.trace.about, draft.spine()
         nodes, beam = gate.tree(state) if about.takes_trees else (0, 1)
         if about.asks:
             asked = range(1, min(width, len(spine.tokens)))

@@ -65,6 +65,7 @@ def test_the_guides_gate_works_as_printed(cli, llama, tmp_path, monkeypatch):
         (["replay", "trace=absent"], "no finished trace"),
         (["replay", "trace=t", "accept=ratio"], "accept=match"),
         (["replay", "trace=t", "costs=m2"], "m1-max"),
+        (["trace", "costs=m1-max"], "to `specdec replay`"),
         (["trace", "drafter=none"], "one drafter"),
         (["trace", "accept=block", "sampling.temperature=1"], "cannot be replayed"),
         (["run", "gate=threshold", "gate.threshold=2"], "gate.threshold"),

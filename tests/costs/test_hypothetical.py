@@ -65,6 +65,11 @@ def test_a_bad_one_is_named(tmp_path, name, text, cause):
         load(tmp_path, name, text)
 
 
+@pytest.mark.parametrize("cell", ["1,060.5", "1.060,5", "1\xa0060,5", "1060.5 ms", "1.0605E+3"])
+def test_numbers_as_spreadsheets_write_them(tmp_path, cell):
+    assert load(tmp_path, "t.csv", f"rows;verify_ms\n1;{cell}").step_ms == 1060.5
+
+
 def test_a_published_table_prices_whole_rounds_once():
     table = CostTable.load("m1-max")
     prices = table.prices("any drafter")

@@ -78,6 +78,19 @@ def test_a_probe_is_judged_by_the_plain_steps_that_follow(target):
         assert heard == [expected]
 
 
+def test_a_gate_may_have_a_setting_named_like_an_optional_method(target):
+    gate = HeuristicGate()
+    gate.keep, gate.notes = 0.9, []
+    assert decode(target, [1, 2], SyntheticDrafter(1.0), gate=gate).rounds[1].accepted == 7
+
+
+def test_a_batch_drafts_once_on_a_table_that_prices_drafting_apart():
+    table = CostTable({}, {0: {1: 1.0, 64: 1.0}}, {"": {0: {1: 0.1, 64: 6.4}}}, {"": {1: 1, 4: 1}})
+    gate = ReferenceGate()
+    four = Situation([Candidate(gate.start(), 0, 7) for _ in range(4)], 0, table.prices(""))
+    assert gate.rates(four)[:2] == pytest.approx([1.9 / 1.1, 2.71 / 1.2])
+
+
 def test_the_heuristic_grows_by_two_and_shrinks_by_one(target):
     result = decode(
         target, [1, 2], SyntheticDrafter(wrong_from=3), gate=HeuristicGate(), max_tokens=40

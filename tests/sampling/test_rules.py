@@ -12,7 +12,7 @@ from scipy.special import softmax
 from tiny import oracle_logits, write_checkpoint
 
 import specdec
-from drafters import ModelDrafter
+from drafters import ModelDrafter, SyntheticDrafter
 from specdec import Draft, Drafter, FixedGate, SpecdecError, check_gate
 from specdec.engine import Decoder, Request, gating
 from specdec.gates import proof
@@ -209,3 +209,5 @@ def test_greedy_text_is_the_same_under_every_rule(target, relative, rule):
     assert drafted.tokens == decode(target, [1, 2]).tokens
     with pytest.raises(SpecdecError, match="accept=match"):
         decode(target, [1], accept=rule, logits_processors=[lambda _, logits: logits])
+    with pytest.raises(SpecdecError, match="accept=match"):
+        decode(target, [1], SyntheticDrafter(), accept=rule, temperature=1.0)
