@@ -90,7 +90,7 @@ class Drafting(NoDrafting):
             gate, state, depth = (
                 self._gate,
                 sequence.gate_state,
-                max(entry.draft.depths(), default=0),
+                entry.draft.depth,
             )
             gate.observe(state, depth, len(entry.accepted))
             sequence.watch.see(gate, state, entry.emitted, verified=depth > 0)

@@ -70,7 +70,7 @@ def record(entries: list[Entry], draft_s: float, verify_s: float, other_s: float
         else:
             round = Round(
                 width=entry.width,
-                drafted=max(entry.draft.depths(), default=0),
+                drafted=entry.draft.depth,
                 rows=len(entry.rows.tokens),
                 accepted=len(entry.accepted),
                 emitted=len(entry.emitted),

@@ -31,6 +31,8 @@ class Proposal:
         return Proposal([self.tokens[i] for i in nodes], features, parents)
 
     def head(self, count: int) -> "Proposal":
+        if count >= len(self.tokens):
+            return self
         features = {name: values[:count] for name, values in self.features.items()}
         return Proposal(self.tokens[:count], features, self.parents and self.parents[:count])
 
@@ -51,6 +53,10 @@ class Proposal:
         if depths == sorted(depths):  # as a tree that grew a depth at a time is
             return self.head(bisect.bisect_right(depths, depth))
         return self.take([node for node, own in enumerate(depths) if own <= depth])
+
+    @property
+    def depth(self) -> int:
+        return len(self.tokens) if self.parents is None else max(self.depths(), default=0)
 
     def depths(self) -> list[int]:
         """Of each node, from 1."""

@@ -95,6 +95,8 @@ class CostGate(Gate):
         confidences, parents = features.get("confidence", ()), features.get("parent")
         if drafted or parents is not None:
             state.confidences = _first_choices(confidences, parents)
+        if not drafted and state.budget and state.budget.charges_for_nothing:
+            self.review(state, 1, 0)  # as costly as a miss
         state.reports = state.reports or len(confidences) > 0
         if state.priced and state.budget and len(confidences):
             return state.budget.best_count(state.estimate.reach(confidences, parents))

@@ -98,12 +98,15 @@ class Replay:
             )
             width, kept, draft_ms = max(0, min(int(gate.plan(situation)[0]), limit)), NOTHING, 0.0
             if width:
-                kept, steps = self._draft(state, watch, output.drafts[anchor], width)
+                draft, spine = output.drafts[anchor], output.spines[anchor]
+                kept, steps = self._draft(state, watch, draft, spine, width)
+                if self.costs.whole_rounds and not draft.tokens:
+                    steps = 0  # such a table goes by the rows, and there is only one
                 draft_ms, behind = prices.draft(steps, context) + behind * self._row_ms, 0
             else:
                 behind += 1
             future = tokens[anchor + 1 : anchor + 2 + width]
-            depth, accepted = max(kept.depths(), default=0), len(kept.path(future))
+            depth, accepted = kept.depth, len(kept.path(future))
             emitted, rows = future[: accepted + 1], len(kept.tokens) + 1
             gate.observe(state, depth, accepted)
             watch.see(gate, state, emitted, depth > 0)
@@ -113,9 +116,11 @@ class Replay:
             yield Round(width, depth, rows, accepted, len(emitted), context, *times, notes)
             anchor += len(emitted)
 
-    def _draft(self, state: Any, watch: Watch, draft: Proposal, width: int) -> tuple[Proposal, int]:
+    def _draft(
+        self, state: Any, watch: Watch, draft: Proposal, spine: Proposal, width: int
+    ) -> tuple[Proposal, int]:
         """The part that is verified, and the depth that the drafter is paid for."""
-        gate, about, spine = self._gate, self.trace.about, draft.spine()
+        gate, about = self._gate, self.trace.about
         nodes, beam = gate.tree(state) if about.takes_trees else (0, 1)
         if about.asks:
             asked = range(1, min(width, len(spine.tokens)))
@@ -134,7 +139,7 @@ class Replay:
 
     def _oracle_ms(self, output: Output) -> float:
         width, anchors = self.trace.about.width, range(len(output.drafts))
-        spines = [draft.spine() for draft in output.drafts]
+        spines = output.spines
         runs = [len(spines[i].path(output.tokens[i + 1 : i + 1 + width])) for i in anchors]
         limits = [self._limit(output, anchor, width) for anchor in anchors]
         plain = oracle_ms(runs, [0] * len(runs), output.prompt_length, self._prices)

@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,10 @@ class Output:
     tokens: list[int]
     drafts: list[Proposal] = field(default_factory=list)  # after each token but the last
 
+    @cached_property
+    def spines(self) -> list[Proposal]:
+        return [draft.spine() for draft in self.drafts]
+
 
 @dataclass
 class About:
@@ -67,7 +72,10 @@ class Trace:
         with replacing(folder / "trace.parquet") as scratch:
             pq.write_table(self._table(), scratch, compression="zstd")
         self.costs.save(folder / "costs.json")
-        outputs = [{k: v for k, v in vars(o).items() if k != "drafts"} for o in self.outputs]
+        outputs = [
+            {k: v for k, v in vars(o).items() if k not in ("drafts", "spines")}
+            for o in self.outputs
+        ]
         index = {"format_version": FORMAT_VERSION, **asdict(self.about), "outputs": outputs}
         write_text(folder / "trace.json", json.dumps(index) + "\n")
 

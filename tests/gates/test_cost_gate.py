@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from doubles import decode
+from doubles import FunctionDrafter, decode
 
 from drafters import SyntheticDrafter
 from specdec import CostGate, CostTable, FixedGate, Situation, SpecdecError
@@ -124,6 +124,13 @@ def test_positions_get_estimates_of_their_own():
     for _ in range(300):
         gate.observe(state, 3, int(np.cumprod(rng.random(3) < [0.95, 0.9, 0.1]).sum()))
     assert state.estimate.chances[0] > 0.8 > 0.45 > state.estimate.chances[2]
+
+
+def test_a_costly_drafter_that_proposes_nothing_is_left_idle(target):
+    costs = CostTable({}, {0: {1: 1.0, 32: 2.0}}, {"any": {0: {1: 0.3, 8: 1.0}}}, kind="written")
+    silent = FunctionDrafter(lambda *_: [])
+    rounds = decode(target, [1], silent, gate=CostGate(), costs=costs, max_tokens=150).rounds
+    assert sum(r.width > 0 for r in rounds[75:]) <= 3
 
 
 class LateBloomer(SyntheticDrafter):
