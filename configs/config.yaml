@@ -5,6 +5,7 @@ defaults:
   - drafter: model
   - gate: cost
   - accept: match
+  - data: null
   - experiment: null
 
 target:
@@ -18,6 +19,12 @@ data:
   limit: null
   categories: null
   seed: 0
+  name: null # of a data set on the hub
+  subset: null
+  split: null
+  column: null
+  template: null
+  tasks: {}
 
 max_tokens: 128
 batch_size: 1
@@ -52,3 +59,18 @@ costs: null # the cached table
 foreign_costs: false # lets a live run use a table from another machine or model
 trace: null # the folder that `replay` reads
 output_dir: null # outputs/<date and time>
+repeat: 0 # only tells apart the jobs of a sweep that are otherwise the same
+skip_finished: null # in a sweep
+
+logger: null # or wandb
+wandb:
+  project: null # WANDB_PROJECT, or specdec
+  entity: null
+  group: null # the sweep's folder
+  mode: null # WANDB_MODE, or online if you are logged in
+
+runs: null # the folder that `report` reads
+baseline: null # plain decoding
+report:
+  seen: null
+  split: false

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from specdec.errors import SpecdecError
 
 if TYPE_CHECKING:
+    from specdec.analysis import load_runs
     from specdec.api import generate, generate_batch, stream
     from specdec.conformance import check_drafter
     from specdec.costs import CostTable, tune
+    from specdec.costs.closed_form import expected_speedup
     from specdec.engine import (
         Chunk,
         Draft,
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     )
     from specdec.learned import LearnedDrafter
     from specdec.target import Cache, Rows, Target, load_target
-    from specdec.traces import expected_speedup, load_trace, replay
+    from specdec.traces import load_trace, replay
     from specdec.training import train
 
 __all__ = [
@@ -57,6 +59,7 @@ __all__ = [
     "expected_speedup",
     "generate",
     "generate_batch",
+    "load_runs",
     "load_target",
     "load_trace",
     "replay",
@@ -66,23 +69,26 @@ __all__ = [
 ]
 
 
+# Imported on first use, so that `specdec --help` need not load MLX and transformers.
+_HOMES = (
+    "target",
+    "engine",
+    "costs",
+    "gates",
+    "api",
+    "learned",
+    "training",
+    "conformance",
+    "traces",
+)
+_WITHOUT_MLX = {"load_runs": "analysis", "expected_speedup": "costs.closed_form"}
+
+
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `specdec --help` need not load MLX and transformers.
-    if name in __all__:
-        for package in (
-            "target",
-            "engine",
-            "costs",
-            "gates",
-            "api",
-            "learned",
-            "training",
-            "conformance",
-            "traces",
-        ):
-            module = importlib.import_module(f"specdec.{package}")
-            if hasattr(module, name):
-                return getattr(module, name)
+    homes = [_WITHOUT_MLX[name]] if name in _WITHOUT_MLX else _HOMES
+    for home in homes if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"specdec.{home}"), name):
+            return getattr(module, name)
     raise AttributeError(f"module 'specdec' has no attribute {name!r}")
 
 

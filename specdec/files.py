@@ -1,10 +1,12 @@
-"""Writes files so that a crash never leaves half of one."""
+"""Writes files so that a crash never leaves half of one, and says where the cache is."""
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 
 @contextmanager
@@ -14,6 +16,8 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -26,3 +30,39 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, data: object) -> None:
     write_text(path, json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def append_line(path: Path, data: object) -> None:
+    """A crash may cut the line short. `read_lines` leaves such a line out."""
+    with path.open("ab") as file:
+        file.write(json.dumps(data).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_lines(path: Path) -> Iterator[Any]:
+    """What `append_line` wrote, up to the first line that is not whole."""
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        for line in file:
+            yield json.loads(line)
+
+
+@contextmanager
+def claiming(path: Path) -> Iterator[bool]:
+    """Holds a file or a folder against other claims. Yields False if another process has it.
+
+    The system drops the claim when its process dies, however that happens.
+    """
+    descriptor, is_free = os.open(path, os.O_RDONLY), True
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some network file systems have no locks
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
+    finally:
+        os.close(descriptor)
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specdec" / name

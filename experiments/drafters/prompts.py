@@ -89,6 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
     parser.add_argument("output", type=Path, help="gets train.jsonl and test.jsonl")
+    parser.add_argument("--test-only", action="store_true", help="which needs no model")
     args = parser.parse_args()
 
     def questions(split: str) -> list[str]:
@@ -101,6 +102,9 @@ def main() -> None:
         "code": code[:HELD_OUT],
         "chat": spec_bench[:HELD_OUT],  # MT-Bench's first turns
     }
+    write(args.output / "test.jsonl", test)
+    if args.test_only:
+        return
     train = {
         "maths": questions("train")[:MATHS],
         "code": code[HELD_OUT:][:CODE],
@@ -113,7 +117,6 @@ def main() -> None:
     reserved = set(map(plain, [*spec_bench, *questions("test"), *test["code"]]))
     train = {c: [p for p in prompts if plain(p) not in reserved] for c, prompts in train.items()}
     write(args.output / "train.jsonl", train)
-    write(args.output / "test.jsonl", test)
 
 
 if __name__ == "__main__":

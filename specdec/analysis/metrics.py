@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 Records = Sequence[Mapping[str, Any]]
@@ -27,7 +28,7 @@ def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
         "tokens_per_second": rate,
         "baseline_tokens_per_second": baseline_rate,
         "speedup": rate / baseline_rate if rate and baseline_rate else None,
-        "speedup_ci": _speedup_interval(totals),
+        "speedup_ci": ratio_interval(totals),
         "tokens_per_round": _ratio(emitted, len(rounds)),
         "identical": _ratio(sum(g["tokens"] == g["baseline_tokens"] for g in same), len(same)),
         "departure": _ratio(sum(r.get("departure") or 0 for r in rounds), emitted),
@@ -46,25 +47,37 @@ def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
         "acceptance_by_position": acceptance_by_position(rounds),
         "width_zero_share": _ratio(sum(r["width"] == 0 for r in rounds), len(rounds)),
         "cut_off": sum(g["finish_reason"] in ("max_tokens", "context") for g in generations),
+        "shared_cores": any(g.get("shared_cores") for g in generations),
         "looped": sum(ends_in_loop(g["tokens"]) for g in generations),
     }
 
 
 def acceptance_by_position(rounds: Records) -> list[dict[str, Any]]:
     """Position i counts the rounds that drafted i tokens or more, and accepted the first i - 1."""
+    columns = ([r[name] for r in rounds] for name in ("drafted", "emitted", "accepted"))
+    return [
+        {"position": position, "rounds": int(count), "acceptance": float(right / count)}
+        for position, (count, right) in enumerate(zip(*acceptance_counts(*columns), strict=True), 1)
+    ]
+
+
+def acceptance_counts(
+    drafted: ArrayLike, emitted: ArrayLike, accepted: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each position from 1: the rounds that tried it, and those that accepted it."""
+
+    def at_least(depths: ArrayLike, length: int = 0) -> np.ndarray:
+        return np.bincount(np.asarray(depths, int), minlength=length + 1)[::-1].cumsum()[::-1][1:]
+
     # A round that ended its sequence on a draft token never tried the next position.
-    tried = np.array([min(r["drafted"], r["emitted"]) for r in rounds], dtype=int)
-    accepted = np.array([r["accepted"] for r in rounds], dtype=int)
-    rows = []
-    for position in range(1, tried.max(initial=0) + 1):
-        count = int((tried >= position).sum())
-        rate = int((accepted >= position).sum()) / count
-        rows.append({"position": position, "rounds": count, "acceptance": rate})
-    return rows
+    tried = at_least(np.minimum(drafted, emitted))
+    return tried, at_least(accepted, len(tried))[: len(tried)]
 
 
 def ends_in_loop(tokens: Sequence[int]) -> bool:
     for period in range(1, len(tokens) // LOOP_REPEATS + 1):
+        if tokens[-1] != tokens[-1 - period]:
+            continue
         length = max(LOOP_TOKENS, LOOP_REPEATS * period)
         if length <= len(tokens) and tokens[-length:-period] == tokens[period - length :]:
             return True
@@ -84,22 +97,25 @@ def _totals_by_prompt(generations: Records) -> np.ndarray:
     return np.array(list(totals.values())).T
 
 
-def _speedup_interval(totals: np.ndarray) -> list[float] | None:
-    """A paired 95% percentile bootstrap over prompts."""
+def ratio_interval(totals: np.ndarray) -> list[float] | None:
+    """A paired 95% percentile bootstrap over prompts, of one rate over another.
 
-    def speedup(*columns: np.ndarray, axis: int = -1) -> np.ndarray:
-        tokens, seconds, baseline_tokens, baseline_seconds = (c.sum(axis) for c in columns)
+    `totals` is (4, prompts): tokens and seconds, then the baseline's.
+    """
+
+    def speedup(prompts: np.ndarray, axis: int = -1) -> np.ndarray:
+        tokens, seconds, baseline_tokens, baseline_seconds = (c[prompts].sum(axis) for c in totals)
         return (tokens / seconds) / (baseline_tokens / baseline_seconds)
 
-    totals = totals[:, totals.all(axis=0)]  # an output of one token has no rate
-    if totals.shape[1] < 2:
-        return [float(speedup(*totals))] * 2 if totals.size else None
+    totals = np.ascontiguousarray(totals[:, totals.all(axis=0)])  # one token alone has no rate
+    prompts = np.arange(totals.shape[1])
+    if len(prompts) < 2:
+        return [float(speedup(prompts))] * 2 if totals.size else None
     interval = stats.bootstrap(
-        tuple(totals),
+        (prompts,),
         speedup,
-        paired=True,
         n_resamples=RESAMPLES,
-        batch=500,
+        batch=max(1, 200_000 // len(prompts)),
         method="percentile",
         rng=np.random.default_rng(0),
     ).confidence_interval

@@ -17,6 +17,8 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
     ]
     if first.get("costs", "measured") != "measured":
         notes.append(f"The gate's cost table is hypothetical ({first['costs']}). Times are real.")
+    if first.get("shared_cores"):
+        notes.append("Another timed job shared the cores, so do not trust these times.")
     for summary in summaries:
         if summary.get("lossy"):
             notes.append(

@@ -20,6 +20,8 @@ PATH_OPTIONS = (
     "output_dir",
     "costs",
     "trace",
+    "runs",
+    "baseline",
     "data.path",
     "target.path",
     "target.adapter",
@@ -27,10 +29,14 @@ PATH_OPTIONS = (
     "drafter.draft_vocab",
     "train.answers",
 )
-TEXT_OPTIONS = ("stop", "data.categories")  # each a string, or a [list] of them
+# Each a string, or a [list] of them.
+TEXT_OPTIONS = (
+    *("stop", "data.categories", "data.column", "data.split", "data.template", "report.seen"),
+    *("wandb.project", "wandb.group"),
+)
 # Kept out of the gates' configs, whose keys would also be passed to a class named by gate._target_.
 ADDED_OPTIONS = ("gate.nodes", "gate.beam")
-GROUPS = ("target", "drafter", "gate", "accept", "experiment")
+GROUPS = ("target", "drafter", "gate", "accept", "data", "experiment")
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (
     *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
@@ -52,6 +58,7 @@ class Arguments:
     flags: list[str]
     overrides: list[str]
     prompt: str | None = None  # any text, which Hydra's grammar would not take
+    output_dir: str | None = None  # as it was typed
 
     @property
     def sweeps(self) -> bool:
@@ -76,6 +83,8 @@ def split_arguments(words: list[str]) -> Arguments:
             arguments.flags += _saved_config(Path(word))
         elif equals or word.startswith("~"):
             arguments.overrides.append(f"++{word}" if key in ADDED_OPTIONS else word)
+            if key == "output_dir":
+                arguments.output_dir = os.path.expanduser(value)
         else:
             raise SpecdecError(
                 f"Cannot read {word[:60]!r}. Options are written name=value, and text with spaces "
@@ -90,6 +99,8 @@ def _settle_groups(arguments: Arguments) -> None:
     given = dict(word.partition("=")[::2] for word in arguments.overrides)
     saved = "--config-path" in arguments.flags or "-cp" in arguments.flags
     for group in given.keys() & GROUPS:
+        if group == "data" and given[group].startswith("{"):
+            continue  # its options, not its name
         if saved:
             raise SpecdecError(
                 f"A saved config has fixed its {group}. Edit it, or use {group}.NAME=."
@@ -97,6 +108,11 @@ def _settle_groups(arguments: Arguments) -> None:
         if given[group] == "null":
             advice = "Use drafter=none." if group == "drafter" else "Leave it out for the default."
             raise SpecdecError(f"{group} cannot be null. {advice}")
+    if saved:  # it holds neither the options that are never saved nor those that are newer
+        known = {name for name in _option_names() if not name.startswith(("drafter.", "gate."))}
+        arguments.overrides = [
+            f"++{word}" if word.partition("=")[0] in known else word for word in arguments.overrides
+        ]
     # Someone's own model must not inherit the default target's quantisation.
     if "target.path" in given and "target" not in given and not saved:
         arguments.overrides.insert(0, "target=custom")
@@ -119,7 +135,7 @@ def _quote(override: str, sweeps: bool) -> str:
     is_text = key in TEXT_OPTIONS and not (value.startswith("[") and value.endswith("]"))
     if not (is_path or is_text) or value == "null" or value[:1] in ("'", '"'):
         return override
-    if sweeps and key != "output_dir" and "," in value and _parses(override):
+    if sweeps and key not in ("output_dir", "data.template") and "," in value and _parses(override):
         return override
     text = os.path.expanduser(value) if is_path else escape_interpolation(value)
     return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
@@ -137,9 +153,11 @@ def explain(error: HydraException | OmegaConfBaseException) -> str:
     text = str(error)
     if isinstance(error, OverrideParseException):
         return f"Cannot read {error.override!r}. Put the value in quotes: 'name=\"value\"'."
-    if isinstance(error, MissingConfigException) and error.options:
+    if isinstance(error, MissingConfigException) and error.options and "submitit" not in text[:80]:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         return f"Unknown {group} {name!r}. Choose one of: {', '.join(error.options)}."
+    if "hydra/launcher/submitit" in text:
+        return "Slurm needs hydra-submitit-launcher. Install it, or specdec's extra `slurm`."
     if match := re.match(r"Could not override '([^']*)'", text):
         return _unknown_option(match[1])
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):

@@ -1,30 +1,61 @@
 """Makes the library's objects from a config."""
 
 import functools
+import gc
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import hydra
 from hydra.errors import HydraException
 
-from specdec.cli.config import Config
+from specdec.cli.config import Config, DataConfig
 from specdec.costs import CostTable, cost_key, find_costs
 from specdec.engine import Drafter, Gate, Request
 from specdec.errors import SpecdecError, first_line
+from specdec.runs import Conversation, read_prompts, select_prompts
 from specdec.sampling import Sampling, find_rule
 from specdec.target import Target, load_target
 
 T = TypeVar("T")
 
 
+_loaded: dict[tuple[object, ...], Target] = {}  # a sweep's jobs share their target
+
+
 def build_target(config: Config) -> Target:
-    t = config.target
-    return _load(t.path, weights=t.weights, kernels=t.kernels, threads=t.threads, adapter=t.adapter)
+    options = asdict(config.target)
+    del options["small_model"]
+    if (key := tuple(options.values())) not in _loaded:
+        _loaded.clear()  # first, so that two are never in memory
+        gc.collect()
+        _loaded[key] = load_target(**options)
+    return _loaded[key]
 
 
-_load = functools.lru_cache(maxsize=1)(load_target)  # a sweep's jobs share their target
+def read_conversations(config: Config) -> list[Conversation]:
+    if config.prompt is None:
+        return read_data(config.data)
+    if (config.data.path or config.data.name) is not None:
+        raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
+    return [Conversation("prompt", "", (config.prompt,))]
+
+
+def read_data(data: DataConfig) -> list[Conversation]:
+    if data.path is None and data.name is None and (data.tasks or data.split or data.subset):
+        raise SpecdecError("These prompts are not on the hub. Give a local copy as data.path=FILE.")
+    if data.template is not None and "{prompt}" not in data.template:
+        raise SpecdecError("data.template has no {prompt}. Put that where each prompt goes.")
+    found = read_prompts(
+        data.path, name=data.name, subset=data.subset, split=data.split, column=data.column
+    )
+    chosen, template = select_prompts(found, data.categories, data.limit, data.seed), data.template
+    if template is None:
+        return chosen
+    return [
+        replace(c, turns=(template.replace("{prompt}", c.turns[0]), *c.turns[1:])) for c in chosen
+    ]
 
 
 def build_drafter(node: dict[str, Any]) -> Drafter | None:

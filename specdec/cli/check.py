@@ -1,17 +1,18 @@
 """`specdec check`: confirms that this machine's path is lossless, and shows what it costs."""
 
 import logging
-from pathlib import Path
+from dataclasses import replace
 
 from specdec.analysis import format_curves
 from specdec.api import make_decoder
 from specdec.cli import build
 from specdec.cli.config import Config
+from specdec.cli.job import Job
 from specdec.costs import cost_key
 from specdec.errors import SpecdecError
 from specdec.files import write_json
 from specdec.gates import FixedGate
-from specdec.runs import compare, read_prompts, select_prompts
+from specdec.runs import compare
 from specdec.runs.checks import plain_speeds, width_noise
 
 log = logging.getLogger(__name__)
@@ -20,17 +21,15 @@ FORMAT_VERSION = 1
 PROMPTS, WIDTH, MOST_TOKENS = 3, 4, 48
 
 
-def main(config: Config, folder: Path) -> None:
+def main(config: Config, job: Job) -> None:
     drafter, given = build.build_drafter(config.drafter), build.given_costs(config)
     if drafter is None:
         raise SpecdecError("There is nothing to check without a drafter. Try drafter=synthetic.")
     if config.sampling.temperature:
         raise SpecdecError("The check judges greedy decoding. Leave sampling.temperature at 0.")
     config.max_tokens = max(2 * WIDTH, min(config.max_tokens, MOST_TOKENS))
-    request, data = build.build_request(config), config.data
-    prompts = select_prompts(
-        read_prompts(data.path), data.categories, data.limit or PROMPTS, data.seed
-    )
+    request = build.build_request(config)
+    prompts = build.read_data(replace(config.data, limit=config.data.limit or PROMPTS))
     target = build.build_target(config)
     costs = build.fitting_costs(given, target, [drafter])
     print(f"\n{target.describe()}\n{costs.key['hardware']}, MLX {costs.key['mlx']}")
@@ -68,7 +67,7 @@ def main(config: Config, folder: Path) -> None:
             "plain_tokens_per_second": ours,
             "mlx_lm_tokens_per_second": theirs,
         }
-        write_json(folder / "check.json", report)
+        write_json(job.folder / "check.json", report)
     if unexplained:
         raise SpecdecError(
             "The check failed: outputs differ by more than rounding. Please report it."

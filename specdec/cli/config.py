@@ -1,13 +1,16 @@
 """The types of the options. Their defaults are in configs/."""
 
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from specdec.errors import check_integer
+from specdec.errors import SpecdecError, check_integer
 
 
 @dataclass
@@ -26,6 +29,28 @@ class DataConfig:
     limit: int | None = None
     categories: Any = None  # a name or a list of them
     seed: int = 0
+    name: str | None = None  # on the hub; `path` is then a local copy of it
+    subset: str | None = None
+    split: str | None = None
+    column: str | None = None
+    template: str | None = None
+    tasks: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # a report's columns: their categories
+
+
+@dataclass
+class WandbConfig:
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    mode: str | None = None
+
+
+@dataclass
+class ReportConfig:
+    seen: Any = None  # a task or a list of them
+    split: bool = False
 
 
 @dataclass
@@ -60,7 +85,18 @@ class Config:
     costs: str | None = None
     foreign_costs: bool = False
     trace: str | None = None
+    repeat: int = 0
     output_dir: str | None = None
+    skip_finished: bool | None = None
+    logger: str | None = None
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    runs: str | None = None
+    baseline: str | None = None
+    report: ReportConfig = field(default_factory=ReportConfig)
+
+
+# Not saved: they are no part of what a job measures, and a rerun must never upload unasked.
+UNSAVED = ("skip_finished", "logger", "wandb", "runs", "baseline", "report")
 
 
 def read_config(composed: DictConfig) -> Config:
@@ -68,6 +104,11 @@ def read_config(composed: DictConfig) -> Config:
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
     config.stop = _strings(config.stop)
     config.data.categories = _strings(config.data.categories)
+    config.report.seen = _strings(config.report.seen)
+    if config.logger not in (None, "none", "wandb"):
+        raise SpecdecError(f"Unknown logger {config.logger!r}. Choose wandb, or leave it out.")
+    if config.wandb.mode not in (None, "online", "offline", "disabled"):
+        raise SpecdecError(f"wandb.mode must be online or offline, not {config.wandb.mode!r}.")
     check_integer("max_tokens", config.max_tokens, 0)
     check_integer("batch_size", config.batch_size, 1, 1024)
     if config.data.limit is not None:
@@ -75,12 +116,33 @@ def read_config(composed: DictConfig) -> Config:
     return config
 
 
+def saved_options(config: Config, training: bool = False) -> dict[str, Any]:
+    """They name no output folder, so a rerun gets its own."""
+    left_out = UNSAVED if training else (*UNSAVED, "train")
+    return {k: v for k, v in asdict(config).items() if k not in left_out} | {"output_dir": None}
+
+
 def to_yaml(config: Config, training: bool = False) -> str:
-    """Reads back as the same config. It names no output folder, so a rerun gets its own."""
-    data = escape_interpolation({**asdict(config), "output_dir": None})
-    if not training:
-        del data["train"]
+    """Reads back as the same config."""
+    data = escape_interpolation(saved_options(config, training))
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+
+
+def check_folder(folder: Path, config: Config) -> None:
+    """Refuses a folder that holds a job with other options. An older file may lack newer ones."""
+    if folder.exists() and not folder.is_dir():
+        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
+    if (
+        not (saved := folder / "config.yaml").exists()
+        or saved.read_bytes() == to_yaml(config).encode()
+    ):
+        return
+    with suppress(ValueError, yaml.YAMLError, OmegaConfBaseException):
+        if saved_options(read_config(cast(DictConfig, OmegaConf.load(saved)))) == saved_options(
+            config
+        ):
+            return
+    raise SpecdecError(f"{folder} holds a run with other options. Choose another output_dir.")
 
 
 def _strings(value: object) -> list[str]:

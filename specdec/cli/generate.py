@@ -1,12 +1,14 @@
 """`specdec generate`: streams the answer to one prompt."""
 
 import logging
+import os
+import sys
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from specdec.api import make_decoder
 from specdec.cli import build
 from specdec.cli.config import Config
+from specdec.cli.job import Job
 from specdec.engine import Generation
 from specdec.errors import SpecdecError
 from specdec.files import write_json
@@ -15,9 +17,10 @@ from specdec.target import prompt_encoder
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+COLOURS = {"accepted": 36, "corrected": 33, "plain": 39}  # cyan, yellow, the default
 
 
-def main(config: Config, folder: Path) -> None:
+def main(config: Config, job: Job) -> None:
     if config.prompt is None or not config.prompt.strip():
         raise SpecdecError('The prompt is empty. Give one, as in prompt="Why is the sky blue?".')
     drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
@@ -27,10 +30,14 @@ def main(config: Config, folder: Path) -> None:
     target = build.build_target(config)
     log.info(target.describe())
     decoder = make_decoder(target, drafter, gate, costs, accept=config.accept.rule)
+    shows_colour = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
+    coloured = drafter and shows_colour and not os.environ.get("NO_COLOR")
     for chunk in decoder.stream([request]):
-        print(chunk.text, end="\n" if chunk.result else "", flush=True)
+        text = "".join(_paint(*piece) for piece in chunk.pieces) if coloured else chunk.text
+        print(text, end="\n" if chunk.result else "", flush=True)
         if chunk.result:
             labels = ["synthetic drafter"] * bool(drafter and drafter.needs_continuation)
+            labels += [" ".join(_paint(kind, kind) for kind in COLOURS)] * bool(coloured)
             log.info(_footer(chunk.result, labels + ["lossy rule"] * decoder.rule.lossy))
             if config.output_dir is not None:
                 record: dict[str, object] = {
@@ -38,7 +45,11 @@ def main(config: Config, folder: Path) -> None:
                     "lossy": decoder.rule.lossy,
                 }
                 record |= asdict(chunk.result)
-                write_json(folder / "generation.json", record)
+                write_json(job.folder / "generation.json", record)
+
+
+def _paint(text: str, kind: str) -> str:
+    return f"\x1b[{COLOURS[kind]}m{text}\x1b[39m"
 
 
 def _footer(result: Generation, labels: list[str]) -> str:

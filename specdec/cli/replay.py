@@ -8,7 +8,8 @@ from hydra.core.hydra_config import HydraConfig
 
 from specdec.analysis.tables import format_table
 from specdec.cli import build
-from specdec.cli.config import Config, to_yaml
+from specdec.cli.config import Config, check_folder, to_yaml
+from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.files import write_json, write_text
 from specdec.runs.writer import round_rows, write_rounds
@@ -29,19 +30,15 @@ FIXED_BY_THE_TRACE = (
 )
 
 
-def main(config: Config, folder: Path) -> None:
+def main(config: Config, job: Job) -> None:
+    folder = job.folder
     if config.trace is None:
         raise SpecdecError("There is no trace to replay. Give trace=DIR, from `specdec trace`.")
     if config.accept.rule != "match" or config.batch_size > 1:
         raise SpecdecError("Replay is of one sequence at a time under accept=match. Use `run`.")
-    saved, options = folder / "config.yaml", to_yaml(config)
-    if saved.exists() and saved.read_bytes() != options.encode():
-        raise SpecdecError(f"{folder} holds a run with other options. Choose another output_dir.")
-    gate, costs, index = (
-        build.build_gate(config),
-        build.given_costs(config),
-        Path(config.trace, "trace.json"),
-    )
+    check_folder(folder, config)
+    gate, costs = build.build_gate(config), build.given_costs(config)
+    index = Path(config.trace, "trace.json")
     trace = _load(index.parent.absolute(), index.stat().st_mtime_ns if index.is_file() else 0)
     given = {word.lstrip("+~").partition("=")[0] for word in HydraConfig.get().overrides.task}
     if unused := sorted(name for name in given if name.partition(".")[0] in FIXED_BY_THE_TRACE):
@@ -49,12 +46,13 @@ def main(config: Config, folder: Path) -> None:
     result = replay(trace, gate, costs)
     s = result.summary()
 
-    write_text(saved, options)
+    write_text(folder / "config.yaml", to_yaml(config))
     result.costs.save(folder / "costs.json")
     pairs = zip(trace.outputs, result.rounds, strict=True)
     rows = [row for o, rounds in pairs for row in round_rows(o.prompt_id, o.turn, rounds)]
     write_rounds(folder / "rounds.parquet", rows)
     write_json(folder / "summary.json", {"format_version": FORMAT_VERSION, **s})
+    job.tracker.publish(folder)
 
     header = ["drafter", "gate", "costs", "speed-up", "tokens/round", "width 0", "oracle", "share"]
     table = (

@@ -1,74 +1,139 @@
 """`specdec run`: decodes prompts with and without drafters, records both, and prints a table."""
 
+import gc
+import logging
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
 
 from specdec.analysis import format_summaries
 from specdec.api import make_decoder
 from specdec.cli import build
-from specdec.cli.config import Config, to_yaml
+from specdec.cli.config import Config, check_folder, to_yaml
+from specdec.cli.job import Job
+from specdec.costs import CostTable
+from specdec.engine import Decoder, Request
 from specdec.errors import SpecdecError
-from specdec.runs import (
-    Conversation,
-    RunWriter,
-    check_lengths,
-    compare,
-    make_manifest,
-    read_prompts,
-    select_prompts,
-)
+from specdec.files import claiming
+from specdec.runs import Conversation, RunWriter, check_lengths, compare, make_manifest
+from specdec.runs.compare import Answers
+from specdec.runs.cores import timed_job
+from specdec.runs.manifest import prompt_hash
 from specdec.target import prompt_encoder
+from specdec.target.checkpoint import find_checkpoint
+
+log = logging.getLogger(__name__)
 
 
-def main(config: Config, folder: Path) -> None:
+def main(config: Config, job: Job) -> None:
     # All that can be refused is checked before the slow steps.
-    jobs = _jobs(config, folder)
-    drafters = [build.build_drafter(job.drafter) for job in jobs.values()]
+    parts = _parts(config, job.folder)
+    drafters = [build.build_drafter(part.drafter) for part in parts.values()]
     gate, request = build.build_gate(config), build.build_request(config)
-    given, conversations = build.given_costs(config), read_conversations(config)
-    writers = [RunWriter(path, to_yaml(job)) for path, job in jobs.items()]
+    given, conversations = build.given_costs(config), build.read_conversations(config)
+    for folder, part in parts.items():
+        check_folder(folder, part)
+    writers = [RunWriter(folder, to_yaml(part)) for folder, part in parts.items()]
+    skips = job.in_sweep if config.skip_finished is None else config.skip_finished
+    if skips and all(_is_finished(writer, config, conversations) for writer in writers):
+        summaries = [writer.saved("summary.json") for writer in writers]
+        print(f"Finished before, so skipped.\n\n{format_summaries(summaries)}")
+        for writer in writers:
+            job.tracker.publish(writer.folder, skipped=True)
+        return
     check_lengths(conversations, prompt_encoder(config.target.path))
 
     target = build.build_target(config)
     costs = build.fitting_costs(given, target, [drafter for drafter in drafters if drafter])
-    decoders = [
-        make_decoder(
-            target, d, gate, costs, accept=config.accept.rule, batch_size=config.batch_size
-        )
-        for d in drafters
-    ]
-    for writer, decoder in zip(writers, decoders, strict=True):
-        writer.start(make_manifest(decoder, conversations, costs), costs)
-    try:
-        for pairs in compare(decoders, conversations, request):
-            for writer, pair in zip(writers, pairs, strict=True):
-                writer.add(pair)
-    finally:
-        for writer in writers:
-            writer.write_rounds()
+    options: dict[str, Any] = {"accept": config.accept.rule, "batch_size": config.batch_size}
+    decoders = [make_decoder(target, d, gate, costs, **options) for d in drafters]
+    job.folder.mkdir(parents=True, exist_ok=True)
+    with claiming(job.folder) as is_free:
+        if not is_free:
+            raise SpecdecError(
+                f"Another job is writing to {job.folder}. Choose another output_dir."
+            )
+        if earlier := _start_or_resume(writers, decoders, conversations, costs):
+            saved = CostTable.load(job.folder / "costs.json")  # the gate goes on with its prices
+            decoders = [make_decoder(target, d, gate, saved, **options) for d in drafters]
+        summaries = _measure(writers, decoders, conversations, request, earlier)
 
-    summaries = [writer.finish() for writer in writers]
+    for writer in writers:
+        job.tracker.publish(writer.folder)
     batches = f", {config.batch_size} at a time" if config.batch_size > 1 else ""
     print(f"\n{target.describe()}")
     print(f"{len(conversations)} prompts{batches}, up to {config.max_tokens} new tokens each")
-    print(f"\n{format_summaries(summaries)}\n\nRecords are in {folder}")
+    print(f"\n{format_summaries(summaries)}\n\nRecords are in {job.folder}")
 
 
-def _jobs(config: Config, folder: Path) -> dict[Path, Config]:
+def _parts(config: Config, folder: Path) -> dict[Path, Config]:
     """Each drafter under `also` gets a whole run of its own, in a subfolder."""
-    jobs = {folder: config}
+    parts = {folder: config}
     for name, node in config.also.items():
         if not re.fullmatch(r"[\w-]+", name):
             raise SpecdecError(f"{name!r} under `also` names a folder. Use letters and digits.")
-        jobs[folder / name] = replace(config, drafter=node, also={})
-    return jobs
+        parts[folder / name] = replace(config, drafter=node, also={})
+    return parts
 
 
-def read_conversations(config: Config) -> list[Conversation]:
-    data = config.data
-    if config.prompt is None:
-        return select_prompts(read_prompts(data.path), data.categories, data.limit, data.seed)
-    if data.path is not None:
-        raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
-    return [Conversation("prompt", "", (config.prompt,))]
+def _is_finished(writer: RunWriter, config: Config, conversations: list[Conversation]) -> bool:
+    """The same options may have come to name other prompts, or another model."""
+    manifest = writer.saved("manifest.json")
+    return (
+        bool(writer.saved("summary.json"))
+        and manifest.get("prompt_hash") == prompt_hash(conversations)
+        and manifest["model_revision"].startswith(find_checkpoint(config.target.path).revision)
+    )
+
+
+def _start_or_resume(
+    writers: Sequence[RunWriter],
+    decoders: Sequence[Decoder],
+    conversations: list[Conversation],
+    costs: CostTable,
+) -> Answers:
+    """Returns the turns that need not be decoded again."""
+    manifests = [make_manifest(decoder, conversations, costs) for decoder in decoders]
+    answered = [w.answered(manifest) for w, manifest in zip(writers, manifests, strict=True)]
+    earlier = {turn: text for turn, text in answered[0].items() if all(turn in a for a in answered)}
+    if earlier:
+        log.info("Resuming after %d outputs.", len(earlier))
+    for writer, manifest in zip(writers, manifests, strict=True):
+        writer.resume(earlier) if earlier else writer.start(manifest, costs)
+    return earlier
+
+
+def _measure(
+    writers: Sequence[RunWriter],
+    decoders: Sequence[Decoder],
+    conversations: list[Conversation],
+    request: Request,
+    earlier: Answers,
+) -> list[dict[str, Any]]:
+    gc.collect()  # what an earlier job of the sweep left must not count as this one's
+    mx.clear_cache()
+    mx.reset_peak_memory()
+    try:
+        with timed_job(decoders[0].target.kernels) as shares_cores:
+            shared_before = shares_cores()
+            for pairs in compare(decoders, conversations, request, earlier):
+                shared = shares_cores()
+                for writer, pair in zip(writers, pairs, strict=True):
+                    writer.add(pair, shared_before or shared)
+                shared_before = shared
+    except BaseException:
+        for writer in writers:
+            with suppress(OSError):  # the journal has them too
+                writer.write_rounds()
+        raise
+    for writer in writers:
+        writer.write_rounds()
+    summaries = [writer.finish(peak_memory_mb=mx.get_peak_memory() / 1e6) for writer in writers]
+    for writer in writers:
+        writer.tidy()
+    return summaries

@@ -1,11 +1,10 @@
 """`specdec trace`: records what the drafter would propose at every position of the output."""
 
 import shlex
-from pathlib import Path
 
 from specdec.cli import build
 from specdec.cli.config import Config, to_yaml
-from specdec.cli.run import read_conversations
+from specdec.cli.job import Job
 from specdec.errors import SpecdecError, check_integer
 from specdec.files import write_text
 from specdec.runs import check_lengths
@@ -15,7 +14,8 @@ from specdec.traces.record import record_trace
 WIDTH = 8  # unless the gate may go wider
 
 
-def main(config: Config, folder: Path) -> None:
+def main(config: Config, job: Job) -> None:
+    folder = job.folder
     drafter, request = build.build_drafter(config.drafter), build.build_request(config)
     width, given = max(WIDTH, build.build_gate(config).width), build.given_costs(config)
     if drafter is None or config.also:
@@ -30,7 +30,7 @@ def main(config: Config, folder: Path) -> None:
     check_integer("max_tokens", config.max_tokens, 2)
     if any((folder / name).exists() for name in ("trace.json", "config.yaml", "costs.json")):
         raise SpecdecError(f"{folder} holds a trace or a run. Choose another output_dir.")
-    conversations = read_conversations(config)
+    conversations = build.read_conversations(config)
     check_lengths(conversations, prompt_encoder(config.target.path))
 
     target = build.build_target(config)

@@ -3,13 +3,13 @@
 import logging
 import shlex
 from dataclasses import fields
-from pathlib import Path
 
 from specdec.cli import build
 from specdec.cli.config import Config, to_yaml
+from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.files import write_text
-from specdec.runs import check_lengths, read_prompts, select_prompts
+from specdec.runs import check_lengths
 from specdec.target import prompt_encoder
 from specdec.training.options import Options
 from specdec.training.trainer import Run, check_trainable
@@ -19,17 +19,18 @@ log = logging.getLogger(__name__)
 ANSWER_BATCH = 32  # unless batch_size is given
 
 
-def main(config: Config, folder: Path) -> None:
+def main(config: Config, job: Job) -> None:
+    folder = job.folder
     drafter = check_trainable(build.build_drafter(config.drafter))
     if unknown := config.train.keys() - {field.name for field in fields(Options)}:
         raise SpecdecError(f"Unknown option 'train.{min(unknown)}'. See docs/training.md.")
     options, request, data = Options(**config.train), build.build_request(config), config.data
-    if data.path is None or config.prompt is not None:
+    if (data.path or data.name) is None or config.prompt is not None:
         raise SpecdecError("Training needs a file of prompts. Give data.path=FILE, and no prompt=.")
-    conversations = select_prompts(read_prompts(data.path), data.categories, data.limit, data.seed)
+    conversations = build.read_data(data)
     check_lengths(conversations, prompt_encoder(config.target.path))
 
-    prompts = [(c.category, c.turns[0]) for c in conversations]
+    prompts = [(c.category, c.messages() if c.history else c.turns[0]) for c in conversations]
     run = Run(drafter, build.build_target(config), prompts, folder, request, options)
     if not run.report.finished:
         write_text(folder / "config.yaml", to_yaml(config, training=True))
@@ -39,7 +40,9 @@ def main(config: Config, folder: Path) -> None:
             place,
             place,
         )
-    report = run.finish(config.batch_size if config.batch_size > 1 else ANSWER_BATCH)
+    batch_size = config.batch_size if config.batch_size > 1 else ANSWER_BATCH
+    report = run.finish(batch_size, job.tracker.log)
+    job.tracker.publish(folder)
 
     last, rate = report.evaluations[-1], report.anchors / max(report.seconds, 1e-9)
     print(

@@ -1,15 +1,15 @@
 """`specdec tune`: measures the cost table afresh."""
 
-from pathlib import Path
-
 from specdec.analysis import format_curves
 from specdec.cli import build
 from specdec.cli.config import Config
+from specdec.cli.job import Job
 from specdec.costs import tune
 from specdec.errors import SpecdecError
 
 
-def main(config: Config, folder: Path) -> None:
+def main(config: Config, job: Job) -> None:
+    folder = job.folder
     if (folder / "generations.jsonl").exists():
         raise SpecdecError(f"{folder} holds a run and its costs. Choose another output_dir.")
     nodes = [config.drafter, *config.also.values()]

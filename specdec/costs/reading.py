@@ -15,7 +15,6 @@ import yaml
 from specdec.costs.roofline import roofline
 from specdec.costs.table import ANY_DRAFTER, KINDS, CostTable, Curves
 from specdec.errors import SpecdecError, first_line
-from specdec.target.checkpoint import download
 
 NEWEST_FORMAT = 2
 MOST_BYTES, MOST_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
@@ -100,6 +99,8 @@ def _estimate(model: Any, bandwidth_gb_s: float, tflops: float, bits: float = 16
     if not isinstance(model, dict):
         place = Path(model).expanduser()
         if not place.exists():
+            from specdec.target.checkpoint import download  # which loads MLX
+
             place = download(model, ["config.json"], lambda f: (f / "config.json").is_file())
         model = json.loads((place if place.is_file() else place / "config.json").read_bytes())
     return roofline(model, bandwidth_gb_s, tflops, bits)

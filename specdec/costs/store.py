@@ -14,6 +14,7 @@ from specdec.costs.measure import measure_batching, measure_draft, measure_verif
 from specdec.costs.table import CostTable
 from specdec.engine import Drafter
 from specdec.errors import SpecdecError, first_line
+from specdec.files import cache_folder
 from specdec.kernels import KERNEL_VERSION, MLX_VERSION
 from specdec.machine import describe_hardware
 from specdec.target import Target
@@ -70,9 +71,8 @@ def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> 
 
 
 def _cache_path(key: dict[str, Any]) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    return home / "specdec" / "costs" / f"{digest[:20]}.json"
+    return cache_folder("costs") / f"{digest[:20]}.json"
 
 
 def _read_cached(key: dict[str, Any]) -> CostTable | None:

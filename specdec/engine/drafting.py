@@ -87,11 +87,7 @@ class Drafting(NoDrafting):
         taps = {tap: states[rows] for tap, states in output.taps.items()}
         sequence.unreported.append((slice(entry.context, entry.context + len(kept)), taps))
         if not entry.is_prompt:
-            gate, state, depth = (
-                self._gate,
-                sequence.gate_state,
-                entry.draft.depth,
-            )
+            gate, state, depth = self._gate, sequence.gate_state, entry.draft.depth
             gate.observe(state, depth, len(entry.accepted))
             sequence.watch.see(gate, state, entry.emitted, verified=depth > 0)
             entry.notes.update({f"gate.{k}": float(v) for k, v in gate.notes(state).items()})

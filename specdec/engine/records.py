@@ -1,6 +1,18 @@
 """What decoding leaves behind: raw counters, from which every rate is computed later."""
 
+import html
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# Blue and orange, which are told apart with any colour vision, on a light or a dark page.
+SHADES = {"accepted": "#0072b24d", "corrected": "#e69f0066", "plain": "transparent"}
+
+
+class Piece(NamedTuple):
+    """Some of the text, and where its token came from."""
+
+    text: str
+    kind: str  # "accepted" from a draft, "corrected" in place of a draft's token, or "plain"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +34,12 @@ class Round:
     def total_ms(self) -> float:
         return self.draft_ms + self.verify_ms + self.other_ms
 
+    @property
+    def kinds(self) -> list[str]:
+        """Of each emitted token, as in `Piece`."""
+        own = "corrected" if self.accepted < self.drafted else "plain"
+        return ["accepted"] * self.accepted + [own] * (self.emitted - self.accepted)
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -32,10 +50,23 @@ class Generation:
     prompt_tokens: list[int]
     prefill_seconds: float  # its share of the passes that held its prompt
     first_token_seconds: float  # from its admission; longer than that share only in a batch
+    pieces: list[Piece] = field(default_factory=list, repr=False, compare=False)  # of the text
 
     @property
     def decode_seconds(self) -> float:
         return sum(round.total_ms for round in self.rounds) / 1000
+
+    def _repr_html_(self) -> str:
+        def shaded(text: str, kind: str) -> str:
+            return (
+                f'<span title="{kind}" style="background:{SHADES[kind]}">{html.escape(text)}</span>'
+            )
+
+        text = "".join(shaded(*piece) for piece in self.pieces or [Piece(self.text, "plain")])
+        key = " ".join(shaded(kind, kind) for kind in SHADES)
+        counts = f"{len(self.tokens)} tokens in {len(self.rounds)} rounds"
+        # MathJax leaves the dollar signs inside a <pre> alone.
+        return f'<pre style="white-space:pre-wrap">{text}</pre><small>{counts}: {key}</small>'
 
 
 @dataclass(frozen=True)
@@ -47,3 +78,4 @@ class Chunk:
     round: Round | None  # None for the first token
     result: Generation | None  # set on a sequence's last chunk
     index: int = 0  # of the request
+    pieces: list[Piece] = field(default_factory=list, repr=False, compare=False)  # of the text

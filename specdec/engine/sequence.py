@@ -1,5 +1,6 @@
 """One request, from its prompt to its last token."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from specdec.engine.gating import Watch
-from specdec.engine.records import Chunk, Generation, Round
+from specdec.engine.records import Chunk, Generation, Piece, Round
 from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError, check_integer
 from specdec.sampling import Draws, LogitsProcessor, Sampler, Sampling
@@ -61,7 +62,9 @@ class Decoding:
         self._end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
         self._limit = min(len(request.prompt) + request.max_tokens, target.context_length)
         self._text = TextStream(target.tokenizer, request.prompt, request.stop)
-        self._streamed = len(self.tokens)
+        self._streamed, self._shown = len(self.tokens), 0  # tokens, and characters
+        self._kinds: list[str] = []
+        self._pieces: list[Piece] = []
 
     @property
     def prefilling(self) -> bool:
@@ -85,9 +88,12 @@ class Decoding:
     def chunk(self, round: Round | None) -> Chunk:
         """All that is new since the last chunk."""
         tokens, self._streamed = self.tokens[self._streamed :], len(self.tokens)
-        result = None
+        self._kinds += round.kinds if round else ["plain"]
         if self.finish_reason:
             self._text.finish()
+        text, result = self._text.take(), None
+        self._pieces += (pieces := self._cut(self._shown + len(text)))
+        if self.finish_reason:
             prompt = self.request.prompt
             result = Generation(
                 text=self._text.text,
@@ -97,8 +103,18 @@ class Decoding:
                 prompt_tokens=prompt,
                 prefill_seconds=self.prefill_seconds,
                 first_token_seconds=self.first_token_seconds,
+                pieces=self._pieces,
             )
-        return Chunk(self._text.take(), tokens, round, result, self.index)
+        return Chunk(text, tokens, round, result, self.index, pieces)
+
+    def _cut(self, end: int) -> list[Piece]:
+        """The text up to `end` that has not been shown, by the token that completed it."""
+        ends, pieces = self._text.ends, []
+        while (start := self._shown) < end:
+            token = bisect_right(ends, start, hi=len(ends) - 1)  # a stop string cuts the last short
+            self._shown = end if token == len(ends) - 1 else min(end, ends[token])
+            pieces.append(Piece(self._text.text[start : self._shown], self._kinds[token]))
+        return pieces
 
     def _reason_to_stop(self, token: int) -> str | None:
         if token in self._end_tokens:

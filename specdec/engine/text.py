@@ -8,6 +8,7 @@ class TextStream:
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.text = ""
         self.stopped = False
+        self.ends: list[int] = []  # the text's length after each token
         self._tokenizer, self._stops = tokenizer, stops
         # A token's text can depend on the one before it, so each is decoded after its neighbour.
         self._before = [] if "\ufffd" in self._decode(prompt[-1:]) else list(prompt[-1:])
@@ -17,6 +18,7 @@ class TextStream:
     def add(self, token: int) -> None:
         self._waiting.append(token)
         self._settle(final=False)
+        self.ends.append(len(self.text))
 
     def finish(self) -> None:
         if self._waiting and not self.stopped:

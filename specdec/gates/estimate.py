@@ -30,13 +30,15 @@ class Estimate:
         for i, confidence in enumerate(confidences[:tried]):
             self._odds *= math.exp(LEARNING_RATE * ((i < right) - self.calibrated(confidence)))
         weight = DECAY**age
-        self._right = [count * weight + (i < right) for i, count in enumerate(self._right)]
-        self._tried = [count * weight + (i < tried) for i, count in enumerate(self._tried)]
+        hits = self._right = [count * weight for count in self._right]
+        trials = self._tried = [count * weight for count in self._tried]
+        for i in range(min(tried, len(trials))):
+            hits[i] += i < right
+            trials[i] += 1
         prior = self._prior_weight = max(LASTING_WEIGHT, self._prior_weight * weight)
-        pooled = (sum(self._right) + PRIOR * prior) / (sum(self._tried) + prior)
+        pooled = (sum(hits) + PRIOR * prior) / (sum(trials) + prior)
         self.acceptance, lent = pooled, POOLED_WEIGHT * pooled
-        counts = zip(self._right, self._tried, strict=True)
-        self.chances = [(hits + lent) / (trials + POOLED_WEIGHT) for hits, trials in counts]
+        self.chances = [(hits[i] + lent) / (trials[i] + POOLED_WEIGHT) for i in range(len(hits))]
 
     def calibrated(self, confidence: float) -> float:
         sure = (confidence if confidence < 1 - EDGE else 1 - EDGE) if confidence > EDGE else EDGE

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specdec.engine import Decoder, Generation, Request
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 WARM_UP_TOKENS = 8
 BATCHES_IN_A_GROUP = 4
+
+Answers = Mapping[tuple[str, int], str]  # plain decoding's text, by prompt id and turn
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,16 @@ class Pair:
 
 
 def compare(
-    decoders: Sequence[Decoder], conversations: Sequence[Conversation], settings: Request
+    decoders: Sequence[Decoder],
+    conversations: Sequence[Conversation],
+    settings: Request,
+    earlier: Answers | None = None,
 ) -> Iterator[list[Pair]]:
-    """Yields a pair for each decoder and turn. All the decoders share one plain decoding."""
-    target, batch_size = decoders[0].target, decoders[0].batch_size
+    """Yields a pair for each decoder and each turn that is not among the `earlier` ones.
+
+    All the decoders share one plain decoding.
+    """
+    target, batch_size, earlier = decoders[0].target, decoders[0].batch_size, earlier or {}
     arms = [Decoder(target, batch_size=batch_size), *decoders]
     warm_up = target.encode(conversations[0].turns[0])[-32:]
     for arm in arms:
@@ -42,22 +50,28 @@ def compare(
     # A batch needs a queue to refill from, so there the arms alternate on groups of prompts.
     size = 1 if batch_size == 1 else BATCHES_IN_A_GROUP * batch_size
     firsts = itertools.cycle(range(len(arms)))
-    done, total = 0, sum(len(conversation.turns) for conversation in conversations)
+    done, total = len(earlier), sum(len(conversation.turns) for conversation in conversations)
     with progress_bar("Decoding", "prompts") as progress:
         for start in range(0, len(conversations), size):
-            for pairs in _compare_group(
-                arms, conversations[start : start + size], settings, firsts
-            ):
+            group = conversations[start : start + size]
+            for pairs in _compare_group(arms, group, settings, firsts, earlier):
                 yield pairs
                 done += 1
                 progress(done, total)
 
 
 def _compare_group(
-    arms: list[Decoder], group: Sequence[Conversation], settings: Request, firsts: Iterator[int]
+    arms: list[Decoder],
+    group: Sequence[Conversation],
+    settings: Request,
+    firsts: Iterator[int],
+    earlier: Answers,
 ) -> Iterator[list[Pair]]:
     target = arms[0].target
-    answers: dict[Conversation, list[str]] = {conversation: [] for conversation in group}
+    answers = {
+        c: [earlier[key] for turn in range(len(c.turns)) if (key := (c.prompt_id, turn)) in earlier]
+        for c in group
+    }
     for turn in range(max(len(conversation.turns) for conversation in group)):
         prompts = {c: next_prompt(c, answers[c], target) for c in group if len(answers[c]) == turn}
         going_on = [conversation for conversation, prompt in prompts.items() if prompt]
@@ -119,11 +133,7 @@ def find_divergence(
 def _encode(
     conversation: Conversation, answers: list[str], encode: Callable[[Prompt], list[int]]
 ) -> list[int]:
-    """The prompt for the turn that follows `answers`."""
-    messages = [{"role": "user", "content": conversation.turns[0]}]
-    for answer, turn in zip(answers, conversation.turns[1:], strict=False):
-        messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
     try:
-        return encode(messages)
+        return encode(conversation.messages(answers))
     except SpecdecError as error:
         raise SpecdecError(f"Prompt {conversation.prompt_id!r}: {error}") from error

@@ -5,7 +5,6 @@ import json
 import platform
 import subprocess
 from collections.abc import Sequence
-from dataclasses import astuple
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -23,7 +22,6 @@ def make_manifest(
     decoder: Decoder, conversations: Sequence[Conversation], costs: CostTable
 ) -> dict[str, Any]:
     drafter, gate = decoder.drafter, decoder.gate
-    prompts = json.dumps([astuple(conversation) for conversation in conversations])
     versions = {package: metadata.version(package) for package in PACKAGES}
     return {
         "format_version": FORMAT_VERSION,
@@ -42,8 +40,13 @@ def make_manifest(
         "accept": decoder.rule.name,
         "lossy": decoder.rule.lossy,
         "costs": costs.kind,
-        "prompt_hash": hashlib.sha256(prompts.encode()).hexdigest(),
+        "prompt_hash": prompt_hash(conversations),
     }
+
+
+def prompt_hash(conversations: Sequence[Conversation]) -> str:
+    prompts = [[c.prompt_id, c.category, c.turns, *c.history] for c in conversations]
+    return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
 
 
 def _commit() -> str | None:

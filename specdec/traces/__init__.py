@@ -1,7 +1,6 @@
 """What a drafter would propose at every position, and any gate replayed over that with no model."""
 
-from specdec.traces.bounds import expected_speedup
 from specdec.traces.simulate import Replay, replay
 from specdec.traces.store import Trace, load_trace
 
-__all__ = ["Replay", "Trace", "expected_speedup", "load_trace", "replay"]
+__all__ = ["Replay", "Trace", "load_trace", "replay"]

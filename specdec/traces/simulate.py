@@ -10,7 +10,7 @@ from specdec.costs import CostTable
 from specdec.engine import Candidate, Gate, Round, Situation
 from specdec.engine.gating import Proposal, Watch, choose, with_hooks
 from specdec.errors import SpecdecError
-from specdec.traces.bounds import oracle_ms
+from specdec.traces.oracle import oracle_ms
 from specdec.traces.store import Output, Trace
 
 NOTHING = Proposal()
@@ -82,20 +82,14 @@ class Replay:
         }
 
     def _rounds(self, output: Output) -> Iterator[Round]:
-        gate, prices, name, tokens = (
-            self._gate,
-            self._prices,
-            self.trace.about.drafter,
-            output.tokens,
-        )
+        gate, prices, tokens = self._gate, self._prices, output.tokens
+        name = self.trace.about.drafter
         state, watch, anchor = gate.start(), Watch(), 0
         behind = output.prompt_length  # rows that the drafter has missed
         while anchor < len(output.drafts):
             context, limit = output.prompt_length + anchor, self._limit(output, anchor, gate.width)
-            situation, started = (
-                Situation([Candidate(state, context, limit)], 0, prices, name),
-                perf_counter(),
-            )
+            situation = Situation([Candidate(state, context, limit)], 0, prices, name)
+            started = perf_counter()
             width, kept, draft_ms = max(0, min(int(gate.plan(situation)[0]), limit)), NOTHING, 0.0
             if width:
                 draft, spine = output.drafts[anchor], output.spines[anchor]

@@ -68,6 +68,9 @@ def check_trainable(drafter: object) -> LearnedDrafter:
     return drafter
 
 
+Listener = Callable[[int, dict[str, float]], None]  # hears a step's loss, or its evaluation
+
+
 class Run:
     """Making one refuses all that can be refused. `finish` does the work."""
 
@@ -110,7 +113,8 @@ class Run:
         if not self.report.finished:
             self._folder.write_record(self.report)
 
-    def finish(self, batch_size: int) -> Report:
+    def finish(self, batch_size: int, listen: Listener = lambda step, values: None) -> Report:
+        self._listen = listen
         check_integer("batch_size", batch_size, 1, 1024)
         options, folder = self._options, self._folder.path
         if not self.report.finished:
@@ -192,6 +196,7 @@ class Run:
         self.report.steps += 1
         self.report.anchors += len(batch.anchors)
         self.report.seconds += perf_counter() - started
+        self._listen(self.report.steps, {"loss": float(loss), "learning_rate": rate})
         return float(loss)
 
     def _evaluate(self, parameters: Parameters, corpus: Corpus, losses: list[float]) -> Stored:
@@ -205,6 +210,10 @@ class Run:
         found = measure_acceptance(self._drafter, self._target, corpus.held_out(), options.width)
         loss = round(float(np.mean(losses[-20:])), 4) if losses else None
         self.report.evaluations.append({"step": self.report.steps, "loss": loss, **asdict(found)})
+        held_out = {
+            f"acceptance_{i}": x for i, x in enumerate(found.by_position, 1) if x is not None
+        }
+        self._listen(self.report.steps, {"tokens_per_round": found.tokens_per_round, **held_out})
         rates = " ".join("-" if rate is None else f"{rate:.2f}" for rate in found.by_position)
         log.info(
             "Step %d: held-out acceptance by position %s; %.2f tokens a round",

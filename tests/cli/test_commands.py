@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -160,3 +161,13 @@ def test_a_stop_string_is_taken_as_typed(cli, stop):
 def test_only_a_named_target_is_quantised_by_default(cli):
     assert "stored weights" in cli("generate", "prompt=hi").err
     assert "q8 weights" in cli("generate", "prompt=hi", "target=smollm2-360m").err
+
+
+def test_generate_colours_only_a_terminal(cli, monkeypatch):
+    words = "generate", "prompt=hi", "drafter=synthetic", "drafter.wrong_from=1", "gate=fixed"
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    plain = cli(*words).out
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    coloured = cli(*words).out
+    assert set(re.findall(r"\x1b\[(\d+)m", coloured)) == {"33", "36", "39"}
+    assert re.sub(r"\x1b\[\d+m", "", coloured) == plain

@@ -11,7 +11,7 @@ from drafters import DFlash2Drafter, MtpDrafter
 from specdec.cli.config import read_config
 
 KINDS = {"mtp": MtpDrafter, "dflash2": DFlash2Drafter}
-PROMPT = "A shop sells 12 apples on Monday and twice as many on Tuesday. How many does it sell?"
+PROMPT = "Ann has 12 apples. Bo has twice as many, and eats 5. How many have they together?"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -29,9 +29,9 @@ def test_it_is_small_and_was_made_by_its_experiment(kind):
 @pytest.mark.download
 def test_on_their_target_they_are_accepted_and_on_another_refused():
     target = specdec.load_target("HuggingFaceTB/SmolLM2-360M-Instruct", weights="q8")
-    plain = decode(target, PROMPT, max_tokens=48)
+    plain = decode(target, PROMPT, max_tokens=48, end_tokens=None)
     for kind, least in [(MtpDrafter, 2.0), (DFlash2Drafter, 1.7)]:
-        result = decode(target, PROMPT, kind(), max_tokens=48)
+        result = decode(target, PROMPT, kind(), max_tokens=48, end_tokens=None)
         assert result.tokens == plain.tokens
         assert len(result.tokens) / len(result.rounds) > least
     smaller = specdec.load_target("HuggingFaceTB/SmolLM2-135M-Instruct")

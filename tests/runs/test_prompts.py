@@ -65,7 +65,10 @@ def test_ids_survive_reordering_and_stay_unique(tmp_path):
     ("line", "cause"),
     [
         (b'{"prompt": "cut', "is not JSON"),
-        (b"[" * 100_000, "is not JSON"),
+        (b"[" * 100_000, "is nested over 100 levels"),
+        (b'{"prompt": "a", "b": ' + b"[" * 101 + b"]" * 101 + b"}", "is nested over 100 levels"),
+        (b'{"messages": [{"role": "system", "content": "a"}]}', "has no message from the user"),
+        (b'{"messages": [{"role": "user"}]}', "has a message that is not text"),
         (b'["a"]', "is not an object"),
         (b'{"answer": "a"}', "needs either .* 'answer'"),
         (b'{"prompt": "a", "turns": ["b"]}', "needs either"),

@@ -40,7 +40,8 @@ def test_held_out_acceptance_is_what_the_engine_gets(kind, teacher, tmp_path):
     held_out = [result for result in results if result.rounds][: report.data["held_out_prompts"]]
     rounds = [round for result in held_out for round in result.rounds]
     live = sum(r.emitted for r in rounds) / len(rounds)
-    assert report.evaluations[-1]["tokens_per_round"] == pytest.approx(live, abs=1e-3)
+    # The stored taps are rounded to bfloat16, which can flip a near-tie in a round or two.
+    assert report.evaluations[-1]["tokens_per_round"] == pytest.approx(live, rel=2 / len(rounds))
     assert live > 1.1
 
 

@@ -1,21 +1,8 @@
-"""What no gate can beat on a trace, and what a fixed width gives in closed form."""
+"""What no gate can beat on a trace."""
 
 from collections.abc import Sequence
 
-from specdec.engine import MAX_WIDTH, Prices
-from specdec.errors import check_integer, check_number
-
-
-def expected_speedup(acceptance: float, depth: int, prices: Prices, context: int = 128) -> float:
-    """Of chains of `depth` tokens, each accepted with that chance if those before it were.
-
-    `prices` is `table.prices(drafter)`.
-    """
-    check_number("acceptance", acceptance, 0, 1)
-    check_integer("depth", depth, 0, MAX_WIDTH)
-    tokens = sum(acceptance**i for i in range(depth + 1))
-    round_ms = prices.draft(depth, context) + prices.verify(depth + 1, context)
-    return tokens * prices.verify(1, context) / round_ms
+from specdec.engine import Prices
 
 
 def oracle_ms(

@@ -1,0 +1,173 @@
+"""Sorts runs into methods, and refuses those whose baselines cannot be compared.
+
+A method is a drafter, a gate and a rule with all their settings. Its runs differ only in their
+seed, their repeat or their prompts, and are pooled.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from specdec.analysis.records import Runs
+from specdec.errors import SpecdecError
+
+MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
+FROM_MANIFEST = ("weights", "kernels", "threads", "batch_size", "costs")
+FROM_CONFIG = ("drafter.", "gate.", "sampling.", "max_tokens", "stop", "target.kv_bits")
+SHORT_NAMES = {"sampling.": "", "target.": "", "drafter.acceptance": "acceptance"}
+OTHER = "other"  # the task of prompts with no category, beside some that have one
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str
+    settings: Settings
+    runs: pd.DataFrame
+    generations: pd.DataFrame
+    rounds: pd.DataFrame
+
+    @property
+    def first(self) -> pd.Series:
+        return self.runs.iloc[0]
+
+    @cached_property
+    def tasks(self) -> dict[str, pd.DataFrame]:
+        """Its generations by task, in the order in which they first appear."""
+        return {str(task): own for task, own in self.generations.groupby("task", sort=False)}
+
+
+def find_methods(runs: Runs) -> list[Method]:
+    rows = runs.runs.to_dict("records")
+    _check_machines(rows)
+    groups: dict[frozenset[Any], list[int]] = {}
+    for index, row in enumerate(rows):
+        groups.setdefault(frozenset(_settings(row).items()), []).append(index)
+    settings = [_settings(rows[indices[0]]) for indices in groups.values()]
+
+    generations = runs.generations
+    if (generations.task != "").any():
+        generations = generations.assign(task=generations.task.replace("", OTHER))
+    generations = generations.assign(
+        prompt_hash=generations.run.map(runs.runs.set_index("run").prompt_hash)
+    )
+    methods = []
+    for label, own, indices in zip(labels(settings), settings, groups.values(), strict=True):
+        chosen = runs.runs.iloc[indices]
+        frames = (frame[frame.run.isin(chosen.run)] for frame in (generations, runs.rounds))
+        methods.append(Method(label, own, chosen, *frames))
+    _check_prompts(methods, generations)
+    return methods
+
+
+def comparable_groups(runs: Runs) -> list[Runs]:
+    """The runs, parted by machine, model and prompts."""
+    keys = runs.runs.reindex(columns=[*MUST_AGREE, "prompt_hash"]).map(str)
+    return [
+        replace(
+            runs,
+            runs=(own := runs.runs.loc[group.index]),
+            generations=runs.generations[runs.generations.run.isin(own.run)],
+            rounds=runs.rounds[runs.rounds.run.isin(own.run)],
+        )
+        for _, group in keys.groupby(list(keys), sort=False)
+    ]
+
+
+def find_baseline(methods: list[Method], name: str) -> Method:
+    """By a run's name, its path, or its method's label."""
+    path = Path(name).expanduser().resolve()
+    for method in methods:
+        folders = (Path(folder).resolve() for folder in method.runs.folder)
+        if name == method.label or Path(name).as_posix() in set(method.runs.run) or path in folders:
+            return method
+    known = ", ".join(method.first.run for method in methods[:12])
+    raise SpecdecError(f"baseline={name} is no run in runs=. Choose one, such as: {known}.")
+
+
+def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
+    """Each names its drafter and gate, and whatever else tells it from the others."""
+    found = []
+    for own in settings:
+        parts = [str(own[key]) for key in ("drafter", "gate") if own[key] and key not in without]
+        parts += [str(own["accept"])] * (own["accept"] != "match")
+        for key in sorted(own.keys() - {"drafter", "gate", "accept", "flags", *without}):
+            # A drafter's options count only against the same drafter's, and so do a gate's.
+            part = key.partition(".")[0] if key.startswith(("drafter.", "gate.")) else None
+            peers = [other for other in settings if part is None or other[part] == own[part]]
+            if any(other.get(key) != own[key] for other in peers):
+                parts.append(f"{_short(key)}={own[key]}")
+        found.append(", ".join(parts) + str(own["flags"]))
+    if without:
+        return found
+    return [
+        f"{text} #{found[: i + 1].count(text)}" if found.count(text) > 1 else text
+        for i, text in enumerate(found)
+    ]
+
+
+def _settings(row: Mapping[Any, Any]) -> Settings:
+    given = {key: value for key, value in row.items() if isinstance(value, list) or pd.notna(value)}
+    drafter = given.get("drafter", "none")
+    flags = ["not a real drafter"] * given["synthetic"] + ["lossy"] * given.get("lossy", False)
+    settings: Settings = {
+        "drafter": drafter,
+        "gate": given.get("gate"),
+        "accept": given.get("accept", "match"),
+        "flags": f" ({', '.join(flags)})" if flags else "",
+        "costs": "measured",
+    }
+    settings |= {key: given[key] for key in FROM_MANIFEST if key in given}
+    for key, value in given.items():
+        name = key.removeprefix("config.")
+        unused = name.startswith("drafter.recipe.") or (drafter == "none" and name[:5] == "gate.")
+        if name != key and name.startswith(FROM_CONFIG) and not unused:
+            settings[name] = _plain(value)
+    if settings["costs"] != "measured":
+        settings["costs"] = f"{Path(given.get('config.costs', '')).name} (hypothetical)"
+    return settings
+
+
+def _plain(value: Any) -> Hashable:
+    """A column with gaps makes floats of whole numbers."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return str(value) if isinstance(value, list) else value
+
+
+def _short(key: str) -> str:
+    for long, short in SHORT_NAMES.items():
+        key = key.replace(long, short)
+    return key
+
+
+def _check_machines(rows: list[dict[Any, Any]]) -> None:
+    first = rows[0]
+    for row in rows:
+        for key in MUST_AGREE:
+            if row.get(key) != first.get(key):
+                cause = f"{key} is {first.get(key)!r} in one and {row.get(key)!r} in the other"
+                raise _not_comparable(first["run"], row["run"], cause)
+
+
+def _check_prompts(methods: list[Method], generations: pd.DataFrame) -> None:
+    """Each task must stand for one set of prompts, and every method must have met them all."""
+    cause = "their prompts differ (prompt_hash)"
+    for _, own in generations.drop_duplicates(["task", "prompt_hash"]).groupby("task"):
+        if len(own) > 1:
+            raise _not_comparable(own.run.iloc[0], own.run.iloc[1], cause)
+    for method in methods:
+        if set(method.runs.prompt_hash) != set(methods[0].runs.prompt_hash):
+            raise _not_comparable(methods[0].first.run, method.first.run, cause)
+
+
+def _not_comparable(one: str, other: str, cause: str) -> SpecdecError:
+    return SpecdecError(
+        f"The baselines of the runs {one} and {other} are not comparable: {cause}. "
+        "Report them apart, or set report.split=true."
+    )

@@ -1,0 +1,165 @@
+"""Reads the runs under a folder into data frames."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+
+from specdec.analysis.metrics import ends_in_loop
+from specdec.errors import SpecdecError, first_line
+
+log = logging.getLogger(__name__)
+
+NEWEST_FORMAT = 1
+DAMAGE = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
+    *(yaml.YAMLError, pa.ArrowException),
+)
+ROUND_FIELDS = ("prompt_id", "turn", "round", "width", "drafted", "rows", "accepted", "emitted")
+MANIFEST_FIELDS = ("hardware", "model_revision", "prompt_hash", "drafter", "gate", "synthetic")
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Every frame has the column `run`: the run's folder, within the one that was read."""
+
+    folder: Path
+    runs: pd.DataFrame  # a row for each: its summary, its manifest, and options as `config.NAME`
+    generations: pd.DataFrame  # generations.jsonl, with `task`, `identical`, `looped` and counts
+    rounds: pd.DataFrame  # rounds.parquet
+    replays: pd.DataFrame  # a row for each replay: its summary and its options
+
+    def __repr__(self) -> str:
+        sizes = (f"{len(frame):,} {name}" for name, frame in list(vars(self).items())[1:])
+        return f"Runs({', '.join(sizes)})"
+
+
+def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:
+    """Reads every finished run and replay in `folder`, at any depth.
+
+    `outputs=False` leaves out the generations' tokens and text, which take most of the memory.
+    """
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise SpecdecError(f"{folder} is no folder. Give the output_dir of a run or a sweep.")
+    runs, generations, rounds, replays = [], [], [], []
+    for place in _folders(root):
+        name = root.resolve().name if place == root else place.relative_to(root).as_posix()
+        try:
+            summary, config = _read_versioned(place / "summary.json"), _read_config(place)
+            row = {"run": name, "folder": str(place), **_flat(summary), **_flat(config, "config.")}
+            if summary.get("replayed"):
+                replays.append(row)
+                continue
+            manifest = _read_versioned(place / "manifest.json")
+            runs.append(row | _flat(manifest) | {key: manifest[key] for key in MANIFEST_FIELDS})
+            own = _read_rounds(place, name)
+            tasks = config["data"].get("tasks") or {}
+            generations.append(_read_generations(place, tasks, own, outputs).assign(run=name))
+            rounds.append(own)
+            if len(generations[-1]) != summary["outputs"]:
+                raise ValueError(f"generations.jsonl should have {summary['outputs']} lines")
+        except DAMAGE as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise SpecdecError(
+                f"Cannot read the run {place}: {cause}. Copy it again, or move it away."
+            ) from error
+    if not runs and not replays:
+        raise SpecdecError(f"{folder} holds no finished run. Give the output_dir of one.")
+    return Runs(
+        root,
+        pd.DataFrame(runs),
+        pd.concat(generations, ignore_index=True) if runs else pd.DataFrame(),
+        pa.concat_tables(rounds, promote_options="default").to_pandas() if runs else pd.DataFrame(),
+        pd.DataFrame(replays),
+    )
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    """With job 2 before job 10. A measurement that was set aside is left out."""
+    names = {entry.name: entry for entry in root.iterdir()}
+    if "summary.json" in names and names.keys() & {"config.yaml", "manifest.json"}:
+        yield root
+    elif "manifest.json" in names and "config.yaml" in names:
+        log.warning("%s is unfinished, and is left out. Its command resumes it.", root)
+    for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(12), name)):
+        entry = names[name]
+        is_cycle = entry.is_symlink() and root.resolve().is_relative_to(entry.resolve())
+        if entry.is_dir() and not is_cycle and not re.fullmatch(r"\..*|earlier-\d+|__MACOSX", name):
+            yield from _folders(entry)
+
+
+def _read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        data = dict(json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not JSON ({error})") from None
+    if data["format_version"] not in range(1, NEWEST_FORMAT + 1):
+        raise ValueError(f"its format {data['format_version']!r} needs a newer specdec")
+    return data
+
+
+def _read_config(place: Path) -> dict[str, Any]:
+    """As plain YAML. Nothing in it is resolved or run."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return dict(yaml.load((place / "config.yaml").read_bytes(), loader))
+
+
+def _flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        is_nested = isinstance(value, dict)
+        flat |= _flat(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def _read_rounds(place: Path, name: str) -> pa.Table:
+    table = pq.ParquetFile(place / "rounds.parquet", read_dictionary=["prompt_id"]).read()
+    if missing := set(ROUND_FIELDS) - set(table.column_names):
+        raise ValueError(f"rounds.parquet has no column {min(missing)}")
+    run = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), [name])
+    return table.add_column(0, "run", run)
+
+
+def _read_generations(
+    place: Path, tasks: Mapping[str, list[str]], rounds: pa.Table, outputs: bool
+) -> pd.DataFrame:
+    task_of = {category: task for task, categories in tasks.items() for category in categories}
+    rows = []
+    with (place / "generations.jsonl").open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, start=1):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except ValueError:
+                raise ValueError(f"line {number} of generations.jsonl is not JSON") from None
+            tokens, plain = row.pop("tokens"), row.pop("baseline_tokens")
+            text, comparable = row.pop("text", ""), row.get("comparable", True)
+            row |= {
+                "task": task_of.get(row["category"], row["category"]),
+                "new_tokens": len(tokens),
+                "baseline_new_tokens": len(plain),
+                "identical": float(tokens == plain) if comparable else np.nan,
+                "looped": ends_in_loop(tokens),
+                "shared_cores": row.get("shared_cores", False),
+            }
+            if outputs:
+                row |= {"text": text, "tokens": tokens, "baseline_tokens": plain}
+            rows.append(row)
+
+    counts = rounds.select(["prompt_id", "turn", "emitted"]).to_pandas()
+    totals = counts.groupby(["prompt_id", "turn"], observed=True).emitted.agg(["size", "sum"])
+    frame = pd.DataFrame(rows)
+    own = totals.reindex(pd.MultiIndex.from_frame(frame[["prompt_id", "turn"]]), fill_value=0)
+    return frame.assign(rounds=own["size"].to_numpy(), emitted=own["sum"].to_numpy())

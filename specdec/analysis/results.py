@@ -1,0 +1,212 @@
+"""The tables of a report."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from specdec.analysis.markup import Table
+from specdec.analysis.methods import Method
+from specdec.analysis.metrics import acceptance_counts
+from specdec.analysis.statistics import adjust, measure, peers_definitions
+from specdec.errors import SpecdecError
+
+ALL = "All"
+MOST_POSITIONS = 8
+
+
+def find_results(methods: list[Method], baseline: Method | None) -> pd.DataFrame:
+    """A row for each method and task, and one for each method over all its tasks."""
+    rows = []
+    for method in methods:
+        for task, own in method.tasks.items() if len(method.tasks) > 1 else ():
+            other = None if baseline is None else baseline.tasks[task]
+            rows.append(
+                {"method": method.label, "task": task, "pooled": False} | measure(own, other)
+            )
+        whole = measure(method.generations, None if baseline is None else baseline.generations)
+        task = ALL if len(method.tasks) > 1 else next(iter(method.tasks)) or ALL
+        rows.append({"method": method.label, "task": task, "pooled": True} | whole)
+    results = pd.DataFrame(rows)
+    return results.assign(adjusted_p=adjust(results.p))
+
+
+def run_tables(
+    methods: list[Method], results: pd.DataFrame, baseline: Method | None, seen: Collection[str]
+) -> list[Table]:
+    if unknown := set(seen) - set(results.task):
+        tasks = ", ".join(results.task.unique())
+        raise SpecdecError(f"report.seen names no task {min(unknown)!r}. Choose from: {tasks}.")
+    results = results.assign(task=[task + "†" * (task in seen) for task in results.task])
+    against = "plain decoding" if baseline is None else baseline.label
+    marks = ["† resembles a drafter's training data."] * bool(seen)
+    return [
+        _by_task(
+            "speedup",
+            f"Speed-up over {against}, with its paired 95% interval.",
+            results,
+            _speedup,
+            [_setting(methods), *marks, *_warnings(methods)],
+        ),
+        _by_task(
+            "tokens_per_round",
+            "Tokens a round, and the outputs that are identical to plain decoding's.",
+            results,
+            lambda r: f"{_number(r.tokens_per_round)} ({_identical(r)})",
+            marks,
+        ),
+        _overview(methods, results[results.pooled], against),
+        _tests(results, against, marks),
+        _acceptance(methods),
+        _definitions(methods),
+    ]
+
+
+def replay_table(replays: pd.DataFrame) -> Table:
+    """Each gate's speed-up, and the best of the fixed widths, for each trace and cost table."""
+    names = [
+        Path(name).name if isinstance(name, str) else "own" for name in replays["config.costs"]
+    ]
+    tables = [
+        "measured" if kind == "measured" else f"{name} (hypothetical)"
+        for kind, name in zip(replays.costs, names, strict=True)
+    ]
+    options = replays.filter(regex=r"^config\.gate\.").astype(str).fillna("")
+    gates, is_fixed = replays.gate.copy(), replays.gate.str.fullmatch(r"fixed \d+")
+    for _, own in options.groupby(replays.gate):  # one name may stand for several settings
+        for column in own.columns[own.nunique() > 1]:
+            gates[own.index] += f", {column.removeprefix('config.gate.')}=" + own[column]
+    replays = replays.assign(table=tables, gate=gates)
+    others = list(replays.gate[~is_fixed].unique())
+
+    def cell(own: pd.DataFrame) -> str:
+        if own.empty:
+            return "-"
+        inexact = "" if own.exact.all() else ", inexact"
+        return f"{own.speedup.mean():.2f} ({own.share_of_oracle.mean():.0%}{inexact})"
+
+    rows = []
+    for _, own in replays.groupby(["config.trace", "table"], sort=False):
+        first, fixed = own.iloc[0], own[is_fixed[own.index]]
+        best = fixed.nlargest(1, "speedup")
+        hindsight = [cell(best) + "".join(f" at {name[6:]}" for name in best.gate)]
+        cells = hindsight * bool(is_fixed.any()) + [cell(own[own.gate == gate]) for gate in others]
+        drafter = first.drafter + " (not a real drafter)" * bool(first.synthetic)
+        rows.append([drafter, first.table, f"{first.oracle_speedup:.2f}", *cells])
+    header = ["Drafter", "Costs", "Oracle", *["Best fixed"] * bool(is_fixed.any()), *others]
+    caption = "Replayed, not timed: each gate's speed-up, with its share of the oracle's."
+    note = "The oracle drafts chains, so a gate with trees can beat it."
+    return Table("replays", caption, header, rows, 2, [note])
+
+
+def _by_task(
+    name: str, caption: str, results: pd.DataFrame, cell: Callable[[Any], str], notes: list[str]
+) -> Table:
+    cells = {(r.method, r.task, r.pooled): cell(r) for r in results.itertuples()}
+    columns = list(dict.fromkeys(key[1:] for key in cells))
+    rows = [[m, *(cells[m, *column] for column in columns)] for m in results.method.unique()]
+    return Table(name, caption, ["Method", *(str(task) for task, _ in columns)], rows, notes=notes)
+
+
+def _overview(methods: list[Method], pooled: pd.DataFrame, against: str) -> Table:
+    header = ["Method", "Runs", "Tokens/s", "Baseline", "Speed-up", "Tokens/round", "Identical"]
+    header += ["Width 0", "Cut off", "Looped", "First token, s"]
+    rows = [
+        [
+            method.label,
+            str(len(method.runs)),
+            _number(r.tokens_per_second, ".1f"),
+            _number(r.baseline_tokens_per_second, ".1f"),
+            _speedup(r),
+            _number(r.tokens_per_round),
+            _identical(r),
+            _number((method.rounds.width == 0).mean(), ".0%"),
+            f"{r.cut_off}/{r.outputs}",
+            f"{r.looped}/{r.outputs}",
+            _number(method.generations.first_token_seconds.mean()),
+        ]
+        for method, r in zip(methods, pooled.itertuples(), strict=True)
+    ]
+    notes = [
+        f"{m.label}: each token's law departs from the target's by "
+        f"{m.rounds.departure.sum() / m.rounds.emitted.sum():.3f} in total variation."
+        for m in methods
+        if "lossy" in str(m.settings["flags"]) and "departure" in m.rounds and len(m.rounds)
+    ]
+    return Table(
+        "overview", f"Each method over all its prompts, against {against}.", header, rows, 1, notes
+    )
+
+
+def _tests(results: pd.DataFrame, against: str, notes: list[str]) -> Table:
+    header = ["Method", "Task", "Conversations", "Ratio", "p", "Adjusted p"]
+    rows = [
+        [str(r.method), str(r.task), str(r.conversations), _speedup(r)]
+        + [_number(p, ".2g") for p in (r.p, r.adjusted_p)]
+        for r in results.itertuples()
+    ]
+    caption = (
+        f"Paired ratios against {against}, and Wilcoxon's signed-rank test over conversations."
+    )
+    note = "The adjustment is Benjamini and Hochberg's, over all the rows."
+    return Table("significance", caption, header, rows, 2, [note, *notes])
+
+
+def _acceptance(methods: list[Method]) -> Table:
+    counts = [
+        acceptance_counts(m.rounds.drafted, m.rounds.emitted, m.rounds.accepted) for m in methods
+    ]
+    depth = min(MOST_POSITIONS, max(len(tried) for tried, _ in counts))
+    rows = []
+    for method, (tried, right) in zip(methods, counts, strict=True):
+        cells = [f"{hits / n:.2f} ({n:,})" for n, hits in zip(tried, right, strict=True)]
+        rows.append([method.label, *(cells + ["-"] * depth)[:depth]])
+    caption = "Acceptance at each position of a draft, and the rounds that reached it."
+    note = "A gate picks the easy positions, so compare drafters only at a fixed width."
+    return Table("acceptance", caption, ["Method", *map(str, range(1, depth + 1))], rows, 1, [note])
+
+
+def _definitions(methods: list[Method]) -> Table:
+    found = [peers_definitions(method.generations) for method in methods]
+    rows = [[m.label, *map(_number, own.values())] for m, own in zip(methods, found, strict=True)]
+    caption = "Against plain decoding, as Spec-Bench and DFlash define their figures."
+    return Table("definitions", caption, ["Method", *found[0]], rows)
+
+
+def _setting(methods: list[Method]) -> str:
+    """What all the methods share."""
+    first = methods[0].first
+    shared = [
+        f"{key.rpartition('.')[2]}={methods[0].settings[key]}"
+        for key in (
+            "weights",
+            "kernels",
+            "threads",
+            "batch_size",
+            "max_tokens",
+            "sampling.temperature",
+        )
+        if key in methods[0].settings and len({m.settings.get(key) for m in methods}) == 1
+    ]
+    return f"{Path(first.get('model', '')).name} on {first.hardware}; {', '.join(shared)}."
+
+
+def _warnings(methods: list[Method]) -> list[str]:
+    crowded = [method.label for method in methods if method.generations.shared_cores.any()]
+    return [f"Timed while another job shared the cores: {'; '.join(crowded)}."] * bool(crowded)
+
+
+def _speedup(r: Any) -> str:
+    interval = (
+        "" if pd.isna(r.speedup_low) else f" ({r.speedup_low:.2f}\N{EN DASH}{r.speedup_high:.2f})"
+    )
+    return _number(r.speedup) + interval
+
+
+def _identical(r: Any) -> str:
+    return "-" if pd.isna(r.identical) else f"{round(r.identical * r.outputs)}/{r.outputs}"
+
+
+def _number(value: Any, style: str = ".2f") -> str:
+    return "-" if pd.isna(value) else format(value, style)

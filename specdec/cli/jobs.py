@@ -1,0 +1,154 @@
+"""Runs a command's jobs under Hydra, and reports each error in one line."""
+
+import importlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, explain, split_arguments
+from specdec.cli.config import read_config
+from specdec.cli.folders import default_folder
+from specdec.cli.job import Job
+from specdec.cli.tracking import tracking
+from specdec.errors import SpecdecError, first_line
+
+RESUMABLE = ("run",)
+
+
+def run_command(command: str, words: list[str]) -> int:
+    """The exit status. Bad input becomes one line, and a bug keeps its traceback."""
+    _set_up_logging()
+    try:
+        arguments = split_arguments(words)
+        with default_folder([command, *words], resumes=command in RESUMABLE) as folder:
+            _run_under_hydra(Task(command, arguments, folder))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if (message := _describe(error)) is None:
+            raise
+        return fail(message)
+    return 0
+
+
+def fail(message: str, status: int = 1) -> int:
+    print(f"specdec: {' '.join(message.splitlines())}", file=sys.stderr)
+    return status
+
+
+def _describe(error: Exception) -> str | None:
+    if isinstance(error, SpecdecError):
+        return str(error)
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        return explain(error)
+    if isinstance(error, yaml.YAMLError):
+        return f"Fix the config's YAML: {first_line(error)}"
+    if isinstance(error, OSError):
+        return f"{first_line(error)}. Check the path, its permissions and the free space."
+    if type(error).__module__.startswith("submitit"):
+        return f"The launcher failed: {first_line(error)} See .submitit in the sweep's folder."
+    return None
+
+
+@dataclass
+class Task:
+    """What Hydra calls for each job. It keeps errors from Hydra, which would add lines to them."""
+
+    command: str
+    arguments: Arguments
+    default_folder: Path
+    home: int = field(default_factory=os.getpid)  # a launcher may send it to another process
+    error: Exception | None = None  # of a lone job
+    failed: list[int] = field(default_factory=list)  # of a sweep's jobs
+
+    def __call__(self, composed: DictConfig) -> None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return self._run_in_sweep(composed)
+        try:
+            self._run(composed, None)
+        except Exception as error:
+            self.error = error
+
+    def _run_in_sweep(self, composed: DictConfig) -> None:
+        settings, is_away = HydraConfig.get(), os.getpid() != self.home
+        if is_away:
+            _set_up_logging()
+        own = [word for word in settings.overrides.task if word not in self.arguments.overrides]
+        print(f"\nJob {settings.job.num}: {' '.join(own)}", flush=True)
+        try:
+            self._run(composed, Path(settings.runtime.output_dir))
+        except Exception as error:  # even a bug must not stop the other jobs
+            if (message := _describe(error)) is None:
+                traceback.print_exc()
+                message = f"{type(error).__name__}: {first_line(error)}"
+            fail(message)
+            self.failed.append(settings.job.num)
+            if is_away:
+                raise SpecdecError(
+                    f"The first job to fail was {self.failed[0]}: {message}"
+                ) from None
+
+    def _run(self, composed: DictConfig, sweep_job: Path | None) -> None:
+        config = read_config(composed)
+        if self.arguments.prompt is not None:
+            config.prompt = self.arguments.prompt
+        home = Path(config.output_dir or self.default_folder)
+        folder = sweep_job or home
+        with tracking(config, self.command, folder, home) as tracker:
+            # Imported late, so that bad options are refused before MLX has to load.
+            module = importlib.import_module(f"specdec.cli.{self.command}")
+            module.main(config, Job(folder, sweep_job is not None, tracker))
+
+
+def _run_under_hydra(task: Task) -> None:
+    def job(composed: DictConfig) -> None:  # Hydra looks for a function's module
+        task(composed)
+
+    default, arguments, argv = str(task.default_folder), task.arguments, sys.argv
+    OmegaConf.register_new_resolver("output_folder", lambda given: given or default, replace=True)
+    sys.argv = [f"specdec {task.command}", *arguments.flags, *HYDRA_SETTINGS, *arguments.overrides]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
+    try:
+        with _keeping_sweep_record(arguments):
+            hydra.main("pkg://specdec.configs", "config", version_base="1.3")(job)()
+            if task.error:
+                raise task.error
+            if task.failed:
+                jobs = ", ".join(map(str, task.failed))
+                raise SpecdecError(f"These jobs failed, for the reasons above: {jobs}.")
+    finally:
+        sys.argv = argv
+
+
+@contextmanager
+def _keeping_sweep_record(arguments: Arguments) -> Iterator[None]:
+    """Hydra rewrites multirun.yaml before any job can refuse a folder that holds another sweep."""
+    record = Path(arguments.output_dir or os.devnull, "multirun.yaml")
+    before = record.read_bytes() if record.is_file() else None
+    try:
+        yield
+    except SpecdecError:
+        if before is not None:
+            record.write_bytes(before)
+        raise
+
+
+def _set_up_logging() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log = logging.getLogger("specdec")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)

@@ -1,0 +1,143 @@
+"""Logs a job to Weights & Biases, if that was asked for. No fault here can fail the job."""
+
+import hashlib
+import json
+import logging
+import netrc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from specdec.cli.config import Config, saved_options
+from specdec.errors import first_line
+from specdec.files import write_json
+
+log = logging.getLogger(__name__)
+
+RECEIPT = "wandb.json"  # in a folder whose records were logged
+RECORDS = (
+    *("config.yaml", "manifest.json", "costs.json", "generations.jsonl", "rounds.parquet"),
+    *("summary.json", "training.json"),
+)
+
+
+class Tracker:
+    """Logs nothing."""
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        """Adds a point to each value's curve."""
+
+    def publish(self, folder: Path, skipped: bool = False) -> None:
+        """Logs finished records. Those of a skipped job go only if they never went before."""
+
+    def close(self, failed: bool) -> None:
+        """Ends the run."""
+
+
+@contextmanager
+def tracking(config: Config, command: str, folder: Path, home: Path) -> Iterator[Tracker]:
+    """`home` is the sweep's folder, or else the job's own."""
+    asked = config.logger == "wandb"
+    tracker, failed = WandbTracker(config, command, folder, home) if asked else Tracker(), True
+    try:
+        yield tracker
+        failed = False
+    finally:
+        tracker.close(failed)
+
+
+class WandbTracker(Tracker):
+    """Starts its run on first use, so that the client is not running while a job is timed."""
+
+    def __init__(self, config: Config, command: str, folder: Path, home: Path) -> None:
+        self._config, self._command, self._folder, self._home = config, command, folder, home
+        self._run: Any = None
+        self._broken, self._published = False, list[Path]()
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._try(lambda run: run.log(values, step=step))
+
+    def publish(self, folder: Path, skipped: bool = False) -> None:
+        if not (skipped and (folder / RECEIPT).exists()):
+            self._try(lambda run: self._publish(run, folder))
+
+    def close(self, failed: bool) -> None:
+        if failed:
+            self._try(lambda run: run.summary.update({"failed": True}))
+        if self._run is not None:
+            was_broken, self._broken = self._broken, False
+            self._try(lambda run: run.finish(exit_code=int(failed)))
+            for folder in self._published if not (was_broken or self._broken) else ():
+                self._try(lambda run: write_json(folder / RECEIPT, {"id": run.id}))  # noqa: B023
+
+    def _try(self, action: Callable[[Any], object]) -> None:
+        if self._broken:
+            return
+        try:
+            self._run = self._run or self._start()
+            action(self._run)
+        except Exception as error:
+            self._broken = True
+            log.warning("wandb failed (%s). The local records are unharmed.", first_line(error))
+
+    def _start(self) -> Any:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        given, home = self._config.wandb, self._home.absolute()
+        mode: Any = given.mode or os.environ.get("WANDB_MODE")
+        mode = mode or ("online" if _is_logged_in() else "offline")
+        place = Path(os.environ.get("WANDB_DIR") or home)
+        place.mkdir(parents=True, exist_ok=True)
+        sweep = f"{home.name}-{hashlib.sha256(os.fsencode(home)).hexdigest()[:6]}"
+        run = wandb.init(
+            project=given.project or os.environ.get("WANDB_PROJECT") or "specdec",
+            entity=given.entity,
+            group=given.group or os.environ.get("WANDB_RUN_GROUP") or sweep,
+            name=os.path.relpath(self._folder, home.parent),
+            id=os.urandom(6).hex(),  # its own, even if WANDB_RUN_ID is set
+            job_type=self._command,
+            config=saved_options(self._config, training=self._command == "train"),
+            mode=mode,
+            dir=place,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True, x_disable_stats=True),
+        )
+        if mode == "offline":
+            log.info("Logging offline. Upload it with: wandb sync %s", Path(run.dir).parent)
+        elif mode == "online":
+            log.info("Logging to %s", run.url)
+        return run
+
+    def _publish(self, run: Any, folder: Path) -> None:
+        import wandb
+
+        part = "" if folder == self._folder else folder.name  # a drafter under `also`
+        if (folder / "summary.json").exists():
+            summary = json.loads((folder / "summary.json").read_bytes())
+            positions = summary.pop("acceptance_by_position", [])
+            summary["speedup_low"], summary["speedup_high"] = (
+                summary.get("speedup_ci") or [None] * 2
+            )
+            columns = ["position", "rounds", "acceptance"]
+            rows = [[row[name] for name in columns] for row in positions]
+            summary["acceptance_by_position"] = wandb.Table(columns=list(columns), data=rows)
+            run.log({f"{part}/{k}".lstrip("/"): v for k, v in summary.items() if v is not None})
+        artifact = wandb.Artifact(f"{run.id}-{part or 'records'}", type="records")
+        for name in RECORDS:
+            if (folder / name).exists():
+                artifact.add_file(str(folder / name))
+        run.log_artifact(artifact)
+        self._published.append(folder)
+
+
+def _is_logged_in() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "")).netloc or "api.wandb.ai"
+    with suppress(OSError, netrc.NetrcParseError):
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return False

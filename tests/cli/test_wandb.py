@@ -1,0 +1,119 @@
+"""With the real client, offline. What it logged is read back from its own files."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import wandb
+from omegaconf import OmegaConf
+from wandb.proto.wandb_internal_pb2 import Record
+
+BLOCK = 32768  # wandb writes LevelDB's log format, after a header of 7 bytes
+
+
+@pytest.fixture(autouse=True)
+def no_account(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    yield
+    wandb.teardown()
+
+
+def read_log(path):
+    data, at, parts, records = path.read_bytes(), 7, b"", []
+    while at + 7 <= len(data):
+        if BLOCK - at % BLOCK < 7:
+            at += BLOCK - at % BLOCK
+            continue
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        parts, at = parts + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):  # whole, or the last part
+            records.append(Record.FromString(parts))
+            parts = b""
+    return records
+
+
+def logged(folder):
+    wandb.teardown()
+    runs = []
+    for path in Path(folder).glob("wandb/offline-run-*/*.wandb"):
+        records = read_log(path)
+
+        def of(kind, records=records):
+            return [getattr(r, kind) for r in records if r.WhichOneof("record_type") == kind]
+
+        run = of("run")[0]
+        history = [
+            {
+                item.nested_key[0] if item.nested_key else item.key: item.value_json
+                for item in h.item
+            }
+            for h in of("history")
+        ]
+        runs.append(
+            {
+                "name": run.display_name,
+                "id": run.run_id,
+                "group": run.run_group,
+                "config": {i.key: json.loads(i.value_json) for i in run.config.update},
+                "exit": of("exit")[0].exit_code,
+                "history": history,
+                "files": {entry.path for a in of("artifact") for entry in a.manifest.contents},
+            }
+        )
+    return sorted(runs, key=lambda run: run["name"])
+
+
+def test_a_sweep_whose_last_job_fails(cli):
+    words = "-m", "drafter=synthetic", "drafter.acceptance=0.5,1,7", "gate=fixed", "data.limit=2"
+    assert cli("run", *words, "logger=wandb", "output_dir=a").status == 1
+    runs = logged("a")
+    assert [(run["name"], run["exit"]) for run in runs] == [("a/0", 0), ("a/1", 0), ("a/2", 1)]
+    assert (len({run["id"] for run in runs}), len({run["group"] for run in runs})) == (3, 1)
+
+    for run in runs[:2]:
+        summary = json.loads(Path(run["name"], "summary.json").read_text())
+        assert float(run["history"][0]["speedup"]) == summary["speedup"]
+        assert "acceptance_by_position" in run["history"][0]
+        assert {"generations.jsonl", "rounds.parquet"} < run["files"]
+        run["config"].pop("_wandb", None)
+        assert run["config"] == OmegaConf.to_object(OmegaConf.load(f"{run['name']}/config.yaml"))
+        assert not any(mark in json.dumps(run["config"]) for mark in ("${", "???", "wandb"))
+
+    cli("run", *words, "logger=wandb", "output_dir=a")  # the finished jobs are not logged twice
+    assert [run["name"] for run in logged("a")] == ["a/0", "a/1", "a/2", "a/2"]
+
+
+def test_training_logs_its_loss(cli):
+    Path("p.txt").write_text("\n".join(f"prompt {i}" for i in range(12)))
+    words = "drafter=mtp", "data.path=p.txt", "train.batch_tokens=32", "train.epochs=1"
+    assert cli("train", *words, "logger=wandb", "output_dir=a").status == 0
+    (run,) = logged("a")
+    steps = json.loads(Path("a/training.json").read_text())["steps"]
+    assert sum("loss" in row for row in run["history"]) == steps
+    assert "tokens_per_round" in run["history"][-1]
+    assert "training.json" in run["files"]
+
+
+@pytest.mark.parametrize("part", ["init", "Artifact"])
+def test_a_fault_in_wandb_loses_nothing(cli, monkeypatch, part):
+    words = "run", "-m", "data.limit=1", "logger=wandb", "output_dir=a"
+    with monkeypatch.context() as patch:
+        patch.setattr(wandb, part, lambda *args, **options: 1 / 0)
+        done = cli(*words)
+    assert (done.status, done.err.count("wandb failed")) == (0, 1)
+    assert len(list(Path("a/0").iterdir())) == 6
+    assert "skipped" in cli(*words).out
+    assert any("summary.json" in run["files"] for run in logged("a"))
+
+
+def test_wandb_is_not_even_imported_unless_asked_for(llama, tmp_path):
+    code = "import sys, specdec.cli.main as m; m.main(sys.argv[1:]); print('wandb' in sys.modules)"
+    words = ["generate", f"target.path={llama}", "drafter=none", "prompt=hi", "max_tokens=1"]
+    assert subprocess.check_output([sys.executable, "-c", code, *words]).endswith(b"\nFalse\n")
