@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(specdec LANGUAGES CXX)
 
 option(SPECDEC_EMULATE_AVX512 "Run the AVX-512 kernels on SIMDe, to test them on an AVX2 CPU" OFF)
+set(SPECDEC_SANITIZE "" CACHE STRING "address or thread, for tests")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,8 +24,9 @@ find_package(MLX CONFIG REQUIRED)
 
 set(csrc specdec/kernels/csrc)
 file(GLOB sources CONFIGURE_DEPENDS ${csrc}/*.cpp)
-# NB_DOMAIN lets the module exchange arrays with MLX's own bindings.
-nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx ${sources} ${csrc}/isa/portable.cpp)
+# NB_DOMAIN lets the module exchange arrays with MLX's own bindings. NOSTRIP is for profilers.
+nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx ${sources}
+                    ${csrc}/isa/portable.cpp)
 target_link_libraries(_native PRIVATE mlx Threads::Threads)
 target_compile_definitions(_native PRIVATE SPECDEC_MLX_VERSION="${mlx_version}")
 # No implicit FMA: the compiler could fuse one tile's arithmetic and not another's, and a row's
@@ -48,6 +50,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_sources(_native PRIVATE ${csrc}/isa/${isa}.cpp)
     set_source_files_properties(${csrc}/isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}_flags}")
   endforeach()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  target_sources(_native PRIVATE ${csrc}/isa/neon.cpp)
+  set_source_files_properties(${csrc}/isa/neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
+endif()
+
+if(SPECDEC_SANITIZE)
+  target_compile_options(_native PRIVATE -fsanitize=${SPECDEC_SANITIZE} -O1 -g1)
+  target_link_options(_native PRIVATE -fsanitize=${SPECDEC_SANITIZE})
 endif()
 
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../../mlx/lib")

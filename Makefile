@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find specdec/kernels/csrc 
 # The trained drafters fit only their own target, and `quick` fits any.
 EXPERIMENT := $(if $(filter target=% target.path=% target.adapter=% drafter% +drafter%,$(ARGS)),quick,drafters)
 
-.PHONY: run test test-avx512 lint setup
+.PHONY: run test test-avx512 test-neon test-address test-thread lint paper experiments bench setup
 
 run: setup ## Compare plain and speculative decoding. Pass options as ARGS="name=value ..."
 	$(BIN)/specdec run experiment=$(EXPERIMENT) $(ARGS)
@@ -13,12 +13,48 @@ run: setup ## Compare plain and speculative decoding. Pass options as ARGS="name
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
 
-# Runs the AVX-512 kernels on an AVX2 CPU, in a build of their own. Needs SIMDe's headers.
+# $(call rebuild,NAME,OPTION) builds the extension again in build/NAME, with a CMake option.
+rebuild = rm -rf build/$(1) && $(BIN)/python -m pip install --quiet --no-deps --no-build-isolation \
+	--target build/$(1) --config-settings=cmake.define.$(2) .
+KERNEL_TESTS := tests/kernels tests/weights/test_formats.py
+
+# Runs the AVX-512 kernels on an AVX2 CPU. Needs SIMDe's headers.
 test-avx512: setup
-	rm -rf build/avx512
-	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --target build/avx512 \
-		--config-settings=cmake.define.SPECDEC_EMULATE_AVX512=ON .
-	$(BIN)/python tests/with_build.py build/avx512 tests/kernels tests/target tests/engine -k avx512
+	$(call rebuild,avx512,SPECDEC_EMULATE_AVX512=ON)
+	$(BIN)/python tests/with_build.py build/avx512 avx512 $(KERNEL_TESTS) tests/target tests/engine -k avx512
+
+# Runs the NEON kernels on any CPU. Needs qemu-user and g++-aarch64-linux-gnu.
+test-neon:
+	mkdir -p build
+	aarch64-linux-gnu-g++ -std=c++20 -O2 -static -ffp-contract=off -march=armv8.2-a+dotprod \
+		-DCHECKED=neon_isa tests/native/check_kernels.cpp specdec/kernels/csrc/isa/neon.cpp -o build/neon
+	qemu-aarch64 build/neon
+
+# Runs the kernels' tests under a sanitizer. Python and MLX are not built with one.
+test-address test-thread: test-%: setup
+	$(call rebuild,$*,SPECDEC_SANITIZE=$*)
+	LD_PRELOAD="$$(c++ -print-file-name=lib$(if $(filter address,$*),a,t)san.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 suppressions=tests/native/tsan.txt" \
+		$(BIN)/python tests/with_build.py build/$* portable $(KERNEL_TESTS) --capture=sys -k "not stock" $(ARGS)
+
+paper: setup ## Rebuild experiments/paper.md, its tables and its figures from the records
+	$(BIN)/python -m experiments.paper.build
+
+needs_data = $(if $(DATA),,$(error Give DATA=FOLDER, the public data that experiments/README.md lists))
+
+experiments: setup ## Measure again: all of them, or those in ARGS
+	$(needs_data)$(BIN)/python -m experiments.paper.measure "$(DATA)" $(ARGS)
+	$(BIN)/python -m experiments.paper.build
+
+# KERNELS=avx2 holds both specdec and llama.cpp to AVX2.
+KERNELS ?= auto
+AVX2_ONLY := -DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON
+bench: setup ## Compare with llama.cpp, mlx-lm and transformers
+	$(needs_data)$(BIN)/python -m pip install --quiet --editable ".[peers]"
+	PATH="$(CURDIR)/$(BIN):$$PATH" experiments/peers/build_llama_cpp.sh $(BIN)/python \
+		build/llama.cpp-$(KERNELS) $(if $(filter avx2,$(KERNELS)),$(AVX2_ONLY))
+	$(BIN)/python -m experiments.peers.bench "$(DATA)" --kernels $(KERNELS) \
+		--llama-cpp build/llama.cpp-$(KERNELS) --output outputs/peers-$(KERNELS).json $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

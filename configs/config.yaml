@@ -12,6 +12,7 @@ target:
   kernels: auto
   threads: null
   adapter: null
+  kv_bits: null
 
 prompt: null
 data:

@@ -79,6 +79,7 @@ class SelfAttention:
         self.out = weights.projection(
             f"{name}.o_proj", shape.hidden, spec.heads * spec.head_dim, bias=shape.bias, start=QUIET
         )
+        self.window = spec.window
         self._keys_and_values = kernels.projection([k, v], context_norm)
         self._write = kernels.attention(replace(spec, writes_only=True))
 
@@ -132,6 +133,18 @@ def read_windows(config: Settings) -> list[int]:
 
 def new_cache(model: Any) -> Cache:
     return Cache([layer.attention.attend.new_cache() for layer in model.layers])
+
+
+def skip_unseen(model: Any, cache: Cache, rows: int) -> int:
+    """Of a prompt's `rows`, passes over those that lie behind every window, and says how many.
+
+    Only for models in which what a row caches does not depend on other rows.
+    """
+    windows = [layer.attention.window for layer in model.layers]
+    if cache.length or not all(windows) or rows <= max(windows):
+        return 0
+    cache.fill(rows - max(windows))
+    return cache.length
 
 
 def add_rows(

@@ -1,11 +1,13 @@
 """Joins drafters, and offers whichever of their tokens are the likelier."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
 
+from drafters.layers import join
 from specdec import Draft, DraftContext, Drafter, SpecdecError, Target
 
 UNSTATED = 0.5  # the confidence of a drafter that reports none
@@ -16,6 +18,15 @@ class Node:
     doubt: float = 1.0  # that it is wrong, taking the drafters that offer it as independent
     children: dict[int, "Node"] = field(default_factory=dict)
 
+    def add(self, draft: Draft) -> float:
+        """Merges a draft in below this node, and returns its first token's confidence, or -1."""
+        tokens, nodes = _numbers(draft.tokens), {-1: self}
+        chances = _numbers(draft.features.get("confidence", [UNSTATED] * len(tokens)))
+        for i, parent in enumerate(draft.parents or range(-1, len(tokens) - 1)):
+            nodes[i] = nodes[parent].children.setdefault(tokens[i], Node())
+            nodes[i].doubt *= 1 - chances[i]
+        return chances[0] if tokens else -1
+
     def choices(self) -> list[tuple[int, float, "Node"]]:
         """Its children, likeliest first. They exclude each other, so each needs the rest wrong."""
         odds = {token: 1 / max(node.doubt, 1e-4) - 1 for token, node in self.children.items()}
@@ -24,10 +35,35 @@ class Node:
         return [(token, odds[token] / total, self.children[token]) for token in ranked]
 
 
-class MixDrafter(Drafter):
-    """Every part drafts in every round. A chain follows the likeliest token at each depth."""
+@dataclass
+class Part:
+    """One drafter's state, and the rows that it has yet to hear of."""
 
-    def __init__(self, parts: Sequence[Drafter] | Mapping[str, Drafter]) -> None:
+    state: Any
+    unseen: list[tuple[Sequence[int], dict[Any, mx.array]]] = field(default_factory=list)
+
+    def caught_up(self, drafter: Drafter) -> Any:
+        if self.unseen:
+            tokens = [token for own, _ in self.unseen for token in own]
+            taps = {tap: join([own[tap] for _, own in self.unseen]) for tap in drafter.taps}
+            drafter.commit(self.state, tokens, taps)
+            self.unseen.clear()
+        return self.state
+
+
+class MixDrafter(Drafter):
+    """A chain follows the likeliest token at each depth.
+
+    By default every part drafts in every round. With `enough`, they draft in order until one has
+    that much confidence in its first token, and the gate may stop each by its own confidence.
+    """
+
+    def __init__(
+        self, parts: Sequence[Drafter] | Mapping[str, Drafter], enough: float | None = None
+    ) -> None:
+        if enough is not None and not (isinstance(enough, int | float) and 0 <= enough <= 1):
+            raise SpecdecError(f"enough must be a confidence from 0 to 1, not {enough!r}.")
+        self._enough = enough
         self._parts = list(parts.values() if isinstance(parts, Mapping) else parts)
         if not self._parts or not all(isinstance(part, Drafter) for part in self._parts):
             raise SpecdecError("A mix needs drafters as its parts. Leave `none` out.")
@@ -35,7 +71,7 @@ class MixDrafter(Drafter):
 
     @property
     def name(self) -> str:
-        return " + ".join(part.name for part in self._parts)
+        return (" + " if self._enough is None else ", or ").join(part.name for part in self._parts)
 
     @property
     def cost_key(self) -> str:
@@ -46,15 +82,16 @@ class MixDrafter(Drafter):
             part.attach(target)
         self.taps = tuple(dict.fromkeys(tap for part in self._parts for tap in part.taps))
 
-    def start(self, context: DraftContext) -> list[Any]:
-        # No one part's confidence can say whether the whole draft should go on.
-        return [part.start(replace(context, goes_on=None)) for part in self._parts]
+    def start(self, context: DraftContext) -> list[Part]:
+        if self._enough is None:  # no one part's confidence can say whether the whole goes on
+            context = replace(context, goes_on=None)
+        return [Part(part.start(context)) for part in self._parts]
 
-    def commit(self, state: list[Any], tokens: Sequence[int], taps: dict[Any, mx.array]) -> None:
-        for part, own in zip(self._parts, state, strict=True):
-            part.commit(own, tokens, {tap: taps[tap] for tap in part.taps})
+    def commit(self, state: list[Part], tokens: Sequence[int], taps: dict[Any, mx.array]) -> None:
+        for own in state:
+            own.unseen.append((tokens, taps))
 
-    def propose(self, state: list[Any], width: int) -> Draft:
+    def propose(self, state: list[Part], width: int) -> Draft:
         return self.propose_batch([state], [width])[0]
 
     def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
@@ -69,14 +106,15 @@ class MixDrafter(Drafter):
     def _merged(
         self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Node]:
-        roots = [Node() for _ in states]
-        for part, own in zip(self._parts, zip(*states, strict=True), strict=True):
-            for root, draft in zip(roots, part.propose_trees(own, depths, beams), strict=True):
-                tokens, nodes = _numbers(draft.tokens), {-1: root}
-                chances = _numbers(draft.features.get("confidence", [UNSTATED] * len(tokens)))
-                for i, parent in enumerate(draft.parents or range(-1, len(tokens) - 1)):
-                    nodes[i] = nodes[parent].children.setdefault(tokens[i], Node())
-                    nodes[i].doubt *= 1 - chances[i]
+        roots, open_ones = [Node() for _ in states], list(range(len(states)))
+        for number, part in enumerate(self._parts):
+            own = [states[i][number].caught_up(part) for i in open_ones]
+            sizes = ([values[i] for i in open_ones] for values in (depths, beams))
+            for i, draft in zip(list(open_ones), part.propose_trees(own, *sizes), strict=True):
+                if roots[i].add(draft) >= (math.inf if self._enough is None else self._enough):
+                    open_ones.remove(i)
+            if not open_ones:
+                break
         return roots
 
 

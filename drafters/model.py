@@ -25,16 +25,23 @@ class ModelDrafter(Drafter):
     """`path` is a hub name, a folder, or a model from `load_target`.
 
     A name is loaded when the drafter first meets a target, on that target's kernels.
+    With `prompt_tokens`, it reads only so many of a longer prompt: a quarter from its start, and
+    the rest from its end. That spares it most of a long prefill.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | Target = DEFAULT_MODEL, weights: str = "q8"
+        self,
+        path: str | os.PathLike[str] | Target = DEFAULT_MODEL,
+        weights: str = "q8",
+        prompt_tokens: int | None = None,
     ) -> None:
+        if prompt_tokens is not None and not (isinstance(prompt_tokens, int) and prompt_tokens > 0):
+            raise SpecdecError(f"prompt_tokens must be 1 or more, or null, not {prompt_tokens!r}.")
         if path is None:
             raise SpecdecError(
                 "This target names no small model. Set drafter.path, or use drafter=ngram."
             )
-        self._source, self._weights = path, weights
+        self._source, self._weights, self._prompt_tokens = path, weights, prompt_tokens
         self._model = path if isinstance(path, Target) else None
         self._checked: tuple[str, object] | None = None
 
@@ -50,7 +57,8 @@ class ModelDrafter(Drafter):
         path, weights = (
             (source.name, source.weights) if isinstance(source, Target) else (source, self._weights)
         )
-        return f"{os.path.basename(os.path.normpath(path))} {weights}"
+        reads = f", reading {self._prompt_tokens}" if self._prompt_tokens else ""
+        return f"{os.path.basename(os.path.normpath(path))} {weights}{reads}"
 
     @property
     def cost_key(self) -> str:
@@ -106,7 +114,9 @@ class ModelDrafter(Drafter):
 
     def _catch_up(self, state: State) -> list[int]:
         """Keeps the drafted rows that came true, and returns the tokens still to be fed."""
-        tokens, cache = state.context.tokens, state.cache
+        tokens, cache, most = state.context.tokens, state.cache, self._prompt_tokens
+        if most and (excess := state.context.prompt_length - most) > 0:
+            tokens = [*tokens[: most // 4], *tokens[most // 4 + excess :]]
         cache.commit(state.growth.rows_of(tokens[cache.length : -1]) if state.growth else 0)
 
         # A padding id that this model lacks has no text, so any token can stand in for it.

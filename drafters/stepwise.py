@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import mlx.core as mx
 
 from drafters.growth import Chain, Growth, Tree
-from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache
+from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache, skip_unseen
 from specdec import Cache, Draft, DraftContext, LearnedDrafter
 from specdec.learned import Head
 
@@ -52,7 +52,9 @@ class StepDrafter(LearnedDrafter):
         return State(context, new_cache(self.model))
 
     def commit(self, state: State, tokens: Sequence[int], taps: dict[Any, mx.array]) -> None:
-        state.unseen.append(taps)
+        may_skip = len(self.model.layers) == 1 and not state.unseen
+        start = skip_unseen(self.model, state.cache, len(tokens)) if may_skip else 0
+        state.unseen.append({tap: rows[start:] for tap, rows in taps.items()} if start else taps)
 
     def propose(self, state: State, width: int) -> Draft:
         return self.propose_batch([state], [width])[0]

@@ -6,7 +6,7 @@ from tiny import write_checkpoint
 import specdec
 from specdec.kernels import available_kernels, select_kernels
 
-ISAS = ["avx512", "avx2", "portable"]
+ISAS = ["avx512", "avx2", "neon", "portable"]
 
 
 def kernels_or_skip(name):

@@ -1,4 +1,4 @@
-"""Runs pytest on the extension in another folder: with_build.py FOLDER [pytest's arguments]."""
+"""Runs pytest on the extension in another folder: with_build.py FOLDER ISA [pytest's arguments]."""
 
 import importlib.util
 import sys
@@ -11,6 +11,6 @@ import pytest
 spec = importlib.util.spec_from_file_location("specdec.kernels._native", file)
 sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
-if "avx512" not in module.supported_isas():
-    sys.exit("This build offers no AVX-512 kernels here, so every test would be skipped.")
-sys.exit(pytest.main(sys.argv[2:]))
+if sys.argv[2] not in module.supported_isas():
+    sys.exit(f"This build offers no {sys.argv[2]} kernels here, so every test would be skipped.")
+sys.exit(pytest.main(sys.argv[3:]))

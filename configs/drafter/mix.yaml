@@ -1,4 +1,4 @@
-# Choose another part with drafter@drafter.parts.second=model.
+# Choose another part with drafter@drafter.parts.second=model. Also takes drafter.enough.
 defaults:
   - /drafter@parts.first: ngram
   - /drafter@parts.second: mtp

@@ -12,7 +12,7 @@ import numpy as np
 from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
 from drafters.growth import Chain, Growth, Tree
-from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache
+from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache, skip_unseen
 from specdec import Cache, Draft, DraftContext, LearnedDrafter
 from specdec.learned import Weights
 
@@ -46,11 +46,12 @@ class BlockDrafter(LearnedDrafter):
         return State(context, new_cache(self.model))
 
     def commit(self, state: State, tokens: Sequence[int], taps: dict[Any, mx.array]) -> None:
+        start = 0 if state.unseen else skip_unseen(self.model, state.cache, len(tokens))
         state.unseen += [
             {tap: rows[first : first + CATCH_UP_CHUNK] for tap, rows in taps.items()}
-            if len(tokens) > CATCH_UP_CHUNK
+            if start or len(tokens) > CATCH_UP_CHUNK
             else taps
-            for first in range(0, len(tokens), CATCH_UP_CHUNK)
+            for first in range(start, len(tokens), CATCH_UP_CHUNK)
         ]
 
     def propose(self, state: State, width: int) -> Draft:

@@ -3,11 +3,10 @@
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from common import make_parser
 from mlx_lm.utils import load_model
-from scipy.special import log_softmax
 
 import specdec
+from experiments.benchmarks.common import distance, make_parser
 from specdec.analysis.tables import format_table
 from specdec.runs import read_prompts, select_prompts
 from specdec.target.checkpoint import find_checkpoint
@@ -22,10 +21,9 @@ def reference_logits(name: str, texts: list[list[int]], bits: int | None = None)
     return np.vstack([model(mx.array([tokens]))[0] for tokens in texts])
 
 
-def distance(reference: np.ndarray, logits: np.ndarray) -> list[str]:
-    p, q = (log_softmax(x.astype(np.float64), axis=1) for x in (reference, logits))
-    kl = (np.exp(p) * (p - q)).sum(axis=1).mean()
-    return [f"{kl:.2g}", f"{(p.argmax(axis=1) == q.argmax(axis=1)).mean():.1%}"]
+def cells(reference: np.ndarray, logits: np.ndarray) -> list[str]:
+    found = distance(reference, logits)
+    return [f"{found['kl']:.2g}", f"{found['top_1']:.1%}"]
 
 
 def main() -> None:
@@ -47,14 +45,12 @@ def main() -> None:
     print(f"{args.model} on {writer.kernels.name}, {sum(map(len, texts))} positions\n")
 
     exact, q4_weights = reference_logits(args.model, texts), reference_logits(args.model, texts, 4)
-    rows = [
-        [f"specdec {w}", "mlx-lm f32", *distance(exact, ours(w))] for w in ("f32", "bf16", "q8")
-    ]
+    rows = [[f"specdec {w}", "mlx-lm f32", *cells(exact, ours(w))] for w in ("f32", "bf16", "q8")]
     q4 = ours("q4")
     rows += [
-        ["specdec q4", "mlx-lm f32", *distance(exact, q4)],
-        ["mlx-lm q4 (weights only)", "mlx-lm f32", *distance(exact, q4_weights)],
-        ["specdec q4 (activations only)", "mlx-lm q4", *distance(q4_weights, q4)],
+        ["specdec q4", "mlx-lm f32", *cells(exact, q4)],
+        ["mlx-lm q4 (weights only)", "mlx-lm f32", *cells(exact, q4_weights)],
+        ["specdec q4 (activations only)", "mlx-lm q4", *cells(q4_weights, q4)],
     ]
     print(format_table([["logits", "against", "mean KL", "same top token"], *rows], labels=2))
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-from common import interleaved
+
+from experiments.benchmarks.common import interleaved
 
 # (streams, prefetch distance). No one pattern is fastest on every CPU, so the best is taken.
 PATTERNS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 1024, 2048, 4096)]

@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from common import interleaved, load, make_parser
-
+from experiments.benchmarks.common import interleaved, load, make_parser
 from specdec.analysis.tables import format_table
 from specdec.engine import Decoder, Request
 from specdec.runs import read_prompts

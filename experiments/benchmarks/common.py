@@ -5,6 +5,9 @@ from collections.abc import Callable, Hashable, Mapping
 from statistics import median
 from typing import TypeVar
 
+import numpy as np
+from scipy.special import log_softmax
+
 import specdec
 from specdec.machine import describe_hardware
 
@@ -36,3 +39,16 @@ def interleaved(jobs: Mapping[Name, Callable[[], float]], repeats: int) -> dict[
     """Each job returns its seconds. They take turns, so that all meet the same noise."""
     sweeps = [{name: job() for name, job in jobs.items()} for _ in range(repeats + 1)]
     return {name: 1000 * median(sweep[name] for sweep in sweeps[1:]) for name in jobs}
+
+
+def distance(reference: np.ndarray, logits: np.ndarray) -> dict[str, float]:
+    """The mean KL from the reference's law, and how often the two have the same best token."""
+    kl = 0.0
+    for first in range(0, len(logits), 64):
+        p, q = (
+            log_softmax(x[first : first + 64].astype(np.float64), axis=1)
+            for x in (reference, logits)
+        )
+        kl += float((np.exp(p) * (p - q)).sum())
+    same = reference.argmax(axis=1) == logits.argmax(axis=1)
+    return {"kl": kl / len(same), "top_1": float(same.mean()), "positions": len(same)}

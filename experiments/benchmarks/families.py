@@ -8,11 +8,11 @@ from pathlib import Path
 from time import perf_counter
 
 import mlx.core as mx
-from bandwidth import MemoryReader
-from common import interleaved
-from random_models import CONFIGS, write_random_model
 
 import specdec
+from experiments.benchmarks.bandwidth import MemoryReader
+from experiments.benchmarks.common import interleaved
+from experiments.benchmarks.random_models import CONFIGS, write_random_model
 from specdec.analysis.tables import format_table
 
 CONTEXT, ROUND_ROWS = 128, 5

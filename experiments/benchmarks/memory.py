@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from common import load, make_parser
-
 import specdec
 from drafters import ModelDrafter
+from experiments.benchmarks.common import load, make_parser
 from specdec.analysis.tables import format_table
 from specdec.runs import read_prompts
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from bandwidth import MemoryReader
-from common import interleaved, load, make_parser
-
+from experiments.benchmarks.bandwidth import MemoryReader
+from experiments.benchmarks.common import interleaved, load, make_parser
 from specdec.analysis.tables import format_table
 from specdec.costs.probes import VerifyProbe
 

@@ -2,10 +2,9 @@
 
 import tempfile
 
-from common import load, make_parser
-
 import specdec
 from drafters import MtpDrafter
+from experiments.benchmarks.common import load, make_parser
 from specdec.runs import read_prompts
 
 

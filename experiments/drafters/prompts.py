@@ -43,6 +43,23 @@ def instructions(path: Path) -> list[str]:
     return shuffled(list(by_instruction.values()))
 
 
+def tuning_prompts(data: Path, each: int) -> list[tuple[str, str]]:
+    """Categories and prompts to choose settings on, from the training sets alone.
+
+    They have no long texts, so GPTeacher's roleplay answers are joined to make some.
+    """
+    roleplay = next(data.glob("gpteacher/roleplay-*.json"))
+    stories = shuffled([row["response"] for row in read_rows(roleplay)])
+    texts = ["\n\n".join(stories[5 * i : 5 * i + 5]) for i in range(each)]
+    kinds = {
+        "maths": shuffled([row["question"] for row in read_rows(data / "gsm8k/train.jsonl")]),
+        "code": instructions(data / "gpteacher/codegen-instruct.json")[HELD_OUT:],
+        "chat": instructions(roleplay),
+        "long": [f"Summarize: {text}" for text in texts],
+    }
+    return [(kind, prompt) for kind, prompts in kinds.items() for prompt in prompts[:each]]
+
+
 def own_prompts(count: int) -> list[str]:
     """The model writes the user's turn of its own chat template."""
     target, marker = specdec.load_target(MODEL, weights="q8a8"), "\0"
@@ -88,8 +105,10 @@ def write(path: Path, by_category: dict[str, list[str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
-    parser.add_argument("output", type=Path, help="gets train.jsonl and test.jsonl")
-    parser.add_argument("--test-only", action="store_true", help="which needs no model")
+    parser.add_argument("output", type=Path, help="gets train.jsonl, tuning.jsonl and test.jsonl")
+    parser.add_argument(
+        "--test-only", action="store_true", help="skips train.jsonl, which needs a model"
+    )
     args = parser.parse_args()
 
     def questions(split: str) -> list[str]:
@@ -103,6 +122,8 @@ def main() -> None:
         "chat": spec_bench[:HELD_OUT],  # MT-Bench's first turns
     }
     write(args.output / "test.jsonl", test)
+    tuning = [{"category": c, "prompt": p} for c, p in tuning_prompts(args.data, 4)]
+    write_text(args.output / "tuning.jsonl", "".join(json.dumps(row) + "\n" for row in tuning))
     if args.test_only:
         return
     train = {

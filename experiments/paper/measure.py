@@ -8,18 +8,23 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import yaml
 
 import specdec
-from specdec.files import read_lines, write_text
+from experiments.paper import formats
+from specdec.files import read_lines, write_json, write_text
+from specdec.runs import read_prompts, select_prompts
+from specdec.target.checkpoint import find_checkpoint
 
 EXPERIMENTS = Path(__file__).parents[1]
 WORK, RECORDS = Path("outputs/experiments"), EXPERIMENTS / "records"
 HELD_OUT = f"data.path={WORK}/prompts/test.jsonl"
 SPEC_BENCH = "data.path={data}/spec_bench/question.jsonl"
+TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=12", "max_tokens=96"
 RUNS = {
     "trained": ["experiment=trained", HELD_OUT, "data.limit=42"],
     "trained-width-4": [
@@ -28,7 +33,27 @@ RUNS = {
     "drafters": ["experiment=paper-drafters", SPEC_BENCH],
     "depth": ["-m", "experiment=paper-depth"],
     "rules": ["-m", "experiment=paper-rules"],
+    "headline": ["experiment=headline", SPEC_BENCH],
+    "headline-long": [
+        *("experiment=headline", SPEC_BENCH, "data.categories=[writing,coding]", "data.limit=2"),
+        "max_tokens=1024",
+    ],
+    "trees": [
+        *("-m", "gate=fixed", "gate.width=4", "gate.nodes=0,24", HELD_OUT, "data.limit=6"),
+        "max_tokens=64",
+    ],
+    "never-right": [
+        *("target=smollm2-360m", "drafter=synthetic", "drafter.acceptance=0", "data.limit=10")
+    ],
+    "weights": ["-m", "experiment=paper-weights", HELD_OUT],
+    "cache": ["-m", "experiment=paper-cache", f"data.path={WORK}/prompts/long.jsonl"],
 }
+SMALL_MODELS = (
+    ["drafter.weights=q8"],
+    ["drafter.weights=q6"],
+    ["drafter.weights=q6", "drafter.prompt_tokens=192"],
+    ["drafter.weights=q8+embed_tokens:q4", "drafter.prompt_tokens=192"],
+)
 TRACED = ("mtp", "dflash2", "ngram")
 TABLES = "costs=null,m1-max,1-or-64"
 GATES = (
@@ -59,28 +84,68 @@ def publish(source: Path, target: Path) -> None:
             shutil.copy(folder / name, place)
 
 
-def measure_gates() -> None:
-    """Keeps a line for each replay, and one of the traces for the notebook."""
-    traces = [WORK / "traces" / drafter for drafter in TRACED]
-    for trace in traces:
-        if not (trace / "trace.json").exists():
-            options = HELD_OUT, f"drafter={trace.name}", f"output_dir={trace}"
-            command("trace", "experiment=paper-gates", *options)
-    for number, gates in enumerate(GATES):
-        sweep = f"trace={','.join(map(str, traces))}", TABLES, *gates
-        command("replay", "-m", *sweep, f"output_dir={WORK}/gates/{number}")
-    replays = specdec.load_runs(WORK / "gates").replays
+def trace(name: str, *options: str) -> Path:
+    if not (WORK / "traces" / name / "trace.json").exists():
+        command("trace", *options, f"output_dir={WORK}/traces/{name}")
+    return WORK / "traces" / name
+
+
+def replay(name: str, traces: list[Path], sweeps: Sequence[Sequence[str]]) -> None:
+    """Keeps a line for each replay."""
+    for number, sweep in enumerate(sweeps):
+        given = f"trace={','.join(map(str, traces))}"
+        command("replay", "-m", given, *sweep, f"output_dir={WORK}/{name}/{number}")
+    replays = specdec.load_runs(WORK / name).replays
     replays["config.trace"] = [Path(path).name for path in replays["config.trace"]]
     kept = replays.filter(regex=r"^(?!run$|folder$|config\.)|^config\.(gate\.|trace$|costs$)")
-    write_text(RECORDS / "gates/replays.csv", kept.to_csv(index=False))
+    write_text(RECORDS / name / "replays.csv", kept.to_csv(index=False))
 
-    small = specdec.load_trace(traces[0])
+
+def measure_gates() -> None:
+    traces = [trace(d, "experiment=paper-gates", HELD_OUT, f"drafter={d}") for d in TRACED]
+    replay("gates", traces, [[TABLES, *gates] for gates in GATES])
+    small = specdec.load_trace(traces[0])  # for the notebook
     small.outputs = small.outputs[::3]
     small.save(RECORDS / "gates/mtp-trace")
 
 
+def measure_choices() -> None:
+    """Of the headline's drafter, on training prompts."""
+    traces = [trace(f"small-{i}", *TUNING, *own) for i, own in enumerate(SMALL_MODELS)]
+    replay(
+        "choices", traces, [["gate=cost", "gate.nodes=0,31"], ["gate=fixed", "gate.width=1,2,3"]]
+    )
+
+
+REPLAYS = {"gates": measure_gates, "choices": measure_choices}
+
+
+def write_long_prompt(data: str) -> str:
+    """Spec-Bench's articles, joined and cut to about 4,000 tokens."""
+    found = select_prompts(read_prompts(f"{data}/spec_bench/question.jsonl"), ["summarization"], 12)
+    tokenizer = find_checkpoint(formats.MODEL).open_tokenizer()
+    articles = "\n\n".join(c.turns[0].removeprefix("Summarize: ") for c in found)
+    text = tokenizer.decode(tokenizer.encode(articles, verbose=False)[: formats.LONG_CONTEXT - 50])
+    prompt = f"{text}\n\nSummarize each of these articles in a paragraph."
+    write_text(WORK / "prompts/long.jsonl", json.dumps({"prompt": prompt}) + "\n")
+    return prompt
+
+
+def measure_passes(name: str, long_prompt: str) -> None:
+    """Beside a sweep over formats: their quality, and their costs taken in turns."""
+    if not (file := WORK / name / "passes.json").exists():
+        if name == "cache":
+            found = formats.measure_caches(long_prompt)
+        else:
+            prompts = select_prompts(read_prompts(WORK / "prompts/test.jsonl"), limit=9)
+            names = list(specdec.load_runs(WORK / name).runs.weights)
+            found = formats.measure_weights(names, [c.turns[0] for c in prompts])
+        write_json(file, {"format_version": 1, "formats": found})
+    shutil.copy(file, RECORDS / name)
+
+
 def main() -> None:
-    names = [*RUNS, "gates"]
+    names = [*RUNS, *REPLAYS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="the folder of public data, as in drafters/prompts.py")
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(names)}")
@@ -89,13 +154,16 @@ def main() -> None:
         parser.error(f"there is no experiment {min(unknown)}")
     script = [sys.executable, str(EXPERIMENTS / "drafters/prompts.py"), "--test-only"]
     subprocess.run([*script, args.data, str(WORK / "prompts")], check=True)
+    long_prompt = write_long_prompt(args.data)
     for name in args.only or names:
-        if name == "gates":
-            measure_gates()
+        if name in REPLAYS:
+            REPLAYS[name]()
         else:
             words = [word.format(data=args.data) for word in RUNS[name]]
             command("run", *words, "skip_finished=true", f"output_dir={WORK / name}")
             publish(WORK / name, RECORDS / name)
+        if name in ("weights", "cache"):
+            measure_passes(name, long_prompt)
 
 
 if __name__ == "__main__":

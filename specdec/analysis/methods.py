@@ -16,9 +16,9 @@ from specdec.analysis.records import Runs
 from specdec.errors import SpecdecError
 
 MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
-FROM_MANIFEST = ("weights", "kernels", "threads", "batch_size", "costs")
-FROM_CONFIG = ("drafter.", "gate.", "sampling.", "max_tokens", "stop", "target.kv_bits")
-SHORT_NAMES = {"sampling.": "", "target.": "", "drafter.acceptance": "acceptance"}
+FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "costs")
+FROM_CONFIG = ("drafter.", "gate.", "sampling.", "max_tokens", "stop")
+SHORT_NAMES = {"sampling.": "", "drafter.acceptance": "acceptance"}
 OTHER = "other"  # the task of prompts with no category, beside some that have one
 
 Settings = dict[str, Any]
@@ -115,6 +115,7 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
     given = {key: value for key, value in row.items() if isinstance(value, list) or pd.notna(value)}
     drafter = given.get("drafter", "none")
     flags = ["not a real drafter"] * given["synthetic"] + ["lossy"] * given.get("lossy", False)
+    flags += ["expanded weights"] * given.get("weights_expanded", False)
     settings: Settings = {
         "drafter": drafter,
         "gate": given.get("gate"),
@@ -122,7 +123,7 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
         "flags": f" ({', '.join(flags)})" if flags else "",
         "costs": "measured",
     }
-    settings |= {key: given[key] for key in FROM_MANIFEST if key in given}
+    settings |= {key: _plain(given[key]) for key in FROM_MANIFEST if key in given}
     for key, value in given.items():
         name = key.removeprefix("config.")
         unused = name.startswith("drafter.recipe.") or (drafter == "none" and name[:5] == "gate.")

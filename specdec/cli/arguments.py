@@ -34,8 +34,8 @@ TEXT_OPTIONS = (
     *("stop", "data.categories", "data.column", "data.split", "data.template", "report.seen"),
     *("wandb.project", "wandb.group"),
 )
-# Kept out of the gates' configs, whose keys would also be passed to a class named by gate._target_.
-ADDED_OPTIONS = ("gate.nodes", "gate.beam")
+# Kept out of the groups' configs, whose keys would also be passed to a class named by _target_.
+ADDED_OPTIONS = ("gate.nodes", "gate.beam", "drafter.prompt_tokens", "drafter.enough")
 GROUPS = ("target", "drafter", "gate", "accept", "data", "experiment")
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (

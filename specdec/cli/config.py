@@ -20,6 +20,7 @@ class TargetConfig:
     kernels: str = "auto"
     threads: int | None = None
     adapter: str | None = None
+    kv_bits: int | None = None
     small_model: str | None = None  # what drafter=model uses unless drafter.path is given
 
 

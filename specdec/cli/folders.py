@@ -45,7 +45,7 @@ def default_folder(words: list[str], resumes: bool) -> Iterator[Path]:
             yield marker.parent
             succeeded = True
         finally:
-            if succeeded or not any(marker.parent.rglob("manifest.json")):
+            if succeeded or not any(marker.parent.rglob("*.json")):
                 with suppress(OSError):
                     marker.unlink()
                     marker.parent.rmdir()  # these two go only if they are empty

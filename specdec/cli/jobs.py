@@ -25,7 +25,7 @@ from specdec.cli.job import Job
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
 
-RESUMABLE = ("run",)
+RESUMABLE = ("run", "quantize")
 
 
 def run_command(command: str, words: list[str]) -> int:

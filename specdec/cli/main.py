@@ -3,7 +3,7 @@
 import importlib.metadata
 import sys
 
-COMMANDS = ("generate", "run", "tune", "train", "trace", "replay", "report", "check")
+COMMANDS = ("generate", "run", "tune", "train", "trace", "replay", "report", "quantize", "check")
 HELP = """\
 usage: specdec COMMAND [-m] [config.yaml] [name=value ...]
 
@@ -17,12 +17,14 @@ commands:
   trace      record what the drafter would propose at every position of the output
   replay     run a gate over trace=DIR on any costs=TABLE, with no model
   report     turn the runs in runs=DIR into tables and figures
+  quantize   save the target in the format of target.weights
   check      confirm that this machine decodes losslessly, and time it beside mlx-lm
 
 options:
   target=NAME           smollm2-1.7b (default), smollm2-360m, smollm2-135m, qwen3-1.7b, gpt2, ...
   target.path=PATH      any hub name or folder
-  target.weights=NAME   stored, f32, bf16, q8, q8a8, q4
+  target.weights=NAME   stored, f32, bf16, q8, q6, q4, q3, int8, lut6, lut4, trellis3, ...
+  target.kv_bits=8|4    quantise the cache
   target.adapter=DIR    a LoRA adapter from mlx-lm
   drafter=NAME          model (default), ngram, mtp, dflash, dflash2, dspark, eagle3, none, ...
   drafter.path=PATH     its weights: a hub name or a folder

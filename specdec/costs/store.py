@@ -16,6 +16,7 @@ from specdec.engine import Drafter
 from specdec.errors import SpecdecError, first_line
 from specdec.files import cache_folder
 from specdec.kernels import KERNEL_VERSION, MLX_VERSION
+from specdec.kernels.schedules import tune_schedules
 from specdec.machine import describe_hardware
 from specdec.target import Target
 
@@ -34,6 +35,7 @@ def cost_key(target: Target) -> dict[str, Any]:
         "threads": target.kernels.threads,
         "model_revision": target.revision,
         "weights": target.weights,
+        "kv_bits": target.kv_bits,
     }
 
 
@@ -52,6 +54,7 @@ def tune(target: Target, *drafters: Drafter) -> CostTable:
     for drafter in drafters:
         drafter.attach(target)  # refuse a misfit before the long part
     log.info("Measuring this machine's costs for %s. They are cached for later.", target.name)
+    tune_schedules(target.kernels, afresh=True)
     table = CostTable(cost_key(target), measure_verify(target))
     _write_cached(table)
     return _add_drafters(table, target, list(drafters))
@@ -59,6 +62,7 @@ def tune(target: Target, *drafters: Drafter) -> CostTable:
 
 def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> CostTable:
     for drafter in drafters:
+        tune_schedules(target.kernels, afresh=False)
         curves = {drafter.cost_key: measure_draft(target, drafter, table.verify_ms)}
         factors = {drafter.cost_key: measure_batching(target, drafter)}
         table = replace(

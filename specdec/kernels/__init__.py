@@ -15,8 +15,8 @@ from specdec.kernels.interface import (
     Rope,
     Span,
 )
-from specdec.kernels.native import MLX_VERSION
-from specdec.kernels.select import KERNEL_VERSION, available_kernels, select_kernels
+from specdec.kernels.native import KERNEL_VERSION, MLX_VERSION
+from specdec.kernels.select import available_kernels, select_kernels
 
 __all__ = [
     "KERNEL_VERSION",

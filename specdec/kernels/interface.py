@@ -11,7 +11,10 @@ Activation = Literal["silu", "gelu", "sigmoid"]
 
 @dataclass(frozen=True)
 class Matrix:
-    """(outputs, inputs) weights as MLX stores them: floats, or codes with scales and biases."""
+    """(outputs, inputs) weights as MLX stores them: floats, or codes with scales and biases.
+
+    A format that MLX does not know has a subclass, in specdec/weights/formats.
+    """
 
     weight: mx.array
     scales: mx.array | None = None
@@ -21,10 +24,17 @@ class Matrix:
     mode: str = "affine"
     bias: mx.array | None = None  # added to the outputs
     byte_activations: bool = False  # 8-bit weights may meet 8-bit activations, not 16-bit ones
+    table: mx.array | None = None  # for formats that look their codes up
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [a for a in (self.weight, self.scales, self.biases, self.bias) if a is not None]
+        arrays = self.weight, self.scales, self.biases, self.table, self.bias
+        return [array for array in arrays if array is not None]
+
+    @property
+    def inputs(self) -> int:
+        columns = self.weight.shape[-1]
+        return columns if self.scales is None else columns * 32 // self.bits
 
     @property
     def format(self) -> tuple[object, ...]:
@@ -38,6 +48,10 @@ class Matrix:
             a if a is None else a[index] for a in (self.scales, self.biases, self.bias)
         )
         return replace(self, weight=self.weight[index], scales=scales, biases=biases, bias=bias)
+
+    def for_stock(self) -> "Matrix":
+        """In a form that stock MLX multiplies."""
+        return self
 
     def dense(self) -> mx.array:
         if self.scales is None:
@@ -78,6 +92,7 @@ class AttentionSpec:
     shared: bool = False  # reads the cache that an earlier layer wrote, and takes only queries
     writes_only: bool = False  # takes only keys and values, and its result means nothing
     bidirectional: bool = False  # a chain's rows also see the later rows of their pass
+    cache_bits: int = 0  # 8 or 4 quantises the cache
 
     @property
     def eps(self) -> float:

@@ -24,6 +24,8 @@ from specdec.kernels.interface import (
 from specdec.kernels.unfused import UnfusedProjection
 
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
+# Keys the cached cost tables and schedules. Raise it when a change moves the kernels' speed.
+KERNEL_VERSION = 3
 
 
 def load_extension() -> Any:
@@ -62,14 +64,26 @@ class NativeKernels:
         )
 
     def _matrix(self, m: Matrix) -> Any:
-        if m.scales is not None and (m.mode != "affine" or m.bits not in (4, 8)):
+        if m.scales is not None and not self.module.has_codec(self.backend, m.mode, m.bits):
             raise SpecdecError(
                 f"The native kernels do not run {m.bits}-bit {m.mode} weights. "
                 "Convert them on load with target.weights=q8, or use target.kernels=stock."
             )
         return self.module.Matrix(
-            m.weight, m.scales, m.biases, m.bits, m.group_size, m.bias, m.byte_activations
+            m.weight,
+            m.scales,
+            m.biases,
+            m.table,
+            m.mode,
+            m.bits,
+            m.group_size,
+            m.bias,
+            m.byte_activations,
         )
+
+    def encode(self, mode: str, bits: int, blocks: mx.array) -> mx.array:
+        """From (blocks, 64) floats to their uint32 codes, for a format with a native encoder."""
+        return self.module.encode(self.backend, mode, bits, blocks)
 
     def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
         count = len(stacked.weight)
@@ -87,6 +101,7 @@ class NativeKernels:
             interleaved=spec.rope.interleaved,
             window=spec.window,
             half_cache=spec.half_cache,
+            cache_bits=spec.cache_bits,
             query_gain=_floats(spec.query_norm.gain) if spec.query_norm else [],
             key_gain=_floats(spec.key_norm.gain) if spec.key_norm else [],
             norm_values=spec.norm_values,

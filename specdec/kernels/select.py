@@ -11,12 +11,10 @@ import mlx.core as mx
 from specdec.errors import SpecdecError, check_integer, first_line
 from specdec.kernels.interface import Kernels
 from specdec.kernels.native import NativeKernels, load_extension
+from specdec.kernels.schedules import apply_cached
 from specdec.kernels.stock import StockKernels
 
 log = logging.getLogger(__name__)
-
-# Part of a cost table's key. Raise it when a change moves the kernels' speed.
-KERNEL_VERSION = 2
 
 
 def available_kernels() -> list[str]:
@@ -54,7 +52,10 @@ def usable_cpus() -> int:
 
 @functools.cache
 def _build(name: str, threads: int) -> Kernels:
-    return StockKernels() if name == "stock" else NativeKernels(name, threads)
+    if name == "stock":
+        return StockKernels()
+    apply_cached(kernels := NativeKernels(name, threads))
+    return kernels
 
 
 @functools.cache

@@ -47,7 +47,7 @@ class StoredWeights(Weights):
                     f"{name} in {self._stored.name} is {weight.dtype}, with no {stem}.scales. "
                     "Use weights that are floats, or quantised by MLX."
                 )
-            return self._converter.convert(Matrix(weight))
+            return self._converter.convert(Matrix(weight), path=stem)
         # The sizes of the codes and the scales tell how MLX quantised it.
         weight, scales = self._take(name), self._take(f"{stem}.scales")
         bits, group_size = 32 * weight.shape[-1] // shape[-1], shape[-1] // scales.shape[-1]
@@ -56,9 +56,7 @@ class StoredWeights(Weights):
         self._take(name, (*shape[:-1], shape[-1] * bits // 32))
         groups = (*shape[:-1], shape[-1] // group_size)
         scales, biases = (self._take(f"{stem}.{part}", groups) for part in ("scales", "biases"))
-        matrix = self._converter.convert(Matrix(weight, scales, biases, bits, group_size))
-        runs = matrix.bits in (0, 4, 8) or not self.kernels.exact
-        return matrix if runs else Converter("q8").convert(matrix)
+        return self._converter.convert(Matrix(weight, scales, biases, bits, group_size), path=stem)
 
     def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
         target, wanted = self.target, self._stored.vocabulary

@@ -14,7 +14,8 @@ from specdec.engine import Decoder, Request
 from specdec.target import Rows, Target
 from specdec.target.adapter import merge_adapter
 from specdec.target.checkpoint import find_checkpoint
-from specdec.weights.formats import BITS, FLOATS
+from specdec.weights import Converter
+from specdec.weights.formats.floats import Floats
 
 REPEATS = 3
 SECONDS_A_REPEAT = 4.0  # stock MLX on a CPU can take longer than this for one token
@@ -37,8 +38,8 @@ def width_noise(target: Target, tokens: list[int], rows: int) -> float:
 def plain_speeds(
     target: Target, adapter: str | None, prompt: list[int], max_tokens: int
 ) -> tuple[float, float]:
-    """Tokens a second of our plain decoding and of mlx-lm's, interleaved, on the same weights."""
-    model = _load_with_mlx_lm(target, adapter)
+    """Tokens a second of our plain decoding and of mlx-lm's, interleaved, at the same bits."""
+    model = load_with_mlx_lm(target.name, target.weights, adapter)
     request = Request(prompt, max_tokens, end_tokens=())
     rates = [
         (
@@ -62,14 +63,15 @@ def _rate(tokens: Iterator[object]) -> float:
     return count / elapsed
 
 
-def _load_with_mlx_lm(target: Target, adapter: str | None) -> nn.Module:
-    model, config = find_checkpoint(target.name).open_model()
+def load_with_mlx_lm(name: str, weights: str, adapter: str | None = None) -> nn.Module:
+    model, config = find_checkpoint(name).open_model()
     if adapter is not None:
         merge_adapter(model, adapter)
-    if target.weights in FLOATS:
-        model.set_dtype(FLOATS[target.weights])
-    elif target.weights in BITS and "quantization" not in config:
+    format = Converter(weights).base
+    if isinstance(format, Floats):
+        model.set_dtype(format.dtype)
+    elif format and "quantization" not in config:  # mlx-lm's own, at the same bits
         with redirect_stdout(None):
-            quantize_model(model, config, group_size=64, bits=BITS[target.weights])
+            quantize_model(model, config, group_size=64, bits=format.bits)
     mx.eval(model.parameters())
     return model

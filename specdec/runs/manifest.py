@@ -31,6 +31,7 @@ def make_manifest(
         "model": decoder.target.name,
         **cost_key(decoder.target),
         "tuned_path": decoder.target.network.tuned,
+        "weights_expanded": decoder.target.expanded,
         "exact": decoder.target.exact,
         "batch_size": decoder.batch_size,
         "drafter": drafter.name if drafter else None,

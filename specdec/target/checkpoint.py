@@ -15,6 +15,7 @@ from mlx_lm import utils as mlx_lm_utils
 
 from specdec.errors import SpecdecError, first_line
 from specdec.target.compat import load_options
+from specdec.target.quantized import MARK, RECORD, Record
 
 # No Python and no pickles: a checkpoint is data.
 FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
@@ -37,11 +38,17 @@ class Checkpoint:
 
     def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
         """mlx-lm's model with its config. No weight is read until it is evaluated."""
+        config = self.read_config()
+        if record := Record.load(self.folder) if MARK in config else None:
+            record.check(self.folder)
         for file in _weight_files(self.folder):
             check_whole(file)
-        config = self.read_config()
         try:
-            return mlx_lm_utils.load_model(self.folder, lazy=True, **load_options(config))
+            strict, options = not (record and record.is_coded), load_options(config)
+            model, config = mlx_lm_utils.load_model(self.folder, True, strict, **options)
+            if record:
+                record.attach(self.folder, model)
+            return model, config
         except Exception as error:  # a bad config can raise anything inside a model's code
             raise SpecdecError(
                 f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "
@@ -70,6 +77,8 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     if on_hub:
         folder = download(name, FILES, lambda folder: bool(_weight_files(folder)))
     if not (folder / "config.json").is_file():
+        if (folder / RECORD).is_file():
+            raise SpecdecError(f"{name} is unfinished. Run the same `specdec quantize` again.")
         raise SpecdecError(f"{name} has no config.json. Give the folder of a language model.")
     if not _weight_files(folder):
         raise SpecdecError(

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from specdec.errors import SpecdecError, first_line
-from specdec.kernels import select_kernels
+from specdec.kernels import Matrix, select_kernels
 from specdec.progress import progress_bar
 from specdec.target.adapter import merge_adapter
 from specdec.target.checkpoint import find_checkpoint
@@ -20,6 +20,7 @@ from specdec.target.model import Target
 from specdec.target.network import Network
 from specdec.target.text import Prompt, encode_prompt
 from specdec.weights import Converter
+from specdec.weights.formats import matrix_type
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 NO_CONTEXT_LIMIT = 1 << 24
@@ -32,15 +33,19 @@ def load_target(
     kernels: str = "auto",
     threads: int | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    kv_bits: int | None = None,
 ) -> Target:
     """Loads a model from the Hugging Face hub or a folder.
 
     Args:
-        weights: `stored` (as the checkpoint has them), `f32`, `bf16`, `q8`, `q8a8` or `q4`.
-        kernels: `auto`, `stock`, or an instruction set: `avx512`, `avx2`, `portable`.
+        weights: `stored` (as the checkpoint has them), or a format of docs/weights.md, as `q4`.
+        kernels: `auto`, `stock`, or an instruction set: `avx512`, `avx2`, `neon`, `portable`.
         threads: for the native kernels; by default, every CPU that the process may use.
         adapter: a folder from `mlx_lm.lora`, which is merged before any quantising.
+        kv_bits: 8 or 4 quantises the attention cache.
     """
+    if kv_bits is not None and (not isinstance(kv_bits, int) or kv_bits not in (4, 8)):
+        raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
     chosen = select_kernels(kernels, threads)
     converter = Converter(weights, chosen.threads)
     checkpoint = find_checkpoint(path)
@@ -48,8 +53,9 @@ def load_target(
     tokenizer, revision = checkpoint.open_tokenizer(), checkpoint.revision
     if adapter is not None:
         revision += f"+{merge_adapter(model, adapter)}"
+    converter.meet(model)
     with progress_bar(f"Loading {checkpoint.name}", "parts") as progress:
-        network = _build(model, Builder(chosen, converter, progress), checkpoint.name)
+        network = _build(model, Builder(chosen, converter, progress, kv_bits or 0), checkpoint.name)
     del model
     mx.clear_cache()  # or MLX would keep the original weights' buffers for reuse
     maybe_set_recommended_wired_limit()  # on a Mac, keeps the weights from being paged out
@@ -62,6 +68,8 @@ def load_target(
         tokenizer=tokenizer,
         network=network,
         config=config,
+        kv_bits=kv_bits,
+        expanded=not chosen.exact and any(matrix_type(m) is not Matrix for m in converter.modes),
     )
 
 
@@ -75,6 +83,10 @@ def prompt_encoder(path: str | os.PathLike[str]) -> Callable[[Prompt], list[int]
 def _build(model: nn.Module, builder: Builder, name: str) -> Network:
     text_model = model.get("language_model", model)  # mlx-lm has dropped any vision tower
     build = find_family(text_model)
+    if builder.kv_bits and not build:
+        raise SpecdecError(
+            f"{name} takes the generic path, whose cache is mlx-lm's. Leave kv_bits out."
+        )
     try:
         return build(text_model, builder) if build else GenericNetwork(model, builder)
     except Exception as error:  # this reads a config that mlx-lm does not check, or runs its code

@@ -50,6 +50,8 @@ class Target:
     tokenizer: Any = field(repr=False)
     network: Network = field(repr=False)
     config: dict[str, Any] = field(default_factory=dict, repr=False)  # its config.json
+    kv_bits: int | None = None
+    expanded: bool = False  # stock MLX lacks the weights' format, so its costs are not the format's
 
     @property
     def kernels(self) -> Kernels:
@@ -84,7 +86,9 @@ class Target:
             f"{kernels.name} kernels, {kernels.threads} threads" if kernels.exact else "stock MLX"
         )
         path = "" if self.network.tuned else ", generic path"
-        return f"{self.name}, {self.weights} weights, {where}{path}"
+        expanded = " (expanded, so not at that format's cost)" * self.expanded
+        cache = f", {self.kv_bits}-bit cache" if self.kv_bits else ""
+        return f"{self.name}, {self.weights} weights{expanded}{cache}, {where}{path}"
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Applies the chat template. Refuses a prompt that is empty or fills the context."""

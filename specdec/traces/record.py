@@ -49,7 +49,7 @@ def record_trace(
 class Tracer:
     def __init__(self, target: Target, drafter: Drafter, request: Request, about: About) -> None:
         self._target, self._drafter, self._request, self._about = target, drafter, request, about
-        self._examined = False
+        self._examined, self._asked = False, list[Features]()
 
     def conversations(self, group: Sequence[Conversation]) -> list[Output]:
         target, request, outputs = self._target, self._request, list[Output]()
@@ -95,18 +95,22 @@ class Tracer:
         self._examined, rehearsal, seconds = True, self._rehearse(example, output), []
         for anchor in range(0, len(output.drafts), 3)[:SPOT_CHECKS]:
             started, width = perf_counter(), min(2, self._about.width)
-            state = rehearsal.catch_up()
+            state, self._asked = rehearsal.catch_up(), []
             (draft,) = self._read(self._drafter.propose_batch([state], [width]), width)
             seconds.append(perf_counter() - started)
             if draft.tokens != output.drafts[anchor].spine().tokens[:width] and self._target.exact:
                 self._about.doubts.append("the drafter's tokens depend on the width or on skips")
+                break
+            asks = self._about.asks and len(draft.tokens) > 1
+            if asks and self._asked != [draft.head(1).features]:
+                self._about.doubts.append("the drafter stops by other features than it reports")
                 break
             rehearsal.advance(3)
         self._about.catch_up_ms = 1000 * (seconds[0] - min(seconds)) / output.prompt_length
 
     def _rehearse(self, example: Example, output: Output) -> Rehearsal:
         def goes_on(features: Features) -> bool:
-            self._about.asks = True
+            self._about.asks, self._asked = True, [features]
             return True
 
         draws = Draws(self._request.seed, f"{output.prompt_id}/{output.turn}")

@@ -1,5 +1,5 @@
 """Weight formats."""
 
-from specdec.weights.formats import FORMATS, Converter
+from specdec.weights.converter import Converter
 
-__all__ = ["FORMATS", "Converter"]
+__all__ = ["Converter"]

@@ -171,3 +171,11 @@ def test_generate_colours_only_a_terminal(cli, monkeypatch):
     coloured = cli(*words).out
     assert set(re.findall(r"\x1b\[(\d+)m", coloured)) == {"33", "36", "39"}
     assert re.sub(r"\x1b\[\d+m", "", coloured) == plain
+
+
+def test_a_quantised_model_is_saved_and_run(cli):
+    assert cli("quantize", "target.weights=lut4+layers.0:q8", "output_dir=m").status == 0
+    words = "target.path=m", "target.kernels=stock", "target.kv_bits=8", "data.limit=1"
+    assert "expanded" in cli("run", *words, "output_dir=a").out
+    manifest = read_json("a/manifest.json")
+    assert (manifest["weights_expanded"], manifest["kv_bits"]) == (True, 8)

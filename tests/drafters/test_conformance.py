@@ -24,7 +24,8 @@ def test_our_learned_drafters_conform(case, deep, tmp_path):
 def test_our_other_drafters_conform(target, relative):
     for drafter in (NgramDrafter(min_n=1), ModelDrafter(relative, "f32"), SyntheticDrafter(0.5)):
         check_drafter(drafter, target)
-    check_drafter(MixDrafter([NgramDrafter(min_n=1), ModelDrafter(relative, "f32")]), target)
+    for enough in (None, 0.3):
+        check_drafter(MixDrafter([NgramDrafter(1), ModelDrafter(relative, "f32")], enough), target)
 
 
 class Summing(Drafter):

@@ -5,7 +5,14 @@ from scipy import stats
 from tiny import LETTERS, oracle_greedy, random_tokens, write_checkpoint, write_tokenizer
 
 import specdec
-from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
+from drafters import (
+    DFlash2Drafter,
+    MixDrafter,
+    ModelDrafter,
+    MtpDrafter,
+    NgramDrafter,
+    SyntheticDrafter,
+)
 from specdec import DraftContext, SpecdecError
 
 PROMPT = random_tokens(7)
@@ -68,6 +75,61 @@ def test_padded_vocabularies_work_both_ways(tmp_path, path, monkeypatch, sizes, 
     expected = decode(target, PROMPT, **options).tokens
     assert decode(target, PROMPT, ModelDrafter(small), **options).tokens == expected
     assert (max(expected) >= 64) == (target.vocab_size == 72)
+
+
+def test_a_model_can_read_only_the_ends_of_a_long_prompt(target, relative):
+    prompt, drafter = random_tokens(40), ModelDrafter(relative, "f32", prompt_tokens=12)
+    result, output = decode(target, prompt, drafter, width=3), decode(target, prompt).tokens
+    assert result.tokens == output
+    for round in result.rounds:
+        done = round.context - len(prompt) + 1
+        draft = oracle_greedy(relative, prompt[:3] + prompt[-9:] + output[:done], round.drafted)
+        right = np.cumprod(np.equal(draft, output[done : done + len(draft)]))
+        assert round.accepted == right.sum()
+    assert any(round.accepted for round in result.rounds)
+
+
+def test_a_mix_spares_its_later_parts_when_an_earlier_is_sure(target, monkeypatch):
+    prompt, model, calls = random_tokens(9), ModelDrafter(target), []
+    output, propose = decode(target, prompt).tokens, model.propose_trees
+
+    def sure_but_wrong_in_the_middle(state, width):
+        done = len(state.tokens) - len(prompt)
+        if not 5 <= done < 12:
+            return specdec.Draft()
+        return specdec.Draft([(output[done] + 1) % 64], {"confidence": [0.9]})
+
+    first = SyntheticDrafter()
+    monkeypatch.setattr(first, "propose", sure_but_wrong_in_the_middle)
+    monkeypatch.setattr(model, "propose_trees", lambda *given: calls.append(1) or propose(*given))
+    result = decode(target, prompt, MixDrafter([first, model], enough=0.8), width=3)
+    assert result.tokens == output
+    assert [round.accepted for round in result.rounds] == [3, *[0] * 7, 3, 3, 3]
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("kind", [MtpDrafter, DFlash2Drafter])
+def test_rows_behind_every_window_are_skipped_and_change_nothing(
+    kind, target, tmp_path, monkeypatch
+):
+    prompts = [random_tokens(4, seed=i) for i in range(5)]
+    specdec.train(
+        kind(recipe={"window": 6}), target, prompts, tmp_path, max_tokens=8, evaluations=1
+    )
+    drafter, confidences, filled, fill = kind(tmp_path), [], [], specdec.Cache.fill
+
+    class Listener(specdec.FixedGate):
+        def keep(self, state, drafted, features):
+            confidences.extend(features["confidence"])
+            return drafted
+
+    for skips in (True, False):
+        monkeypatch.setattr(
+            specdec.Cache, "fill", lambda c, n, s=skips: s and (filled.append(n), fill(c, n))
+        )
+        decode(target, random_tokens(150), drafter, gate=Listener(3), max_tokens=9)
+    assert filled == [144]
+    np.testing.assert_allclose(*np.reshape(confidences, (2, -1)), rtol=1e-4)
 
 
 def test_another_tokenizer_is_refused_by_its_first_differing_id(target, tmp_path):

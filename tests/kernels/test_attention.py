@@ -17,6 +17,16 @@ def make_rows(spec, count, seed=0):
     return np.random.default_rng(seed).normal(size=(count, columns)).astype(np.float32)
 
 
+def through_cache(x, bits):
+    """Affine in groups of 64, with the scale and the bias in float16."""
+    groups = []
+    for group in np.split(x, range(64, x.shape[-1], 64), axis=-1) if bits else ():
+        low, high = group.min(axis=-1, keepdims=True), group.max(axis=-1, keepdims=True)
+        scale, bias = (np.float16(y).astype(float) for y in ((high - low) / (2**bits - 1), low))
+        groups.append(np.rint((group - bias) / scale).clip(0, 2**bits - 1) * scale + bias)
+    return np.concatenate(groups, axis=-1) if bits else x
+
+
 def reference(spec, x):
     """Causal attention over a chain, with RoPE as a complex rotation."""
     count, pairs = len(x), len(spec.rope.frequencies)
@@ -28,6 +38,7 @@ def reference(spec, x):
     for part in (q, k):
         z = (part[..., real] + 1j * part[..., imaginary]) * turn
         part[..., real], part[..., imaginary] = z.real, z.imag
+    k, v = (through_cache(part, spec.cache_bits) for part in (k, v))
     k, v = (np.repeat(part, spec.heads // spec.kv_heads, axis=1) for part in (k, v))
     age = np.subtract.outer(range(count), range(count))
     weights = np.exp(np.einsum("qhd,khd->hqk", q, k) * spec.scale)
@@ -83,6 +94,16 @@ def test_matches_numpy(kernels, spec, step):
     np.testing.assert_allclose(Runner(kernels, spec).feed(x, step), reference(spec, x), atol=1e-4)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dim", [16, 37, 64, 130])
+def test_a_quantised_cache_matches_numpy(kernels, bits, dim):
+    spec = make_spec(dim=dim, cache_bits=bits)
+    x = make_rows(spec, 150)
+    errors = np.abs(Runner(kernels, spec).feed(x, 50) - reference(spec, x))
+    # A rare value rounds the other way. Stock MLX places its levels a little differently.
+    assert errors.mean() < (1e-4 if kernels.exact else 0.6 / 2**bits)
+
+
 def test_the_float16_cache_is_close_and_never_overflows(native):
     spec = make_spec(dim=22, half_cache=True)
     x = make_rows(spec, 150)
@@ -91,9 +112,9 @@ def test_the_float16_cache_is_close_and_never_overflows(native):
 
 
 @pytest.mark.parametrize("window", [0, 21])
-@pytest.mark.parametrize("half_cache", [False, True])
-def test_a_row_is_bit_identical_at_any_row_and_thread_count(native, window, half_cache):
-    spec = make_spec(heads=6, dim=24, window=window, half_cache=half_cache)
+@pytest.mark.parametrize("cache", [{}, {"half_cache": True}, {"cache_bits": 8}, {"cache_bits": 4}])
+def test_a_row_is_bit_identical_at_any_row_and_thread_count(native, window, cache):
+    spec = make_spec(heads=6, dim=24, window=window, **cache)
     x = make_rows(spec, 280)
     expected = np.array(Runner(select_kernels(native.name, 1), spec).feed(x, 1))
     for threads, step in [(1, 280), (2, 2), (2, 5), (3, 33), (5, 129)]:
@@ -121,10 +142,10 @@ def test_a_rejected_pass_keeps_its_result_when_evaluated_after_its_replacement(k
     np.testing.assert_allclose(rejected, reference(spec, x)[8:], atol=1e-4)
 
 
-@pytest.mark.parametrize("window", [0, 3, 40])
+@pytest.mark.parametrize(("window", "bits"), [(0, 0), (3, 0), (40, 0), (0, 4), (40, 8)])
 @pytest.mark.parametrize("seed", range(4))
-def test_each_row_of_a_tree_equals_its_own_chain(kernels, window, seed):
-    spec, rng = make_spec(window=window), np.random.default_rng(seed)
+def test_each_row_of_a_tree_equals_its_own_chain(kernels, window, bits, seed):
+    spec, rng = make_spec(window=window, cache_bits=bits), np.random.default_rng(seed)
     past, nodes = make_rows(spec, [1, 14, 120, 250][seed]), make_rows(spec, 24, seed=9)
     parents = [int(rng.integers(max(-1, i - 4), i)) for i in range(24)]
     tree = Runner(kernels, spec)

@@ -170,8 +170,8 @@ def test_wrong_shapes_and_types_are_refused(native):
         native.projection([good], gate="silu")
     with pytest.raises(ValueError, match="gain"):
         native.projection([good], native.norm(normal(63), 1e-5))
-    with pytest.raises(SpecdecError, match="3-bit"):
-        native.projection([matrix(16, 64, 3, 32)])
+    with pytest.raises(SpecdecError, match="4-bit mxfp4"):
+        native.projection([replace(good, mode="mxfp4")])
 
 
 @pytest.mark.parametrize("token", [-1, 16])

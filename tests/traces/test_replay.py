@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 from drafter_files import load_case, write_target
-from specdec.traces.oracle import oracle_ms
 
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter
@@ -13,6 +12,7 @@ from specdec.api import make_decoder
 from specdec.engine import Request
 from specdec.runs import Conversation, compare
 from specdec.sampling import Sampling
+from specdec.traces.oracle import oracle_ms
 from specdec.traces.record import record_trace
 
 CONVERSATIONS = [Conversation("a", "x", ("abab abab", "more")), Conversation("b", "y", ("hello",))]

@@ -113,7 +113,8 @@ class Attention::Pass {
                     o_.bidirectional ? span.end_slot() : 0,
                     scratch<struct Scores>(task.count * stride),
                     stride,
-                    scratch<struct Results>(task.count * cache.padded_dim)};
+                    scratch<struct Results>(task.count * cache.padded_dim),
+                    scratch<struct Expanded>(kMostExpanded * cache.padded_dim)};
     for (int i = 0; i < task.count; ++i) {
       float* query = vectors + i * cache.padded_dim;
       prepare(row_of(i), raw_of(i), o_.query_gain, query);
@@ -142,7 +143,10 @@ class Attention::Pass {
 Attention::Attention(std::shared_ptr<Backend> backend, AttentionOptions options)
     : backend_(std::move(backend)),
       o_(std::move(options)),
-      shape_{o_.kv_heads, o_.dim, backend_->isa.lanes, o_.half_cache ? Format::f16 : Format::f32} {
+      shape_{o_.kv_heads, o_.dim, backend_->isa.lanes, o_.half_cache ? Format::f16 : Format::f32,
+             o_.cache_bits} {
+  require(o_.cache_bits == 0 || o_.cache_bits == 4 || o_.cache_bits == 8,
+          "a cache has 4 or 8 bits, or floats");
   require(o_.dim > 0 && o_.heads > 0 && o_.kv_heads > 0 && o_.heads % o_.kv_heads == 0,
           "heads must be a positive multiple of kv_heads, and the head size positive");
   require(2 * o_.frequencies.size() <= size_t(o_.dim), "RoPE cannot rotate more than a head");

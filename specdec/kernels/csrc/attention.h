@@ -14,6 +14,7 @@ struct AttentionOptions {
   bool interleaved;                         // pairs are neighbours, not the two halves
   int window;                               // 0 sees the whole past
   bool half_cache;                          // float16, not float32
+  int cache_bits;                           // 8 or 4 quantises the cache, and 0 does not
   std::vector<float> query_gain, key_gain;  // of norms on each head before RoPE, or empty
   bool norm_values;                         // with no gain
   float eps;

@@ -3,6 +3,10 @@
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
 
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 namespace specdec {
 namespace {
 
@@ -64,6 +68,8 @@ std::vector<const Isa*> supported_isas() {
 #endif
   if (avx512) isas.push_back(&avx512_isa());
   if (avx2) isas.push_back(&avx2_isa());
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back(&neon_isa());
 #endif
   isas.push_back(&portable_isa());
   return isas;

@@ -1,6 +1,7 @@
 // An instruction set with a thread pool, and the one way in which work enters MLX's graph.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <sstream>
@@ -10,6 +11,7 @@
 #include "isa/isa.h"
 #include "mlx/mlx.h"
 #include "pool.h"
+#include "schedule.h"
 
 namespace specdec {
 
@@ -23,6 +25,7 @@ struct Backend {
 
   const Isa& isa;
   Pool pool;
+  std::map<std::string, Shape> shapes;  // by name
 };
 
 // The data of a kernel's inputs, each row-contiguous.

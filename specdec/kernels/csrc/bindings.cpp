@@ -15,6 +15,7 @@
 #include "matmul.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "tuning.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -75,9 +76,13 @@ void bind_backend(nb::module_& m) {
 void bind_projection(nb::module_& m) {
   using Self = Handle<Projection>;
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<mx::array, Array, Array, int, int, Array, bool>(), "weight"_a,
-           "scales"_a.none(), "biases"_a.none(), "bits"_a, "group_size"_a, "bias"_a.none(),
-           "byte_activations"_a);
+      .def(nb::init<mx::array, Array, Array, Array, std::string, int, int, Array, bool>(),
+           "weight"_a, "scales"_a.none(), "biases"_a.none(), "table"_a.none(), "mode"_a, "bits"_a,
+           "group_size"_a, "bias"_a.none(), "byte_activations"_a);
+  m.def("has_codec", [](Handle<Backend>& b, const std::string& mode, int bits) {
+    return find_codec(b.it->isa, mode, bits) != nullptr;
+  });
+  bind_function(m, "encode", encode);
   nb::class_<Self>(m, "Projection")
       .def(
           "__call__",
@@ -90,8 +95,26 @@ void bind_projection(nb::module_& m) {
   m.def(
       "projection",
       [](Handle<Backend>& b, std::vector<Matrix> parts, const Array& gain, float eps,
-         Activation gate) { return make<Projection>(b.it, std::move(parts), gain, eps, gate); },
+         Activation gate) {
+        Self made = make<Projection>(b.it, std::move(parts), gain, eps, gate);
+        made.it->enrol();
+        return made;
+      },
       "backend"_a, "parts"_a, "gain"_a.none(), "eps"_a, "gate"_a);
+}
+
+void bind_tuning(nb::module_& m) {
+  m.def("loaded_shapes", [](Handle<Backend>& b) { return loaded_shapes(*b.it); });
+  m.def("time_shape", [](Handle<Backend>& b, const std::string& shape, int rows,
+                         size_t most_bytes) { return time_shape(*b.it, shape, rows, most_bytes); });
+  m.def("default_schedule", [](int rows) {
+    const Schedule s = kDefaultSchedules[band_of(rows)];
+    return std::tuple(s.staged, s.tile_rows, s.streams, s.lookahead);
+  });
+  m.def("set_schedule", [](Handle<Backend>& b, const std::string& shape, int rows, bool staged,
+                           int tile_rows, int streams, int lookahead) {
+    set_schedule(*b.it, shape, rows, {staged, tile_rows, streams, lookahead});
+  });
 }
 
 void bind_attention(nb::module_& m) {
@@ -112,17 +135,18 @@ void bind_attention(nb::module_& m) {
   m.def(
       "attention",
       [](Handle<Backend>& b, int heads, int kv_heads, int dim, float scale, Floats frequencies,
-         float rope_scale, bool interleaved, int window, bool half_cache, Floats query_gain,
-         Floats key_gain, bool norm_values, float eps, bool gated, bool shared, bool writes_only,
-         bool bidirectional) {
+         float rope_scale, bool interleaved, int window, bool half_cache, int cache_bits,
+         Floats query_gain, Floats key_gain, bool norm_values, float eps, bool gated, bool shared,
+         bool writes_only, bool bidirectional) {
         return make<Attention>(
-            b.it, AttentionOptions{heads, kv_heads, dim, scale, frequencies, rope_scale,
-                                   interleaved, window, half_cache, query_gain, key_gain,
-                                   norm_values, eps, gated, shared, writes_only, bidirectional});
+            b.it,
+            AttentionOptions{heads, kv_heads, dim, scale, frequencies, rope_scale, interleaved,
+                             window, half_cache, cache_bits, query_gain, key_gain, norm_values, eps,
+                             gated, shared, writes_only, bidirectional});
       },
       "backend"_a, "heads"_a, "kv_heads"_a, "dim"_a, "scale"_a, "frequencies"_a, "rope_scale"_a,
-      "interleaved"_a, "window"_a, "half_cache"_a, "query_gain"_a, "key_gain"_a, "norm_values"_a,
-      "eps"_a, "gated"_a, "shared"_a, "writes_only"_a, "bidirectional"_a);
+      "interleaved"_a, "window"_a, "half_cache"_a, "cache_bits"_a, "query_gain"_a, "key_gain"_a,
+      "norm_values"_a, "eps"_a, "gated"_a, "shared"_a, "writes_only"_a, "bidirectional"_a);
 }
 
 void bind_delta_net(nb::module_& m) {
@@ -191,6 +215,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
   bind_backend(m);
   bind_projection(m);
+  bind_tuning(m);
   bind_attention(m);
   bind_delta_net(m);
   bind_experts(m);

@@ -12,9 +12,12 @@ struct KVShape {
   int heads, dim;
   int lanes;
   Format format;
+  int bits;  // 0 for floats
 
   int padded_dim() const { return divide_up(dim, 2 * lanes) * 2 * lanes; }
-  size_t head_bytes() const { return kPageSlots * (dim + padded_dim()) * bytes_of(format); }
+  size_t key_bytes() const { return slot_bytes(dim, format, bits); }
+  size_t value_bytes() const { return slot_bytes(padded_dim(), format, bits); }
+  size_t head_bytes() const { return kPageSlots * (key_bytes() + value_bytes()); }
   bool operator==(const KVShape&) const = default;
 };
 
@@ -25,7 +28,9 @@ struct KVPages {
   std::vector<uint8_t*> starts;
 
   HeadCache head(int i) const {
-    return {starts.data(), i * shape.head_bytes(), shape.dim, shape.padded_dim(), shape.format};
+    return {starts.data(),      i * shape.head_bytes(), shape.dim,
+            shape.padded_dim(), shape.format,           shape.bits,
+            shape.key_bytes(),  shape.value_bytes()};
   }
 };
 

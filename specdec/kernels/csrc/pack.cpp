@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 
 namespace specdec {
@@ -15,45 +16,59 @@ Format float_format(const mx::array& x) {
   return Format::f32;
 }
 
-float read_float(Format format, const uint8_t* at) {
-  if (format == Format::bf16) return *reinterpret_cast<const mx::bfloat16_t*>(at);
-  if (format == Format::f16) return *reinterpret_cast<const mx::float16_t*>(at);
-  return *reinterpret_cast<const float*>(at);
+const Codec& require_codec(const Isa& isa, const std::string& mode, int bits) {
+  const Codec* codec = find_codec(isa, mode, bits);
+  require(codec, "there is no kernel for ", bits, "-bit ", mode, " weights");
+  return *codec;
 }
 
-void copy_float(Format format, uint8_t* to, const uint8_t* from) {
-  format == Format::f32 ? std::memcpy(to, from, 4) : std::memcpy(to, from, 2);
+void check_table(const Matrix& m, const Codec& codec) {
+  require(m.group_size > 0 && m.group_size % 4 == 0, "a table is for a multiple of 4 channels");
+  const mx::Shape shape{divide_up(m.weight.shape(0), m.group_size), codec.table_size};
+  require(m.table && m.table->dtype() == mx::int16 && m.table->shape() == shape,
+          "the tables must be int16 and have the shape ", shape);
+  const int16_t* entries = m.table->data<int16_t>();
+  require(std::all_of(entries, entries + m.table->size(),
+                      [&](int entry) { return std::abs(entry) <= codec.largest; }),
+          "a table's entries must be within ", codec.largest, " of 0");
 }
 
-// Checks a matrix, and describes its panels of `width` channels.
-Panels describe(const Matrix& m, int width) {
+// Checks an evaluated matrix, and describes its panels.
+Panels describe(const Matrix& m, const Isa& isa) {
   require(m.weight.ndim() == 2 && m.weight.size() > 0, "a weight must be a matrix, got the shape ",
           m.weight.shape());
   const int rows = m.weight.shape(0), columns = m.weight.shape(1);
   if (!m.scales) {
     const Format format = float_format(m.weight);
-    return {nullptr, width * bytes_of(format) * columns, columns, format, format, 0};
+    return {nullptr, 2 * isa.lanes * bytes_of(format) * columns, columns, format};
   }
-  require(m.bits == 4 || m.bits == 8, "quantised weights must have 4 or 8 bits, got ", m.bits);
-  require(m.group_size == 32 || m.group_size == 64 || m.group_size == 128,
-          "the group size must be 32, 64 or 128, got ", m.group_size);
-  const int inputs = columns * (32 / m.bits), groups = inputs / m.group_size;
-  require(m.weight.dtype() == mx::uint32 && inputs % m.group_size == 0,
+  const Codec& codec = require_codec(isa, m.mode, m.bits);
+  const int inputs = int64_t(columns) * 32 / m.bits, group_size = codec.grouped ? m.group_size : 64;
+  require(group_size == 32 || group_size == 64 || group_size == 128,
+          "the group size must be 32, 64 or 128, got ", group_size);
+  require(m.weight.dtype() == mx::uint32 && columns % (group_size * m.bits / 32) == 0,
           "quantised weights must be uint32 and hold whole groups");
-  require(m.biases && m.scales->shape() == mx::Shape{rows, groups} &&
-              m.biases->shape() == m.scales->shape() && m.biases->dtype() == m.scales->dtype(),
-          "scales and biases must share a type and have the shape ", mx::Shape{rows, groups});
-  const Format format = m.bits == 4 ? Format::q4 : Format::q8, scales = float_format(*m.scales);
-  const size_t channel_bytes = 4 * columns + 2 * groups * bytes_of(scales);
-  return {nullptr, width * channel_bytes, inputs, format, scales, m.group_size};
+  const mx::Shape shape{rows, codec.grouped ? inputs / group_size : 1};
+  const bool has_biases =
+      m.biases && m.biases->shape() == shape && m.biases->dtype() == m.scales->dtype();
+  require(m.scales->shape() == shape && has_biases == codec.grouped,
+          "scales and biases must share a type and have the shape ", shape);
+  if (codec.table_size) check_table(m, codec);
+  Panels panels{nullptr, 0, inputs, float_format(*m.scales), &codec, group_size};
+  panels.byte_activations = m.byte_activations && isa.byte_weights && codec.fused && m.bits == 8;
+  panels.panel_bytes = codec.panel_bytes(panels);
+  return panels;
 }
 
-// MLX keeps a word's codes in input order. We put the first half of them in the even places and
-// the second half in the odd ones, so that one mask yields consecutive inputs.
-uint32_t interleave(uint32_t word, int bits) {
-  word = (word & 0xff0000ff) | (word & 0x0000ff00) << 8 | (word & 0x00ff0000) >> 8;
-  if (bits == 8) return word;
-  return (word & 0xf00ff00f) | (word & 0x00f000f0) << 4 | (word & 0x0f000f00) >> 4;
+void evaluate(std::vector<Matrix>& parts) {
+  std::vector<mx::array> arrays;
+  for (Matrix& part : parts) {
+    arrays.push_back(part.weight = mx::contiguous(part.weight));
+    for (auto* array : {&part.scales, &part.biases, &part.table}) {
+      if (*array) arrays.push_back(*(*array = mx::contiguous(**array)));
+    }
+  }
+  mx::eval(arrays);
 }
 
 // Fewer TLB misses make a pass a few percent faster. It is only a hint, and may be ignored.
@@ -64,37 +79,23 @@ void ask_for_huge_pages(const Bytes& bytes) {
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }
 
-int bits_of(const Panels& p) { return p.format == Format::q4 ? 4 : 8; }
-
-// Where one channel's share of a quantised group lies, from the start of its panel.
-struct GroupOffsets {
-  GroupOffsets(const Panels& p, int width, int group, int lane) {
-    const size_t start = group * (p.panel_bytes / (p.inputs / p.group_size));
-    scale = start + lane * bytes_of(p.scale_format);
-    bias = scale + width * bytes_of(p.scale_format);
-    words = start + 2 * width * bytes_of(p.scale_format) + 4 * lane;
-  }
-  size_t scale, bias, words;
-};
+const uint8_t* row_of(const std::optional<mx::array>& x, size_t row) {
+  return x ? x->data<uint8_t>() + row * x->shape(-1) * x->itemsize() : nullptr;
+}
 
 }  // namespace
 
 Packed::Packed(Backend& backend, std::vector<Matrix> parts, bool paired)
     : width_(2 * backend.isa.lanes), paired_(paired) {
   require(!parts.empty(), "a projection needs a matrix");
-  panels_ = describe(parts[0], width_);
-  panels_.byte_activations = parts[0].byte_activations;
-  std::vector<mx::array> arrays;
-  for (Matrix& part : parts) {
-    const Panels p = describe(part, width_);
-    require(p.inputs == panels_.inputs && p.format == panels_.format &&
-                p.scale_format == panels_.scale_format && p.group_size == panels_.group_size,
+  evaluate(parts);
+  panels_ = describe(parts[0], backend.isa);
+  for (const Matrix& part : parts) {
+    const Panels p = describe(part, backend.isa);
+    require(p.inputs == panels_.inputs && p.format == panels_.format && p.codec == panels_.codec &&
+                p.group_size == panels_.group_size,
             "the parts of a projection must share their inputs and their format");
-    arrays.push_back(part.weight = mx::contiguous(part.weight));
-    if (part.scales) {
-      arrays.push_back(*(part.scales = mx::contiguous(*part.scales)));
-      arrays.push_back(*(part.biases = mx::contiguous(*part.biases)));
-    }
+    require(!part.table || outputs_ % 4 == 0, "a part with tables must start at a multiple of 4");
     outputs_ += part.weight.shape(0);
   }
   if (paired) {
@@ -102,7 +103,6 @@ Packed::Packed(Backend& backend, std::vector<Matrix> parts, bool paired)
             "a gated projection needs two matrices of one shape");
     outputs_ /= 2;
   }
-  mx::eval(arrays);
 
   struct Source {
     const Matrix* part = nullptr;  // stays null in the last panel's padding
@@ -134,51 +134,44 @@ Packed::Packed(Backend& backend, std::vector<Matrix> parts, bool paired)
 void Packed::pack_channel(const Matrix& part, int row, int channel) {
   const Panels p = panels_;
   const int width = width_, lane = channel % width;
-  const size_t size = bytes_of(p.scale_format);
   uint8_t* panel = bytes_->data() + channel / width * p.panel_bytes;
-  if (!p.group_size) {
-    const uint8_t* from = part.weight.data<uint8_t>() + size * row * p.inputs;
-    for (size_t k = 0; k < size_t(p.inputs); ++k) {
-      copy_float(p.format, panel + (k * width + lane) * size, from + k * size);
-    }
-    return;
+  const uint8_t* from =
+      part.weight.data<uint8_t>() + part.weight.nbytes() / part.weight.shape(0) * row;
+  if (p.codec) {
+    const uint8_t* table =
+        p.codec->table_size ? row_of(part.table, row / part.group_size) : nullptr;
+    const CodedRow coded{from, row_of(part.scales, row), row_of(part.biases, row),
+                         reinterpret_cast<const int16_t*>(table)};
+    return p.codec->pack(p, coded, lane, panel);
   }
-  const int bits = bits_of(p), groups = p.inputs / p.group_size, words = p.group_size * bits / 32;
-  for (int group = 0; group < groups; ++group) {
-    const GroupOffsets at(p, width, group, lane);
-    const size_t index = size_t(row) * groups + group;
-    copy_float(p.scale_format, panel + at.scale, part.scales->data<uint8_t>() + index * size);
-    copy_float(p.scale_format, panel + at.bias, part.biases->data<uint8_t>() + index * size);
-    const uint32_t* from = part.weight.data<uint32_t>() + index * words;
-    auto* to = reinterpret_cast<uint32_t*>(panel + at.words);
-    for (int i = 0; i < words; ++i) to[i * width] = interleave(from[i], bits);
+  for (size_t k = 0, size = bytes_of(p.format); k < size_t(p.inputs); ++k) {
+    uint8_t* to = panel + (k * width + lane) * size;
+    size == 4 ? std::memcpy(to, from + 4 * k, 4) : std::memcpy(to, from + 2 * k, 2);
   }
 }
 
-void Packed::unpack(int channel, float* out) const {
-  const Panels& p = panels_;
-  const int lane = channel % width_;
-  const uint8_t* panel = p.data + channel / width_ * p.panel_bytes;
-  if (!p.group_size) {
-    for (size_t k = 0; k < size_t(p.inputs); ++k) {
-      out[k] = read_float(p.format, panel + (k * width_ + lane) * bytes_of(p.format));
-    }
-    return;
+const Codec* find_codec(const Isa& isa, const std::string& mode, int bits) {
+  for (const Codec& codec : isa.codecs) {
+    if (codec.mode == mode && codec.bits == bits) return &codec;
   }
-  const int bits = bits_of(p), half = 16 / bits;  // codes in half a word
-  for (int group = 0; group < p.inputs / p.group_size; ++group) {
-    const GroupOffsets at(p, width_, group, lane);
-    const float scale = read_float(p.scale_format, panel + at.scale);
-    const float bias = read_float(p.scale_format, panel + at.bias);
-    const auto* word = reinterpret_cast<const uint32_t*>(panel + at.words);
-    for (int done = 0; done < p.group_size; done += 2 * half, word += width_) {
-      for (int shift : {0, bits}) {
-        for (int i = 0; i < half; ++i) {
-          *out++ = scale * (*word >> (2 * bits * i + shift) & ((1 << bits) - 1)) + bias;
-        }
-      }
-    }
-  }
+  return nullptr;
+}
+
+mx::array encode(std::shared_ptr<Backend> backend, const std::string& mode, int bits,
+                 const mx::array& x) {
+  const Codec* codec = &require_codec(backend->isa, mode, bits);
+  require(codec->encode, mode, " weights have no native encoder");
+  require_matrix("the blocks to encode", x, -1, 64);
+  constexpr int kShare = 256;  // blocks
+  const int blocks = x.shape(0), words = 2 * bits;
+  return launch("Encode", {blocks, words}, mx::uint32, {x}, [=](const Inputs& in, void* out) {
+    backend->pool.run(divide_up(blocks, kShare), [&](size_t share) {
+      const size_t first = share * kShare;
+      codec->encode(in.floats(0) + 64 * first, std::min<int>(kShare, blocks - first),
+                    scratch<struct Encoder, uint8_t>(kEncoderScratch),
+                    static_cast<uint32_t*>(out) + first * words);
+    });
+  });
 }
 
 }  // namespace specdec

@@ -5,14 +5,22 @@
 
 namespace specdec {
 
-// A matrix as MLX stores it: (outputs, inputs) floats, or affine codes with scales and biases.
+// A matrix as MLX stores it: (outputs, inputs) floats, or codes with what decodes them.
 struct Matrix {
   mx::array weight;
-  std::optional<mx::array> scales, biases;
-  int bits, group_size;
+  std::optional<mx::array> scales, biases, table;
+  std::string mode;
+  int bits;
+  int group_size;                 // inputs that share a scale, or channels that share a table
   std::optional<mx::array> bias;  // added to the outputs
   bool byte_activations;
 };
+
+const Codec* find_codec(const Isa& isa, const std::string& mode, int bits);  // or null
+
+// From (blocks, 64) floats to their codes, for a format with a native encoder.
+mx::array encode(std::shared_ptr<Backend> backend, const std::string& mode, int bits,
+                 const mx::array& x);
 
 class Packed {
  public:
@@ -26,9 +34,6 @@ class Packed {
   int panel_count() const { return divide_up(outputs_, panel_outputs()); }
   size_t nbytes() const { return bytes_->size(); }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * width_]; }
-
-  // Writes one output channel's weights as floats. Not for paired matrices.
-  void unpack(int channel, float* out) const;
 
  private:
   void pack_channel(const Matrix& part, int row, int channel);

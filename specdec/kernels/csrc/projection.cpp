@@ -1,31 +1,11 @@
 #include "projection.h"
 
-#include <climits>
 #include <cstring>
 
 namespace specdec {
 namespace {
 
-// How to schedule a product, by its row count. No entry changes what a row's sums are.
-struct Schedule {
-  int most_rows;
-  int band_rows;     // rows that go through all the weights together; sized to stay in L2
-  int streams;       // panels that a thread reads side by side
-  size_t lookahead;  // bytes that a lone tile prefetches ahead, over all its streams
-};
-constexpr Schedule kSchedules[] = {
-    {1, 1, 4, 3072},         // one row: bound by memory
-    {3, 3, 2, 4096},         // a few rows: still bound by memory
-    {32, 32, 1, 3072},       // more: the weights are still read only once
-    {INT_MAX, 40, 1, 3072},  // prefill: bound by arithmetic
-};
 constexpr size_t kTaskBytes = 32 << 10;  // of weights
-
-const Schedule& schedule_for(int rows) {
-  const Schedule* schedule = kSchedules;
-  while (rows > schedule->most_rows) ++schedule;
-  return *schedule;
-}
 
 // `total` rows in the fewest runs of at most `most`, as even as can be.
 struct Split {
@@ -35,12 +15,115 @@ struct Split {
   int total, count;
 };
 
-size_t activation_bytes(const Panels& w) {
-  if (!w.group_size) return w.inputs * sizeof(float);
-  return w.inputs / block_size(w) * block_bytes(w.format == Format::q4 ? 4 : 8, block_size(w));
+std::string shape_name(const Packed& weights) {
+  const Panels& w = weights.panels();
+  std::ostringstream name;
+  name << weights.outputs() << "x" << w.inputs << " " << (w.codec ? w.codec->mode : "float")
+       << (w.codec ? w.codec->bits : 8 * bytes_of(w.format)) << (w.byte_activations ? "a8" : "");
+  return name.str();
 }
 
 }  // namespace
+
+// One band of rows through all the weights.
+class Projection::Product {
+ public:
+  Product(const Projection& of, const Schedule& schedule, int rows, const float* residual,
+          float* out)
+      : of_(of),
+        isa_(of.backend_->isa),
+        pool_(of.backend_->pool),
+        w_(of.weights_.panels()),
+        schedule_(schedule),
+        tiles_(rows, std::min(schedule.tile_rows, isa_.tile_rows)),
+        panels_(of.weights_.panel_count()),
+        row_bytes_(activation_bytes(w_)),
+        activations_(scratch<struct Activations, uint8_t>(rows * row_bytes_)),
+        residual_(residual),
+        out_(out) {}
+
+  void run(const float* x) const {
+    pool_.run(tiles_.count, [&](int tile) { prepare(x, tile); });
+    const bool staged = w_.codec && !w_.byte_activations && (schedule_.staged || !w_.codec->fused);
+    staged ? run_staged() : run_by_tile();
+  }
+
+ private:
+  void prepare(const float* x, int t) const {
+    uint8_t* tile = activations_ + tiles_.start(t) * row_bytes_;
+    for (int i = 0; i < tiles_.size(t); ++i) {
+      const float* row = x + size_t(tiles_.start(t) + i) * w_.inputs;
+      if (!of_.gain_.empty()) {
+        float* normed = scratch<struct Normed>(w_.inputs);
+        isa_.rms_norm(row, of_.gain_.data(), of_.eps_, w_.inputs, normed);
+        row = normed;
+      }
+      if (w_.codec) {
+        isa_.quantize(w_, row, i, tiles_.size(t), tile);
+      } else {
+        std::memcpy(tile + i * row_bytes_, row, row_bytes_);
+      }
+    }
+  }
+
+  Epilogue epilogue(int panel, size_t row) const {
+    const size_t outputs = of_.outputs(), step = of_.weights_.panel_outputs();
+    const size_t at = row * outputs + panel * step;
+    const int channels = std::min(step, outputs - panel * step);
+    const float* residual = residual_ ? residual_ + at : nullptr;
+    return {of_.weights_.bias(panel), of_.gate_, residual, out_ + at, outputs, channels};
+  }
+
+  // Calls work(i) for each i below count, in tasks of about kTaskBytes.
+  template <typename Work>
+  void share_out(int count, size_t bytes_each, Work work) const {
+    const Split tasks(count, std::max<int>(1, kTaskBytes / bytes_each));
+    pool_.run(tasks.count, [&](int task) {
+      for (int i = tasks.start(task), end = tasks.start(task + 1); i < end; ++i) work(i);
+    });
+  }
+
+  void run_staged() const {
+    Tile tiles[kMostBandRows];
+    for (int t = 0; t < tiles_.count; ++t) {
+      tiles[t] = {activations_ + tiles_.start(t) * row_bytes_, tiles_.size(t), 0, 0};
+    }
+    const Band band{tiles, tiles_.count, size_t(schedule_.lookahead)};
+    share_out(panels_, w_.panel_bytes,
+              [&](int panel) { isa_.project_staged(w_, panel, band, epilogue(panel, 0)); });
+  }
+
+  void run_by_tile() const {
+    int streams = schedule_.streams;
+    while (streams > 1 && panels_ < 8 * streams * pool_.threads()) streams /= 2;  // too few tasks
+    // Several tiles share out the fetch of the next panel, so that memory never idles.
+    const size_t ahead = tiles_.count == 1 ? schedule_.lookahead / streams : w_.panel_bytes;
+    const size_t share = w_.panel_bytes / tiles_.count;
+    const int gap = divide_up(panels_, streams);
+    share_out(gap, streams * w_.panel_bytes, [&](int first) {
+      const Streams own{first, divide_up(panels_ - first, gap), gap};
+      for (int t = 0; t < tiles_.count; ++t) {
+        const size_t row = tiles_.start(t);
+        Epilogue epilogues[kMaxStreams];
+        for (int s = 0; s < own.count; ++s) epilogues[s] = epilogue(first + s * gap, row);
+        const Tile tile{activations_ + row * row_bytes_, tiles_.size(t), ahead + t * share, share};
+        isa_.project(w_, own, tile, epilogues);
+      }
+    });
+  }
+
+  const Projection& of_;
+  const Isa& isa_;
+  Pool& pool_;
+  const Panels& w_;
+  const Schedule& schedule_;
+  const Split tiles_;
+  const int panels_;
+  const size_t row_bytes_;
+  uint8_t* const activations_;
+  const float* const residual_;
+  float* const out_;
+};
 
 Projection::Projection(std::shared_ptr<Backend> backend, std::vector<Matrix> parts,
                        const std::optional<mx::array>& gain, float eps, Activation gate)
@@ -48,7 +131,8 @@ Projection::Projection(std::shared_ptr<Backend> backend, std::vector<Matrix> par
       weights_(*backend_, std::move(parts), gate != Activation::none),
       gain_(to_floats("a norm's gain", gain, weights_.panels().inputs)),
       eps_(eps),
-      gate_(gate) {}
+      gate_(gate),
+      shape_(backend_->shapes[shape_name(weights_)]) {}
 
 mx::array Projection::apply(const mx::array& x, const std::optional<mx::array>& residual) const {
   require_matrix("a projection's input", x, -1, inputs());
@@ -65,71 +149,19 @@ mx::array Projection::apply(const mx::array& x, const std::optional<mx::array>& 
   return launch("Projection", {rows, outputs()}, mx::float32, std::move(arrays), work);
 }
 
-void Projection::run(const float* x, int rows, const float* residual, float* out) const {
-  const Split bands(rows, schedule_for(rows).band_rows);
-  for (int band = 0; band < bands.count; ++band) {
-    const size_t first = bands.start(band);
-    run_band(x + first * inputs(), bands.size(band),
-             residual ? residual + first * outputs() : nullptr, out + first * outputs());
-  }
+void Projection::enrol() const {
+  std::erase_if(shape_.members, [](const auto& member) { return member.expired(); });
+  shape_.members.push_back(weak_from_this());
 }
 
-void Projection::run_band(const float* x, int rows, const float* residual, float* out) const {
-  const Isa& isa = backend_->isa;
-  const Panels& w = weights_.panels();
-  const Schedule& schedule = schedule_for(rows);
-  const Split tiles(rows, isa.tile_rows);
-  const size_t row_bytes = activation_bytes(w);
-  uint8_t* activations = scratch<struct Activations, uint8_t>(rows * row_bytes);
-
-  backend_->pool.run(tiles.count, [&](int t) {
-    uint8_t* tile = activations + tiles.start(t) * row_bytes;
-    for (int i = 0; i < tiles.size(t); ++i) {
-      const float* row = x + size_t(tiles.start(t) + i) * w.inputs;
-      if (!gain_.empty()) {
-        float* normed = scratch<struct Normed>(w.inputs);
-        isa.rms_norm(row, gain_.data(), eps_, w.inputs, normed);
-        row = normed;
-      }
-      if (w.group_size) {
-        isa.quantize(w, row, i, tiles.size(t), tile);
-      } else {
-        std::memcpy(tile + i * row_bytes, row, row_bytes);
-      }
-    }
-  });
-
-  const int panels = weights_.panel_count(), step = weights_.panel_outputs();
-  const size_t outputs = weights_.outputs(), share = w.panel_bytes / tiles.count;
-  int streams = schedule.streams;
-  while (streams > 1 && panels < 8 * streams * backend_->pool.threads())
-    streams /= 2;  // too few tasks
-  // Several tiles share out the fetch of the next panel, so that memory never idles.
-  const size_t ahead = tiles.count == 1 ? schedule.lookahead / streams : w.panel_bytes;
-
-  const int gap = divide_up(panels, streams);
-  const Split tasks(gap, std::max<int>(1, kTaskBytes / (streams * w.panel_bytes)));
-  backend_->pool.run(tasks.count, [&](int task) {
-    for (int first = tasks.start(task), end = tasks.start(task + 1); first < end; ++first) {
-      const Streams own{first, divide_up(panels - first, gap), gap};
-      for (int t = 0; t < tiles.count; ++t) {
-        const size_t row = tiles.start(t);
-        Epilogue epilogues[kMaxStreams];
-        for (int s = 0, panel = first; s < own.count; ++s, panel += gap) {
-          const size_t at = row * outputs + panel * step;
-          const int channels = std::min<int>(step, outputs - panel * step);
-          epilogues[s] = {weights_.bias(panel),
-                          gate_,
-                          residual ? residual + at : nullptr,
-                          out + at,
-                          outputs,
-                          channels};
-        }
-        const Tile tile{activations + row * row_bytes, tiles.size(t), ahead + t * share, share};
-        isa.project(w, own, tile, epilogues);
-      }
-    }
-  });
+void Projection::run(const float* x, int rows, const float* residual, float* out) const {
+  const Split bands(rows, kMostBandRows);
+  for (int band = 0; band < bands.count; ++band) {
+    const size_t first = bands.start(band);
+    Product(*this, shape_.schedules[band_of(rows)], bands.size(band),
+            residual ? residual + first * outputs() : nullptr, out + first * outputs())
+        .run(x + first * inputs());
+  }
 }
 
 mx::array Projection::lookup(const mx::array& ids) const {
@@ -142,7 +174,8 @@ mx::array Projection::lookup(const mx::array& ids) const {
     for (int i = 0; i < count; ++i) {
       const int id = static_cast<const int32_t*>(in.data[0])[i];
       require(id >= 0 && id < size, "token id ", id, " is outside the vocabulary of ", size);
-      self->weights_.unpack(id, static_cast<float*>(out) + size_t(i) * inputs);
+      self->backend_->isa.unpack(self->weights_.panels(), id,
+                                 static_cast<float*>(out) + size_t(i) * inputs);
     }
   };
   return launch("Lookup", {count, inputs}, mx::float32, {ids}, work);

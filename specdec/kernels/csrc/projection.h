@@ -20,18 +20,22 @@ class Projection : public std::enable_shared_from_this<Projection> {
   // The work of `apply`, at once and unchecked. `out` may be `residual`.
   void run(const float* x, int rows, const float* residual, float* out) const;
 
+  // Lets the tuner find it.
+  void enrol() const;
+
   int inputs() const { return weights_.panels().inputs; }
   int outputs() const { return weights_.outputs(); }
   size_t nbytes() const { return weights_.nbytes(); }
 
  private:
-  void run_band(const float* x, int rows, const float* residual, float* out) const;
+  class Product;
 
   std::shared_ptr<Backend> backend_;
   Packed weights_;
   std::vector<float> gain_;
   float eps_;
   Activation gate_;
+  Shape& shape_;  // the backend's
 };
 
 }  // namespace specdec

@@ -1,8 +1,10 @@
 """RoPE, the cache and attention on stock MLX."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
 from specdec.kernels.interface import AttentionSpec, Norm
 from specdec.kernels.stock.layout import StockSpan, by_sequence
@@ -11,7 +13,10 @@ GROWTH = 256  # slots
 
 
 class StockCache:
-    """Keys and values of shape (1, heads, capacity, dim), holding the slots from `_start` on."""
+    """Keys and values of shape (1, heads, capacity, dim), holding the slots from `_start` on.
+
+    If they are quantised, each is three arrays: codes, scales and biases.
+    """
 
     def __init__(self) -> None:
         self.state: list[mx.array] = []
@@ -55,7 +60,8 @@ def _zeros_like(array: mx.array, slots: int) -> mx.array:
 
 class StockAttention:
     def __init__(self, spec: AttentionSpec) -> None:
-        self._spec = spec
+        self._spec, self._group = spec, 64 if spec.head_dim > 32 else 32
+        self._padding = [(0, 0), (0, 0), (0, 0), (0, -spec.head_dim % self._group)]
         # MLX takes the inverse of each frequency.
         self._periods = mx.array([1 / f if f else math.inf for f in spec.rope.frequencies])
 
@@ -75,17 +81,40 @@ class StockAttention:
             if spec.norm_values:
                 values = mx.fast.rms_norm(values, None, spec.eps)
             keys = self._prepare(keys, spec.key_norm, span)
-            cache.write([keys, values], oldest, span.first, span.end)
+            cache.write([*self._stored(keys), *self._stored(values)], oldest, span.first, span.end)
         if spec.writes_only:
             return x[:, :1]
-        keys, values = cache.read(oldest, span.end)
         queries = self._prepare(queries, spec.query_norm, span)
-        out = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=spec.scale, mask=span.mask(spec.window, spec.bidirectional)
-        )
+        mask = span.mask(spec.window, spec.bidirectional)
+        out = self._mix(queries, cache.read(oldest, span.end), mask)
         if spec.gated:
             out = out * mx.sigmoid(heads[:, 1:first_key:2])
         return out.transpose(0, 2, 1, 3).reshape(span.rows, -1)
+
+    def _stored(self, x: mx.array) -> list[mx.array]:
+        """MLX quantises whole groups, so an odd head is padded with its own last value."""
+        if not self._spec.cache_bits:
+            return [x]
+        padded = mx.pad(x, self._padding, mode="edge") if self._padding[-1][1] else x
+        return list(mx.quantize(padded, self._group, self._spec.cache_bits))
+
+    def _mix(self, queries: mx.array, held: Any, mask: Any) -> mx.array:
+        spec = self._spec
+        if not spec.cache_bits:
+            keys, values = held
+            return mx.fast.scaled_dot_product_attention(
+                queries, keys, values, scale=spec.scale, mask=mask
+            )
+        out = quantized_scaled_dot_product_attention(
+            mx.pad(queries, self._padding),
+            held[:3],
+            held[3:],
+            spec.scale,
+            mask,
+            self._group,
+            spec.cache_bits,
+        )
+        return out[..., : spec.head_dim]
 
     def _prepare(self, x: mx.array, norm: Norm | None, span: StockSpan) -> mx.array:
         """The norm and RoPE of queries or keys."""

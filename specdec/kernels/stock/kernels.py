@@ -87,10 +87,12 @@ class StockKernels:
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
-        return UnfusedProjection(self, [StockLinear(part) for part in parts], norm, gate)
+        return UnfusedProjection(
+            self, [StockLinear(part.for_stock()) for part in parts], norm, gate
+        )
 
     def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
-        mx.eval(stacked.arrays)
+        mx.eval((stacked := stacked.for_stock()).arrays)
         return partial(_experts, stacked)
 
     def delta_net(self, spec: DeltaSpec) -> StockDeltaNet:

@@ -32,6 +32,7 @@ class Builder:
     kernels: Kernels
     converter: Converter
     progress: Progress
+    kv_bits: int = 0
 
     def norm(self, module: nn.Module) -> Norm:
         return self.kernels.norm(self.converter.vector(module.weight), module.eps)
@@ -60,7 +61,8 @@ class Builder:
             head_dim,
             module.scale,
             read_rope(module.rope),
-            half_cache=self.converter.name != "f32",
+            half_cache=self.converter.name.partition("+")[0] != "f32",
+            cache_bits=self.kv_bits,
             query_norm=self.norm(module.q_norm) if "q_norm" in module else None,
             key_norm=self.norm(module.k_norm) if "k_norm" in module else None,
             **options,

@@ -5,20 +5,19 @@
 // of their positions, and the softmax's sum picks its lane by position, not by slot.
 #pragma once
 
-#include "dense.h"
-#include "rowwise.h"
+#include "coded_cache.h"
 
 namespace specdec {
 namespace {
 
 inline uint8_t* key_panel(const HeadCache& cache, int slot) {
   const size_t first = slot % kPageSlots / kPanel * kPanel;
-  return cache.pages[slot / kPageSlots] + cache.offset + first * cache.dim * bytes_of(cache.format);
+  return cache.pages[slot / kPageSlots] + cache.offset + first * cache.key_bytes;
 }
 
 inline uint8_t* value_row(const HeadCache& cache, int slot) {
-  const size_t index = size_t(kPageSlots) * cache.dim + slot % kPageSlots * cache.padded_dim;
-  return cache.pages[slot / kPageSlots] + cache.offset + index * bytes_of(cache.format);
+  const size_t at = kPageSlots * cache.key_bytes + slot % kPageSlots * cache.value_bytes;
+  return cache.pages[slot / kPageSlots] + cache.offset + at;
 }
 
 template <typename Element, typename Convert>
@@ -35,23 +34,23 @@ void store_slot(const HeadCache& cache, int slot, const float* key, const float*
 }
 
 void store_kv(const HeadCache& cache, int slot, const float* key, const float* value) {
-  if (cache.format == Format::f32) {
+  if (cache.bits) {
+    store_coded(cache, key_panel(cache, slot), slot % kPanel, value_row(cache, slot), key, value);
+  } else if (cache.format == Format::f32) {
     store_slot<float>(cache, slot, key, value, [](Floats x) { return x; });
   } else {
-    store_slot<uint16_t>(cache, slot, key, value, [](Floats x) {
-      return to_f16(min(splat(65504.0f), max(splat(-65504.0f), x)));
-    });
+    store_slot<uint16_t>(cache, slot, key, value, [](Floats x) { return to_half(x); });
   }
 }
 
 void move_kv(const HeadCache& cache, int from, int to) {
+  std::memcpy(value_row(cache, to), value_row(cache, from), cache.value_bytes);
+  uint8_t *source = key_panel(cache, from), *target = key_panel(cache, to);
+  if (cache.bits) return move_coded_key(cache, source, from % kPanel, target, to % kPanel);
   const size_t bytes = bytes_of(cache.format);
-  const uint8_t* source = key_panel(cache, from) + from % kPanel * bytes;
-  uint8_t* target = key_panel(cache, to) + to % kPanel * bytes;
-  for (size_t at = 0; at < cache.dim * kPanel * bytes; at += kPanel * bytes) {
-    std::memcpy(target + at, source + at, bytes);
+  for (size_t at = 0; at < cache.key_bytes * kPanel; at += kPanel * bytes) {
+    std::memcpy(target + at + to % kPanel * bytes, source + at + from % kPanel * bytes, bytes);
   }
-  std::memcpy(value_row(cache, to), value_row(cache, from), cache.padded_dim * bytes);
 }
 
 inline int position_of(const Ancestry& rows, int slot) {
@@ -98,9 +97,11 @@ inline void prefetch(const uint8_t* from, size_t bytes) {
   for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
 }
 
-template <Format F>
+// A coded cache is expanded into L1 a little at a time, once for all the queries.
+template <Format F, int Bits = 0>
 void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   constexpr size_t kBytes = bytes_of(F);
+  const auto* expanded = reinterpret_cast<const uint8_t*>(q.expanded);
   int oldest = rows.straight, last = q.horizon - 1;
   for (int i = 0; i < q.count; ++i) {
     oldest = smaller(oldest, oldest_seen(rows, q.slots[i], q.window));
@@ -111,9 +112,11 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   for (int slot = begin; slot < end; slot += kPanel) {
     const uint8_t* next =
         slot + kPanel < end ? key_panel(cache, slot + kPanel) : value_row(cache, oldest);
-    prefetch(next, cache.dim * kPanel * kBytes);
-    multiply<F, false>(q.count, q.vectors, cache.padded_dim, key_panel(cache, slot),
-                       kPanel * kBytes, cache.dim, q.scores + slot, q.score_stride);
+    prefetch(next, kPanel * cache.key_bytes);
+    if constexpr (Bits) expand_keys<Bits>(key_panel(cache, slot), cache.dim, q.expanded);
+    multiply<F, false>(q.count, q.vectors, cache.padded_dim,
+                       Bits ? expanded : key_panel(cache, slot), kPanel * kBytes, cache.dim,
+                       q.scores + slot, q.score_stride);
   }
 
   float totals[kMaxQueries];
@@ -129,8 +132,9 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   std::memset(q.out, 0, sizeof(float) * q.count * cache.padded_dim);
   for (int slot = oldest, run; slot <= last; slot += run) {
     run = smaller(kRun - slot % kRun, last + 1 - slot);
-    const uint8_t* values = value_row(cache, slot);
-    if (slot + run <= last) prefetch(value_row(cache, slot + run), kRun * row_bytes);
+    const uint8_t* values = Bits ? expanded : value_row(cache, slot);
+    if (slot + run <= last) prefetch(value_row(cache, slot + run), kRun * cache.value_bytes);
+    if constexpr (Bits) expand_values<Bits>(cache, value_row(cache, slot), run, q.expanded);
     for (int column = 0; column < cache.padded_dim; column += kPanel) {
       multiply<F, true>(q.count, q.scores + slot, q.score_stride, values + column * kBytes,
                         row_bytes, run, q.out + column, cache.padded_dim);
@@ -143,7 +147,11 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
 }
 
 void attend(const HeadCache& cache, const Ancestry& rows, const Queries& queries) {
-  if (cache.format == Format::f32) {
+  if (cache.bits == 8) {
+    attend_in<Format::f32, 8>(cache, rows, queries);
+  } else if (cache.bits == 4) {
+    attend_in<Format::f32, 4>(cache, rows, queries);
+  } else if (cache.format == Format::f32) {
     attend_in<Format::f32>(cache, rows, queries);
   } else {
     attend_in<Format::f16>(cache, rows, queries);

@@ -4,43 +4,83 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace specdec {
 
-enum class Format { q4, q8, bf16, f16, f32 };
+enum class Format { bf16, f16, f32 };
 enum class Activation { none, silu, gelu, sigmoid };
 
-constexpr size_t bytes_of(Format format) { return format == Format::f32 ? 4 : 2; }  // if dense
+constexpr size_t bytes_of(Format format) { return format == Format::f32 ? 4 : 2; }
 
 // ---- Projections ----
 
+struct Codec;
+
 // A weight matrix, cut into panels of 2 * lanes output channels. Every lane of a vector belongs
 // to one channel, so no sum ever crosses lanes and a row's order of summing is fixed.
-//   dense panel:      [input][channel]
-//   quantised panel:  [group]{ scales[channel], biases[channel], words[word][channel] }
-// A word is 32 bits of one channel. See `interleave` in pack.cpp for the order inside it.
+// A dense panel is [input][channel]. A coded one is laid out by its codec.
 struct Panels {
   const uint8_t* data;
   size_t panel_bytes;
   int inputs;
-  Format format;
-  Format scale_format;
-  int group_size;
-  bool byte_activations = false;  // for q8, where the instruction set gains by them
+  Format format;                 // of dense weights, or of coded ones' scales
+  const Codec* codec = nullptr;  // null if dense
+  int group_size = 0;
+  bool byte_activations = false;  // 8-bit weights meet 8-bit activations, not 16-bit ones
 };
 
-// Activations meet quantised weights as integers, in blocks that each have a scale and a sum:
-// 8-bit integers for q4, and by default 16-bit ones for q8, where they cost AVX2 nothing more.
+// One output channel, as a checkpoint stores it.
+struct CodedRow {
+  const uint8_t *codes, *scales, *biases;
+  const int16_t* table;
+};
+
+// The products of a block of 64 must sum exactly in 32 bits, and a pair of a byte's in 15.
+constexpr int kLargestCode = 1023, kLargestByteCode = 63;
+constexpr size_t kEncoderScratch = 5 << 20;
+
+// A weight format. Each is a file in codecs/, and is listed in table.h.
+struct Codec {
+  const char* mode;
+  int bits;
+  int largest;           // in size, of a decoded code
+  bool grouped = false;  // has a scale and a bias for each group, not a scale for each channel
+  bool fused = false;    // fused.h reads it too
+  bool rotated = false;  // the weights are stored rotated, so the activations are rotated to match
+  int table_size = 0;
+  size_t (*panel_bytes)(const Panels&);
+  void (*pack)(const Panels&, const CodedRow&, int lane, uint8_t* zeroed_panel);
+  void (*decode)(const Panels&, const uint8_t* panel, int first_block, int count, void* decoded);
+  // From blocks of 64 floats to their codes, where that is too slow for Python.
+  void (*encode)(const float* x, int blocks, void* scratch, uint32_t* out) = nullptr;
+};
+
+// Activations meet coded weights as integers, in blocks that each have a scale and a sum.
 constexpr int block_size(const Panels& w) { return w.group_size == 32 ? 32 : 64; }
-constexpr size_t block_bytes(int bits, int size) { return size * bits / 4 + 2 * sizeof(float); }
+constexpr bool takes_bytes(const Panels& w) {
+  return w.byte_activations || w.codec->largest <= kLargestByteCode;
+}
+constexpr size_t activation_bytes(const Panels& w) {
+  if (!w.codec) return w.inputs * sizeof(float);
+  return w.inputs * (takes_bytes(w) ? 1 : 2) + w.inputs / block_size(w) * 2 * sizeof(float);
+}
 
 // A tile is a run of rows that share one read of the weights. Its activations are stored as
-// [block][row] for quantised weights and as [row][input] floats for dense ones.
+// [block][row] for coded weights and as [row][input] floats for dense ones.
 struct Tile {
   const void* activations;
   int rows;
   // The weights to fetch meanwhile: `prefetch_bytes` of them, from this far into each panel.
   size_t prefetch_offset, prefetch_bytes;
+};
+
+// All the tiles that go through the weights together. So many rows' activations stay in L2.
+constexpr int kMostBandRows = 40;
+struct Band {
+  const Tile* tiles;
+  int count;
+  size_t lookahead;  // bytes of weights to fetch ahead
 };
 
 // Panels that are read side by side. A core draws more bandwidth from several streams than one.
@@ -69,8 +109,15 @@ struct HeadCache {
   size_t offset;  // of this head in a page
   int dim;
   int padded_dim;
-  Format format;  // f16 or f32
+  Format format;                  // f16 or f32, unless there are `bits`
+  int bits;                       // 8, 4, or 0 for floats
+  size_t key_bytes, value_bytes;  // of one slot
 };
+
+constexpr int cache_groups(int dim) { return (dim + 63) / 64; }
+constexpr size_t slot_bytes(int dim, Format format, int bits) {
+  return bits ? 4 * cache_groups(dim) + (dim * bits + 7) / 8 : dim * bytes_of(format);
+}
 
 // Which slots a row sees. The first `committed` slots are the sequence so far; each later slot
 // is a pending row, with a parent among the pending rows or -1.
@@ -81,7 +128,7 @@ struct Ancestry {
   const int* positions;
 };
 
-constexpr int kMaxQueries = 16;
+constexpr int kMaxQueries = 16, kMostExpanded = 32;
 struct Queries {
   int count;
   const float* vectors;  // [count][padded_dim], rotated and scaled
@@ -90,7 +137,8 @@ struct Queries {
   int horizon;    // in a chain, the slots below this are seen even by earlier ones
   float* scores;  // scratch: [count][score_stride]
   size_t score_stride;
-  float* out;  // [count][padded_dim]
+  float* out;       // [count][padded_dim]
+  float* expanded;  // scratch for a coded cache: [kMostExpanded][padded_dim]
 };
 
 // ---- The gated delta rule ----
@@ -139,7 +187,9 @@ struct SmallProduct {
 struct Isa {
   const char* name;
   int lanes;
-  int tile_rows;  // the most rows whose sums fit in registers
+  int tile_rows;      // the most rows whose sums fit in registers
+  bool byte_weights;  // whether 8-bit weights can meet 8-bit activations
+  std::span<const Codec> codecs;
 
   void (*rms_norm)(const float* x, const float* gain, float eps, int n, float* out);
   void (*gate)(Activation, const float* gate, const float* x, int n, float* out);
@@ -147,6 +197,8 @@ struct Isa {
   // Writes `x` as row `row` of a tile of `rows` rows.
   void (*quantize)(const Panels&, const float* x, int row, int rows, void* tile);
   void (*project)(const Panels&, const Streams&, const Tile&, const Epilogue* one_for_each);
+  void (*project_staged)(const Panels&, int panel, const Band&, const Epilogue&);
+  void (*unpack)(const Panels&, int channel, float* out);
   void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
   void (*move_kv)(const HeadCache&, int from, int to);
   void (*attend)(const HeadCache&, const Ancestry&, const Queries&);
@@ -167,5 +219,6 @@ struct Isa {
 const Isa& portable_isa();
 const Isa& avx2_isa();
 const Isa& avx512_isa();
+const Isa& neon_isa();
 
 }  // namespace specdec

@@ -127,13 +127,13 @@ void pack_bytes_across(const Strip<ByteBlock>& s, uint32_t flip) {
 }
 
 size_t matmul_block_bytes(bool bytes) {
-  return bytes && kWideSums ? sizeof(ByteBlock) : sizeof(FloatBlock);
+  return bytes && kByteWeights ? sizeof(ByteBlock) : sizeof(FloatBlock);
 }
 
 void pack_strip(const Operand& x, bool bytes, bool right, int first, int end, int block,
                 void* packed) {
   const int start = block * kMatmulBlock;
-  if (!bytes || !kWideSums) {
+  if (!bytes || !kByteWeights) {
     return pack_floats({x, first, end, start, static_cast<FloatBlock*>(packed)});
   }
   const Strip<ByteBlock> strip{x, first, end, start, static_cast<ByteBlock*>(packed)};
@@ -208,7 +208,7 @@ void multiply_blocks(const Block* a, const Block* b, const PanelProduct& p) {
 }
 
 void multiply_panels(bool bytes, const void* a, const void* b, const PanelProduct& product) {
-  if constexpr (kWideSums) {
+  if constexpr (kByteWeights) {
     using Bytes = const ByteBlock*;
     if (bytes) return multiply_blocks(static_cast<Bytes>(a), static_cast<Bytes>(b), product);
   }

@@ -1,7 +1,7 @@
 // Any CPU: 128-bit vectors in the compiler's own terms, which become SSE2 or NEON.
 constexpr int kLanes = 4;
 constexpr int kTileRows = 4;
-constexpr bool kWideSums = false;
+constexpr bool kWideSums = false, kByteWeights = false;
 
 #include "vectors.h"
 
@@ -12,6 +12,7 @@ using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Words load_bytes(const void* at) { return __builtin_convertvector(load<Octets>(at), Words); }
 inline Words load_halves(const void* at) {
   return __builtin_convertvector(load<Halves>(at), Words);
 }
@@ -28,10 +29,20 @@ inline Halves to_f16(Floats x) {
 }
 inline Octets low_bytes(Words x) { return __builtin_convertvector(x, Octets); }
 
+inline Words byte_sum(Words x) {
+  const Words pairs = (x & 0x00ff00ff) + (x >> 8 & 0x00ff00ff);
+  return (pairs & 0xffff) + (pairs >> 16);
+}
+[[gnu::noinline]] Chars look_up(Chars table, Chars index) {
+  Chars found;
+  for (int i = 0; i < 16; ++i) found[i] = table[index[i] & 15];
+  return found;
+}
+
 inline Ints low_shorts(Words x) { return Ints(x << 16) >> 16; }
 inline Ints high_shorts(Words x) { return Ints(x) >> 16; }
 
-// The sum stays in 16 bits: 8 calls * 2 products * 15 * 127 < 2^15.
+// The sum stays in 16 bits: 8 calls * 2 products * 15 * 127 < 2^15, and so is 2 * 2 * 63 * 127.
 inline Words dot_quads(Words sum, Words w, Words x) {
   const Shorts even = (Shorts(w) & 0xff) * (Shorts(UnsignedShorts(x) << 8) >> 8);
   const Shorts odd = (Shorts(w) >> 8) * (Shorts(x) >> 8);

@@ -13,6 +13,9 @@ constexpr float kRounder = 12582912.0f;
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
+// Anything too large for float16 becomes its largest value, not infinity.
+inline Halves to_half(Floats x) { return to_f16(min(splat(65504.0f), max(splat(-65504.0f), x))); }
+
 // Folds the lanes pairwise, in a fixed order.
 template <typename Combine>
 inline float fold(Floats x, Combine combine) {

@@ -1,18 +1,27 @@
 // Builds an instruction set's table from the shared kernels. The including file defines:
 //
 //   kLanes, kTileRows
-//   kWideSums                   whether dot_quads sums in 32 bits, and so can take 8-bit w
+//   kWideSums                   whether dot_quads sums in 32 bits
+//   kByteWeights                whether it also takes any unsigned 8-bit w
 //   fma(a, b, c)                a * b + c
+//   load_bytes                  unsigned bytes widened to a lane each
 //   load_halves, load_f16       16-bit values widened to a lane each, as bits or as floats
 //   to_f16, low_bytes           each lane narrowed
-//   dot_quads(sum, w, x)        adds four products a lane, of 4-bit w and signed 8-bit x; may keep
-//                               its sum in a form of its own, for up to 8 calls
+//   byte_sum(x)                 of each lane's four unsigned bytes
+//   look_up(table, index)       by the low 4 bits of each byte, within each 128 bits; index >= 0
+//   dot_quads(sum, w, x)        adds four products a lane, of w up to 63 and signed 8-bit x; may
+//   keep
+//                               its sum in a form of its own, for 2 calls, or 8 if w is up to 15
 //   quad_total(sum)             that sum as 32-bit integers
-//   dot_pairs(sum, w, x)        adds two products a lane, of 8-bit w and signed 16-bit x
+//   dot_pairs(sum, w, x)        adds two products a lane, of signed 16-bit w and x
 //   keep_in_registers(a, b)     stops the compiler from reordering a chain of integer sums
 #pragma once
 
 #include "attention.h"
+#include "codecs/affine.h"
+#include "codecs/int8.h"
+#include "codecs/palette.h"
+#include "codecs/trellis.h"
 #include "delta.h"
 #include "matmul.h"
 #include "projection.h"
@@ -20,11 +29,35 @@
 namespace specdec {
 namespace {
 
+constexpr Codec kCodecs[] = {
+    Affine<2>::kCodec,  Affine<3>::kCodec,  Affine<4>::kCodec,  Affine<5>::kCodec,
+    Affine<6>::kCodec,  Affine<8>::kCodec,  Int8::kCodec,       Palette<4>::kCodec,
+    Palette<6>::kCodec, Trellis<2>::kCodec, Trellis<3>::kCodec, Trellis<4>::kCodec,
+};
+
 constexpr Isa make_isa(const char* name) {
-  return {name,       kLanes,          kTileRows,   rms_norm,    gate,
-          soft_cap,   quantize,        project,     store_kv,    move_kv,
-          attend,     delta_step,      argmax,      exp_shifted, matmul_block_bytes,
-          pack_strip, multiply_panels, multiply_add};
+  return {name,
+          kLanes,
+          kTileRows,
+          kByteWeights,
+          kCodecs,
+          rms_norm,
+          gate,
+          soft_cap,
+          quantize,
+          project,
+          project_staged,
+          unpack,
+          store_kv,
+          move_kv,
+          attend,
+          delta_step,
+          argmax,
+          exp_shifted,
+          matmul_block_bytes,
+          pack_strip,
+          multiply_panels,
+          multiply_add};
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Octets = uint8_t __attribute__((vector_size(kLanes)));
+using Chars = int8_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kPanel = 2 * kLanes;
 

@@ -1,0 +1,116 @@
+"""Rebuilds the paper's tables and figures from experiments/records. It needs no model."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import specdec
+from experiments.peers.results import decoding_totals, peer_tables, rate
+from specdec.analysis import figures
+from specdec.analysis.markup import Table, latex_document
+from specdec.analysis.methods import find_methods
+from specdec.analysis.results import find_results, replay_table, run_tables
+from specdec.files import write_text
+
+EXPERIMENTS = Path(__file__).parents[1]
+RECORDS = EXPERIMENTS / "records"
+# Of each report: the tasks that resemble a drafter's training data, then its tables and figures.
+REPORTS = {
+    "headline": ([], ["speedup", "overview"], ["verify_cost"]),
+    "headline-long": ([], ["overview"], []),
+    "drafters": (
+        ["Maths"],
+        ["speedup", "tokens_per_round", "definitions"],
+        ["round_time", "gate_width"],
+    ),
+    "trained": (["maths", "code"], ["speedup", "overview"], []),
+    "trained-width-4": (["maths", "code"], ["tokens_per_round"], ["acceptance_by_position"]),
+    "depth": ([], [], ["depth_by_acceptance", "speedup_by_depth"]),
+    "rules": ([], ["overview"], []),
+    "trees": ([], ["overview"], []),
+    "never-right": ([], ["overview"], []),
+}
+
+
+def report_parts(name: str, folder: Path, draws: bool) -> tuple[list[Table], list[str]]:
+    seen, wanted, drawn = REPORTS[name]
+    methods = find_methods(specdec.load_runs(RECORDS / name, outputs=False))
+    results = find_results(methods, None)
+    tables = {table.name: table for table in run_tables(methods, results, None, seen)}
+    for kind in drawn if draws else ():
+        figure = getattr(figures, kind)(methods, results[results.pooled].set_index("method"))
+        figures.save(figure, folder, f"{name}-{kind}")
+    chosen = [replace(tables[kind], name=f"{name}-{kind}") for kind in wanted]
+    return chosen, [f"{name}-{kind}" for kind in drawn]
+
+
+def format_table(name: str, key: str, sizes: dict[str, tuple[str, str]], caption: str) -> Table:
+    """Joins what paper/formats.py measured with the sweep's runs."""
+    runs = specdec.load_runs(RECORDS / name).runs
+    runs.index = [str(int(x)) if isinstance(x, float) else x for x in runs[key].fillna(16.0)]
+    rows = []
+    for label, own in _read(f"{name}/passes.json")["formats"].items():
+        run, ms = runs.loc[label], own["ms"]
+        row = [label, *(format(own[field], style) for field, style in sizes.values())]
+        row += [f"{own['kl']:.2g}", f"{own['top_1']:.1%}", *(f"{x:.1f}" for x in ms.values())]
+        row += [f"{run.tokens_per_round:.2f}", f"{run.speedup:.2f}"]
+        rows.append([*row, f"{round(run.identical * run.outputs)}/{run.outputs}"])
+    header = [name.title(), *sizes, "KL", "Top-1", "1 row", *(f"{n} rows" for n in list(ms)[1:])]
+    note = f"KL and top-1 are against float32, over {own['positions']:,} positions. Rows are in ms."
+    return Table(
+        name, caption, [*header, "Tokens/round", "Speed-up", "Identical"], rows, notes=[note]
+    )
+
+
+def peers_figure(results: dict[str, Any]) -> Any:
+    rates = {name: rate(totals) for name, totals in decoding_totals(results).items()}
+    figure, axes = figures.new_axes("Tokens a second: SmolLM2-1.7B at 4 bits, 2 cores", "", 1.7)
+    colours = [figures.COLOURS[0 if name.startswith("specdec") else -1] for name in rates]
+    axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt=" %.1f")
+    axes.invert_yaxis()
+    return figure
+
+
+def _read(name: str) -> Any:
+    return json.loads((RECORDS / name).read_bytes())
+
+
+def build(folder: Path, draws: bool = True) -> None:
+    """Fills `folder`, and writes beside it paper.md: the text with each table in its place."""
+    peers = _read("peers.json")
+    tables, drawn = peer_tables(peers), ["peers"]
+    with figures.style():
+        if draws:
+            figures.save(peers_figure(peers), folder, "peers")
+        for name in REPORTS:
+            own_tables, own_figures = report_parts(name, folder, draws)
+            tables, drawn = tables + own_tables, drawn + own_figures
+    sizes = {"Bits": ("bits", ".2f"), "MLP error": ("mlp_error", ".2g")}
+    tables += [
+        replay_table(pd.read_csv(RECORDS / "gates/replays.csv")),
+        format_table(
+            "weights", "weights", sizes, "SmolLM2-360M in each format, with MTP drafting."
+        ),
+        format_table(
+            "cache",
+            "kv_bits",
+            {"MB": ("megabytes", ".0f")},
+            "The same at q8, by the cache's bits, at 4,000 tokens.",
+        ),
+    ]
+    parts = {f"figure {name}": f"![{name}]({folder.name}/{name}.png)" for name in drawn}
+    for table in tables:
+        table.save(folder)
+        parts[f"table {table.name}"] = table.markdown().rstrip()
+    text = Path(__file__).with_name("text.md").read_text(encoding="utf-8")
+    write_text(folder.parent / "paper.md", text.format_map(parts))
+    write_text(folder / "paper.tex", latex_document(tables, drawn))
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    build(EXPERIMENTS / "built")

@@ -1,0 +1,108 @@
+"""llama.cpp, as build_llama_cpp.sh builds it: its library, and its speculative loop."""
+
+import ctypes
+import importlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from experiments.peers.gguf_files import write_gguf
+from specdec.files import replacing
+
+CONTEXT = 4096
+# What its best settings are chosen among. Its kernels favour 4 rows, which is a draft of 3.
+DRAFT_SETTINGS = [
+    f"--spec-type draft-simple --spec-draft-n-max {most} --spec-draft-p-min {least}"
+    for most, least in [(1, 0), (3, 0), (3, 0.5), (7, 0.7)]
+]
+NGRAM_SETTINGS = [
+    f"--spec-type ngram-simple --spec-ngram-simple-size-n {n} --spec-ngram-simple-size-m {m}"
+    for n, m in [(2, 3), (3, 3), (4, 7)]
+]
+
+
+class LlamaCpp:
+    def __init__(self, build: Path, files: Path, model: str, drafter: str, threads: int) -> None:
+        os.environ["LLAMA_CPP_LIB_PATH"] = str((build / "bin").absolute())
+        sys.path.append(str(build / "source"))
+        self._api = api = importlib.import_module("llama_cpp")
+        importlib.import_module("llama_cpp._logger").set_verbose(False)
+        self._program, self._threads = build / "bin/llama-speculative-simple", threads
+        self.path = self._quantised(model, "Q4_0", files)
+        self._drafter = self._quantised(drafter, "Q8_0", files)
+
+        api.llama_backend_init()
+        loaded = api.llama_model_load_from_file(bytes(self.path), api.llama_model_default_params())
+        options = api.llama_context_default_params()
+        options.n_ctx = options.n_batch = CONTEXT
+        options.n_threads = options.n_threads_batch = threads
+        self._context = api.llama_init_from_model(loaded, options)
+        self._batch = api.llama_batch_init(CONTEXT, 0, 1)
+        self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(loaded))
+
+    def forward(self, tokens: Sequence[int], start: int, scored: int) -> np.ndarray:
+        """Drops the cache from `start` on. The logits are a view, until the next pass."""
+        api, batch = self._api, self._batch
+        api.llama_memory_seq_rm(api.llama_get_memory(self._context), 0, start, -1)
+        batch.n_tokens = len(tokens)
+        for i, token in enumerate(tokens):
+            batch.token[i], batch.pos[i], batch.logits[i] = (
+                token,
+                start + i,
+                i >= len(tokens) - scored,
+            )
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+        if api.llama_decode(self._context, batch):
+            raise RuntimeError("llama_decode failed")
+        return np.ctypeslib.as_array(
+            api.llama_get_logits(self._context), (scored, self._vocabulary)
+        )
+
+    def time_pass(self, start: int, rows: int, scored: int) -> float:
+        started = perf_counter()
+        self.forward(range(100, 100 + rows), start, scored).argmax(axis=1)
+        return perf_counter() - started
+
+    def plain(self, prompt: list[int], most: int, ends: Collection[int]) -> tuple[int, float]:
+        """The tokens after the first, and their seconds."""
+        token, count = int(self.forward(prompt, 0, 1).argmax()), 0
+        started = perf_counter()
+        while count < most - 1 and token not in ends:
+            token = int(self.forward([token], len(prompt) + count, 1).argmax())
+            count += 1
+        return count, perf_counter() - started
+
+    def speculative(self, text: str, most: int, settings: str) -> tuple[int, float]:
+        """By its own clock, which starts after the drafter's prefill as well as the target's."""
+        threads = str(self._threads)
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as prompt:
+            print(text, file=prompt, flush=True)  # it drops one last newline
+            command = [str(self._program), "-m", str(self.path), "-f", prompt.name, "--no-escape"]
+            command += ["-n", str(most - 1), "-c", str(CONTEXT), "--temp", "0", "-t", threads]
+            command += ["-md", str(self._drafter), "-td", threads] * ("draft-simple" in settings)
+            log = subprocess.run(
+                [*command, *settings.split()], capture_output=True, text=True, errors="replace"
+            )
+        if not (found := re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds", log.stderr)):
+            raise RuntimeError(f"llama.cpp failed: {log.stderr[-500:]}")
+        return int(found[1]), float(found[2])
+
+    def _quantised(self, model: str, kind: str, files: Path) -> Path:
+        """Every matrix at that width, as ours are."""
+        api, path = self._api, files / f"{Path(model).name}-{kind}.gguf"
+        if not path.exists():
+            write_gguf(model, whole := path.with_suffix(".f16"))
+            options = api.llama_model_quantize_default_params()
+            options.ftype, options.pure = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
+            with replacing(path) as scratch:
+                if api.llama_model_quantize(bytes(whole), bytes(scratch), ctypes.byref(options)):
+                    raise RuntimeError(f"llama.cpp cannot quantise {model}")
+            whole.unlink()
+        return path

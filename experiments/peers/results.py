@@ -1,0 +1,101 @@
+"""The tables of the peer benchmark, from what it saved."""
+
+from typing import Any
+
+import numpy as np
+
+from specdec.analysis.markup import Table
+from specdec.analysis.metrics import ratio_interval
+
+
+def peer_tables(results: dict[str, Any]) -> list[Table]:
+    return [_decoding(results), _passes(results["passes"]), _slow(results["slow"])]
+
+
+def decoding_totals(results: dict[str, Any]) -> dict[str, np.ndarray]:
+    """For each system, (2, prompts): its tokens and its seconds."""
+    rows = [row["timed"] for row in results["decoding"]]
+    return {name: np.array([row[name] for row in rows]).T for name in rows[0]}
+
+
+def rate(totals: np.ndarray) -> float:
+    return float(totals[0].sum() / totals[1].sum())
+
+
+def _decoding(results: dict[str, Any]) -> Table:
+    totals, quality, settings = (
+        decoding_totals(results),
+        results["slow"]["quality"],
+        results["settings"],
+    )
+    best = max(
+        (name for name in totals if name.startswith("llama.cpp")), key=lambda n: rate(totals[n])
+    )
+
+    def over(name: str, other: str) -> str:
+        low, high = ratio_interval(np.vstack([totals[name], totals[other]])) or (0, 0)
+        interval = f" ({low:.2f}\N{EN DASH}{high:.2f})" * (name != other)
+        return f"{rate(totals[name]) / rate(totals[other]):.2f}{interval}"
+
+    rows = []
+    for name, own in totals.items():
+        system = name.partition(",")[0]
+        ratios = over(name, f"{system}, plain"), over(name, best)
+        rows.append([name, f"{rate(own):.1f}", *ratios, f"{quality[system]['kl']:.3f}"])
+    header = ["System", "Tokens/s", "Over its plain", "Over llama.cpp's best", "KL"]
+    caption = (
+        f"The first turns of {len(results['decoding'])} Spec-Bench prompts, at 4.5 bits a weight."
+    )
+    chosen = [
+        max((s for s in settings if kind in s), key=settings.__getitem__)
+        for kind in ("draft", "ngram")
+    ]
+    notes = [
+        f"KL is against transformers in float32, over {quality['specdec']['positions']} positions.",
+        f"llama.cpp's settings are the best of {len(settings)} on training prompts: "
+        f"{'; '.join(chosen)}.",
+    ]
+    return Table("peers", caption, header, rows, notes=notes)
+
+
+def _passes(passes: dict[str, Any]) -> Table:
+    ms, speed = passes["ms"], passes["bytes"] / passes["ms"]["read"]  # bytes a millisecond
+
+    def row(label: str, key: str, remark: str) -> list[str]:
+        theirs = ms.get(f"llama.cpp {key}")
+        beside = [f"{theirs:,.1f}", f"{theirs / ms[key]:.2f}"] if theirs else ["-", "-"]
+        return [label, f"{ms[key]:,.1f}", *beside, remark]
+
+    rows = [
+        row("A plain step", "1", f"{ms['read'] / ms['1']:.0%} of the bandwidth"),
+        row("8 rows", "8", f"{ms['8'] / ms['1']:.2f} steps"),
+        row("A step at 4,000 tokens", "long 1", ""),
+        row("8 rows at 4,000 tokens", "long 8", f"{ms['long 8'] / ms['long 1']:.2f} steps"),
+        row("Prefill of 512 tokens", "prefill", f"{512_000 / ms['prefill']:.0f} tokens/s"),
+        row(
+            "A step of the 135M at q8",
+            "small step",
+            f"{passes['small bytes'] / speed / ms['small step']:.0%} of the bandwidth",
+        ),
+    ]
+    header = ["Pass", "specdec, ms", "llama.cpp, ms", "Times faster", "specdec's is"]
+    note = f"Memory read at {speed / 1e6:.1f} GB/s in the same run, by the best of 16 patterns."
+    return Table(
+        "passes", "One pass, at 128 tokens of context unless stated.", header, rows, notes=[note]
+    )
+
+
+def _slow(slow: dict[str, Any]) -> Table:
+    rows, quality = [], slow["short quality"]
+    for name, (tokens, seconds) in sorted(
+        slow["timed"].items(), key=lambda item: item[0].partition(",")[0]
+    ):
+        own = quality.get(name.partition(",")[0])
+        kl = f"{own['kl']:.3f}" if own else "the reference"
+        rows.append([name, str(tokens), f"{tokens / seconds:.2f}", kl])
+    note = (
+        f"KL is over that prompt's {quality['specdec']['positions']} positions. transformers runs "
+        "float32 weights. Stock MLX has one thread on a CPU, so this says nothing of a Mac."
+    )
+    caption = "Every system on one short prompt, timed once."
+    return Table("slow-peers", caption, ["System", "Tokens", "Tokens/s", "KL"], rows, notes=[note])

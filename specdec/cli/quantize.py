@@ -1,0 +1,23 @@
+"""`specdec quantize`: saves the target in the format of target.weights."""
+
+import shlex
+
+from specdec.cli.config import Config
+from specdec.cli.job import Job
+from specdec.errors import SpecdecError
+from specdec.kernels import select_kernels
+from specdec.target.quantize import quantize
+
+
+def main(config: Config, job: Job) -> None:
+    target, folder = config.target, job.folder
+    if target.kv_bits is not None:
+        raise SpecdecError(
+            "The cache is no part of a saved model. Give target.kv_bits when you run it."
+        )
+    threads = select_kernels(target.kernels, target.threads).threads
+    record = quantize(target.path, target.weights, folder, threads, target.adapter)
+    size = sum((folder / name).stat().st_size for name in record.files)
+    print(f"\nSaved {target.path} as {target.weights}: {size / 1e6:,.1f} MB.")
+    rounding = " target.weights=q8a8" * (target.weights == "q8a8")  # of activations, so not saved
+    print(f"Use it with target.path={shlex.quote(str(folder))}{rounding}")

@@ -1,0 +1,90 @@
+// Indices into a table that neighbouring channels share: weight = scale * table[index].
+// A panel is { scales, tables[16 entries][low or high byte], words }.
+//
+// A byte shuffle looks up 16 entries, and has a table of its own for each 128 bits of a vector.
+// That is four channels, so a table may be shared by any multiple of four.
+#pragma once
+
+#include <utility>
+
+#include "fields.h"
+
+namespace specdec {
+namespace {
+
+template <int Bits>
+struct Palette {
+  static constexpr int kParts = (1 << Bits) / 16;
+
+  static size_t header_bytes(const Panels& w) { return line_bytes(w) + 2 * kParts * kWordBytes; }
+  static size_t panel_bytes(const Panels& w) {
+    return header_bytes(w) + code_bytes(Bits, w.inputs);
+  }
+
+  static void pack(const Panels& w, const CodedRow& row, int lane, uint8_t* panel) {
+    write_line(w, panel, lane, row.scales);
+    const int quad = lane / 4 * 16;
+    for (int i = 0; i < 1 << Bits; ++i) {
+      uint8_t* entry = panel + line_bytes(w) + i / 16 * 2 * kWordBytes + quad + i % 16;
+      entry[0] = row.table[i], entry[kWordBytes] = row.table[i] >> 8;
+    }
+    // Where `zip` will move an index's entry into its own lane.
+    uint8_t* words = panel + header_bytes(w) + quad + lane % 4 * 2;
+    for (int i = 0; i < w.inputs; ++i) {
+      write_field(words + i % 4 / 2 * 8 + i % 2, Bits, i / 4, read_code(row.codes, Bits, i));
+    }
+  }
+
+  // Joins low and high bytes, from the 8 that start at First in each 128 bits.
+  template <int First, size_t... I>
+  static Words zip(Chars low, Chars high, std::index_sequence<I...>) {
+    return Words(__builtin_shufflevector(
+        low, high, (I % 2 * sizeof(Chars) + I / 16 * 16 + First + I % 16 / 2)...));
+  }
+
+  static Chars entries(const Chars (&tables)[kParts], Chars index) {
+    if constexpr (kParts == 1) {
+      return look_up(tables[0], index);
+    } else {
+      const Chars odd = Chars(Words(index) << 3), upper = Chars(Words(index) << 2);  // in the signs
+      const Chars first = odd < 0 ? look_up(tables[1], index) : look_up(tables[0], index);
+      const Chars second = odd < 0 ? look_up(tables[3], index) : look_up(tables[2], index);
+      return upper < 0 ? second : first;
+    }
+  }
+
+  static void decode(const Panels& w, const uint8_t* panel, int first, int count, void* to) {
+    constexpr auto kBytes = std::make_index_sequence<sizeof(Chars)>();
+    for (int half = 0; half < 2; ++half) {
+      const uint8_t* at = panel + line_bytes(w) + half * sizeof(Words);
+      Chars lows[kParts], highs[kParts];
+#pragma GCC unroll 4
+      for (int part = 0; part < kParts; ++part, at += 2 * kWordBytes) {
+        lows[part] = load<Chars>(at), highs[part] = load<Chars>(at + kWordBytes);
+      }
+      const Floats scales = read_line(w, panel, half);
+      auto* out = static_cast<Decoded*>(to);
+      for (int block = first; block < first + count; ++block, ++out) {
+        out->scales[half] = scales, out->biases[half] = Floats{};
+#pragma GCC unroll 16
+        for (int step = 0; step < 16; ++step) {
+          const Chars index = Chars(read_field<Bits>(at + code_bytes(Bits, 64 * block), step));
+          const Chars low = entries(lows, index), high = entries(highs, index);
+          out->steps[2 * step][half] = zip<0>(low, high, kBytes);
+          out->steps[2 * step + 1][half] = zip<8>(low, high, kBytes);
+        }
+      }
+    }
+  }
+
+  static constexpr Codec kCodec{.mode = "palette",
+                                .bits = Bits,
+                                .largest = kLargestCode,
+                                .table_size = 1 << Bits,
+                                .panel_bytes = panel_bytes,
+                                .pack = pack,
+                                .decode = decode};
+};
+
+}  // namespace
+}  // namespace specdec

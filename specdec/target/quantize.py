@@ -1,0 +1,136 @@
+"""Saves a model in another weight format, a layer at a time."""
+
+import logging
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from specdec.errors import SpecdecError
+from specdec.files import claiming, replacing, write_json
+from specdec.kernels import Matrix
+from specdec.progress import progress_bar
+from specdec.target.adapter import merge_adapter
+from specdec.target.checkpoint import Checkpoint, find_checkpoint
+from specdec.target.families import find_family
+from specdec.target.generic.modules import STAND_INS
+from specdec.target.quantized import CODED, FORMAT_VERSION, MARK, RECORD, Record
+from specdec.weights import Converter
+from specdec.weights.files import checksum, serialise, to_tensors, write_bytes
+from specdec.weights.formats import matrix_type
+
+log = logging.getLogger(__name__)
+
+COPIED = r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|generation_config).*"
+
+
+def quantize(
+    path: str, weights: str, folder: Path, threads: int, adapter: str | None = None
+) -> Record:
+    """Goes on from what `folder` holds. config.json comes last, so that a part is never loaded."""
+    converter = Converter(weights, threads, caches=False)
+    if weights == "stored" and adapter is None:
+        raise SpecdecError("There is nothing to convert. Choose a format, as in target.weights=q4.")
+    checkpoint = find_checkpoint(path)
+    model, revision = checkpoint.open_model()[0], checkpoint.revision
+    if adapter is not None:
+        revision += f"+{merge_adapter(model, adapter)}"
+    converter.meet(model)
+    name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
+    record = _open(folder, {"model": name, "revision": revision, "weights": weights})
+
+    with claiming(folder) as is_free:
+        if not is_free:
+            raise SpecdecError(f"Another job is writing to {folder}. Choose another output_dir.")
+        _write_shards(model, converter, folder, record)
+        _write_the_rest(checkpoint, folder, record)
+    return record
+
+
+def _open(folder: Path, source: dict[str, str]) -> Record:
+    if folder.exists() and not folder.is_dir():
+        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
+    if (folder / RECORD).exists():
+        record = Record.load(folder)
+        if all(record.source.get(key) == source[key] for key in ("revision", "weights")):
+            return record
+    elif not folder.exists() or all(f.name.startswith(".") for f in folder.iterdir()):
+        (record := Record(source)).save(folder)
+        return record
+    raise SpecdecError(f"{folder} holds other files, or another model. Choose another output_dir.")
+
+
+def _write_shards(model: nn.Module, converter: Converter, folder: Path, record: Record) -> None:
+    leaves = {path: m for path, m in model.named_modules() if type(m) in STAND_INS}
+    may_cast = getattr(model, "cast_predicate", None) or (lambda name: True)
+    # As on load: only the generic path takes mlx-lm's advice.
+    is_tuned = find_family(model.get("language_model", model))
+    advise = (not is_tuned and getattr(model, "quant_predicate", None)) or (lambda *_: True)
+    shards: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, array in dict(tree_flatten(model.parameters())).items():
+        owner = name.rpartition(".")[0]
+        layer = re.match(r".*?\.\d+(?=\.)", name)
+        shard = shards[layer[0] if layer else owner if owner in leaves else ""]
+        if owner in leaves:
+            shard[owner] = leaves[owner]
+        else:
+            casts = mx.issubdtype(array.dtype, mx.floating) and may_cast(name)
+            shard[name] = converter.vector(array) if casts else array
+    leaves.clear()
+
+    with progress_bar("Quantising", "parts") as progress:
+        for number, shard in enumerate(shards.values(), start=1):
+            file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            if file.name not in record.files or checksum(file) != record.files[file.name]:
+                if file.name in record.files:
+                    log.warning("%s is missing or damaged, so it is written again.", file)
+                tensors = _tensors(shard, lambda p, m: converter.matrix(m, advise(p, m)), record)
+                data, record.files[file.name] = serialise(tensors, {"format": "mlx"})
+                write_bytes(file, data)
+                record.save(folder)
+            for part in shard.values():  # so that the model never sits whole in memory
+                if isinstance(part, nn.Module):
+                    part.clear()
+            progress(number, len(shards))
+
+
+def _tensors(
+    shard: dict[str, Any], convert: Callable[[str, nn.Module], Matrix], record: Record
+) -> dict[str, mx.array]:
+    """MLX's own formats keep their names, so that mlx-lm loads a model that has no others."""
+    tensors = {}
+    for path, part in shard.items():
+        if isinstance(part, mx.array):
+            tensors[path] = part
+            continue
+        matrix = convert(path, part)
+        arrays, about = to_tensors(matrix, f"{path}." if type(matrix) is Matrix else path + CODED)
+        tensors |= arrays | ({} if matrix.bias is None else {f"{path}.bias": matrix.bias})
+        if matrix.scales is not None:
+            record.matrices[path] = about
+    return tensors
+
+
+def _write_the_rest(checkpoint: Checkpoint, folder: Path, record: Record) -> None:
+    for file in checkpoint.folder.iterdir():
+        is_data = file.suffix in (".json", ".txt", ".jinja") and re.fullmatch(COPIED, file.name)
+        if is_data or file.suffix in (".model", ".tiktoken"):
+            with replacing(folder / file.name) as scratch:
+                shutil.copyfile(file, scratch)
+    config: dict[str, Any] = checkpoint.read_config() | {MARK: FORMAT_VERSION}
+    for section in (config, config.get("text_config") or {}):
+        for key in ("quantization", "quantization_config", "_name_or_path"):
+            section.pop(key, None)
+    mlx_own = {p: m for p, m in record.matrices.items() if matrix_type(m["mode"]) is Matrix}
+    if mlx_own:
+        config["quantization"] = next(iter(mlx_own.values())) | mlx_own
+    for scratch in folder.glob(".*.safetensors.*"):  # that a kill left
+        scratch.unlink()
+    write_json(folder / "config.json", config)

@@ -1,0 +1,48 @@
+"""Keeps slow encodings between loads, a matrix a file, by what the matrix held."""
+
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.files import cache_folder
+from specdec.kernels import Matrix
+from specdec.weights.files import checksum, from_tensors, serialise, to_tensors, write_bytes
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # raise it when an encoder's results change
+
+
+def cached(name: str, weight: mx.array, encode: Callable[[], Matrix], writes: bool) -> Matrix:
+    """A file is named after its source and then after its own checksum."""
+    source = hashlib.sha256(f"{FORMAT_VERSION} {name} {weight.shape} {weight.dtype}".encode())
+    source.update(np.asarray(mx.contiguous(weight).view(mx.uint8)).data)
+    folder = cache_folder("weights") / source.hexdigest()[:32]
+    for file in sorted(folder.glob("*.safetensors")):
+        with suppress(OSError):
+            if checksum(file) == file.stem:
+                loaded: Any = mx.load(str(file), return_metadata=True)
+                return from_tensors(loaded[0], json.loads(loaded[1]["matrix"]))
+            log.warning("The cached weights %s are damaged, so they are encoded again.", file)
+            file.unlink()
+    matrix = encode()
+    if writes:
+        tensors, about = to_tensors(matrix)
+        data, digest = serialise(tensors, {"matrix": json.dumps(about)})
+        try:
+            write_bytes(folder / f"{digest}.safetensors", data)
+        except OSError as error:
+            _warn_once(error.strerror)
+    return matrix
+
+
+@functools.cache
+def _warn_once(cause: str | None) -> None:
+    log.warning("Cannot cache the encoded weights (%s). Set XDG_CACHE_HOME.", cause)

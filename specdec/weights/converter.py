@@ -1,0 +1,143 @@
+"""Brings a checkpoint's matrices into the formats that were asked for."""
+
+import functools
+import itertools
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from specdec.errors import SpecdecError
+from specdec.kernels import Matrix
+from specdec.weights.cache import cached
+from specdec.weights.files import PARTS
+from specdec.weights.format import Format
+from specdec.weights.formats import find_format
+from specdec.weights.formats.floats import Floats
+
+MATRIX_MODULES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
+
+
+class Converter:
+    """`name` is a format, and then any exceptions: `trellis3+down_proj:trellis4+layers.0:q8`."""
+
+    def __init__(self, name: str, threads: int = 1, caches: bool = True) -> None:
+        first, *rules = str(name).split("+")
+        self.name, self.base = name, find_format(first)
+        if bad := [rule for rule in rules if rule.count(":") != 1]:
+            raise SpecdecError(f"Cannot read {bad[0]!r} in the weights. Write q4+down_proj:q8.")
+        self._rules = [(part, find_format(own)) for part, own in (r.split(":") for r in rules)]
+        self._threads, self._caches = threads, caches
+        self._paths: dict[int, str] = {}  # by the module's id, since layers leave their model
+        self.modes: set[str] = set()  # of all that it has converted
+        # A CPU stream is one thread, so matrices take turns on several.
+        self._streams = itertools.cycle([_stream(i) for i in range(min(threads, 8))])
+
+    def meet(self, model: nn.Module) -> None:
+        """Learns where each matrix stands, which the exceptions and some formats go by."""
+        modules = model.named_modules()
+        self._paths = {id(m): path for path, m in modules if "weight" in m and m.weight.ndim > 1}
+        for part, _ in self._rules:
+            if not any(_matches(path, part) for path in self._paths.values()):
+                example = max(self._paths.values(), key=lambda path: path.count("."))
+                raise SpecdecError(
+                    f"No matrix matches {part!r}. Give part of a name like {example}."
+                )
+
+    def matrices(self, module: nn.Module) -> dict[str, Matrix]:
+        """Every matrix under `module`, by its path, converted and evaluated."""
+        found = [(p, m) for p, m in module.named_modules() if isinstance(m, MATRIX_MODULES)]
+        found.sort(key=lambda entry: -entry[1].weight.size)
+        matrices = {}
+        for path, leaf in found:
+            with mx.stream(next(self._streams)):
+                matrices[path] = self.matrix(leaf)
+        mx.eval([matrix.arrays for matrix in matrices.values()])
+        return matrices
+
+    def vector(self, x: mx.array) -> mx.array:
+        """A norm's gain or a bias. These are never quantised."""
+        return x.astype(self.base.dtype) if isinstance(self.base, Floats) else x
+
+    def matrix(self, leaf: nn.Module, advice: bool | dict[str, int] = True) -> Matrix:
+        """One module's matrix, or its stack of experts, perhaps not yet evaluated.
+
+        `advice` is what mlx-lm's `quant_predicate` says of it: not to quantise it, or how finely.
+        """
+        return self.convert(_read(leaf), advice, self._paths.get(id(leaf), ""))
+
+    def convert(self, m: Matrix, advice: bool | dict[str, int] = True, path: str = "") -> Matrix:
+        format = self._choose(path, m.inputs, advice)
+        found = m if format is None else format.keep(m) or self._encode(format, m, path)
+        self.modes.add(found.mode)
+        return replace(found, bias=None if m.bias is None else self.vector(m.bias))
+
+    def _choose(self, path: str, inputs: int, advice: bool | dict[str, int]) -> Format | None:
+        format = self.base
+        if asked := [own for part, own in self._rules if _matches(path, part)]:
+            format = asked[-1]
+        elif format is not None and not isinstance(format, Floats):
+            if not advice:
+                return None
+            if isinstance(advice, dict) and advice.get("bits", 0) > 4 and format.bits < 8:
+                return find_format("q8")
+        other = format and format.instead(path, inputs)
+        return find_format(other) if other else format
+
+    def _encode(self, format: Format, m: Matrix, path: str) -> Matrix:
+        if isinstance(format, Floats):
+            m = _with_scales(m, format.dtype)
+        weight = m.dense()
+        if not format.slow:
+            return format.encode(weight, self._threads)
+
+        def encode() -> Matrix:
+            if not mx.isfinite(weight).all():
+                raise SpecdecError(f"{path} holds values that are not numbers. Check the weights.")
+            if weight.ndim == 2:
+                return format.encode(weight, self._threads)
+            return _stack([format.encode(expert, self._threads) for expert in weight])
+
+        return cached(format.name, weight, encode, self._caches)
+
+
+def _matches(path: str, part: str) -> bool:
+    """Whole names of the path, so layers.1 is not layers.10. It may hold a *."""
+    return fnmatchcase(f".{path}.", f"*.{part}.*")
+
+
+def _with_scales(m: Matrix, dtype: mx.Dtype) -> Matrix:
+    """A matrix expands to the type of its scales, if they are floats."""
+    if m.scales is None or not mx.issubdtype(m.scales.dtype, mx.floating):
+        return m
+    biases = None if m.biases is None else m.biases.astype(dtype)
+    return replace(m, scales=m.scales.astype(dtype), biases=biases)
+
+
+def _stack(experts: list[Matrix]) -> Matrix:
+    parts = [part for part in PARTS if getattr(experts[0], part) is not None]
+    stacked: dict[str, Any] = {p: mx.stack([getattr(m, p) for m in experts]) for p in parts}
+    return replace(experts[0], **stacked)
+
+
+def _read(leaf: nn.Module) -> Matrix:
+    if (coded := getattr(leaf, "coded", None)) is not None:  # from `specdec quantize`
+        return replace(coded, bias=leaf.get("bias"))
+    if "scales" not in leaf:
+        return Matrix(leaf.weight, bias=leaf.get("bias"))
+    return Matrix(
+        leaf.weight,
+        leaf.scales,
+        leaf.get("biases"),
+        leaf.bits,
+        leaf.group_size,
+        leaf.mode,
+        leaf.get("bias"),
+    )
+
+
+@functools.cache
+def _stream(index: int) -> mx.ThreadLocalStream | mx.Device:
+    return mx.new_thread_local_stream(mx.cpu) if index else mx.default_device()

@@ -1,0 +1,49 @@
+"""Matrices as tensors of a safetensors file, and the checksums that guard such files."""
+
+import hashlib
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from specdec.files import replacing
+from specdec.kernels import Matrix
+from specdec.weights.formats import matrix_type
+
+PARTS = ("weight", "scales", "biases", "table")
+
+
+def to_tensors(m: Matrix, prefix: str = "") -> tuple[dict[str, mx.array], dict[str, Any]]:
+    """Its arrays but the bias, and what else is needed to read them."""
+    arrays = {f"{prefix}{part}": x for part in PARTS if (x := getattr(m, part)) is not None}
+    return arrays, {"mode": m.mode, "bits": m.bits, "group_size": m.group_size}
+
+
+def from_tensors(
+    tensors: Mapping[str, mx.array], about: Mapping[str, Any], prefix: str = ""
+) -> Matrix:
+    arrays: dict[str, Any] = {part: tensors.get(f"{prefix}{part}") for part in PARTS}
+    return matrix_type(about["mode"])(**arrays, **about)
+
+
+def serialise(tensors: dict[str, mx.array], metadata: dict[str, str]) -> tuple[bytes, str]:
+    """A file's bytes, with their checksum."""
+    file = io.BytesIO()
+    mx.save_safetensors(file, tensors, metadata)
+    return file.getvalue(), hashlib.sha256(file.getbuffer()).hexdigest()
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def checksum(path: Path) -> str | None:
+    """None if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,107 @@
+"""The bitshift trellis code of QTIP (Tseng et al., 2024) for the MLP, and affine weights elsewhere.
+
+Each block of 64 inputs is rotated, which makes its weights nearly Gaussian, and is then a circular
+path: weight t adds `bits` bits to a 12-bit state, and a hash of the state is its value.
+"""
+
+import functools
+import re
+
+import mlx.core as mx
+import numpy as np
+from scipy.linalg import hadamard
+
+from specdec.kernels import Matrix, available_kernels, select_kernels
+from specdec.kernels.native import NativeKernels
+from specdec.weights.format import BLOCK, Format, as_scales
+
+STATE_BITS = 12
+SIGNS = 0x9E3779B97F4A7C15  # before the Hadamard transform, a set bit is -1; as in activations.h
+BLOCKS_AT_ONCE = 1024  # on stock MLX, where a search keeps up to 256 KB for each
+IN_MLP = re.compile(r"(^|\.)(mlp|ffn|feed_forward|block_sparse_moe|shared_mlp)\.")
+
+
+@functools.cache
+def levels() -> np.ndarray:
+    """Of each state: the sum of the bytes of a linear congruence, about 0."""
+    hashed = (34038481 * np.arange(2**STATE_BITS) + 76625530).astype(np.uint32)
+    return hashed.view(np.uint8).reshape(-1, 4).sum(axis=1).astype(np.float32) - 510
+
+
+@functools.cache
+def rotation() -> np.ndarray:
+    """Orthogonal. Weights and activations are both multiplied by it, from the right."""
+    signs = np.array([[1 - 2 * (SIGNS >> i & 1)] for i in range(BLOCK)])
+    return (signs * hadamard(BLOCK) / BLOCK**0.5).astype(np.float32)
+
+
+class TrellisMatrix(Matrix):
+    def for_stock(self) -> Matrix:
+        return Matrix(self.dense(), bias=self.bias)
+
+    def dense(self) -> mx.array:
+        assert self.scales is not None
+        words, places = self.weight.reshape(-1, 2 * self.bits), self.bits * np.arange(BLOCK)[::-1]
+        low, high = (words[:, mx.array((places // 32 + i) % (2 * self.bits))] for i in (0, 1))
+        shifts = mx.array(places % 32, mx.uint32)
+        states = (low >> shifts | high << 1 << (31 - shifts)) & (2**STATE_BITS - 1)
+        values = mx.array(levels())[states] @ mx.array(rotation().T)
+        return (values.reshape(*self.weight.shape[:-1], -1) * self.scales).astype(self.scales.dtype)
+
+
+class Trellis(Format):
+    names = ("trellis4", "trellis3", "trellis2")
+    pattern = "trellis([234])"
+    mode, matrix, slow = "trellis", TrellisMatrix, True
+
+    def __init__(self, name: re.Match[str]) -> None:
+        super().__init__(name)
+        self.bits = int(name[1])
+
+    def instead(self, path: str, inputs: int) -> str | None:
+        if IN_MLP.search(path) and inputs % BLOCK == 0:
+            return None
+        in_layer = any(part.isdigit() for part in path.split("."))
+        return f"q{max(3, self.bits)}" if in_layer else "q4"
+
+    def encode(self, weight: mx.array, threads: int) -> Matrix:
+        w = np.array(weight.astype(mx.float32))
+        size = np.sqrt(np.square(w).mean(axis=1, keepdims=True) / np.square(levels()).mean())
+        scales, divisors = as_scales(size, weight.dtype)
+        blocks = mx.array((w / divisors).reshape(-1, BLOCK) @ rotation())
+        kernels = select_kernels(available_kernels()[0], threads)
+        if isinstance(kernels, NativeKernels):
+            words = kernels.encode(self.mode, self.bits, blocks)
+        else:
+            words = stock_search(blocks, self.bits)
+        return TrellisMatrix(words.reshape(len(w), -1), scales, bits=self.bits, mode=self.mode)
+
+
+def stock_search(blocks: mx.array, bits: int) -> mx.array:
+    """What csrc/isa/codecs/trellis.h does, for a machine with no compiler."""
+    nodes, found = mx.arange(2 ** (STATE_BITS - bits)), []
+    for first in range(0, len(blocks), BLOCKS_AT_ONCE):
+        x = blocks[first : first + BLOCKS_AT_ONCE]
+        # A free search that has the block's ends in its middle finds where its circle can close.
+        free = mx.zeros((len(x), len(nodes)))
+        joint = _best_path(mx.roll(x, BLOCK // 2, axis=1), bits, free)[:, BLOCK // 2 - 1, None]
+        path = np.array(_best_path(x, bits, mx.where(nodes == joint, 0.0, mx.inf), joint))
+        stream = (path[:, ::-1, None] >> np.arange(bits) & 1).reshape(len(x), -1)
+        found.append(np.packbits(stream.astype(np.uint8), axis=1, bitorder="little").view("<u4"))
+    return mx.array(np.concatenate(found))
+
+
+def _best_path(x: mx.array, bits: int, start: mx.array, end: mx.array | None = None) -> mx.array:
+    """Viterbi's search: the node after each weight. State s leads from s >> bits to s % nodes."""
+    values, costs, (count, nodes) = mx.array(levels()), [start], start.shape
+    for t in range(BLOCK):
+        errors = mx.square(x[:, t, None] - values).reshape(count, nodes, -1) + costs[-1][..., None]
+        costs.append(errors.reshape(count, -1, nodes).min(axis=1))
+        mx.async_eval(costs[-1])
+    path = [costs[-1].argmin(axis=1, keepdims=True).astype(mx.int32) if end is None else end]
+    for t in range(BLOCK - 1, 0, -1):
+        states = path[-1] + nodes * mx.arange(2**bits)
+        errors = mx.square(x[:, t, None] - values[states])
+        best = (mx.take_along_axis(costs[t], states >> bits, 1) + errors).argmin(1, keepdims=True)
+        path.append(mx.take_along_axis(states, best, 1) >> bits)
+    return mx.concatenate(path[::-1], axis=1)
