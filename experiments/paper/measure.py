@@ -33,6 +33,7 @@ RUNS = {
     "drafters": ["experiment=paper-drafters", SPEC_BENCH],
     "depth": ["-m", "experiment=paper-depth"],
     "rules": ["-m", "experiment=paper-rules"],
+    "choices-live": ["experiment=paper-choices", *TUNING],
     "headline": ["experiment=headline", SPEC_BENCH],
     "headline-long": [
         *("experiment=headline", SPEC_BENCH, "data.categories=[writing,coding]", "data.limit=2"),
