@@ -3,7 +3,7 @@ BIN := .venv/bin
 # An editable install follows Python edits, but must be redone after these change.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find specdec/kernels/csrc -type f)
 # The trained drafters fit only their own target, and `quick` fits any.
-EXPERIMENT := $(if $(filter target=% target.path=% target.adapter=% drafter% +drafter%,$(ARGS)),quick,drafters)
+EXPERIMENT := $(if $(filter target=% target.path=% target.adapter=% drafter% +drafter% also.ngram%,$(ARGS)),quick,drafters)
 
 .PHONY: run test test-avx512 test-neon test-address test-thread lint paper experiments bench setup
 

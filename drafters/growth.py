@@ -3,7 +3,9 @@
 A drafter's loop is the same for both. It scores the `tips`, calls `add`, and asks `goes_on`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -142,3 +144,23 @@ class Tree:
 
 
 Growth = Chain | Tree
+
+
+class Grows(ABC):
+    """Gives a drafter all three ways to propose. Its states need a `context`."""
+
+    @abstractmethod
+    def _grow(self, states: Sequence[Any], growths: Sequence[Growth]) -> list[Draft]: ...
+
+    def propose(self, state: Any, width: int) -> Draft:
+        return self.propose_batch([state], [width])[0]
+
+    def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
+        return self._grow(states, list(map(Chain, (s.context for s in states), widths)))
+
+    def propose_trees(
+        self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        if type(self).propose_batch is not Grows.propose_batch:  # a subclass's own drafts
+            return self.propose_batch(states, depths)
+        return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))

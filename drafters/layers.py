@@ -1,12 +1,12 @@
 """The decoder layer that the learned drafters share, in parts, under its usual tensor names."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
 
-from specdec import Cache
+from specdec import Cache, DraftContext
 from specdec.learned import AttentionSpec, LayerParts, Norm, Settings, Weights
 
 CATCH_UP_CHUNK = 256  # rows, which bounds a pass's memory
@@ -36,7 +36,7 @@ class Shape:
         dim = config.integer("head_dim", hidden // heads, high=4096)
         if heads % kv_heads or not dim:
             raise config.error(f"has {heads} heads, which do not fit its KV heads or hidden size")
-        exact = weights.target.weights == "f32"
+        exact = weights.target.weights.partition("+")[0] == "f32"
         rope = config.rope(dim, rotated)
         spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, rope, half_cache=not exact)
         eps = config.number("rms_norm_eps", 1e-6)
@@ -129,6 +129,13 @@ def read_windows(config: Settings) -> list[int]:
     if len(kinds) != depth or not set(kinds) <= {"full_attention", "sliding_attention"}:
         raise config.error(f"needs {depth} layer_types, each full_attention or sliding_attention")
     return [config.integer("sliding_window") if k == "sliding_attention" else 0 for k in kinds]
+
+
+@dataclass
+class State:
+    context: DraftContext
+    cache: Cache
+    unseen: list[Mapping[Any, mx.array]] = field(default_factory=list)  # taps
 
 
 def new_cache(model: Any) -> Cache:

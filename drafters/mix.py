@@ -75,7 +75,12 @@ class MixDrafter(Drafter):
 
     @property
     def cost_key(self) -> str:
-        return " + ".join(part.cost_key for part in self._parts)
+        joint = " + " if self._enough is None else f", or under {self._enough:g}, "
+        return joint.join(part.cost_key for part in self._parts)
+
+    @property
+    def expanded(self) -> bool:
+        return any(getattr(part, "expanded", False) for part in self._parts)
 
     def attach(self, target: Target) -> None:
         for part in self._parts:

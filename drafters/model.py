@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from drafters.growth import Chain, Growth, Tree
+from drafters.growth import Grows, Growth
+from drafters.layers import CATCH_UP_CHUNK
 from specdec import Cache, Draft, DraftContext, Drafter, Rows, SpecdecError, Target, load_target
 from specdec.learned import Head
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CATCH_UP_CHUNK = 256
 
 
 @dataclass
@@ -21,7 +21,7 @@ class State:
     growth: Growth | None = None  # the latest
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(Grows, Drafter):
     """`path` is a hub name, a folder, or a model from `load_target`.
 
     A name is loaded when the drafter first meets a target, on that target's kernels.
@@ -64,6 +64,10 @@ class ModelDrafter(Drafter):
     def cost_key(self) -> str:
         return f"{self.name} on {self.model.kernels.name}, {self.model.revision}"
 
+    @property
+    def expanded(self) -> bool:
+        return self.model.expanded
+
     def attach(self, target: Target) -> None:
         kernels = target.kernels
         if not isinstance(self._source, Target) and (
@@ -82,24 +86,16 @@ class ModelDrafter(Drafter):
     def start(self, context: DraftContext) -> State:
         return State(context, self.model.new_cache())
 
-    def propose(self, state: State, width: int) -> Draft:
-        return self.propose_batch([state], [width])[0]
-
-    def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
-        return self._grow(states, list(map(Chain, (s.context for s in states), widths)))
-
     def propose_trees(
         self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Draft]:
-        if type(self).propose_batch is not ModelDrafter.propose_batch:  # a subclass's own drafts
-            return self.propose_batch(states, depths)
         beams = beams if self.model.takes_trees else [1] * len(states)
-        return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))
+        return super().propose_trees(states, depths, beams)
 
     def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
         live, padded = [], self._shared_ids < self.model.vocab_size
         for state, growth in zip(states, growths, strict=True):
-            growth.limit = min(growth.limit, self.model.context_length - len(state.context.tokens))
+            growth.limit = min(growth.limit, self.model.context_length - len(self._read(state)))
             if growth.limit > 0:
                 live.append((growth, Rows(state.cache, self._catch_up(state), logits=1)))
                 state.growth = growth
@@ -112,11 +108,16 @@ class ModelDrafter(Drafter):
             live = [(g, Rows(r.cache, g.tips, parents=g.parents)) for g, r in live if g.goes_on()]
         return [growth.draft() for growth in growths]
 
+    def _read(self, state: State) -> Sequence[int]:
+        """The text as this model sees it."""
+        tokens, most = state.context.tokens, self._prompt_tokens
+        if most and (excess := state.context.prompt_length - most) > 0:
+            return [*tokens[: most // 4], *tokens[most // 4 + excess :]]
+        return tokens
+
     def _catch_up(self, state: State) -> list[int]:
         """Keeps the drafted rows that came true, and returns the tokens still to be fed."""
-        tokens, cache, most = state.context.tokens, state.cache, self._prompt_tokens
-        if most and (excess := state.context.prompt_length - most) > 0:
-            tokens = [*tokens[: most // 4], *tokens[most // 4 + excess :]]
+        tokens, cache = self._read(state), state.cache
         cache.commit(state.growth.rows_of(tokens[cache.length : -1]) if state.growth else 0)
 
         # A padding id that this model lacks has no text, so any token can stand in for it.

@@ -1,17 +1,11 @@
 """What the published layouts have in common around their layers."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
 from specdec.learned import Head, Settings, Weights
-
-
-def shipped(kind: str) -> tuple[Path, ...]:
-    """The trained drafters of this kind that come with the package."""
-    return tuple(sorted(Path(__file__).with_name("checkpoints").glob(f"*-{kind}")))
 
 
 def read_embedding(weights: Weights, hidden: int) -> Callable[[mx.array], mx.array]:
@@ -43,13 +37,3 @@ def check_kind(config: Settings, wanted: str) -> None:
     found = next((k for k in ("dspark", "dflash2", "dflash", "eagle3") if k in named), wanted)
     if found != wanted:
         raise config.error(f"describes a drafter of the kind {found}", f"Use drafter={found}.")
-
-
-def read_recipe(defaults: dict[str, object], given: dict[str, object] | None) -> Settings:
-    """A drafter's settings for training: those given, over its defaults."""
-    if not isinstance(given, dict | None):
-        raise Settings("drafter.recipe").error("is no mapping", "Set drafter.recipe.NAME=VALUE.")
-    recipe = Settings("drafter.recipe", given or {}, defaults)
-    if unknown := (given or {}).keys() - defaults.keys():
-        raise recipe.error(f"has no setting {min(unknown)!r}", f"Use: {', '.join(defaults)}.")
-    return recipe

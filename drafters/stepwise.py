@@ -5,15 +5,14 @@ the anchor have only the drafter's own state to go on, so they are dropped after
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Protocol
 
 import mlx.core as mx
 
-from drafters.growth import Chain, Growth, Tree
-from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache, skip_unseen
-from specdec import Cache, Draft, DraftContext, LearnedDrafter
+from drafters.growth import Grows, Growth
+from drafters.layers import CATCH_UP_CHUNK, State, add_rows, join, new_cache, skip_unseen
+from specdec import Draft, DraftContext, LearnedDrafter
 from specdec.learned import Head
 
 FEW_ROWS = 8  # so few cost no more than one, since a pass is bound by memory
@@ -38,14 +37,7 @@ class StepModel(Protocol):
         """What the head scores, and the states for the next step."""
 
 
-@dataclass
-class State:
-    context: DraftContext
-    cache: Cache
-    unseen: list[Mapping[Any, mx.array]] = field(default_factory=list)  # taps
-
-
-class StepDrafter(LearnedDrafter):
+class StepDrafter(Grows, LearnedDrafter):
     model: StepModel
 
     def start(self, context: DraftContext) -> State:
@@ -55,17 +47,6 @@ class StepDrafter(LearnedDrafter):
         may_skip = len(self.model.layers) == 1 and not state.unseen
         start = skip_unseen(self.model, state.cache, len(tokens)) if may_skip else 0
         state.unseen.append({tap: rows[start:] for tap, rows in taps.items()} if start else taps)
-
-    def propose(self, state: State, width: int) -> Draft:
-        return self.propose_batch([state], [width])[0]
-
-    def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
-        return self._grow(states, list(map(Chain, (s.context for s in states), widths)))
-
-    def propose_trees(
-        self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
-    ) -> list[Draft]:
-        return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))
 
     def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
         model = self.model

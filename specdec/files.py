@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from specdec.errors import SpecdecError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -62,6 +64,15 @@ def claiming(path: Path) -> Iterator[bool]:
         yield is_free
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with claiming(folder) as is_free:
+        if not is_free:
+            raise SpecdecError(f"Another job is writing to {folder}. Choose another output_dir.")
+        yield
 
 
 def cache_folder(name: str) -> Path:

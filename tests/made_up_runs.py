@@ -7,7 +7,17 @@ import pandas as pd
 import yaml
 
 
-def write_run(folder, seconds, *, width=2, accepted=1, rounds=10, config=None, **manifest):
+def write_run(
+    folder,
+    seconds,
+    *,
+    width=2,
+    accepted=1,
+    rounds=10,
+    config=None,
+    categories=("a_1", "b&c"),
+    **manifest,
+):
     """`seconds` is (prompts, 2): with the drafter, and plainly. Prompts alternate in category."""
     folder.mkdir(parents=True)
     count, tokens = len(seconds), list(range(1 + rounds * (accepted + 1)))
@@ -15,7 +25,7 @@ def write_run(folder, seconds, *, width=2, accepted=1, rounds=10, config=None, *
         {
             "prompt_id": f"p{i}",
             "turn": 0,
-            "category": ("a_1", "b&c")[i % 2],
+            "category": categories[i % 2],
             "text": "x",
             "tokens": tokens,
             "baseline_tokens": tokens,

@@ -10,7 +10,7 @@ from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
 from drafters.block.drafter import BlockDrafter
 from drafters.layers import UNSURE, new_cache
-from drafters.published import read_recipe
+from drafters.trained import read_recipe
 from specdec import Target
 from specdec.learned import Batch, Places, Weights
 

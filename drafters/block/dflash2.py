@@ -12,7 +12,7 @@ from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
 from drafters.growth import Growth
 from drafters.layers import QUIET, Mlp, SelfAttention, Shape
-from drafters.published import shipped
+from drafters.trained import shipped
 from specdec import Target
 from specdec.learned import Batch, Matrix, Weights
 

@@ -1,8 +1,7 @@
 """The rounds of a block drafter."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,20 +10,13 @@ import numpy as np
 
 from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
-from drafters.growth import Chain, Growth, Tree
-from drafters.layers import CATCH_UP_CHUNK, add_rows, join, new_cache, skip_unseen
-from specdec import Cache, Draft, DraftContext, LearnedDrafter
+from drafters.growth import Grows, Growth
+from drafters.layers import CATCH_UP_CHUNK, State, add_rows, join, new_cache, skip_unseen
+from specdec import Draft, DraftContext, LearnedDrafter
 from specdec.learned import Weights
 
 
-@dataclass
-class State:
-    context: DraftContext
-    cache: Cache
-    unseen: list[Mapping[Any, mx.array]] = field(default_factory=list)  # taps
-
-
-class BlockDrafter(LearnedDrafter):
+class BlockDrafter(Grows, LearnedDrafter):
     """Where slots see later ones, it fills the whole block that it was trained on at any width."""
 
     kind: str
@@ -53,17 +45,6 @@ class BlockDrafter(LearnedDrafter):
             else taps
             for first in range(start, len(tokens), CATCH_UP_CHUNK)
         ]
-
-    def propose(self, state: State, width: int) -> Draft:
-        return self.propose_batch([state], [width])[0]
-
-    def propose_batch(self, states: Sequence[State], widths: Sequence[int]) -> list[Draft]:
-        return self._grow(states, list(map(Chain, (s.context for s in states), widths)))
-
-    def propose_trees(
-        self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
-    ) -> list[Draft]:
-        return self._grow(states, list(map(Tree, (s.context for s in states), depths, beams)))
 
     def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
         model, config = self.model, self.model.config

@@ -8,8 +8,8 @@ import numpy as np
 
 from drafters.layers import UNSURE, new_cache
 from drafters.mtp.model import GATED_TYPES, MtpModel
-from drafters.published import read_recipe, shipped
 from drafters.stepwise import StepDrafter
+from drafters.trained import read_recipe, shipped
 from specdec import SpecdecError, Target
 from specdec.learned import Batch, Places, Settings, Weights
 

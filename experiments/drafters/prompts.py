@@ -43,8 +43,8 @@ def instructions(path: Path) -> list[str]:
     return shuffled(list(by_instruction.values()))
 
 
-def tuning_prompts(data: Path, each: int) -> list[tuple[str, str]]:
-    """Categories and prompts to choose settings on, from the training sets alone.
+def tuning_prompts(data: Path, each: int) -> dict[str, list[str]]:
+    """Prompts by category, to choose settings on, from the training sets alone.
 
     They have no long texts, so GPTeacher's roleplay answers are joined to make some.
     """
@@ -57,7 +57,7 @@ def tuning_prompts(data: Path, each: int) -> list[tuple[str, str]]:
         "chat": instructions(roleplay),
         "long": [f"Summarize: {text}" for text in texts],
     }
-    return [(kind, prompt) for kind, prompts in kinds.items() for prompt in prompts[:each]]
+    return {kind: prompts[:each] for kind, prompts in kinds.items()}
 
 
 def own_prompts(count: int) -> list[str]:
@@ -122,8 +122,7 @@ def main() -> None:
         "chat": spec_bench[:HELD_OUT],  # MT-Bench's first turns
     }
     write(args.output / "test.jsonl", test)
-    tuning = [{"category": c, "prompt": p} for c, p in tuning_prompts(args.data, 4)]
-    write_text(args.output / "tuning.jsonl", "".join(json.dumps(row) + "\n" for row in tuning))
+    write(args.output / "tuning.jsonl", tuning_prompts(args.data, 4))
     if args.test_only:
         return
     train = {

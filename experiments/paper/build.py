@@ -21,6 +21,7 @@ RECORDS = EXPERIMENTS / "records"
 # Of each report: the tasks that resemble a drafter's training data, then its tables and figures.
 REPORTS = {
     "headline": ([], ["speedup", "overview"], ["verify_cost"]),
+    "choices-live": ([], ["speedup"], []),
     "headline-long": ([], ["overview"], []),
     "drafters": (
         ["Maths"],
@@ -91,7 +92,10 @@ def build(folder: Path, draws: bool = True) -> None:
             tables, drawn = tables + own_tables, drawn + own_figures
     sizes = {"Bits": ("bits", ".2f"), "MLP error": ("mlp_error", ".2g")}
     tables += [
-        replay_table(pd.read_csv(RECORDS / "gates/replays.csv")),
+        *(
+            replace(replay_table(pd.read_csv(RECORDS / name / "replays.csv")), name=name)
+            for name in ("gates", "choices")
+        ),
         format_table(
             "weights", "weights", sizes, "SmolLM2-360M in each format, with MTP drafting."
         ),

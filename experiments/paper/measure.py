@@ -34,7 +34,7 @@ RUNS = {
     "depth": ["-m", "experiment=paper-depth"],
     "rules": ["-m", "experiment=paper-rules"],
     "choices-live": ["experiment=paper-choices", *TUNING],
-    "headline": ["experiment=headline", SPEC_BENCH],
+    "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=30"],
     "headline-long": [
         *("experiment=headline", SPEC_BENCH, "data.categories=[writing,coding]", "data.limit=2"),
         "max_tokens=1024",

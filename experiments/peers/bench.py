@@ -20,7 +20,6 @@ from experiments.benchmarks.common import distance, interleaved, smollm2
 from experiments.drafters.prompts import tuning_prompts
 from experiments.peers import llama_peer
 from experiments.peers.results import peer_tables
-from specdec.analysis.tables import format_table
 from specdec.api import make_decoder
 from specdec.cli import build
 from specdec.cli.config import read_config
@@ -28,16 +27,22 @@ from specdec.costs import cost_key
 from specdec.costs.probes import VerifyProbe
 from specdec.engine import Decoder, Request
 from specdec.files import write_json
+from specdec.runs.manifest import prompt_hash
 
 SMALL = smollm2("135M")
 CONTEXT, LONG_CONTEXT, PREFILL = 128, 4000, 512
 SETTLE_SECONDS = 0.05  # for the last system's threads to stop spinning
+KEYED_OPTIONS = ("drafter", "gate", "max_tokens")
 Timed = Callable[[], Any]
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
-        overrides = [f"data.limit={args.prompts}", f"target.kernels={args.kernels}"]
+        overrides = [
+            "data=spec-bench",
+            f"data.limit={args.prompts}",
+            f"target.kernels={args.kernels}",
+        ]
         with initialize_config_module("specdec.configs", version_base="1.3"):
             self.config = read_config(compose("config", ["experiment=headline", *overrides]))
         self.config.data.path = str(args.data / "spec_bench/question.jsonl")
@@ -73,11 +78,18 @@ class Bench:
         request = Request(list(range(100, 100 + PREFILL)), max_tokens=1)
         jobs = {"prefill": lambda: Decoder(target).generate([request])[0].prefill_seconds}
         jobs["llama.cpp prefill"] = partial(llama.time_pass, 0, PREFILL, 1)
-        return {"ms": times | interleaved(jobs, 3), "bytes": sizes[0], "small bytes": sizes[1]}
+        return {
+            "ms": times
+            | interleaved({name: partial(_settled, job) for name, job in jobs.items()}, 3),
+            "bytes": sizes[0],
+            "small bytes": sizes[1],
+        }
 
     def settings(self) -> dict[str, Any]:
         """llama.cpp's tokens a second with each of its settings, on training prompts."""
-        texts = [self._text(self.target.encode(p)) for _, p in tuning_prompts(self.args.data, 1)]
+        texts = [
+            self._text(self.target.encode(p)) for (p,) in tuning_prompts(self.args.data, 1).values()
+        ]
         choices = [*llama_peer.DRAFT_SETTINGS, *llama_peer.NGRAM_SETTINGS]
         found = [[self.llama.speculative(text, 64, own) for own in choices] for text in texts]
         tokens, seconds = np.sum(found, axis=0).T
@@ -149,30 +161,36 @@ class Bench:
         return self.target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
-def _warmed(job: Timed) -> float:
+def _settled(job: Timed) -> Any:
     time.sleep(SETTLE_SECONDS)
-    job()
+    return job()
+
+
+def _warmed(job: Timed) -> float:
+    _settled(job)
     return job()
 
 
 def _take_turns(arms: dict[str, Timed], first: int) -> dict[str, Any]:
     names = list(arms)
-    found = {name: arms[name]() for name in np.roll(names, -first).tolist()}
+    found = {name: _settled(arms[name]) for name in np.roll(names, -first).tolist()}
     return {name: found[name] for name in names}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
-    parser.add_argument("--llama-cpp", type=Path, default=Path("build/llama.cpp"))
+    parser.add_argument("--llama-cpp", type=Path, default=Path("build/llama.cpp-auto"))
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--prompts", type=int, default=12)
     parser.add_argument("--output", type=Path, default=Path("outputs/peers.json"))
     args = parser.parse_args()
     bench = Bench(args)
     results = json.loads(args.output.read_bytes()) if args.output.exists() else {}
-    if results.setdefault("key", cost_key(bench.target)) != cost_key(bench.target):
-        parser.error(f"{args.output} is from another machine or other kernels. Move it away.")
+    key = cost_key(bench.target) | {name: getattr(bench.config, name) for name in KEYED_OPTIONS}
+    key |= {"prompt_hash": prompt_hash(bench.conversations), "llama.cpp": args.llama_cpp.name}
+    if results.setdefault("key", key) != key:
+        parser.error(f"{args.output} is from another machine or other options. Move it away.")
     parts: dict[str, Timed] = {
         "passes": bench.passes,
         "settings": bench.settings,
@@ -184,8 +202,7 @@ def main() -> None:
         results[name] = parts[name]()
         write_json(args.output, {"format_version": 1} | results)
     for table in peer_tables(results):
-        text = format_table([table.header, *table.rows], table.labels)
-        print(f"\n{table.caption}\n\n{text}", *table.notes, sep="\n")
+        print(f"\n{table.text()}")
 
 
 if __name__ == "__main__":

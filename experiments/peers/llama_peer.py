@@ -18,13 +18,15 @@ from specdec.files import replacing
 
 CONTEXT = 4096
 # What its best settings are chosen among. Its kernels favour 4 rows, which is a draft of 3.
+MODEL = "--spec-draft-n-max {} --spec-draft-p-min {}"
+SIMPLE = "--spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 DRAFT_SETTINGS = [
-    f"--spec-type draft-simple --spec-draft-n-max {most} --spec-draft-p-min {least}"
-    for most, least in [(1, 0), (3, 0), (3, 0.5), (7, 0.7)]
+    *(f"--spec-type draft-simple {MODEL.format(*s)}" for s in [(1, 0), (3, 0), (3, 0.5), (7, 0.7)]),
+    f"--spec-type ngram-simple,draft-simple {MODEL.format(3, 0)} {SIMPLE.format(4, 7)}",
 ]
 NGRAM_SETTINGS = [
-    f"--spec-type ngram-simple --spec-ngram-simple-size-n {n} --spec-ngram-simple-size-m {m}"
-    for n, m in [(2, 3), (3, 3), (4, 7)]
+    *(f"--spec-type ngram-simple {SIMPLE.format(*sizes)}" for sizes in [(2, 3), (4, 7)]),
+    "--spec-type ngram-map-k --spec-ngram-map-k-size-n 3 --spec-ngram-map-k-size-m 3",
 ]
 
 

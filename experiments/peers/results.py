@@ -46,10 +46,8 @@ def _decoding(results: dict[str, Any]) -> Table:
     caption = (
         f"The first turns of {len(results['decoding'])} Spec-Bench prompts, at 4.5 bits a weight."
     )
-    chosen = [
-        max((s for s in settings if kind in s), key=settings.__getitem__)
-        for kind in ("draft", "ngram")
-    ]
+    kinds = ([s for s in settings if ("draft-simple" in s) == drafts] for drafts in (True, False))
+    chosen = [max(kind, key=settings.__getitem__) for kind in kinds]
     notes = [
         f"KL is against transformers in float32, over {quality['specdec']['positions']} positions.",
         f"llama.cpp's settings are the best of {len(settings)} on training prompts: "

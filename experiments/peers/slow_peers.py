@@ -37,7 +37,9 @@ class MlxLm:
         started = perf_counter()
         stamps = [perf_counter() for _ in tokens]
         mx.synchronize()
-        return len(stamps), stamps[-1] - started
+        if drafts:
+            return len(stamps), stamps[-1] - started
+        return len(stamps) - 1, stamps[-1] - stamps[0]  # its plain steps run one ahead
 
 
 class Transformers:

@@ -232,7 +232,8 @@ def _acceptance(series: list[Method]) -> float:
 def _closed_form(series: list[Method], depths: range) -> dict[int, float]:
     """Only for one sequence at a time, on this machine's own table."""
     last, table = series[-1], _costs(series[-1])
-    if last.settings.get("batch_size", 1) > 1 or table.kind != "measured" or last.rounds.empty:
+    priced = table.kind == "measured" and last.first.drafter_key in table.draft_ms
+    if last.settings.get("batch_size", 1) > 1 or not priced or last.rounds.empty:
         return {}
     prices, acceptance = table.prices(last.first.drafter_key), _acceptance(series)
     context = int(last.rounds.context.mean())

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from specdec.analysis.tables import format_table
 from specdec.files import write_text
 
 LATEX = {
@@ -36,6 +37,11 @@ class Table:
         write_text(folder / f"{self.name}.tex", self.latex())
         write_text(folder / f"{self.name}.md", self.markdown())
         write_text(folder / f"{self.name}.csv", csv_text([self.header, *self.rows]))
+
+    def text(self) -> str:
+        """For a terminal."""
+        body = format_table([self.header, *self.rows], self.labels)
+        return "\n".join([self.caption, "", body, *self.notes])
 
     def latex(self) -> str:
         """A bare tabular, for the paper's own float. It needs booktabs."""

@@ -45,17 +45,14 @@ class Method:
 def find_methods(runs: Runs) -> list[Method]:
     rows = runs.runs.to_dict("records")
     _check_machines(rows)
+    for row, name in zip(rows, short_names([row.get("config.costs") for row in rows]), strict=True):
+        row["config.costs"] = name
     groups: dict[frozenset[Any], list[int]] = {}
     for index, row in enumerate(rows):
         groups.setdefault(frozenset(_settings(row).items()), []).append(index)
     settings = [_settings(rows[indices[0]]) for indices in groups.values()]
 
-    generations = runs.generations
-    if (generations.task != "").any():
-        generations = generations.assign(task=generations.task.replace("", OTHER))
-    generations = generations.assign(
-        prompt_hash=generations.run.map(runs.runs.set_index("run").prompt_hash)
-    )
+    generations = _with_tasks(runs)
     methods = []
     for label, own, indices in zip(labels(settings), settings, groups.values(), strict=True):
         chosen = runs.runs.iloc[indices]
@@ -65,8 +62,20 @@ def find_methods(runs: Runs) -> list[Method]:
     return methods
 
 
+def short_names(paths: list[Any]) -> list[str]:
+    """The shortest ends of some paths that still tell them apart. A gap gives no name."""
+    parts = [Path(path).parts if isinstance(path, str) else () for path in paths]
+
+    def end(own: tuple[str, ...]) -> str:
+        sizes = range(1, len(own) + 1)
+        fit = (n for n in sizes if all(other == own or other[-n:] != own[-n:] for other in parts))
+        return str(Path(*own[-next(fit, 0) :])) if own else ""
+
+    return list(map(end, parts))
+
+
 def comparable_groups(runs: Runs) -> list[Runs]:
-    """The runs, parted by machine, model and prompts."""
+    """The runs, parted by machine, model and prompts. Any replays go with the first."""
     keys = runs.runs.reindex(columns=[*MUST_AGREE, "prompt_hash"]).map(str)
     return [
         replace(
@@ -74,8 +83,9 @@ def comparable_groups(runs: Runs) -> list[Runs]:
             runs=(own := runs.runs.loc[group.index]),
             generations=runs.generations[runs.generations.run.isin(own.run)],
             rounds=runs.rounds[runs.rounds.run.isin(own.run)],
+            replays=runs.replays[: 0 if number else None],
         )
-        for _, group in keys.groupby(list(keys), sort=False)
+        for number, (_, group) in enumerate(keys.groupby(list(keys), sort=False))
     ]
 
 
@@ -96,7 +106,9 @@ def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
     for own in settings:
         parts = [str(own[key]) for key in ("drafter", "gate") if own[key] and key not in without]
         parts += [str(own["accept"])] * (own["accept"] != "match")
-        for key in sorted(own.keys() - {"drafter", "gate", "accept", "flags", *without}):
+        for key in sorted(
+            own.keys() - {"drafter", "gate", "accept", "flags", "revision", *without}
+        ):
             # A drafter's options count only against the same drafter's, and so do a gate's.
             part = key.partition(".")[0] if key.startswith(("drafter.", "gate.")) else None
             peers = [other for other in settings if part is None or other[part] == own[part]]
@@ -111,6 +123,20 @@ def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
     ]
 
 
+def _with_tasks(runs: Runs) -> pd.DataFrame:
+    """The generations. The same prompts get one task, and files with no categories their names."""
+    by_run = runs.runs.set_index("run")
+    g = runs.generations.assign(prompt_hash=runs.generations.run.map(by_run.prompt_hash))
+    named = g.task.where(g.task != g.category).groupby([g.prompt_hash, g.category])
+    task = named.transform("first").fillna(g.category)
+    if g.prompt_hash[task == ""].nunique() > 1:
+        sources = by_run.reindex(columns=["config.data.path", "config.data.name"])
+        names = short_names([next(iter(row.dropna()), None) for _, row in sources.iterrows()])
+        of_hash = dict(zip(by_run.prompt_hash, names, strict=True))
+        task = task.mask(task == "", g.prompt_hash.map(of_hash))
+    return g.assign(task=task.replace("", OTHER) if (task != "").any() else task)
+
+
 def _settings(row: Mapping[Any, Any]) -> Settings:
     given = {key: value for key, value in row.items() if isinstance(value, list) or pd.notna(value)}
     drafter = given.get("drafter", "none")
@@ -122,6 +148,7 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
         "accept": given.get("accept", "match"),
         "flags": f" ({', '.join(flags)})" if flags else "",
         "costs": "measured",
+        "revision": given.get("drafter_key"),  # parts a retrained drafter from its old self
     }
     settings |= {key: _plain(given[key]) for key in FROM_MANIFEST if key in given}
     for key, value in given.items():
@@ -130,7 +157,7 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
         if name != key and name.startswith(FROM_CONFIG) and not unused:
             settings[name] = _plain(value)
     if settings["costs"] != "measured":
-        settings["costs"] = f"{Path(given.get('config.costs', '')).name} (hypothetical)"
+        settings["costs"] = f"{given['config.costs']} (hypothetical)"
     return settings
 
 

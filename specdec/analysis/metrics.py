@@ -12,6 +12,7 @@ from scipy import stats
 Records = Sequence[Mapping[str, Any]]
 
 RESAMPLES = 4000
+CUT_OFF = ("max_tokens", "context")  # reasons to finish
 LOOP_TOKENS, LOOP_REPEATS = 24, 3  # an output that ends in at least this much repetition loops
 
 
@@ -46,7 +47,7 @@ def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
         ),
         "acceptance_by_position": acceptance_by_position(rounds),
         "width_zero_share": _ratio(sum(r["width"] == 0 for r in rounds), len(rounds)),
-        "cut_off": sum(g["finish_reason"] in ("max_tokens", "context") for g in generations),
+        "cut_off": sum(g["finish_reason"] in CUT_OFF for g in generations),
         "shared_cores": any(g.get("shared_cores") for g in generations),
         "looped": sum(ends_in_loop(g["tokens"]) for g in generations),
     }

@@ -17,10 +17,10 @@ import yaml
 
 from specdec.analysis.metrics import ends_in_loop
 from specdec.errors import SpecdecError, first_line
+from specdec.run_files import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
-NEWEST_FORMAT = 1
 DAMAGE = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
     *(yaml.YAMLError, pa.ArrowException),
@@ -54,7 +54,9 @@ def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:
         raise SpecdecError(f"{folder} is no folder. Give the output_dir of a run or a sweep.")
     runs, generations, rounds, replays = [], [], [], []
     for place in _folders(root):
-        name = root.resolve().name if place == root else place.relative_to(root).as_posix()
+        name = place.relative_to(root).as_posix()
+        if place == root and not (root / root.resolve().name).exists():
+            name = root.resolve().name
         try:
             summary, config = _read_versioned(place / "summary.json"), _read_config(place)
             row = {"run": name, "folder": str(place), **_flat(summary), **_flat(config, "config.")}
@@ -104,7 +106,7 @@ def _read_versioned(path: Path) -> dict[str, Any]:
         data = dict(json.loads(path.read_bytes()))
     except ValueError as error:
         raise ValueError(f"{path.name} is not JSON ({error})") from None
-    if data["format_version"] not in range(1, NEWEST_FORMAT + 1):
+    if data["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"its format {data['format_version']!r} needs a newer specdec")
     return data
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from specdec.analysis.markup import Table
-from specdec.analysis.methods import Method
+from specdec.analysis.methods import Method, short_names
 from specdec.analysis.metrics import acceptance_counts
 from specdec.analysis.statistics import adjust, measure, peers_definitions
 from specdec.errors import SpecdecError
@@ -65,11 +65,9 @@ def run_tables(
 
 def replay_table(replays: pd.DataFrame) -> Table:
     """Each gate's speed-up, and the best of the fixed widths, for each trace and cost table."""
-    names = [
-        Path(name).name if isinstance(name, str) else "own" for name in replays["config.costs"]
-    ]
+    names = short_names(list(replays["config.costs"]))
     tables = [
-        "measured" if kind == "measured" else f"{name} (hypothetical)"
+        f"measured {name}".strip() if kind == "measured" else f"{name} (hypothetical)"
         for kind, name in zip(replays.costs, names, strict=True)
     ]
     options = replays.filter(regex=r"^config\.gate\.").astype(str).fillna("")
@@ -77,7 +75,10 @@ def replay_table(replays: pd.DataFrame) -> Table:
     for _, own in options.groupby(replays.gate):  # one name may stand for several settings
         for column in own.columns[own.nunique() > 1]:
             gates[own.index] += f", {column.removeprefix('config.gate.')}=" + own[column]
-    replays = replays.assign(table=tables, gate=gates)
+    traces = pd.Series(short_names(list(replays["config.trace"])), replays.index)
+    several = traces.groupby(replays.drafter).transform("nunique") > 1
+    drafters = replays.drafter.mask(several, replays.drafter + ", " + traces)
+    replays = replays.assign(table=tables, gate=gates, drafter=drafters)
     others = list(replays.gate[~is_fixed].unique())
 
     def cell(own: pd.DataFrame) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from specdec.analysis.metrics import ratio_interval
+from specdec.analysis.metrics import CUT_OFF, ratio_interval
 
 
 def measure(generations: pd.DataFrame, baseline: pd.DataFrame | None = None) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def measure(generations: pd.DataFrame, baseline: pd.DataFrame | None = None) -> 
         "p": _signed_rank_test(totals[:, timed]),
         "tokens_per_round": _ratio(g.emitted.sum(), g.rounds.sum()),
         "identical": g.identical.mean(),
-        "cut_off": g.finish_reason.isin(["max_tokens", "context"]).sum(),
+        "cut_off": g.finish_reason.isin(CUT_OFF).sum(),
         "looped": g.looped.sum(),
     }
 

@@ -1,14 +1,11 @@
-"""The types of the options. Their defaults are in configs/."""
+"""The options: their types, and reading and saving them. Their defaults are in configs/."""
 
 import re
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from specdec.errors import SpecdecError, check_integer
 
@@ -127,23 +124,6 @@ def to_yaml(config: Config, training: bool = False) -> str:
     """Reads back as the same config."""
     data = escape_interpolation(saved_options(config, training))
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
-
-
-def check_folder(folder: Path, config: Config) -> None:
-    """Refuses a folder that holds a job with other options. An older file may lack newer ones."""
-    if folder.exists() and not folder.is_dir():
-        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
-    if (
-        not (saved := folder / "config.yaml").exists()
-        or saved.read_bytes() == to_yaml(config).encode()
-    ):
-        return
-    with suppress(ValueError, yaml.YAMLError, OmegaConfBaseException):
-        if saved_options(read_config(cast(DictConfig, OmegaConf.load(saved)))) == saved_options(
-            config
-        ):
-            return
-    raise SpecdecError(f"{folder} holds a run with other options. Choose another output_dir.")
 
 
 def _strings(value: object) -> list[str]:

@@ -1,19 +1,45 @@
-"""The folder that a command writes to when it is given none."""
+"""Where a command writes: the default folder, and the refusal of one that holds another job."""
 
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from importlib import resources
 from itertools import count
 from pathlib import Path
+from typing import cast
 
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from specdec.cli.config import Config, read_config, saved_options, to_yaml
+from specdec.errors import SpecdecError
 from specdec.files import claiming
 
 log = logging.getLogger(__name__)
 
 OUTPUTS = Path("outputs")
+
+
+def check_folder(folder: Path, config: Config) -> None:
+    """Refuses a folder that holds a job with other options. An older file may lack newer ones."""
+    if folder.exists() and not folder.is_dir():
+        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
+    if (
+        not (saved := folder / "config.yaml").exists()
+        or saved.read_bytes() == to_yaml(config).encode()
+    ):
+        return
+    with suppress(ValueError, yaml.YAMLError, OmegaConfBaseException):
+        if saved_options(read_config(cast(DictConfig, OmegaConf.load(saved)))) == saved_options(
+            config
+        ):
+            return
+    raise SpecdecError(f"{folder} holds a run with other options. Choose another output_dir.")
 
 
 @contextmanager
@@ -29,7 +55,7 @@ def default_folder(words: list[str], resumes: bool) -> Iterator[Path]:
         yield fresh
         return
 
-    name = f".unfinished-{hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]}"
+    name = f".unfinished-{_digest(words)}"
     with ExitStack() as claims:
         left = sorted(OUTPUTS.glob(f"*/{name}"), reverse=True)
         marker = next((m for m in left if claims.enter_context(claiming(m))), fresh / name)
@@ -50,3 +76,21 @@ def default_folder(words: list[str], resumes: bool) -> Iterator[Path]:
                     marker.unlink()
                     marker.parent.rmdir()  # these two go only if they are empty
                     OUTPUTS.rmdir()
+
+
+def _digest(words: list[str]) -> str:
+    """Of the words, and of the configs that they may bring in, since an edit makes another job."""
+    files = _configs(Path(str(resources.files("specdec.configs") / "config.yaml")).parent)
+    for word in words:  # a config file, or a folder of them after a flag
+        files += [Path(word)] if word.endswith((".yaml", ".yml")) else _configs(Path(word))
+    digest = hashlib.sha256(json.dumps(words).encode())
+    for file in files:
+        with suppress(OSError):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _configs(folder: Path) -> list[Path]:
+    return (
+        sorted([*folder.glob("*.yaml"), *folder.glob("*/*.yaml")]) if os.path.isdir(folder) else []
+    )

@@ -8,16 +8,17 @@ from hydra.core.hydra_config import HydraConfig
 
 from specdec.analysis.tables import format_table
 from specdec.cli import build
-from specdec.cli.config import Config, check_folder, to_yaml
+from specdec.cli.config import Config, to_yaml
+from specdec.cli.folders import check_folder
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.files import write_json, write_text
+from specdec.run_files import FORMAT_VERSION
 from specdec.runs.writer import round_rows, write_rounds
 from specdec.traces import Trace, load_trace, replay
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 FIXED_BY_THE_TRACE = (
     "target",
     "drafter",

@@ -6,7 +6,6 @@ from specdec.analysis.figures import FIGURES
 from specdec.analysis.methods import comparable_groups
 from specdec.analysis.records import load_runs
 from specdec.analysis.report import write_report
-from specdec.analysis.tables import format_table
 from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
@@ -20,13 +19,15 @@ def main(config: Config, job: Job) -> None:
     runs = load_runs(config.runs, outputs=False)
     folder = job.folder if config.output_dir or job.in_sweep else Path(config.runs, "report")
     splits = config.report.split and len(runs.runs) > 0
+    if splits and config.baseline is not None:
+        raise SpecdecError("A baseline fits only one group of runs. Leave out report.split.")
     for number, own in enumerate(comparable_groups(runs) if splits else [runs]):
-        place = folder / f"group-{number}" if splits else folder
-        tables, drawn = write_report(own, place, config.baseline, config.report.seen)
+        place, seen = folder / f"group-{number}" if splits else folder, config.report.seen
+        seen = [task for task in seen if not splits or task in set(own.generations.task)]
+        tables, drawn = write_report(own, place, config.baseline, seen)
         for table in tables:
             if table.name in SHOWN:
-                text = format_table([table.header, *table.rows], table.labels)
-                print(f"\n{table.caption}\n\n{text}", *table.notes, sep="\n")
+                print(f"\n{table.text()}")
         print(f"\nTables and figures are in {place}. Start from report.md or report.tex.")
         if left_out := [draw.__name__ for draw in FIGURES if draw.__name__ not in drawn]:
             print(f"These runs hold nothing for {', '.join(left_out)}.")

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,12 +15,13 @@ import mlx.core as mx
 from specdec.analysis import format_summaries
 from specdec.api import make_decoder
 from specdec.cli import build
-from specdec.cli.config import Config, check_folder, to_yaml
+from specdec.cli.config import Config, to_yaml
+from specdec.cli.folders import check_folder
 from specdec.cli.job import Job
 from specdec.costs import CostTable
-from specdec.engine import Decoder, Request
+from specdec.engine import Decoder, Drafter, Request
 from specdec.errors import SpecdecError
-from specdec.files import claiming
+from specdec.files import writing_to
 from specdec.runs import Conversation, RunWriter, check_lengths, compare, make_manifest
 from specdec.runs.compare import Answers
 from specdec.runs.cores import timed_job
@@ -40,7 +42,10 @@ def main(config: Config, job: Job) -> None:
         check_folder(folder, part)
     writers = [RunWriter(folder, to_yaml(part)) for folder, part in parts.items()]
     skips = job.in_sweep if config.skip_finished is None else config.skip_finished
-    if skips and all(_is_finished(writer, config, conversations) for writer in writers):
+    if skips and all(
+        _is_finished(w, part, drafter, conversations)
+        for w, part, drafter in zip(writers, parts.values(), drafters, strict=True)
+    ):
         summaries = [writer.saved("summary.json") for writer in writers]
         print(f"Finished before, so skipped.\n\n{format_summaries(summaries)}")
         for writer in writers:
@@ -52,12 +57,7 @@ def main(config: Config, job: Job) -> None:
     costs = build.fitting_costs(given, target, [drafter for drafter in drafters if drafter])
     options: dict[str, Any] = {"accept": config.accept.rule, "batch_size": config.batch_size}
     decoders = [make_decoder(target, d, gate, costs, **options) for d in drafters]
-    job.folder.mkdir(parents=True, exist_ok=True)
-    with claiming(job.folder) as is_free:
-        if not is_free:
-            raise SpecdecError(
-                f"Another job is writing to {job.folder}. Choose another output_dir."
-            )
+    with writing_to(job.folder):
         if earlier := _start_or_resume(writers, decoders, conversations, costs):
             saved = CostTable.load(job.folder / "costs.json")  # the gate goes on with its prices
             decoders = [make_decoder(target, d, gate, saved, **options) for d in drafters]
@@ -81,14 +81,26 @@ def _parts(config: Config, folder: Path) -> dict[Path, Config]:
     return parts
 
 
-def _is_finished(writer: RunWriter, config: Config, conversations: list[Conversation]) -> bool:
-    """The same options may have come to name other prompts, or another model."""
-    manifest = writer.saved("manifest.json")
-    return (
-        bool(writer.saved("summary.json"))
-        and manifest.get("prompt_hash") == prompt_hash(conversations)
-        and manifest["model_revision"].startswith(find_checkpoint(config.target.path).revision)
-    )
+def _is_finished(
+    writer: RunWriter, config: Config, drafter: Drafter | None, conversations: list[Conversation]
+) -> bool:
+    """The same options may have come to name other prompts, or other weights."""
+    saved = writer.saved("manifest.json")
+    if not writer.saved("summary.json") or saved.get("prompt_hash") != prompt_hash(conversations):
+        return False
+    if config.target.adapter is None and not _names_a_file(config.drafter):  # nothing need load
+        return saved["model_revision"] == find_checkpoint(config.target.path).revision
+    target = build.build_target(config)
+    if drafter is not None:
+        drafter.attach(target)
+    drafter_key = drafter and drafter.cost_key
+    return (saved["model_revision"], saved["drafter_key"]) == (target.revision, drafter_key)
+
+
+def _names_a_file(node: object) -> bool:
+    if isinstance(node, dict):
+        return any(map(_names_a_file, node.values()))
+    return isinstance(node, str) and os.path.exists(node)
 
 
 def _start_or_resume(

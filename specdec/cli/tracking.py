@@ -14,14 +14,9 @@ from urllib.parse import urlparse
 from specdec.cli.config import Config, saved_options
 from specdec.errors import first_line
 from specdec.files import write_json
+from specdec.run_files import RECEIPT, RUN_FILES
 
 log = logging.getLogger(__name__)
-
-RECEIPT = "wandb.json"  # in a folder whose records were logged
-RECORDS = (
-    *("config.yaml", "manifest.json", "costs.json", "generations.jsonl", "rounds.parquet"),
-    *("summary.json", "training.json"),
-)
 
 
 class Tracker:
@@ -127,11 +122,11 @@ class WandbTracker(Tracker):
             summary["acceptance_by_position"] = wandb.Table(columns=list(columns), data=rows)
             run.log({f"{part}/{k}".lstrip("/"): v for k, v in summary.items() if v is not None})
         artifact = wandb.Artifact(f"{run.id}-{part or 'records'}", type="records")
-        for name in RECORDS:
+        for name in (*RUN_FILES, "training.json"):
             if (folder / name).exists():
                 artifact.add_file(str(folder / name))
         run.log_artifact(artifact)
-        self._published.append(folder)
+        self._published += [] if run.disabled else [folder]
 
 
 def _is_logged_in() -> bool:

@@ -27,15 +27,13 @@ Point = tuple[int, int]  # (context, rows or width)
 REFERENCE: Point = (0, 1)  # stands for the plain step that is timed beside a drafter
 
 
-def measure_verify(target: Target, seconds: float = VERIFY_SECONDS) -> Curves:
+def measure_verify(target: Target) -> Curves:
     probe = VerifyProbe(target)
     jobs = {(c, rows): partial(probe, c, rows) for c in _contexts(target) for rows in ROWS}
-    return _as_curves(_sweep("Timing verify passes", jobs, seconds))
+    return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS))
 
 
-def measure_draft(
-    target: Target, drafter: Drafter, verify_ms: Curves, seconds: float = DRAFT_SECONDS
-) -> Curves:
+def measure_draft(target: Target, drafter: Drafter, verify_ms: Curves) -> Curves:
     """The machine may be busier or calmer than when `verify_ms` was measured. So a plain step is
     timed alongside, and the drafter's times are scaled to make that step agree with the table."""
     drafter.attach(target)
@@ -43,18 +41,16 @@ def measure_draft(
     shortest = min(verify_ms)
     jobs = {REFERENCE: partial(verify, shortest, 1)}
     jobs |= {(c, w): partial(draft, c, w) for c in _contexts(target) for w in WIDTHS}
-    times = _sweep(f"Timing {drafter.name}", jobs, seconds)
+    times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS)
     scale = verify_ms[shortest][1] / times.pop(REFERENCE)
     return _as_curves({point: ms * scale for point, ms in times.items()})
 
 
-def measure_batching(
-    target: Target, drafter: Drafter, seconds: float = BATCH_SECONDS
-) -> dict[int, float]:
+def measure_batching(target: Target, drafter: Drafter) -> dict[int, float]:
     """{sequences: the time to draft a token for them together, over the time for one}"""
     probe = DraftProbe(target, drafter)
     jobs = {(BATCH_CONTEXT, n): partial(probe, BATCH_CONTEXT, 1, n) for n in BATCHES}
-    times = _sweep(f"Timing batches of {drafter.name}", jobs, seconds)
+    times = _sweep(f"Timing batches of {drafter.name}", jobs, BATCH_SECONDS)
     return {n: round(ms / times[BATCH_CONTEXT, 1], 3) for (_, n), ms in sorted(times.items())}
 
 

@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import yaml
 
 from specdec.costs.roofline import roofline
+from specdec.costs.spreadsheet import from_csv, whole_number
 from specdec.costs.table import ANY_DRAFTER, KINDS, CostTable, Curves
 from specdec.errors import SpecdecError, first_line
 
@@ -20,7 +20,6 @@ NEWEST_FORMAT = 2
 MOST_BYTES, MOST_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
 SHIPPED = Path(__file__).with_name("tables")
 KEYS = {"format_version", "roofline", *(field.name for field in fields(CostTable))}
-COLUMNS = ("rows", "verify_ms", "draft_ms", "context")
 
 
 def read_table(path: str | os.PathLike[str]) -> CostTable:
@@ -33,7 +32,7 @@ def read_table(path: str | os.PathLike[str]) -> CostTable:
             raise ValueError(f"it is over {most >> 10:,} KB")
         text = _decode(file.read_bytes())
         if file.suffix.lower() in (".csv", ".tsv", ".txt"):
-            return _from_mapping(_from_csv(text))
+            return _from_mapping(from_csv(text))
         return _from_mapping(yaml.safe_load(text) if is_yaml else json.loads(text))
     except FileNotFoundError:
         raise SpecdecError(
@@ -112,73 +111,13 @@ def _curves(data: Mapping[Any, Any], zero: bool = False) -> Curves:
         raise ValueError("a curve is empty")
     if not any(isinstance(value, dict) for value in data.values()):
         data = {0: data}
-    return {_whole(context, 0): _curve(curve, zero) for context, curve in data.items()}
+    return {whole_number(context, 0): _curve(curve, zero) for context, curve in data.items()}
 
 
 def _curve(data: Mapping[Any, Any], zero: bool = False) -> dict[int, float]:
-    curve = {_whole(size, 1): float(value) for size, value in data.items()}
+    curve = {whole_number(size, 1): float(value) for size, value in data.items()}
     if not curve:
         raise ValueError("a curve is empty")
     if not all(0 < value < math.inf or (zero and value == 0) for value in curve.values()):
         raise ValueError("its times must be above 0")
     return curve
-
-
-def _whole(value: Any, low: int) -> int:
-    if float(value) < low or not float(value).is_integer():
-        raise ValueError(f"rows and contexts must be whole numbers above 0, not {value}")
-    return int(float(value))
-
-
-def _from_csv(text: str) -> dict[str, Any]:
-    """A line's draft_ms is for the draft that makes that many rows: one token fewer."""
-    lines = text.splitlines()
-    for first, line in enumerate(lines):  # a title may come before the header
-        for delimiter in ",;\t|":
-            header = [_column(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            if {"rows", "verify_ms"} <= set(header):
-                return _from_rows(
-                    header, csv.reader(lines[first + 1 :], delimiter=delimiter), first
-                )
-    raise ValueError("no line names the columns rows and verify_ms")
-
-
-def _column(cell: str) -> str:
-    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
-
-
-def _from_rows(header: list[str], rows: Any, first: int) -> dict[str, Any]:
-    if repeated := [name for name in COLUMNS if header.count(name) > 1]:
-        raise ValueError(f"it has two columns named {repeated[0]}")
-    verify: Curves = {}
-    draft: Curves = {}
-    for line, cells in enumerate(rows, start=first + 2):
-        row = {name: cell.strip() for name, cell in zip(header, cells, strict=False)}
-        if not "".join(cells).strip() or list(map(_column, cells)) == header or cells[0][:1] == "#":
-            continue
-        if "".join(cells[len(header) :]).strip():
-            raise ValueError(f"line {line} has more cells than the header")
-        needed = [
-            name for name in COLUMNS if name in header and (name != "draft_ms" or row.get(name))
-        ]
-        values = {name: _number(row.get(name, ""), f"line {line}, {name}") for name in needed}
-        context, count = _whole(values.get("context", 0), 0), _whole(values["rows"], 1)
-        if (
-            verify.setdefault(context, {}).setdefault(count, values["verify_ms"])
-            != values["verify_ms"]
-        ):
-            raise ValueError(f"line {line} gives {count} rows a second time")
-        if count > 1 and "draft_ms" in values:
-            draft.setdefault(context, {})[count - 1] = values["draft_ms"]
-    return {"verify_ms": verify, "draft_ms": draft}
-
-
-def _number(cell: str, where: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-        raise ValueError(f"{where} is {cell}, which has two readings. Write it with no comma")
-    digits = re.sub(r"\s|ms$", "", cell)
-    if marks := re.fullmatch(r"\d{1,3}(?:([.,])\d{3})+(?!\1)[.,]\d+", digits):
-        digits = digits.replace(marks[1], "")  # with both marks, the first parts the thousands
-    if not re.fullmatch(r"-?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", digits):
-        raise ValueError(f"{where} is {cell[:20]!r}, which is no number")
-    return float(digits.replace(",", "."))

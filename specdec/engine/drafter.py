@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.engine.gate import Features
-from specdec.engine.gating import Proposal
+from specdec.engine.proposal import Proposal
 from specdec.errors import SpecdecError
 from specdec.sampling import Sampler
 from specdec.target import Tap, Target

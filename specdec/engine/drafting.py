@@ -87,10 +87,8 @@ class Drafting(NoDrafting):
         taps = {tap: states[rows] for tap, states in output.taps.items()}
         sequence.unreported.append((slice(entry.context, entry.context + len(kept)), taps))
         if not entry.is_prompt:
-            gate, state, depth = self._gate, sequence.gate_state, entry.draft.depth
-            gate.observe(state, depth, len(entry.accepted))
-            sequence.watch.see(gate, state, entry.emitted, verified=depth > 0)
-            entry.notes.update({f"gate.{k}": float(v) for k, v in gate.notes(state).items()})
+            outcome = entry.draft.depth, len(entry.accepted), entry.emitted
+            entry.notes.update(sequence.watch.settle(self._gate, sequence.gate_state, *outcome))
 
     def _tree(self, sequence: Decoding) -> tuple[int, int]:
         nodes, beam = self._gate.tree(sequence.gate_state)
@@ -123,7 +121,8 @@ class Drafting(NoDrafting):
         """Waits until a draft is wanted, so an idle drafter costs nothing, and all its work is
         timed as drafting."""
         if not sequence.drafter_started:
-            asks = type(self._gate).goes_on is not Gate.goes_on  # each question costs a wait
+            # Each question costs a wait, so only a gate with its own answer is asked.
+            asks = getattr(self._gate.goes_on, "__func__", None) is not Gate.goes_on
             if self._rule.uses_laws and not sequence.sampler.is_greedy:
                 sequence.draft_sampler = DraftSampler(sequence.sampler, sequence.tokens)
             context = DraftContext(

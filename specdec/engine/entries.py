@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from specdec.engine.gating import Proposal
+from specdec.engine.proposal import Proposal
 from specdec.engine.records import Chunk, Round
 from specdec.engine.sequence import Decoding
 from specdec.target import Rows

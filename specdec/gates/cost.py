@@ -7,6 +7,7 @@ from itertools import accumulate
 from operator import mul
 
 from specdec.engine import MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
+from specdec.engine.proposal import first_choices
 from specdec.errors import check_integer
 from specdec.gates.budget import Budget
 from specdec.gates.estimate import Estimate
@@ -94,7 +95,8 @@ class CostGate(Gate):
     def keep(self, state: State, drafted: int, features: Features) -> int:
         confidences, parents = features.get("confidence", ()), features.get("parent")
         if drafted or parents is not None:
-            state.confidences = _first_choices(confidences, parents)
+            spine = first_choices(parents) if parents and confidences else None
+            state.confidences = confidences if spine is None else [confidences[i] for i in spine]
         if not drafted and state.budget and state.budget.charges_for_nothing:
             self.review(state, 1, 0)  # as costly as a miss
         state.reports = state.reports or len(confidences) > 0
@@ -120,19 +122,6 @@ class CostGate(Gate):
 
     def notes(self, state: State) -> dict[str, float]:
         return {"acceptance": state.estimate.acceptance}
-
-
-def _first_choices(
-    confidences: Sequence[float], parents: Sequence[float] | None
-) -> Sequence[float]:
-    if parents is None:
-        return confidences
-    chain, last = [], -1
-    for node, (confidence, parent) in enumerate(zip(confidences, parents, strict=False)):
-        if parent == last:
-            chain.append(confidence)
-            last = node
-    return chain
 
 
 def best_widths(situation: Situation, chances: Sequence[Sequence[float]]) -> list[int]:

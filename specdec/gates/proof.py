@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from specdec.engine import Candidate, Gate, Situation
-from specdec.engine.gating import Proposal, Watch, choose, with_hooks
+from specdec.engine.gating import Watch, choose, with_hooks
+from specdec.engine.proposal import Proposal
 from specdec.errors import SpecdecError
 from specdec.sampling import Draws, Rule, find_rule
 from specdec.sampling.laws import Laws, Luck
@@ -101,8 +102,7 @@ def _warm_up(gate: Gate, rule: Rule, rounds: int) -> tuple[Any, list[object]]:
         emitted = _verify(rule, kept, luck)
         if drafted:
             watch.start(gate, state, drafted)
-        gate.observe(state, len(kept), len(emitted) - 1)
-        watch.see(gate, state, emitted, bool(kept))
+        watch.settle(gate, state, len(kept), len(emitted) - 1, emitted)
         history.append((drafted, kept))
     return state, history
 

@@ -41,7 +41,7 @@ def tune_schedules(kernels: Kernels, afresh: bool) -> None:
     """For the shapes that are loaded: all of them, or only those that were never tuned."""
     if not isinstance(kernels, NativeKernels):
         return
-    module, backend, chosen = kernels.module, kernels.backend, _read(kernels)
+    module, backend, chosen = kernels.module, kernels.backend, apply_cached(kernels)
     shapes = [
         shape
         for shape in module.loaded_shapes(backend)
@@ -57,13 +57,19 @@ def tune_schedules(kernels: Kernels, afresh: bool) -> None:
             write_json(_path(kernels), chosen)
 
 
-def apply_cached(kernels: NativeKernels) -> None:
+def apply_cached(kernels: NativeKernels) -> dict[str, dict[str, Schedule]]:
+    """Returns the choices that it found and could use. The defaults serve for the rest."""
+    applied, path = {}, _path(kernels)
     try:
-        for shape, bands in _read(kernels).items():
+        for shape, bands in json.loads(path.read_bytes()).items():
             for rows, schedule in bands.items():
                 kernels.module.set_schedule(kernels.backend, shape, int(rows), *schedule)
+            applied[shape] = bands
+    except OSError:
+        pass
     except (ValueError, TypeError, AttributeError):
-        log.warning("%s is damaged. Run `specdec tune` to replace it.", _path(kernels))
+        log.warning("%s is damaged. Run `specdec tune` to replace it.", path)
+    return applied
 
 
 def candidates(default: Schedule, shape: str, rows: int) -> list[Schedule]:
@@ -97,9 +103,3 @@ def _choose(kernels: NativeKernels, shape: str, rows: int) -> Schedule:
 def _path(kernels: NativeKernels) -> Path:
     key = f"{describe_hardware()} {kernels.name} {kernels.threads} {KERNEL_VERSION}"
     return cache_folder("schedules") / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
-
-
-def _read(kernels: NativeKernels) -> dict[str, dict[str, Schedule]]:
-    with suppress(OSError, ValueError, TypeError):  # the defaults serve
-        return dict(json.loads(_path(kernels).read_bytes()))
-    return {}

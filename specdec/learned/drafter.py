@@ -70,6 +70,11 @@ class LearnedDrafter(Drafter):
     def cost_key(self) -> str:
         return f"{self.name}, {self._key}"
 
+    @property
+    def expanded(self) -> bool:
+        """As `Target.expanded`, once attached."""
+        return self._converter.coded and self._target is not None and not self._target.kernels.exact
+
     def attach(self, target: Target) -> None:
         if self._target is not target:
             path = self._default_path(target) if self.path is None else self.path

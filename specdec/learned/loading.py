@@ -22,6 +22,7 @@ class StoredWeights(Weights):
         super().__init__(target, target.kernels, config)
         self._stored, self._converter, self._unused = stored, converter, set(stored.tensors)
         self._check_target()
+        converter.check_exceptions(stored.tensors)
         # Stock MLX would widen a matrix of another type than its input at every call.
         self._dtype = None if self.kernels.exact else target.embed([0]).dtype
 

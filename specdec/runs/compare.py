@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from specdec.engine import Decoder, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
-from specdec.runs.prompts import Conversation
+from specdec.runs.prompt_rows import Conversation, sequence_id
 from specdec.target import Prompt, Target
 
 log = logging.getLogger(__name__)
@@ -73,17 +73,16 @@ def _compare_group(
         for c in group
     }
     for turn in range(max(len(conversation.turns) for conversation in group)):
-        prompts = {c: next_prompt(c, answers[c], target) for c in group if len(answers[c]) == turn}
-        going_on = [conversation for conversation, prompt in prompts.items() if prompt]
+        prompts = next_prompts(answers, turn, target)
         requests = [
-            replace(settings, prompt=prompts[c], sequence_id=f"{c.prompt_id}/{turn}")
-            for c in going_on
+            replace(settings, prompt=prompt, sequence_id=sequence_id(c.prompt_id, turn))
+            for c, prompt in prompts.items()
         ]
         # The arms take turns at going first, so that drift favours none of them.
         first = next(firsts)
         results = {arm: arm.generate(requests) for arm in arms[first:] + arms[:first]}
         for conversation, plain, *drafted in zip(
-            going_on, *map(results.__getitem__, arms), strict=True
+            prompts, *map(results.__getitem__, arms), strict=True
         ):
             answers[conversation].append(plain.text)  # every arm continues from the same history
             yield [
@@ -94,7 +93,15 @@ def _compare_group(
             ]
 
 
-def next_prompt(conversation: Conversation, answers: list[str], target: Target) -> list[int]:
+def next_prompts(
+    answers: Mapping[Conversation, list[str]], turn: int, target: Target
+) -> dict[Conversation, list[int]]:
+    """Of the conversations that have reached this turn, and go on."""
+    prompts = {c: _next_prompt(c, own, target) for c, own in answers.items() if len(own) == turn}
+    return {conversation: prompt for conversation, prompt in prompts.items() if prompt}
+
+
+def _next_prompt(conversation: Conversation, answers: list[str], target: Target) -> list[int]:
     """Empty if the conversation is over, or if its answers have filled the context."""
     if len(answers) == len(conversation.turns):
         return []

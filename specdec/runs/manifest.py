@@ -12,9 +12,9 @@ from typing import Any
 
 from specdec.costs import CostTable, cost_key
 from specdec.engine import Decoder
+from specdec.run_files import FORMAT_VERSION
 from specdec.runs.prompts import Conversation
 
-FORMAT_VERSION = 1  # of all the files of a run but costs.json, which has its own
 PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")
 
 
@@ -31,7 +31,9 @@ def make_manifest(
         "model": decoder.target.name,
         **cost_key(decoder.target),
         "tuned_path": decoder.target.network.tuned,
-        "weights_expanded": decoder.target.expanded,
+        "weights_expanded": any(
+            getattr(part, "expanded", False) for part in (decoder.target, drafter)
+        ),
         "exact": decoder.target.exact,
         "batch_size": decoder.batch_size,
         "drafter": drafter.name if drafter else None,

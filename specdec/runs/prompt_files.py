@@ -6,6 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 
 from specdec.errors import SpecdecError, first_line
 from specdec.runs.prompt_rows import MOST_BYTES, Columns, Row, check_count, limited
-from specdec.runs.spreadsheets import spreadsheet_rows
+from specdec.runs.spreadsheets import TITLE_LINES, spreadsheet_rows
 
 MOST_LEVELS = 100  # of nesting
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -79,8 +80,8 @@ def _lines(text: str, path: Path) -> Iterator[tuple[str, str]]:
 
 def _text_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
     check_count(text.count("\n"), path)
-    first = text.lstrip().partition("\n")[0]
-    if "\t" in first and columns.are_among(first.split("\t")):  # Excel's "Unicode text"
+    first = islice(io.StringIO(text[: 1 << 16]), TITLE_LINES)
+    if any("\t" in line and columns.are_among(line.split("\t")) for line in first):  # from Excel
         return limited(spreadsheet_rows(text, path, columns), path)
     return (({columns.chosen or "prompt": line}, where) for line, where in _lines(text, path))
 

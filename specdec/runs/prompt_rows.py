@@ -40,6 +40,11 @@ class Conversation:
         return [{"role": role, "content": text} for role, text in chat]
 
 
+def sequence_id(prompt_id: str, turn: int) -> str:
+    """Keys a turn's draws. A run and a trace must agree on it."""
+    return f"{prompt_id}/{turn}"
+
+
 def plain_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 

@@ -30,6 +30,8 @@ def read_prompts(
     path = BUILT_IN if path is None else Path(os.path.expanduser(path))
     if path.is_dir():
         return _conversations(data_set_rows(str(path), subset, split, columns), path, columns)
+    if split is not None and "[" in split:
+        raise SpecdecError(f"{path} is a file, so it has no splits to slice. Use data.limit.")
     return _conversations(file_rows(path, columns), path, columns)
 
 

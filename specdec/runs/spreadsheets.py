@@ -4,7 +4,9 @@ import ast
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,10 @@ from specdec.runs.prompt_rows import LIST_FIELDS, MOST_BYTES, Columns, Row, plai
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # a file of one column may leave its commas unquoted
 TITLE_LINES = 50  # that may come before the header
+IS_DATA = re.compile(r"\s*[\d.]+\s*|.*\?\s*|\s*(\S+\s+){4}\S.*")  # a number, or a sentence
+OPENS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+# A string or a mapping's end, and any gap before the next: NumPy prints a list with no commas.
+ITEM_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(\s+(?=["'{]))?""")
 
 
 def spreadsheet_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
@@ -46,7 +52,7 @@ def spreadsheet_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
                 f"Put quotes round any text that holds {delimiter!r}."
             )
         row = dict.fromkeys(header) | dict(zip(header, cells, strict=False))
-        yield {name: _value(name, cell) for name, cell in row.items()}, where
+        yield {name: _value(name, cell, where) for name, cell in row.items()}, where
 
 
 def _find_header(text: str, path: Path, columns: Columns) -> tuple[int, str, list[str]]:
@@ -59,7 +65,10 @@ def _find_header(text: str, path: Path, columns: Columns) -> tuple[int, str, lis
             (number, d, next(csv.reader([line], delimiter=d, skipinitialspace=True), []))
             for d in (NO_DELIMITER, *DELIMITERS)
         ]
-        if fitting := [split for split in splits if columns.are_among(split[2])]:
+        fitting = [split for split in splits if columns.are_among(split[2])]
+        if len(filled) > 1:  # a row of data may hold the word "question" too
+            fitting = [split for split in fitting if not any(map(IS_DATA.fullmatch, split[2]))]
+        if fitting:
             found.append(max(fitting, key=lambda split: len(split[2])))
     if not found:
         wanted = repr(columns.chosen or "prompt")
@@ -75,14 +84,15 @@ def _find_header(text: str, path: Path, columns: Columns) -> tuple[int, str, lis
     return first
 
 
-def _value(name: str, cell: str | None) -> Any:
-    """A list of turns or of messages stands in a cell as JSON, or as pandas prints it."""
+def _value(name: str, cell: str | None, where: str) -> Any:
+    """A list of turns or of messages stands in a cell as JSON, or as Python or NumPy prints it."""
     if cell is None or not cell.strip():
         return None
-    if plain_name(name) in LIST_FIELDS and cell.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(cell.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    return cell
+    is_list = plain_name(name) in LIST_FIELDS and cell.lstrip().startswith("[")
+    if not (is_list or (plain_name(name) == "prompt" and OPENS_CHAT.match(cell))):
+        return cell
+    text = ITEM_END.sub(lambda item: item[1] + "," * bool(item[2]), cell.strip())
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    raise SpecdecError(f"{where} has a list in {name!r} that cannot be read. Write it as JSON.")

@@ -15,20 +15,12 @@ from specdec.analysis import summarise
 from specdec.costs import CostTable
 from specdec.engine import Round
 from specdec.files import append_line, read_lines, replacing, write_json, write_text
+from specdec.run_files import JOURNAL, RECEIPT, RUN_FILES
 from specdec.runs.compare import Answers, Pair
 
 log = logging.getLogger(__name__)
 
-JOURNAL = "journal.jsonl"
 FREE_TO_CHANGE = {"created", "commit", "model"}  # of the manifest, between a stop and a resume
-RUN_FILES = (
-    "config.yaml",
-    "manifest.json",
-    "costs.json",
-    "generations.jsonl",
-    "rounds.parquet",
-    "summary.json",
-)
 ROUND_COLUMNS = [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.int32())] + [
     (f.name, pa.int32() if f.type is int else pa.float64())
     for f in fields(Round)
@@ -155,7 +147,7 @@ class RunWriter:
         spare = next(p for n in count(1) if not (p := self.folder / f"earlier-{n}").exists())
         spare.mkdir()
         log.info("Measuring again. The earlier records move to %s.", spare)
-        for name in (JOURNAL, *reversed(RUN_FILES)):  # so that what is left never looks finished
+        for name in (JOURNAL, RECEIPT, *reversed(RUN_FILES)):  # what is left never looks done
             if (self.folder / name).exists():
                 (self.folder / name).rename(spare / name)
 

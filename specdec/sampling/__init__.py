@@ -1,11 +1,10 @@
 """From logits to tokens: seeded draws and the acceptance rules."""
 
 from specdec.sampling.keys import Draws
-from specdec.sampling.rules import RULES, Rule, Verdict, find_rule
+from specdec.sampling.rules import Rule, Verdict, find_rule
 from specdec.sampling.sampler import DraftSampler, LogitsProcessor, Sampler, Sampling
 
 __all__ = [
-    "RULES",
     "DraftSampler",
     "Draws",
     "LogitsProcessor",

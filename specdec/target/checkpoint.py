@@ -44,11 +44,9 @@ class Checkpoint:
         for file in _weight_files(self.folder):
             check_whole(file)
         try:
-            strict, options = not (record and record.is_coded), load_options(config)
-            model, config = mlx_lm_utils.load_model(self.folder, True, strict, **options)
             if record:
-                record.attach(self.folder, model)
-            return model, config
+                return record.open_model(self.folder, load_options(config))
+            return mlx_lm_utils.load_model(self.folder, lazy=True, **load_options(config))
         except Exception as error:  # a bad config can raise anything inside a model's code
             raise SpecdecError(
                 f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "

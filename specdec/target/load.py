@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from specdec.errors import SpecdecError, first_line
-from specdec.kernels import Matrix, select_kernels
+from specdec.kernels import Kernels, select_kernels
 from specdec.progress import progress_bar
 from specdec.target.adapter import merge_adapter
 from specdec.target.checkpoint import find_checkpoint
@@ -20,7 +20,6 @@ from specdec.target.model import Target
 from specdec.target.network import Network
 from specdec.target.text import Prompt, encode_prompt
 from specdec.weights import Converter
-from specdec.weights.formats import matrix_type
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 NO_CONTEXT_LIMIT = 1 << 24
@@ -47,7 +46,7 @@ def load_target(
     if kv_bits is not None and (not isinstance(kv_bits, int) or kv_bits not in (4, 8)):
         raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
     chosen = select_kernels(kernels, threads)
-    converter = Converter(weights, chosen.threads)
+    converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
     checkpoint = find_checkpoint(path)
     model, config = checkpoint.open_model()
     tokenizer, revision = checkpoint.open_tokenizer(), checkpoint.revision
@@ -69,8 +68,13 @@ def load_target(
         network=network,
         config=config,
         kv_bits=kv_bits,
-        expanded=not chosen.exact and any(matrix_type(m) is not Matrix for m in converter.modes),
+        expanded=converter.coded and not chosen.exact,
     )
+
+
+def encoder_threads(kernels: Kernels, asked: int | None) -> int:
+    """Stock MLX counts as one thread, but a slow format is encoded outside it."""
+    return kernels.threads if kernels.exact else asked or os.cpu_count() or 1
 
 
 def prompt_encoder(path: str | os.PathLike[str]) -> Callable[[Prompt], list[int]]:

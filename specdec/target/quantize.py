@@ -1,5 +1,7 @@
 """Saves a model in another weight format, a layer at a time."""
 
+import hashlib
+import json
 import logging
 import os
 import re
@@ -14,7 +16,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from specdec.errors import SpecdecError
-from specdec.files import claiming, replacing, write_json
+from specdec.files import replacing, writing_to
 from specdec.kernels import Matrix
 from specdec.progress import progress_bar
 from specdec.target.adapter import merge_adapter
@@ -35,7 +37,7 @@ def quantize(
     path: str, weights: str, folder: Path, threads: int, adapter: str | None = None
 ) -> Record:
     """Goes on from what `folder` holds. config.json comes last, so that a part is never loaded."""
-    converter = Converter(weights, threads, caches=False)
+    converter = Converter(weights, caches=False, encoders=threads)
     if weights == "stored" and adapter is None:
         raise SpecdecError("There is nothing to convert. Choose a format, as in target.weights=q4.")
     checkpoint = find_checkpoint(path)
@@ -46,9 +48,7 @@ def quantize(
     name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
     record = _open(folder, {"model": name, "revision": revision, "weights": weights})
 
-    with claiming(folder) as is_free:
-        if not is_free:
-            raise SpecdecError(f"Another job is writing to {folder}. Choose another output_dir.")
+    with writing_to(folder):
         _write_shards(model, converter, folder, record)
         _write_the_rest(checkpoint, folder, record)
     return record
@@ -124,6 +124,7 @@ def _write_the_rest(checkpoint: Checkpoint, folder: Path, record: Record) -> Non
         if is_data or file.suffix in (".model", ".tiktoken"):
             with replacing(folder / file.name) as scratch:
                 shutil.copyfile(file, scratch)
+            record.files[file.name] = checksum(file) or ""
     config: dict[str, Any] = checkpoint.read_config() | {MARK: FORMAT_VERSION}
     for section in (config, config.get("text_config") or {}):
         for key in ("quantization", "quantization_config", "_name_or_path"):
@@ -133,4 +134,7 @@ def _write_the_rest(checkpoint: Checkpoint, folder: Path, record: Record) -> Non
         config["quantization"] = next(iter(mlx_own.values())) | mlx_own
     for scratch in folder.glob(".*.safetensors.*"):  # that a kill left
         scratch.unlink()
-    write_json(folder / "config.json", config)
+    data = json.dumps(config, indent=2).encode() + b"\n"
+    record.files["config.json"] = hashlib.sha256(data).hexdigest()
+    record.save(folder)
+    write_bytes(folder / "config.json", data)

@@ -2,18 +2,17 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+from mlx_lm import utils
 
 from specdec.errors import SpecdecError, first_line
 from specdec.files import write_json
-from specdec.kernels import Matrix
 from specdec.weights.files import checksum, from_tensors
-from specdec.weights.formats import matrix_type
 
 FORMAT_VERSION = 1
 RECORD = "quantize.json"
@@ -27,11 +26,6 @@ class Record:
     source: dict[str, str]  # the model, its revision and the weights that were asked for
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each that is written
     matrices: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that are quantised
-
-    @property
-    def is_coded(self) -> bool:
-        """Whether it has matrices that mlx-lm cannot read."""
-        return any(matrix_type(about["mode"]) is not Matrix for about in self.matrices.values())
 
     def save(self, folder: Path) -> None:
         write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **asdict(self)})
@@ -57,22 +51,33 @@ class Record:
             if checksum(folder / name) != self.files[name]:
                 raise SpecdecError(f"{folder / name} is missing or damaged. {REPAIR}")
 
-    def attach(self, folder: Path, model: nn.Module) -> None:
-        """Gives each module its coded matrix, and as its weight what that would expand to."""
-        tensors: dict[str, Any] = {}
-        for file in folder.glob("model*.safetensors"):
-            tensors.update(mx.load(str(file)))  # type: ignore[arg-type]
+    def open_model(self, folder: Path, options: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+        """mlx-lm is shown what each coded matrix would expand to, which is never evaluated. The
+        module then gets the matrix itself as `coded`."""
+        find_classes, coded = options.get("get_model_classes", utils._get_classes), {}
+
+        def expand(tensors: dict[str, mx.array]) -> dict[str, mx.array]:
+            for path, about in self.matrices.items():
+                if f"{path}{CODED}weight" in tensors:
+                    coded[path] = from_tensors(tensors, about, f"{path}{CODED}")
+            plain = {name: tensor for name, tensor in tensors.items() if CODED not in name}
+            return plain | {f"{path}.weight": matrix.dense() for path, matrix in coded.items()}
+
+        def make(model_class: Any, args: Any) -> nn.Module:
+            model = model_class(args)
+            sanitize = getattr(model, "sanitize", dict)
+            model.sanitize = lambda tensors: sanitize(expand(tensors))  # on this instance alone
+            return model
+
+        def classes(config: dict[str, Any]) -> Any:
+            model_class, args_class = find_classes(config=config)
+            return partial(make, model_class), args_class
+
+        options = options | {"get_model_classes": classes}
+        model, config = utils.load_model(folder, lazy=True, **options)
+        del vars(model)["sanitize"]
         modules = dict(model.named_modules())
-        for path in (
-            name.partition(CODED)[0] for name in tensors if name.endswith(f"{CODED}weight")
-        ):
-            module = modules[path]
-            module.coded = from_tensors(tensors, self.matrices[path], f"{path}{CODED}")
-            weight = module.coded.dense()
-            if weight.shape != module.weight.shape:
-                raise ValueError(f"{path} has the shape {weight.shape}")
-            module.weight = weight
-        # mlx-lm was told to overlook missing tensors, and would leave their random values in place.
-        for name in dict(tree_flatten(model.parameters())) if self.is_coded else ():
-            if name not in tensors and name.replace(".weight", f"{CODED}weight") not in tensors:
-                raise ValueError(f"{name} is missing")
+        while coded:
+            path, matrix = coded.popitem()
+            modules[path].coded = matrix
+        return model, config

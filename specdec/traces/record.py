@@ -8,12 +8,13 @@ import mlx.core as mx
 from specdec.costs import CostTable
 from specdec.engine import Draft, Drafter, Features, Request
 from specdec.engine.drafter import read_draft
-from specdec.engine.gating import Proposal
+from specdec.engine.proposal import Proposal
 from specdec.engine.text import TextStream
 from specdec.learned.batch import Example
 from specdec.progress import progress_bar
 from specdec.runs import Conversation
-from specdec.runs.compare import next_prompt
+from specdec.runs.compare import next_prompts
+from specdec.runs.prompt_rows import sequence_id
 from specdec.sampling import Draws, Sampler
 from specdec.target import Target
 from specdec.traces.store import About, Output, Trace
@@ -55,11 +56,9 @@ class Tracer:
         target, request, outputs = self._target, self._request, list[Output]()
         answers: dict[Conversation, list[str]] = {conversation: [] for conversation in group}
         for turn in range(max(len(conversation.turns) for conversation in group)):
-            prompts = {
-                c: next_prompt(c, answers[c], target) for c in group if len(answers[c]) == turn
-            }
-            going = [(c, prompt) for c, prompt in prompts.items() if prompt]
-            labelled, ids = [("", p) for _, p in going], [f"{c.prompt_id}/{turn}" for c, _ in going]
+            going = next_prompts(answers, turn, target).items()
+            labelled = [("", prompt) for _, prompt in going]
+            ids = [sequence_id(c.prompt_id, turn) for c, _ in going]
             (examples,) = answer_groups(
                 target, [labelled], self._drafter.taps, request, TOGETHER, ids
             )
@@ -113,7 +112,7 @@ class Tracer:
             self._about.asks, self._asked = True, [features]
             return True
 
-        draws = Draws(self._request.seed, f"{output.prompt_id}/{output.turn}")
+        draws = Draws(self._request.seed, sequence_id(output.prompt_id, output.turn))
         sampler = Sampler(self._target.kernels, self._request.sampling, draws)
         return Rehearsal(self._drafter, self._target, example, sampler, goes_on)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from specdec.costs import CostTable
 from specdec.engine import Candidate, Gate, Round, Situation
-from specdec.engine.gating import Proposal, Watch, choose, with_hooks
+from specdec.engine.gating import Watch, choose, with_hooks
+from specdec.engine.proposal import Proposal
 from specdec.errors import SpecdecError
 from specdec.traces.oracle import oracle_ms
 from specdec.traces.store import Output, Trace
@@ -102,9 +103,7 @@ class Replay:
             future = tokens[anchor + 1 : anchor + 2 + width]
             depth, accepted = kept.depth, len(kept.path(future))
             emitted, rows = future[: accepted + 1], len(kept.tokens) + 1
-            gate.observe(state, depth, accepted)
-            watch.see(gate, state, emitted, depth > 0)
-            notes = {f"gate.{key}": float(value) for key, value in gate.notes(state).items()}
+            notes = watch.settle(gate, state, depth, accepted, emitted)
             gate_ms = (perf_counter() - started) * self._gate_ms
             times = draft_ms, prices.verify(rows, context), gate_ms
             yield Round(width, depth, rows, accepted, len(emitted), context, *times, notes)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.costs import CostTable
-from specdec.engine.gating import Proposal
+from specdec.engine.proposal import Proposal, first_choices
 from specdec.errors import SpecdecError, first_line
 from specdec.files import replacing, write_text
 
@@ -93,13 +93,12 @@ def _rows(output: Output) -> list[dict[str, Any]]:
         if taken := draft.features.keys() & COLUMNS.keys():
             raise SpecdecError(f"A trace has its own column {min(taken)!r}. Rename that feature.")
         future = output.tokens[anchor + 1 : anchor + 1 + len(draft.tokens)]
-        path, spine = {-1, *draft.path(future)}, [-1]
-        for node, depth in enumerate(draft.depths()):
-            parent = node - 1 if draft.parents is None else draft.parents[node]
-            spine += [node] * (parent == spine[-1])
+        path, parents = {-1, *draft.path(future)}, draft.parents or range(-1, len(draft.tokens) - 1)
+        spine = set(first_choices(parents))
+        for node, (depth, parent) in enumerate(zip(draft.depths(), parents, strict=True)):
             place = {"anchor": anchor, "context": output.prompt_length + anchor, "depth": depth}
             place |= {"parent": parent, "token": draft.tokens[node]}
-            labels = {"first_choice": spine[-1] == node, "accepted": node in path}
+            labels = {"first_choice": node in spine, "accepted": node in path}
             labels["reached"] = parent in path and depth <= len(future)
             rows.append(names | place | labels | {k: v[node] for k, v in draft.features.items()})
     return rows

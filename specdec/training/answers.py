@@ -92,6 +92,7 @@ def describe_origin(
         "max_tokens": request.max_tokens,
         "stop": list(request.stop),
         **asdict(request.sampling),
+        **({"kv_bits": target.kv_bits} if target.kv_bits else {}),
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from specdec.engine import MAX_WIDTH
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.target import Tap
 
@@ -33,7 +34,7 @@ class Options:
         for name in ("held_out", "batch_tokens", "evaluations", "tokens", "vocabulary"):
             if getattr(self, name) is not None or name not in ("tokens", "vocabulary"):
                 check_integer(f"train.{name}", getattr(self, name), 1)
-        check_integer("train.width", self.width, 1, 255)
+        check_integer("train.width", self.width, 1, MAX_WIDTH)
         check_number("train.epochs", self.epochs, 1e-4, 1e4)
         check_number("train.learning_rate", self.learning_rate, 1e-9, 1)
         check_number("train.weight_decay", self.weight_decay, 0, 1)

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1  # raise it when an encoder's results change
 def cached(name: str, weight: mx.array, encode: Callable[[], Matrix], writes: bool) -> Matrix:
     """A file is named after its source and then after its own checksum."""
     source = hashlib.sha256(f"{FORMAT_VERSION} {name} {weight.shape} {weight.dtype}".encode())
-    source.update(np.asarray(mx.contiguous(weight).view(mx.uint8)).data)
+    source.update(np.asarray(mx.contiguous(weight.view(mx.uint8))).data)
     folder = cache_folder("weights") / source.hexdigest()[:32]
     for file in sorted(folder.glob("*.safetensors")):
         with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,7 +14,7 @@ from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
 from specdec.weights.cache import cached
 from specdec.weights.files import PARTS
-from specdec.weights.format import Format
+from specdec.weights.format import Format, row_slices
 from specdec.weights.formats import find_format
 from specdec.weights.formats.floats import Floats
 
@@ -23,15 +24,18 @@ MATRIX_MODULES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbed
 class Converter:
     """`name` is a format, and then any exceptions: `trellis3+down_proj:trellis4+layers.0:q8`."""
 
-    def __init__(self, name: str, threads: int = 1, caches: bool = True) -> None:
+    def __init__(
+        self, name: str, threads: int = 1, caches: bool = True, encoders: int | None = None
+    ) -> None:
+        """`encoders` is the threads for a slow format, if they are not `threads`."""
         first, *rules = str(name).split("+")
         self.name, self.base = name, find_format(first)
         if bad := [rule for rule in rules if rule.count(":") != 1]:
             raise SpecdecError(f"Cannot read {bad[0]!r} in the weights. Write q4+down_proj:q8.")
         self._rules = [(part, find_format(own)) for part, own in (r.split(":") for r in rules)]
-        self._threads, self._caches = threads, caches
+        self._threads, self._caches = encoders or threads, caches
         self._paths: dict[int, str] = {}  # by the module's id, since layers leave their model
-        self.modes: set[str] = set()  # of all that it has converted
+        self.coded = False  # whether it has given a matrix in a format that stock MLX lacks
         # A CPU stream is one thread, so matrices take turns on several.
         self._streams = itertools.cycle([_stream(i) for i in range(min(threads, 8))])
 
@@ -39,9 +43,12 @@ class Converter:
         """Learns where each matrix stands, which the exceptions and some formats go by."""
         modules = model.named_modules()
         self._paths = {id(m): path for path, m in modules if "weight" in m and m.weight.ndim > 1}
+        self.check_exceptions(self._paths.values())
+
+    def check_exceptions(self, paths: Collection[str]) -> None:
         for part, _ in self._rules:
-            if not any(_matches(path, part) for path in self._paths.values()):
-                example = max(self._paths.values(), key=lambda path: path.count("."))
+            if not any(_matches(path, part) for path in paths):
+                example = max(paths, key=lambda path: path.count("."))
                 raise SpecdecError(
                     f"No matrix matches {part!r}. Give part of a name like {example}."
                 )
@@ -71,7 +78,7 @@ class Converter:
     def convert(self, m: Matrix, advice: bool | dict[str, int] = True, path: str = "") -> Matrix:
         format = self._choose(path, m.inputs, advice)
         found = m if format is None else format.keep(m) or self._encode(format, m, path)
-        self.modes.add(found.mode)
+        self.coded |= type(found) is not Matrix
         return replace(found, bias=None if m.bias is None else self.vector(m.bias))
 
     def _choose(self, path: str, inputs: int, advice: bool | dict[str, int]) -> Format | None:
@@ -90,17 +97,25 @@ class Converter:
         if isinstance(format, Floats):
             m = _with_scales(m, format.dtype)
         weight = m.dense()
-        if not format.slow:
+        if not format.mode:  # MLX's own
             return format.encode(weight, self._threads)
 
-        def encode() -> Matrix:
-            if not mx.isfinite(weight).all():
-                raise SpecdecError(f"{path} holds values that are not numbers. Check the weights.")
-            if weight.ndim == 2:
-                return format.encode(weight, self._threads)
-            return _stack([format.encode(expert, self._threads) for expert in weight])
+        def encode(weight: mx.array) -> Matrix:
+            if weight.ndim > 2:
+                return _join(list(map(encode, weight)), mx.stack)
+            parts = []
+            for rows in row_slices(len(weight), weight.shape[1], format.channels):
+                if not mx.isfinite(weight[rows]).all():
+                    raise SpecdecError(
+                        f"{path} holds values that are not numbers. Check the weights."
+                    )
+                parts.append(format.encode(weight[rows], self._threads))
+                mx.eval(parts[-1].arrays)
+            return _join(parts, mx.concatenate)
 
-        return cached(format.name, weight, encode, self._caches)
+        if not format.slow:
+            return encode(weight)
+        return cached(format.name, weight, functools.partial(encode, weight), self._caches)
 
 
 def _matches(path: str, part: str) -> bool:
@@ -116,10 +131,10 @@ def _with_scales(m: Matrix, dtype: mx.Dtype) -> Matrix:
     return replace(m, scales=m.scales.astype(dtype), biases=biases)
 
 
-def _stack(experts: list[Matrix]) -> Matrix:
-    parts = [part for part in PARTS if getattr(experts[0], part) is not None]
-    stacked: dict[str, Any] = {p: mx.stack([getattr(m, p) for m in experts]) for p in parts}
-    return replace(experts[0], **stacked)
+def _join(matrices: list[Matrix], join: Callable[[list[mx.array]], mx.array]) -> Matrix:
+    parts = [part for part in PARTS if getattr(matrices[0], part) is not None]
+    joined: dict[str, Any] = {p: join([getattr(m, p) for m in matrices]) for p in parts}
+    return replace(matrices[0], **joined)
 
 
 def _read(leaf: nn.Module) -> Matrix:

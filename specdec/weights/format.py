@@ -10,6 +10,7 @@ import numpy as np
 from specdec.kernels import Matrix
 
 BLOCK = 64  # the kernels of formats with no groups take inputs in whole blocks
+MOST_AT_ONCE = 1 << 25  # weights, which bounds the memory that a large embedding takes
 
 
 class Format(ABC):
@@ -21,6 +22,7 @@ class Format(ABC):
     mode: ClassVar[str] = ""  # the kernel's name for it, if MLX does not know it
     slow: ClassVar[bool] = False  # so what it makes on load is cached
     bits: int
+    channels = 1  # output channels that must be encoded together
 
     def __init__(self, name: re.Match[str]) -> None:
         self.name = name[0]
@@ -35,7 +37,12 @@ class Format(ABC):
 
     @abstractmethod
     def encode(self, weight: mx.array, threads: int) -> Matrix:
-        """From (outputs, inputs) floats. A format that is not `slow` also takes stacked experts."""
+        """From (outputs, inputs) floats. A format with no `mode` also takes stacked experts."""
+
+
+def row_slices(rows: int, inputs: int, channels: int) -> list[slice]:
+    step = channels * max(1, MOST_AT_ONCE // (channels * inputs))
+    return [slice(first, first + step) for first in range(0, rows, step)]
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> mx.array:

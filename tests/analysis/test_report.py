@@ -86,6 +86,29 @@ def test_unlike_baselines_can_be_reported_apart(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("report/*/speedup.tex"))) == 2
 
 
+def test_tasks_come_from_any_run_that_names_them_or_from_the_files(tmp_path, report):
+    write_run(tmp_path / "runs/0", TWICE)
+    write_run(tmp_path / "runs/1", TWICE, width=3, config={"data": {"tasks": {"A": ["a_1"]}}})
+    assert list(report().loc["d, fixed 2"].index) == ["A", "b&c", "All"]
+
+    shutil.rmtree(tmp_path / "runs")
+    for name in ("x", "y"):
+        options = {"prompt_hash": name, "config": {"data": {"path": f"data/{name}/p.txt"}}}
+        write_run(tmp_path / "runs" / name, TWICE, categories=("", ""), **options)
+    assert list(report().loc["d, fixed 2"].index) == ["x/p.txt", "y/p.txt", "All"]
+
+
+def test_other_cost_tables_and_retrained_drafters_are_not_pooled(tmp_path):
+    for job, (table, key) in enumerate(["ad", "bd", "be"]):
+        options = {"costs": "foreign", "config": {"costs": f"t/{table}/costs.json"}}
+        write_run(tmp_path / str(job), TWICE, drafter_key=key, **options)
+    assert [m.label[18:] for m in find_methods(specdec.load_runs(tmp_path))] == [
+        "a/costs.json (hypothetical)",
+        "b/costs.json (hypothetical) #1",
+        "b/costs.json (hypothetical) #2",
+    ]
+
+
 def test_unlike_settings_get_rows_of_their_own(tmp_path):
     hot = {"sampling": {"temperature": 0.7}}
     write_run(tmp_path / "0", TWICE, config={"sampling": {"temperature": 0.0}})

@@ -28,7 +28,19 @@ def test_a_replayed_sweep_gives_the_live_runs_rounds(cli, relative, native_path,
     assert live == replayed
     assert summary(tmp_path / "r/0")["exact"]
     assert 0 < summary(tmp_path / "r/3")["share_of_oracle"] <= 1
+    assert cli("report", "runs=r", defaults=False).status == 0
+    last = (tmp_path / "r/report/replays.csv").read_text().splitlines()[-1].split(",")
+    assert last[1] == "m1-max (hypothetical)"
+    assert last[-1].startswith(f"{summary(tmp_path / 'r/3')['speedup']:.2f}")
     assert "holds a trace" in cli("trace", *words, "output_dir=t").err
+
+
+def test_a_mix_that_spares_its_parts_is_flagged(cli, relative, native_path, tmp_path):
+    words = ["drafter=mix", "drafter@drafter.parts.second=model", "data.limit=2"]
+    words += [f"drafter.parts.second.path={relative}", "drafter.parts.first.min_n=1"]
+    for name, options, doubts in [("a", [], 0), ("b", ["drafter.enough=0.3"], 1)]:
+        assert cli("trace", *words, *options, "max_tokens=40", f"output_dir={name}").status == 0
+        assert len(json.loads((tmp_path / name / "trace.json").read_text())["doubts"]) == doubts
 
 
 def test_a_lossy_rule_says_so_everywhere(cli, relative, tmp_path):

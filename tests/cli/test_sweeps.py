@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from tiny import write_checkpoint
 
 import specdec
 from specdec.files import claiming
@@ -103,6 +104,23 @@ def test_a_sweep_never_overwrites_another(cli):
     assert Path("a/0/earlier-1/summary.json").read_bytes() == before[Path("a/0/summary.json")]
     with claiming(Path("a/0")):
         assert "Another job is writing" in cli(*SWEEP, "skip_finished=false", "output_dir=a").err
+
+
+def test_changed_weights_are_not_taken_for_finished(cli, tmp_path):
+    words = "run", "-m", "drafter=model", "drafter.path=small", "gate=fixed", "data.limit=1"
+    for seed, skipped in [(1, False), (1, True), (2, False)]:
+        write_checkpoint(tmp_path / "small", seed=seed)
+        assert ("skipped" in cli(*words, "output_dir=a").out) == skipped
+
+
+def test_an_edited_config_starts_afresh(cli, monkeypatch):
+    cli("run", "data.limit=1", "output_dir=a")
+    with monkeypatch.context() as patch:
+        patch.setattr(writer.RunWriter, "finish", lambda *given, **more: os.stat("no/such"))
+        assert cli("run", "a/config.yaml", defaults=False).status == 1
+    Path("a/config.yaml").write_text(Path("a/config.yaml").read_text().replace(": 12", ": 9"))
+    assert cli("run", "a/config.yaml", defaults=False).status == 0
+    assert len(list(Path("outputs").iterdir())) == 2
 
 
 def test_a_config_from_before_the_newer_options_is_the_same_run(cli):

@@ -2,6 +2,7 @@ import gzip
 import json
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -35,7 +36,7 @@ def test_spreadsheets_as_people_save_them(tmp_path, name, delimiter, encoding, t
         ("p.json", json.dumps({"data": FRAME.to_dict("records")}, indent=2)),
         ("p.jsonl.gz", gzip.compress(FRAME.to_json(orient="records", lines=True).encode())),
         ("p.txt", FRAME.to_json(orient="records", lines=True)),
-        ("p.txt", FRAME.to_csv(sep="\t", index=False).encode("utf-16")),
+        ("p.txt", ("Title\n" + FRAME.to_csv(sep="\t", index=False)).encode("utf-16")),
         ("p.csv", FRAME.to_csv() + FRAME[:0].to_csv()),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
@@ -65,6 +66,7 @@ def test_messages_become_a_history_and_the_last_user_turn(tmp_path):
         ("a.jsonl", json.dumps({"messages": messages})),
         ("b.jsonl", json.dumps({"conversations": shared})),
         ("c.csv", pd.DataFrame({"messages": [messages]}).to_csv()),
+        ("e.csv", pd.DataFrame({"prompt": [np.array(messages)]}).to_csv()),
         ("d.parquet", pd.DataFrame({"prompt": [messages]}).to_parquet()),
     ]:
         (conversation,) = read(tmp_path, name, data)
@@ -80,12 +82,20 @@ def test_messages_become_a_history_and_the_last_user_turn(tmp_path):
         ("prompt,Prompt\na,b\n", "line 1 has two columns 'prompt'"),
         ("question,instruction\na,b\n", "line 2 needs either .* data.column"),
         ("\nWhy?,Because\n", "line 2: no header"),
+        ("id,type,content\n1,code,a\n2,question,b\n3,code,c\n", "line 1: no header"),
+        ("turns\n['a' b]\n", "line 2 has a list in 'turns'"),
         ("PK\x03\x04rest", "not plain text"),
     ],
 )
 def test_an_ambiguous_spreadsheet_gets_its_line_and_cause(tmp_path, data, cause):
     with pytest.raises(SpecdecError, match=cause):
         read(tmp_path, "p.csv", data)
+
+
+def test_turns_as_numpy_prints_them(tmp_path):
+    turns = ("it's 'a' 'b'", 'say "c" {d} ' * 9)
+    (conversation,) = read(tmp_path, "p.csv", pd.DataFrame({"turns": [np.array(turns)]}).to_csv())
+    assert conversation.turns == turns
 
 
 def test_a_chosen_column_wins(tmp_path):

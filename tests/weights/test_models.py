@@ -52,6 +52,14 @@ def test_speculation_is_identical_and_the_paths_agree(llama, relative, native_pa
     assert ("expanded" in stock.describe()) == stock.expanded
 
 
+@pytest.mark.parametrize("weights", ["lut4g8", "int8"])
+def test_large_matrices_go_in_slices(llama, path, weights, monkeypatch, tmp_path):
+    whole = logits(llama, weights=weights, kernels=path)
+    monkeypatch.setattr("specdec.weights.format.MOST_AT_ONCE", 24 * 64)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert distance(logits(llama, weights=weights, kernels=path), whole) < 1e-3
+
+
 def test_more_bits_come_closer(llama):
     exact = oracle_logits(llama, PROMPT)
     far = [distance(logits(llama, weights=name), exact) for name in ("int8", "lut6", "lut4", "q3")]
@@ -102,7 +110,7 @@ def test_every_tuned_family_is_saved_whole(family, tmp_path):
     np.testing.assert_array_equal(logits(tmp_path / "m"), expected)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3_moe", "gemma3_text"])
 @pytest.mark.parametrize("weights", ["lut6", "int8", "trellis4"])
 def test_the_generic_path_takes_the_formats(name, weights, tmp_path):
     source = write_checkpoint(tmp_path / "source", GENERIC[name])
@@ -146,8 +154,8 @@ def test_a_saved_model_is_never_half_used(llama, tmp_path):
     for name, change, cause in [
         ("quantize.json", {"format_version": 2}, "newer specdec"),
         ("quantize.json", {"files": {}}, "no part of this model"),
-        ("config.json", {"num_hidden_layers": 3}, "layers.2.* is missing"),
-        ("config.json", {"intermediate_size": 64}, "has the shape"),
+        ("config.json", {"rms_norm_eps": 0.1}, "config.json is missing or damaged"),
+        ("tokenizer_config.json", {"chat_template": ""}, "tokenizer_config.json is missing or"),
     ]:
         folder = shutil.copytree(tmp_path / "m", tmp_path / "copy", dirs_exist_ok=True)
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))

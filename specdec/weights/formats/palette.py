@@ -9,7 +9,7 @@ import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
-from specdec.weights.format import BLOCK, Format, as_scales, pack_codes, unpack_codes
+from specdec.weights.format import BLOCK, Format, as_scales, pack_codes, row_slices, unpack_codes
 
 LARGEST = 1023  # entries are integers, of float16's 11 bits, so that the kernels' sums are exact
 BINS = 2 * LARGEST + 2
@@ -33,7 +33,16 @@ class PaletteMatrix(Matrix):
         return replace(super().take(index), table=self.table[index])
 
     def for_stock(self) -> Matrix:
-        return Matrix(self.dense(), bias=self.bias)
+        if self.weight.ndim > 2:
+            return Matrix(self.dense(), bias=self.bias)
+        assert self.table is not None and self.scales is not None
+        parts = []
+        for rows in row_slices(len(self.weight), self.inputs, self.group_size):
+            tables = self.table[rows.start // self.group_size : rows.stop // self.group_size]
+            part = replace(self, weight=self.weight[rows], scales=self.scales[rows], table=tables)
+            parts.append(part.dense())
+            mx.eval(parts[-1])
+        return Matrix(mx.concatenate(parts), bias=self.bias)
 
     def dense(self) -> mx.array:
         assert self.table is not None and self.scales is not None
@@ -53,18 +62,21 @@ class Palette(Format):
     def __init__(self, name: re.Match[str]) -> None:
         super().__init__(name)
         self.bits, self._scaled = int(name[1]), not name[3]
-        self._channels = int(name[2] or CHANNELS[self.bits])
-        if self._channels % 4 or not self._channels:
+        self.channels = int(name[2] or CHANNELS[self.bits])
+        if self.channels % 4 or not self.channels:
             raise SpecdecError(f"{self.name} needs a multiple of 4 channels, as in lut4g8.")
 
     def instead(self, path: str, inputs: int) -> str | None:
         return f"q{self.bits}" if inputs % BLOCK else None
 
     def keep(self, m: Matrix) -> Matrix | None:
-        return super().keep(m) if m.group_size == self._channels else None
+        if not super().keep(m) or m.scales is None or m.group_size != self.channels:
+            return None
+        first_group = m.scales.flatten()[: min(self.channels, m.scales.shape[-2])]
+        return m if bool((first_group != first_group[0]).any()) == self._scaled else None
 
     def encode(self, weight: mx.array, threads: int) -> Matrix:
-        (rows, inputs), size = weight.shape, min(self._channels, len(weight))
+        (rows, inputs), size = weight.shape, min(self.channels, len(weight))
         w = np.array(weight.astype(mx.float32))
         w = np.pad(w, [(0, -rows % size), (0, 0)], "edge").reshape(-1, size, inputs)
         own = np.sqrt(np.square(w).mean(axis=2, keepdims=True)) if self._scaled else np.float32(1)
@@ -83,7 +95,7 @@ class Palette(Format):
             pack_codes(codes.reshape(-1, inputs)[:rows], self.bits),
             scales.reshape(-1, 1)[:rows],
             bits=self.bits,
-            group_size=self._channels,
+            group_size=self.channels,
             mode=self.mode,
             table=mx.array(tables),
         )

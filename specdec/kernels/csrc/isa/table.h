@@ -9,9 +9,8 @@
 //   to_f16, low_bytes           each lane narrowed
 //   byte_sum(x)                 of each lane's four unsigned bytes
 //   look_up(table, index)       by the low 4 bits of each byte, within each 128 bits; index >= 0
-//   dot_quads(sum, w, x)        adds four products a lane, of w up to 63 and signed 8-bit x; may
-//   keep
-//                               its sum in a form of its own, for 2 calls, or 8 if w is up to 15
+//   dot_quads(sum, w, x)        adds four products a lane, of w up to 63 and signed 8-bit x. A sum
+//                               may have a form of its own, good for 2 calls, or 8 with w up to 15
 //   quad_total(sum)             that sum as 32-bit integers
 //   dot_pairs(sum, w, x)        adds two products a lane, of signed 16-bit w and x
 //   keep_in_registers(a, b)     stops the compiler from reordering a chain of integer sums

@@ -38,8 +38,14 @@ struct Palette {
   // Joins low and high bytes, from the 8 that start at First in each 128 bits.
   template <int First, size_t... I>
   static Words zip(Chars low, Chars high, std::index_sequence<I...>) {
-    return Words(__builtin_shufflevector(
-        low, high, (I % 2 * sizeof(Chars) + I / 16 * 16 + First + I % 16 / 2)...));
+    constexpr auto from = [](size_t i) {
+      return i % 2 * sizeof(Chars) + i / 16 * 16 + First + i % 16 / 2;
+    };
+#if defined(__clang__)
+    return Words(__builtin_shufflevector(low, high, from(I)...));
+#else
+    return Words(__builtin_shuffle(low, high, Chars{int8_t(from(I))...}));
+#endif
   }
 
   static Chars entries(const Chars (&tables)[kParts], Chars index) {
