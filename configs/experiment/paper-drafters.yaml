@@ -9,4 +9,4 @@ defaults:
   - override /data: spec-bench
 
 data:
-  limit: 48
+  limit: 36

@@ -182,7 +182,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of public data")
     parser.add_argument("--llama-cpp", type=Path, default=Path("build/llama.cpp-auto"))
     parser.add_argument("--kernels", default="auto")
-    parser.add_argument("--prompts", type=int, default=12)
+    parser.add_argument("--prompts", type=int, default=6)
     parser.add_argument("--output", type=Path, default=Path("outputs/peers.json"))
     args = parser.parse_args()
     bench = Bench(args)

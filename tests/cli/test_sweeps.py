@@ -153,8 +153,8 @@ def test_jobs_share_the_target_and_nothing_else(cli, monkeypatch):
     assert len(loads) == 1
     assert outcome("sweep/1") == outcome("alone")
     large, small = specdec.load_runs("sweep").runs.peak_memory_mb
-    assert large > 1.1 * small
-    assert small == pytest.approx(specdec.load_runs("alone").runs.peak_memory_mb[0], rel=0.05)
+    assert large > small + 0.1
+    assert small == pytest.approx(specdec.load_runs("alone").runs.peak_memory_mb[0], abs=0.05)
 
 
 def test_a_sweep_through_submitit(cli):

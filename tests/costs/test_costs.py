@@ -76,7 +76,7 @@ def test_a_table_from_older_kernels_still_serves(target):
 def test_costs_are_measured_once_and_only_what_is_missing(llama, relative, monkeypatch, tmp_path):
     target = specdec.load_target(llama)
     specdec.generate(target, "hi", drafter=NgramDrafter(), max_tokens=4)  # tunes by itself
-    (file,) = (tmp_path / "cache").rglob("*.json")
+    (file,) = (tmp_path / "cache/specdec/costs").rglob("*.json")
     first = CostTable.load(file)
     assert all({1, 8, 32} <= set(curve) for curve in first.verify_ms.values())
     assert len(first.verify_ms) == 2

@@ -124,7 +124,7 @@ def test_saving_resumes_and_repairs(llama, tmp_path, monkeypatch):
     folder, written, write = tmp_path / "m", [], saving.write_bytes
 
     def stop_once(file, data):
-        written.append(file.name[6:11])
+        written.extend([file.name[6:11]] * file.name.startswith("model"))
         if len(written) == 3:
             raise KeyboardInterrupt
         write(file, data)
