@@ -1,5 +1,3 @@
-import os
-
 import mlx.core as mx
 import pytest
 from architectures import TUNED
@@ -9,13 +7,6 @@ import specdec
 from specdec.kernels import available_kernels, select_kernels
 
 ISAS = ["avx512", "avx2", "neon", "portable"]
-
-
-def pytest_configure():
-    """Gives each xdist worker a core. On tiny models, waking a thread on another takes the time."""
-    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
 
 
 def kernels_or_skip(name):
