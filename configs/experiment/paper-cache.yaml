@@ -4,7 +4,7 @@ defaults:
   - override /target: smollm2-360m
   - override /drafter: mtp
 
-max_tokens: 192
+max_tokens: 128
 hydra:
   sweeper:
     params:

@@ -5,7 +5,7 @@ defaults:
   - override /drafter: mtp
 
 data:
-  limit: 9
+  limit: 6
 max_tokens: 64
 hydra:
   sweeper:

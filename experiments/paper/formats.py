@@ -54,7 +54,7 @@ def _with_costs(
 ) -> dict[str, Any]:
     probes = {name: VerifyProbe(target) for name, target in targets.items()}
     jobs = {(name, rows): partial(probes[name], context, rows) for rows in ROWS for name in probes}
-    times = interleaved(jobs, repeats=15)
+    times = interleaved(jobs, repeats=9)
     return {
         name: found[name] | {"ms": {rows: times[name, rows] for rows in ROWS}} for name in found
     }

@@ -36,7 +36,7 @@ RUNS = {
     "choices-live": ["experiment=paper-choices", *TUNING],
     "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=30"],
     "headline-long": [
-        *("experiment=headline", SPEC_BENCH, "data.categories=[writing,coding]", "data.limit=2"),
+        *("experiment=headline", HELD_OUT, "data.categories=chat", "data.limit=3"),
         "max_tokens=1024",
     ],
     "trees": [
@@ -138,7 +138,7 @@ def measure_passes(name: str, long_prompt: str) -> None:
         if name == "cache":
             found = formats.measure_caches(long_prompt)
         else:
-            prompts = select_prompts(read_prompts(WORK / "prompts/test.jsonl"), limit=9)
+            prompts = select_prompts(read_prompts(WORK / "prompts/test.jsonl"), limit=6)
             names = list(specdec.load_runs(WORK / name).runs.weights)
             found = formats.measure_weights(names, [c.turns[0] for c in prompts])
         write_json(file, {"format_version": 1, "formats": found})
