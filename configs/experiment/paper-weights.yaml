@@ -10,4 +10,4 @@ max_tokens: 64
 hydra:
   sweeper:
     params:
-      target.weights: bf16,q8,int8,q6,lut6,q4,lut4,q3,trellis3
+      target.weights: q8,int8,q6,lut6,q4,lut4,q3,trellis3
