@@ -132,10 +132,17 @@ def test_the_rotation_tames_an_outlier():
 
 @pytest.mark.parametrize("bits", [4, 6])
 def test_a_palette_is_as_good_as_scipys_k_means(bits):
-    weight = mx.array(np.random.default_rng(0).standard_t(6, (4, 2048)), mx.float32)
+    weight = normal(4, 2048)
     values = f64(weight).ravel()
     centres, labels = kmeans2(values, 2**bits, iter=50, minit="++", rng=0)
     assert error(f"lut{bits}-unscaled", weight) < 1.1 * np.mean((centres[labels] - values) ** 2)
+
+
+def test_a_palette_keeps_a_lone_huge_weight():
+    weight = normal(32, 960)
+    weight[3, 5], weight[20, 700] = 60, -25
+    found = decode(convert("lut4", weight))
+    assert (found[3, 5], found[20, 700]) == pytest.approx((60, -25), rel=0.05)
 
 
 def test_a_channels_own_scale_helps_the_small_ones():

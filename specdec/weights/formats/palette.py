@@ -15,6 +15,7 @@ LARGEST = 1023  # entries are integers, of float16's 11 bits, so that the kernel
 BINS = 2 * LARGEST + 2
 CHANNELS = {4: 32, 6: 4}  # that share a table, as in the Gemma and the Qwen exports
 ITERATIONS = 20
+OUTLIER = 4.0  # standard deviations, from which a weight counts for more
 WEIGHTS_AT_ONCE = 1 << 19
 
 
@@ -102,12 +103,16 @@ class Palette(Format):
 
 
 def _cluster(x: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Lloyd's k-means on each group's histogram. Returns codes shaped as x, and the tables."""
+    """Weighted k-means on each group's histogram. Returns codes shaped as x, and the tables."""
     groups, entries = len(x), 2**bits
     starts = np.arange(groups)[:, None] * BINS
     bins = (np.clip(x, -LARGEST, LARGEST) + (LARGEST + 0.5)).astype(np.int32)
     bins = bins.reshape(groups, -1) + starts
     counts = np.bincount(bins.ravel(), minlength=groups * BINS).reshape(groups, BINS)
+    # A model can hang on a few huge weights, which plain k-means would clip. So they count more.
+    squares = np.square(np.arange(BINS, dtype=float) - LARGEST)
+    spreads = np.maximum(counts @ squares / bins.shape[1], 1)[:, None]
+    counts = counts * (1 + squares / (OUTLIER**2 * spreads)) ** 2
     below = np.concatenate([[0], counts.cumsum()])  # over all the groups' bins, end to end
     moments = np.concatenate([[0], (counts * np.arange(BINS)).cumsum()])
 
@@ -125,7 +130,9 @@ def _cluster(x: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     for _ in range(ITERATIONS):
         cuts = edges(levels)
         sizes = np.diff(below[cuts])
-        levels = np.sort(np.where(sizes, np.diff(moments[cuts]) / np.maximum(sizes, 1), levels))
+        levels = np.sort(
+            np.where(sizes > 0.5, np.diff(moments[cuts]) / np.maximum(sizes, 1), levels)
+        )
     levels = np.rint(levels).clip(0, 2 * LARGEST)
     code_of = np.repeat(
         np.tile(np.arange(entries, dtype=np.uint8), groups), np.diff(edges(levels)).ravel()

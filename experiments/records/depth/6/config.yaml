@@ -1,0 +1,44 @@
+target:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
+  weights: q8
+  kernels: auto
+  threads: null
+  adapter: null
+  small_model: HuggingFaceTB/SmolLM2-135M-Instruct
+drafter:
+  _target_: drafters.SyntheticDrafter
+  acceptance: 0.5
+  wrong_from: null
+gate:
+  _target_: specdec.FixedGate
+  width: 2
+accept:
+  rule: match
+data:
+  path: null
+  limit: 4
+  categories: []
+  seed: 0
+  name: null
+  subset: null
+  split: null
+  column: null
+  template: null
+  tasks: {}
+sampling:
+  temperature: 0.0
+  top_k: 0
+  top_p: 1.0
+  min_p: 0.0
+  repetition_penalty: 1.0
+max_tokens: 48
+seed: 0
+batch_size: 1
+prompt: null
+stop: []
+also: {}
+costs: null
+foreign_costs: false
+trace: null
+repeat: 0
+output_dir: null

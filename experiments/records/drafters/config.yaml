@@ -1,0 +1,100 @@
+target:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
+  weights: q8
+  kernels: auto
+  threads: null
+  adapter: null
+  kv_bits: null
+  small_model: HuggingFaceTB/SmolLM2-135M-Instruct
+drafter:
+  _target_: drafters.NgramDrafter
+  min_n: 2
+  max_n: 4
+gate:
+  _target_: specdec.CostGate
+  width: 8
+accept:
+  rule: match
+data:
+  path: question.jsonl
+  limit: 36
+  categories: []
+  seed: 0
+  name: null
+  subset: null
+  split: null
+  column: null
+  template: null
+  tasks:
+    MT-Bench:
+    - writing
+    - roleplay
+    - reasoning
+    - math
+    - coding
+    - extraction
+    - stem
+    - humanities
+    Translation:
+    - translation
+    Summary:
+    - summarization
+    QA:
+    - qa
+    Maths:
+    - math_reasoning
+    RAG:
+    - rag
+sampling:
+  temperature: 0.0
+  top_k: 0
+  top_p: 1.0
+  min_p: 0.0
+  repetition_penalty: 1.0
+max_tokens: 128
+seed: 0
+batch_size: 1
+prompt: null
+stop: []
+also:
+  model:
+    _target_: drafters.ModelDrafter
+    path: HuggingFaceTB/SmolLM2-135M-Instruct
+    weights: q8
+  mtp:
+    _target_: drafters.MtpDrafter
+    path: null
+    weights: stored
+    draft_vocab: null
+    norm_offset: null
+    recipe:
+      intermediate_size: null
+      num_attention_heads: null
+      num_key_value_heads: null
+      head_dim: null
+      window: 256
+      depth: 4
+      regression: 0.5
+  dflash2:
+    _target_: drafters.DFlash2Drafter
+    path: null
+    weights: stored
+    draft_vocab: null
+    recipe:
+      taps: null
+      intermediate_size: null
+      num_attention_heads: null
+      num_key_value_heads: null
+      head_dim: 64
+      layers: 2
+      block_size: 5
+      attention_bias: true
+      window: 256
+      anchors: 0.7
+      gamma: 2.0
+      selector_rank: 32
+costs: null
+foreign_costs: false
+trace: null
+repeat: 0
+output_dir: null
