@@ -22,7 +22,6 @@ RECORDS = EXPERIMENTS / "records"
 REPORTS = {
     "headline": ([], ["speedup", "overview"], ["verify_cost"]),
     "choices-live": ([], ["speedup"], []),
-    "headline-long": ([], ["overview"], []),
     "drafters": (
         ["Maths"],
         ["speedup", "tokens_per_round", "definitions"],

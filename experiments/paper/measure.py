@@ -35,10 +35,6 @@ RUNS = {
     "rules": ["-m", "experiment=paper-rules"],
     "choices-live": ["experiment=paper-choices", *TUNING],
     "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=30"],
-    "headline-long": [
-        *("experiment=headline", HELD_OUT, "data.categories=chat", "data.limit=3"),
-        "max_tokens=1024",
-    ],
     "trees": [
         *("-m", "gate=fixed", "gate.width=4", "gate.nodes=0,24", HELD_OUT, "data.limit=6"),
         "max_tokens=64",
