@@ -34,7 +34,7 @@ test-neon:
 test-address test-thread: test-%: setup
 	$(call rebuild,$*,SPECDEC_SANITIZE=$*)
 	LD_PRELOAD="$$(c++ -print-file-name=lib$(if $(filter address,$*),a,t)san.so) $$(c++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 suppressions=tests/native/tsan.txt" \
+	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=suppressions=tests/native/tsan.txt \
 		$(BIN)/python tests/with_build.py build/$* portable $(KERNEL_TESTS) --capture=sys -k "not stock" $(ARGS)
 
 paper: setup ## Rebuild experiments/paper.md, its tables and its figures from the records
