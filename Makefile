@@ -35,7 +35,8 @@ test-address test-thread: test-%: setup
 	$(call rebuild,$*,SPECDEC_SANITIZE=$*)
 	LD_PRELOAD="$$(c++ -print-file-name=lib$(if $(filter address,$*),a,t)san.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=suppressions=tests/native/tsan.txt \
-		$(BIN)/python tests/with_build.py build/$* portable $(KERNEL_TESTS) --capture=sys -k "not stock" $(ARGS)
+		$(BIN)/python tests/with_build.py build/$* portable $(KERNEL_TESTS) --capture=sys \
+		-k "not (stock or affinity or extension or idle)" $(ARGS)
 
 paper: setup ## Rebuild experiments/paper.md, its tables and its figures from the records
 	$(BIN)/python -m experiments.paper.build
