@@ -24,6 +24,7 @@ from specdec.cli.folders import default_folder
 from specdec.cli.job import Job
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
+from specdec.files import write_bytes
 
 RESUMABLE = ("run", "quantize")
 
@@ -143,7 +144,7 @@ def _keeping_sweep_record(arguments: Arguments) -> Iterator[None]:
         yield
     except SpecdecError:
         if before is not None:
-            record.write_bytes(before)
+            write_bytes(record, before)
         raise
 
 

@@ -16,7 +16,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from specdec.errors import SpecdecError
-from specdec.files import replacing, writing_to
+from specdec.files import replacing, write_bytes, writing_to
 from specdec.kernels import Matrix
 from specdec.progress import progress_bar
 from specdec.target.adapter import merge_adapter
@@ -25,7 +25,7 @@ from specdec.target.families import find_family
 from specdec.target.generic.modules import STAND_INS
 from specdec.target.quantized import CODED, FORMAT_VERSION, MARK, RECORD, Record
 from specdec.weights import Converter
-from specdec.weights.files import checksum, serialise, to_tensors, write_bytes
+from specdec.weights.files import checksum, serialise, to_tensors
 from specdec.weights.formats import matrix_type
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from specdec.files import cache_folder
+from specdec.files import cache_folder, write_bytes
 from specdec.kernels import Matrix
-from specdec.weights.files import checksum, from_tensors, serialise, to_tensors, write_bytes
+from specdec.weights.files import checksum, from_tensors, serialise, to_tensors
 
 log = logging.getLogger(__name__)
 

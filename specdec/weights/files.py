@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from specdec.files import replacing
 from specdec.kernels import Matrix
 from specdec.weights.formats import matrix_type
 
@@ -33,11 +32,6 @@ def serialise(tensors: dict[str, mx.array], metadata: dict[str, str]) -> tuple[b
     file = io.BytesIO()
     mx.save_safetensors(file, tensors, metadata)
     return file.getvalue(), hashlib.sha256(file.getbuffer()).hexdigest()
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(data)
 
 
 def checksum(path: Path) -> str | None:
