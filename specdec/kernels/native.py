@@ -85,6 +85,15 @@ class NativeKernels:
         """From (blocks, 64) floats to their uint32 codes, for a format with a native encoder."""
         return self.module.encode(self.backend, mode, bits, blocks)
 
+    def quantize(self, weight: mx.array, size: int, bits: int) -> list[mx.array]:
+        """What `mx.quantize` gives on a CPU: codes, scales and biases."""
+        groups = weight.reshape(-1, size)
+        groups = groups if groups.dtype == mx.bfloat16 else groups.astype(mx.float32)
+        grids = self.module.affine_grids(self.backend, groups, bits)
+        codes = self.module.affine_codes(self.backend, groups, grids, bits)
+        parts = codes, grids[:, 0].astype(weight.dtype), grids[:, 1].astype(weight.dtype)
+        return [part.reshape(*weight.shape[:-1], -1) for part in parts]
+
     def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
         count = len(stacked.weight)
         return self.module.experts([self.projection([stacked.take(i)]) for i in range(count)])

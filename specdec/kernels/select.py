@@ -40,6 +40,12 @@ def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
     return _build(name, 1 if name == "stock" else threads or usable_cpus())
 
 
+def native_encoder(threads: int) -> NativeKernels | None:
+    """For encoding weights, whichever kernels will run them. None if the extension is not built."""
+    kernels = select_kernels(available_kernels()[0], threads)
+    return kernels if isinstance(kernels, NativeKernels) else None
+
+
 def usable_cpus() -> int:
     """The CPUs that this process may run on, less any that a container's quota withholds."""
     cpus = len(os.sched_getaffinity(0))

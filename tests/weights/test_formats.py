@@ -60,6 +60,20 @@ def test_affine_sums_are_exact_even_at_their_largest(native, bits, group):
         np.testing.assert_allclose(f64(found), x @ decode(own).T, rtol=1e-5, atol=0.02)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
+@pytest.mark.parametrize("shape", [(700, 192), (3, 9, 96)])
+def test_affine_weights_are_mlxs_own_to_the_bit(native_path, bits, dtype, shape):
+    weight = normal(*shape) * mx.exp(3 * normal(*shape[:-1], 1, seed=1) - 4)
+    rows = weight.reshape(-1, shape[-1])
+    rows[0], rows[1], rows[2], rows[3] = 0, 0.5, 9 + normal(shape[-1]), mx.arange(shape[-1]) % 31
+    weight = rows.reshape(shape).astype(dtype)
+    found = convert(f"q{bits}", weight)
+    for ours, theirs in zip(found.arrays, mx.quantize(weight, found.group_size, bits), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert mx.array_equal(ours, theirs)
+
+
 def test_a_palettes_sums_cannot_overflow(native):
     m = coded("lut4")
     m = replace(m, table=mx.full(m.table.shape, -1023, mx.int16))

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "affine_encoder.h"
 #include "attention.h"
 #include "branch_attention.h"
 #include "convolution.h"
@@ -83,6 +84,8 @@ void bind_projection(nb::module_& m) {
     return find_codec(b.it->isa, mode, bits) != nullptr;
   });
   bind_function(m, "encode", encode);
+  bind_function(m, "affine_grids", affine_grids);
+  bind_function(m, "affine_codes", affine_codes);
   nb::class_<Self>(m, "Projection")
       .def(
           "__call__",

@@ -6,11 +6,12 @@ from dataclasses import replace
 import mlx.core as mx
 
 from specdec.kernels import Matrix
+from specdec.kernels.select import native_encoder
 from specdec.weights.format import Format
 
 
 class Affine(Format):
-    """Quantises with `mx.quantize`, so `q4` holds the same numbers as `mlx_lm.convert -q`."""
+    """Quantises as `mx.quantize` does, so `q4` holds the same numbers as `mlx_lm.convert -q`."""
 
     names = ("q8", "q8a8", "q6", "q5", "q4", "q3", "q2")
     pattern = "q([234568])|q8a8"
@@ -27,7 +28,9 @@ class Affine(Format):
         size = next((size for size in (64, 32) if weight.shape[-1] % size == 0), None)
         if size is None:
             return Matrix(weight)
-        codes, scales, biases = mx.quantize(weight, size, self.bits)
+        kernels = native_encoder(threads) if mx.default_device() == mx.cpu else None
+        quantize = kernels.quantize if kernels else mx.quantize
+        codes, scales, biases = quantize(weight, size, self.bits)
         return Matrix(
             codes, scales, biases, self.bits, size, byte_activations=self._byte_activations
         )

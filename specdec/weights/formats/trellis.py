@@ -11,8 +11,8 @@ import mlx.core as mx
 import numpy as np
 from scipy.linalg import hadamard
 
-from specdec.kernels import Matrix, available_kernels, select_kernels
-from specdec.kernels.native import NativeKernels
+from specdec.kernels import Matrix
+from specdec.kernels.select import native_encoder
 from specdec.weights.format import BLOCK, Format, as_scales
 
 STATE_BITS = 12
@@ -69,8 +69,7 @@ class Trellis(Format):
         size = np.sqrt(np.square(w).mean(axis=1, keepdims=True) / np.square(levels()).mean())
         scales, divisors = as_scales(size, weight.dtype)
         blocks = mx.array((w / divisors).reshape(-1, BLOCK) @ rotation())
-        kernels = select_kernels(available_kernels()[0], threads)
-        if isinstance(kernels, NativeKernels):
+        if kernels := native_encoder(threads):
             words = kernels.encode(self.mode, self.bits, blocks)
         else:
             words = stock_search(blocks, self.bits)
