@@ -28,6 +28,9 @@ void KVCache::keep(int committed, const std::vector<int>& path) {
   require(committed >= 0 && path.front() >= 0 && path.back() < written_ - committed &&
               std::ranges::adjacent_find(path, std::greater_equal()) == path.end(),
           "a path must list pending rows in rising order");
+  written_ = committed + path.size();
+  if (path.back() == std::ssize(path) - 1) return;  // the start of a chain is in place already
+
   auto work = [backend = backend_, pages = open(committed, written_, written_), committed, path](
                   const Inputs&, void* out) {
     backend->pool.run(pages.shape.heads, [&](int head) {
@@ -41,7 +44,6 @@ void KVCache::keep(int committed, const std::vector<int>& path) {
   std::vector<mx::array> inputs;
   if (last) inputs.push_back(*last);
   last = launch("KeepPath", {}, mx::float32, std::move(inputs), work);
-  written_ = committed + path.size();
 }
 
 void KVCache::fill(int length) {

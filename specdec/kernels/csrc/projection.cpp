@@ -7,14 +7,6 @@ namespace {
 
 constexpr size_t kTaskBytes = 32 << 10;  // of weights
 
-// `total` rows in the fewest runs of at most `most`, as even as can be.
-struct Split {
-  Split(int total, int most) : total(total), count(divide_up(total, most)) {}
-  int start(int i) const { return int64_t(total) * i / count; }
-  int size(int i) const { return start(i + 1) - start(i); }
-  int total, count;
-};
-
 std::string shape_name(const Packed& weights) {
   const Panels& w = weights.panels();
   std::ostringstream name;
@@ -24,6 +16,14 @@ std::string shape_name(const Packed& weights) {
 }
 
 }  // namespace
+
+// `total` rows in the fewest runs of at most `most`, as even as can be.
+struct Split {
+  Split(int total, int most) : total(total), count(divide_up(total, most)) {}
+  int start(int i) const { return int64_t(total) * i / count; }
+  int size(int i) const { return start(i + 1) - start(i); }
+  int total, count;
+};
 
 // One band of rows through all the weights.
 class Projection::Product {
