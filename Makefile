@@ -49,13 +49,14 @@ experiments: setup ## Measure again: all of them, or those in ARGS
 
 # KERNELS=avx2 holds both specdec and llama.cpp to AVX2.
 KERNELS ?= auto
+LLAMA_CPP ?= build/llama.cpp-$(KERNELS)
 AVX2_ONLY := -DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON
 bench: setup ## Compare with llama.cpp, mlx-lm and transformers
 	$(needs_data)$(BIN)/python -m pip install --quiet --editable ".[peers]"
 	PATH="$(CURDIR)/$(BIN):$$PATH" experiments/peers/build_llama_cpp.sh $(BIN)/python \
-		build/llama.cpp-$(KERNELS) $(if $(filter avx2,$(KERNELS)),$(AVX2_ONLY))
+		"$(LLAMA_CPP)" $(if $(filter avx2,$(KERNELS)),$(AVX2_ONLY))
 	$(BIN)/python -m experiments.peers.bench "$(DATA)" --kernels $(KERNELS) \
-		--llama-cpp build/llama.cpp-$(KERNELS) --output outputs/peers-$(KERNELS).json $(ARGS)
+		--llama-cpp "$(LLAMA_CPP)" --output outputs/peers-$(KERNELS).json $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

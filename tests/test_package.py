@@ -50,7 +50,8 @@ def installed(tmp_path_factory):
     for package in Path(sysconfig.get_path("platlib")).iterdir():
         if "specdec" not in package.name and package.name not in ("drafters", "__pycache__"):
             (site / package.name).symlink_to(package)
-    run(python, "-m", "pip", "install", "--no-deps", "--no-index", build_wheel(folder))
+    wheel = build_wheel(folder, SKBUILD_CMAKE_BUILD_TYPE="None")  # unoptimised, to build quickly
+    run(python, "-m", "pip", "install", "--no-deps", "--no-index", wheel)
     return python.parent
 
 
