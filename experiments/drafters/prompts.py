@@ -47,6 +47,7 @@ def tuning_prompts(data: Path, each: int) -> dict[str, list[str]]:
     """Prompts by category, to choose settings on, from the training sets alone.
 
     They have no long texts, so GPTeacher's roleplay answers are joined to make some.
+    Self-Instruct's tasks mostly have short answers, on which a drafter's prefill weighs most.
     """
     roleplay = next(data.glob("gpteacher/roleplay-*.json"))
     stories = shuffled([row["response"] for row in read_rows(roleplay)])
@@ -55,6 +56,7 @@ def tuning_prompts(data: Path, each: int) -> dict[str, list[str]]:
         "maths": shuffled([row["question"] for row in read_rows(data / "gsm8k/train.jsonl")]),
         "code": instructions(data / "gpteacher/codegen-instruct.json")[HELD_OUT:],
         "chat": instructions(roleplay),
+        "short": instructions(data / "self_instruct/seed_tasks.jsonl"),
         "long": [f"Summarize: {text}" for text in texts],
     }
     return {kind: prompts[:each] for kind, prompts in kinds.items()}

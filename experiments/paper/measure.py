@@ -24,7 +24,7 @@ EXPERIMENTS = Path(__file__).parents[1]
 WORK, RECORDS = Path("outputs/experiments"), EXPERIMENTS / "records"
 HELD_OUT = f"data.path={WORK}/prompts/test.jsonl"
 SPEC_BENCH = "data.path={data}/spec_bench/question.jsonl"
-TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=12", "max_tokens=96"
+TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=96"
 RUNS = {
     "trained": ["experiment=trained", HELD_OUT, "data.limit=42"],
     "trained-width-4": [
@@ -34,7 +34,11 @@ RUNS = {
     "depth": ["-m", "experiment=paper-depth"],
     "rules": ["-m", "experiment=paper-rules"],
     "choices-live": ["experiment=paper-choices", *TUNING],
-    "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=30"],
+    "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=48"],
+    "headline-long": [
+        *("experiment=headline", HELD_OUT, "data.categories=chat", "data.limit=4"),
+        *("max_tokens=1024", "data.template={{prompt}} Answer in at least 1000 words."),
+    ],
     "trees": [
         *("-m", "gate=fixed", "gate.width=4", "gate.nodes=0,24", HELD_OUT, "data.limit=6"),
         "max_tokens=64",
@@ -47,9 +51,9 @@ RUNS = {
 }
 SMALL_MODELS = (
     ["drafter.weights=q8"],
-    ["drafter.weights=q6"],
     ["drafter.weights=q6", "drafter.prompt_tokens=192"],
-    ["drafter.weights=q8+embed_tokens:q4", "drafter.prompt_tokens=192"],
+    ["drafter.weights=q4", "drafter.prompt_tokens=192"],
+    ["drafter.weights=q4", "drafter.prompt_tokens=96"],
 )
 TRACED = ("mtp", "dflash2", "ngram")
 TABLES = "costs=null,m1-max,1-or-64"
