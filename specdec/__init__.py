@@ -81,7 +81,11 @@ _HOMES = (
     "conformance",
     "traces",
 )
-_WITHOUT_MLX = {"load_runs": "analysis", "expected_speedup": "costs.closed_form"}
+_WITHOUT_MLX = {
+    "load_runs": "analysis",
+    "CostTable": "costs",
+    "expected_speedup": "costs.closed_form",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -70,6 +70,11 @@ def claiming(path: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
+def check_is_folder(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
+
+
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)

@@ -64,9 +64,11 @@ def _read_experts(
         if not weights.has(f"{mlp}.experts.0.{part}.weight"):
             return experts(weights.table(f"{mlp}.switch_mlp.{part}.weight", count, *shape))
         each = [weights.matrix(f"{mlp}.experts.{i}.{part}", *shape) for i in range(count)]
-        stacks = map(mx.stack, map(list, zip(*(matrix.arrays for matrix in each), strict=True)))
-        names = ("weight", "scales", "biases")
-        fields: dict[str, Any] = dict(zip(names, stacks, strict=False))
+        fields: dict[str, Any] = {
+            name: mx.stack([getattr(matrix, name) for matrix in each])
+            for name in ("weight", "scales", "biases", "table")
+            if getattr(each[0], name) is not None
+        }
         return experts(replace(each[0], **fields))
 
     gate, up = read("gate_proj", size, hidden), read("up_proj", size, hidden)

@@ -97,7 +97,7 @@ def find_baseline(methods: list[Method], name: str) -> Method:
         if name == method.label or Path(name).as_posix() in set(method.runs.run) or path in folders:
             return method
     known = ", ".join(method.first.run for method in methods[:12])
-    raise SpecdecError(f"baseline={name} is no run in runs=. Choose one, such as: {known}.")
+    raise SpecdecError(f"baseline={name} names none of these runs. Choose one, such as: {known}.")
 
 
 def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:

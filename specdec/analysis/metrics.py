@@ -19,16 +19,12 @@ LOOP_TOKENS, LOOP_REPEATS = 24, 3  # an output that ends in at least this much r
 def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
     """A rate with nothing to divide by is None."""
     totals = _totals_by_prompt(generations)
-    tokens, seconds, baseline_tokens, baseline_seconds = totals.sum(axis=1).tolist()
-    rate, baseline_rate = _ratio(tokens, seconds), _ratio(baseline_tokens, baseline_seconds)
     emitted = sum(r["emitted"] for r in rounds)
     same = [g for g in generations if g.get("comparable", True)]
     return {
         "prompts": totals.shape[1],
         "outputs": len(generations),
-        "tokens_per_second": rate,
-        "baseline_tokens_per_second": baseline_rate,
-        "speedup": rate / baseline_rate if rate and baseline_rate else None,
+        **rates(totals),
         "speedup_ci": ratio_interval(totals),
         "tokens_per_round": _ratio(emitted, len(rounds)),
         "identical": _ratio(sum(g["tokens"] == g["baseline_tokens"] for g in same), len(same)),
@@ -98,11 +94,19 @@ def _totals_by_prompt(generations: Records) -> np.ndarray:
     return np.array(list(totals.values())).T
 
 
-def ratio_interval(totals: np.ndarray) -> list[float] | None:
-    """A paired 95% percentile bootstrap over prompts, of one rate over another.
+def rates(totals: np.ndarray) -> dict[str, float | None]:
+    """From (4, prompts): tokens and seconds, then the baseline's."""
+    tokens, seconds, baseline_tokens, baseline_seconds = totals.sum(axis=1).tolist()
+    rate, baseline_rate = _ratio(tokens, seconds), _ratio(baseline_tokens, baseline_seconds)
+    return {
+        "tokens_per_second": rate,
+        "baseline_tokens_per_second": baseline_rate,
+        "speedup": rate / baseline_rate if rate and baseline_rate else None,
+    }
 
-    `totals` is (4, prompts): tokens and seconds, then the baseline's.
-    """
+
+def ratio_interval(totals: np.ndarray) -> list[float] | None:
+    """A paired 95% percentile bootstrap over prompts, of the speed-up in `rates`."""
 
     def speedup(prompts: np.ndarray, axis: int = -1) -> np.ndarray:
         tokens, seconds, baseline_tokens, baseline_seconds = (c[prompts].sum(axis) for c in totals)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from specdec.analysis.metrics import CUT_OFF, ratio_interval
+from specdec.analysis.metrics import CUT_OFF, rates, ratio_interval
 
 
 def measure(generations: pd.DataFrame, baseline: pd.DataFrame | None = None) -> dict[str, Any]:
@@ -14,17 +14,13 @@ def measure(generations: pd.DataFrame, baseline: pd.DataFrame | None = None) -> 
     g, own = generations, _by_conversation(generations)
     other = _by_conversation(g, "baseline_") if baseline is None else _by_conversation(baseline)
     totals = np.vstack([own.to_numpy().T, other.loc[own.index].to_numpy().T])  # (4, conversations)
-    tokens, seconds, other_tokens, other_seconds = totals.sum(axis=1)
     low, high = ratio_interval(totals) or (np.nan, np.nan)
     if (timed := totals.all(axis=0)).sum() < 2:
         low = high = np.nan
-    rate, other_rate = _ratio(tokens, seconds), _ratio(other_tokens, other_seconds)
     return {
         "conversations": len(own),
         "outputs": len(g),
-        "tokens_per_second": rate,
-        "baseline_tokens_per_second": other_rate,
-        "speedup": _ratio(rate, other_rate),
+        **{name: np.nan if rate is None else rate for name, rate in rates(totals).items()},
         "speedup_low": low,
         "speedup_high": high,
         "p": _signed_rank_test(totals[:, timed]),

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+FEW_PROMPTS = 6  # below this, even their whole range covers the median under 95% of the time
+
 
 def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
     """Plain decoding, then a row for each summary. They must share their baseline."""
@@ -12,9 +14,11 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
     plain = ["plain", "", _number(first["baseline_tokens_per_second"], ".1f"), "1.00x", "", "1.00"]
     plain += ["", "", f"{first['baseline_time_to_first_token']:.2f} s"]
     notes = [
-        f"Of {first['outputs']} outputs, {first['cut_off']} were cut at the token limit "
+        f"Of {first['outputs']} outputs, {first['cut_off']} reached the token limit "
         f"and {first['looped']} ended in a loop."
     ]
+    if 1 < first.get("prompts", 0) < FEW_PROMPTS:
+        notes.append(f"With only {first['prompts']} prompts, the interval is too narrow.")
     if first.get("costs", "measured") != "measured":
         notes.append(f"The gate's cost table is hypothetical ({first['costs']}). Times are real.")
     if first.get("shared_cores"):

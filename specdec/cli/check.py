@@ -29,11 +29,16 @@ def main(config: Config, job: Job) -> None:
         raise SpecdecError("The check judges greedy decoding. Leave sampling.temperature at 0.")
     config.max_tokens = max(2 * WIDTH, min(config.max_tokens, MOST_TOKENS))
     request = build.build_request(config)
-    prompts = build.read_data(replace(config.data, limit=config.data.limit or PROMPTS))
+    config.data = replace(config.data, limit=config.data.limit or PROMPTS)
+    prompts = build.read_conversations(config)
     target = build.build_target(config)
     costs = build.fitting_costs(given, target, [drafter])
-    print(f"\n{target.describe()}\n{costs.key['hardware']}, MLX {costs.key['mlx']}")
-    print(f"\nVerify, in ms\n{format_curves(costs.verify_ms, 'rows')}\n", flush=True)
+    here = cost_key(target)
+    source = "" if given else " (the cached table; `specdec tune` measures it again)"
+    if costs.kind != "measured":
+        source = f" (a hypothetical table: {costs.kind})"
+    print(f"\n{target.describe()}\n{here['hardware']}, MLX {here['mlx']}")
+    print(f"\nVerify, in ms{source}\n{format_curves(costs.verify_ms, 'rows')}\n", flush=True)
 
     # A fixed width, so that rollback is exercised even where the cost gate would never draft.
     decoder = make_decoder(target, drafter, FixedGate(WIDTH), batch_size=config.batch_size)
@@ -60,9 +65,10 @@ def main(config: Config, job: Job) -> None:
     if config.output_dir is not None:
         report = {
             "format_version": FORMAT_VERSION,
-            **cost_key(target),
+            **here,
             "identical": 1 - len(forks) / len(pairs),
             "divergences": [{"prompt_id": p.conversation.prompt_id, **fork} for p, fork in forks],
+            "costs": costs.kind,
             "verify_ms": costs.verify_ms,
             "plain_tokens_per_second": ours,
             "mlx_lm_tokens_per_second": theirs,

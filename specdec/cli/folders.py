@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from specdec.cli.config import Config, read_config, saved_options, to_yaml
 from specdec.errors import SpecdecError
-from specdec.files import claiming
+from specdec.files import check_is_folder, claiming
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,7 @@ OUTPUTS = Path("outputs")
 
 def check_folder(folder: Path, config: Config) -> None:
     """Refuses a folder that holds a job with other options. An older file may lack newer ones."""
-    if folder.exists() and not folder.is_dir():
-        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
+    check_is_folder(folder)
     if (
         not (saved := folder / "config.yaml").exists()
         or saved.read_bytes() == to_yaml(config).encode()

@@ -11,20 +11,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import hydra
-import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, explain, split_arguments
+from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, split_arguments
 from specdec.cli.config import read_config
 from specdec.cli.folders import default_folder
 from specdec.cli.job import Job
+from specdec.cli.messages import describe, fail
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
-from specdec.files import write_bytes
+from specdec.files import check_is_folder, write_bytes
 
 RESUMABLE = ("run", "quantize")
 
@@ -40,29 +38,10 @@ def run_command(command: str, words: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (message := _describe(error)) is None:
+        if (message := describe(error)) is None:
             raise
         return fail(message)
     return 0
-
-
-def fail(message: str, status: int = 1) -> int:
-    print(f"specdec: {' '.join(message.splitlines())}", file=sys.stderr)
-    return status
-
-
-def _describe(error: Exception) -> str | None:
-    if isinstance(error, SpecdecError):
-        return str(error)
-    if isinstance(error, HydraException | OmegaConfBaseException):
-        return explain(error)
-    if isinstance(error, yaml.YAMLError):
-        return f"Fix the config's YAML: {first_line(error)}"
-    if isinstance(error, OSError):
-        return f"{first_line(error)}. Check the path, its permissions and the free space."
-    if type(error).__module__.startswith("submitit"):
-        return f"The launcher failed: {first_line(error)} See .submitit in the sweep's folder."
-    return None
 
 
 @dataclass
@@ -93,7 +72,7 @@ class Task:
         try:
             self._run(composed, Path(settings.runtime.output_dir))
         except Exception as error:  # even a bug must not stop the other jobs
-            if (message := _describe(error)) is None:
+            if (message := describe(error)) is None:
                 traceback.print_exc()
                 message = f"{type(error).__name__}: {first_line(error)}"
             fail(message)
@@ -108,7 +87,7 @@ class Task:
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt
         home = Path(config.output_dir or self.default_folder)
-        folder = sweep_job or home
+        check_is_folder(folder := sweep_job or home)
         with tracking(config, self.command, folder, home) as tracker:
             # Imported late, so that bad options are refused before MLX has to load.
             module = importlib.import_module(f"specdec.cli.{self.command}")

@@ -37,6 +37,7 @@ options:
 
   -m                    sweep over comma-separated values; the same command resumes it
   --cfg job             print every option with its value
+  --version             print the version
 
 examples:
   specdec generate prompt="Why is the sky blue?"

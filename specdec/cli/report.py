@@ -28,7 +28,7 @@ def main(config: Config, job: Job) -> None:
         for table in tables:
             if table.name in SHOWN:
                 print(f"\n{table.text()}")
-        print(f"\nTables and figures are in {place}. Start from report.md or report.tex.")
+        print(f"\nThe report is in {place}. Start from report.md or report.tex.")
         if left_out := [draw.__name__ for draw in FIGURES if draw.__name__ not in drawn]:
             print(f"These runs hold nothing for {', '.join(left_out)}.")
             for name in left_out:  # an earlier report's would no longer fit the tables

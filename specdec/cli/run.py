@@ -41,8 +41,7 @@ def main(config: Config, job: Job) -> None:
     for folder, part in parts.items():
         check_folder(folder, part)
     writers = [RunWriter(folder, to_yaml(part)) for folder, part in parts.items()]
-    skips = job.in_sweep if config.skip_finished is None else config.skip_finished
-    if skips and all(
+    if job.skips_finished(config) and all(
         _is_finished(w, part, drafter, conversations)
         for w, part, drafter in zip(writers, parts.values(), drafters, strict=True)
     ):

@@ -4,6 +4,7 @@ import shlex
 
 from specdec.cli import build
 from specdec.cli.config import Config, to_yaml
+from specdec.cli.folders import check_folder
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError, check_integer
 from specdec.files import write_text
@@ -12,6 +13,7 @@ from specdec.target import prompt_encoder
 from specdec.traces.record import record_trace
 
 WIDTH = 8  # unless the gate may go wider
+FINISHED = ("trace.json", "config.yaml")
 
 
 def main(config: Config, job: Job) -> None:
@@ -28,7 +30,11 @@ def main(config: Config, job: Job) -> None:
     if given and given.kind != "measured":
         raise SpecdecError("A trace keeps this machine's costs. Give costs= to `specdec replay`.")
     check_integer("max_tokens", config.max_tokens, 2)
-    if any((folder / name).exists() for name in ("trace.json", "config.yaml", "costs.json")):
+    if job.skips_finished(config) and all((folder / name).exists() for name in FINISHED):
+        check_folder(folder, config)
+        print("Finished before, so skipped.")
+        return
+    if any((folder / name).exists() for name in (*FINISHED, "costs.json")):
         raise SpecdecError(f"{folder} holds a trace or a run. Choose another output_dir.")
     conversations = build.read_conversations(config)
     check_lengths(conversations, prompt_encoder(config.target.path))

@@ -3,8 +3,10 @@
 import logging
 import shlex
 from dataclasses import fields
+from pathlib import Path
 
 from specdec.cli import build
+from specdec.cli.arguments import drafter_name
 from specdec.cli.config import Config, to_yaml
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
@@ -55,4 +57,14 @@ def main(config: Config, job: Job) -> None:
         f"Held-out tokens a round at width {options.width}: {last['tokens_per_round']:.2f}"
         + (f" ({parts})" if parts else "")
     )
-    print(f"\nUse it with drafter.path={shlex.quote(str(folder))}")
+    print(f"\nTime it with: specdec run {shlex.join(_naming_options(config, folder))}")
+
+
+def _naming_options(config: Config, folder: Path) -> list[str]:
+    """The options that load the trained drafter beside its target."""
+    target, kind = config.target, config.drafter["_target_"]
+    words = [f"target.path={target.path}", f"target.weights={target.weights}"]
+    words += [f"target.adapter={target.adapter}"] if target.adapter else []
+    if name := drafter_name(kind):
+        return [*words, f"drafter={name}", f"drafter.path={folder}"]
+    return [*words, "drafter=none", f"drafter._target_={kind}", f"+drafter.path={folder}"]

@@ -7,11 +7,13 @@ from specdec.cli.job import Job
 from specdec.costs import tune
 from specdec.errors import SpecdecError
 
+KEEP_THEIR_COSTS = ("generations.jsonl", "summary.json", "trace.json")  # run, replay, trace
+
 
 def main(config: Config, job: Job) -> None:
     folder = job.folder
-    if (folder / "generations.jsonl").exists():
-        raise SpecdecError(f"{folder} holds a run and its costs. Choose another output_dir.")
+    if any((folder / name).exists() for name in KEEP_THEIR_COSTS):
+        raise SpecdecError(f"{folder} holds a run or a trace. Choose another output_dir.")
     nodes = [config.drafter, *config.also.values()]
     drafters = [drafter for drafter in map(build.build_drafter, nodes) if drafter]
     build.build_gate(config)  # unused here, but a bad option should never pass in silence

@@ -52,6 +52,8 @@ class DraftProbe(Probe):
     def __init__(self, target: Target, drafter: Drafter) -> None:
         super().__init__(target)
         self._drafter = drafter
+        # A tap of another type than the model's would widen the drafter's weights at every call.
+        self._tap_type = target.embed([0]).dtype if drafter.taps else mx.float32
         self._sequences: dict[int, list[tuple[list[int], object]]] = {}
 
     def __call__(self, context: int, width: int, sequences: int = 1) -> float:
@@ -66,7 +68,7 @@ class DraftProbe(Probe):
         return self._round(started[:sequences], kept=1, width=width)
 
     def _round(self, sequences: list[tuple[list[int], object]], kept: int, width: int) -> float:
-        drafter, hidden = self._drafter, mx.ones((kept, self._target.network.hidden_size))
+        drafter, hidden = self._drafter, mx.ones((kept, self._target.hidden_size), self._tap_type)
         mx.eval(hidden)
         started = perf_counter()
         for tokens, state in sequences:

@@ -1,6 +1,6 @@
 """What a gate is asked between a draft and its pass, and told after it.
 
-The engine, replay and `check_gate` all go through here, so they cannot disagree.
+The engine, replay and `check_gate` all go through here.
 """
 
 from collections.abc import Sequence

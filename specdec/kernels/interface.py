@@ -40,7 +40,7 @@ class Matrix:
     def format(self) -> tuple[object, ...]:
         """Matrices that agree in this can be stacked into one."""
         floats = self.weight if self.scales is None else self.scales
-        return self.bits, self.group_size, self.mode, floats.dtype
+        return self.bits, self.group_size, self.mode, self.byte_activations, floats.dtype
 
     def take(self, index: int | mx.array) -> "Matrix":
         """Indexes the first axis."""

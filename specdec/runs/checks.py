@@ -12,7 +12,7 @@ from mlx_lm.utils import quantize_model
 
 from specdec.engine import Decoder, Request
 from specdec.target import Rows, Target
-from specdec.target.adapter import merge_adapter
+from specdec.target.adapter import open_adapted
 from specdec.target.checkpoint import find_checkpoint
 from specdec.weights import Converter
 from specdec.weights.formats.floats import Floats
@@ -64,9 +64,7 @@ def _rate(tokens: Iterator[object]) -> float:
 
 
 def load_with_mlx_lm(name: str, weights: str, adapter: str | None = None) -> nn.Module:
-    model, config = find_checkpoint(name).open_model()
-    if adapter is not None:
-        merge_adapter(model, adapter)
+    model, config, _ = open_adapted(find_checkpoint(name), adapter)
     format = Converter(weights).base
     if isinstance(format, Floats):
         model.set_dtype(format.dtype)

@@ -38,12 +38,15 @@ def read_prompts(
 def _conversations(rows: Iterable[Row], source: object, columns: Columns) -> list[Conversation]:
     conversations = []
     uses: Counter[str] = Counter()
+    taken: set[str] = set()
     for row, where in rows:
         conversation = parse_row(row, where, columns)
         # Ids key the draws and the bootstrap, so repeats must differ.
-        name = conversation.prompt_id
-        uses[name] += 1
-        unique = name if uses[name] == 1 else f"{name}#{uses[name]}"
+        unique = name = conversation.prompt_id
+        while unique in taken:
+            uses[name] += 1
+            unique = f"{name}#{uses[name] + 1}"
+        taken.add(unique)
         conversations.append(replace(conversation, prompt_id=unique))
     if not conversations:
         raise SpecdecError(f'{source} has no prompts. Write one a line, as in {{"prompt": "Hi"}}.')

@@ -3,15 +3,25 @@
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 from mlx_lm.utils import load_adapters
 
 from specdec.errors import SpecdecError, first_line
-from specdec.target.checkpoint import check_whole
+from specdec.target.checkpoint import Checkpoint, check_whole
 
 FILES = ("adapter_config.json", "adapters.safetensors")
+
+
+def open_adapted(
+    checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None
+) -> tuple[nn.Module, dict[str, Any], str]:
+    """The model with any adapter merged in, its config, and the revision that names the two."""
+    model, config = checkpoint.open_model()
+    suffix = "" if adapter is None else f"+{merge_adapter(model, adapter)}"
+    return model, config, checkpoint.revision + suffix
 
 
 def merge_adapter(model: nn.Module, path: str | os.PathLike[str]) -> str:

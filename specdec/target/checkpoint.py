@@ -79,6 +79,11 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
             raise SpecdecError(f"{name} is unfinished. Run the same `specdec quantize` again.")
         raise SpecdecError(f"{name} has no config.json. Give the folder of a language model.")
     if not _weight_files(folder):
+        if (folder / "training.json").is_file():
+            raise SpecdecError(
+                f"{name} is a trained drafter, not a language model. "
+                "Name its kind as well, as in drafter=mtp."
+            )
         raise SpecdecError(
             f"{name} has no model*.safetensors. Convert its weights; pickles are never loaded."
         )

@@ -12,7 +12,7 @@ from mlx_lm.utils import maybe_set_recommended_wired_limit
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels, select_kernels
 from specdec.progress import progress_bar
-from specdec.target.adapter import merge_adapter
+from specdec.target.adapter import open_adapted
 from specdec.target.checkpoint import find_checkpoint
 from specdec.target.families import Builder, find_family
 from specdec.target.generic import GenericNetwork
@@ -48,10 +48,8 @@ def load_target(
     chosen = select_kernels(kernels, threads)
     converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
     checkpoint = find_checkpoint(path)
-    model, config = checkpoint.open_model()
-    tokenizer, revision = checkpoint.open_tokenizer(), checkpoint.revision
-    if adapter is not None:
-        revision += f"+{merge_adapter(model, adapter)}"
+    model, config, revision = open_adapted(checkpoint, adapter)
+    tokenizer = checkpoint.open_tokenizer()
     converter.meet(model)
     with progress_bar(f"Loading {checkpoint.name}", "parts") as progress:
         network = _build(model, Builder(chosen, converter, progress, kv_bits or 0), checkpoint.name)

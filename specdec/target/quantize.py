@@ -16,10 +16,10 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from specdec.errors import SpecdecError
-from specdec.files import replacing, write_bytes, writing_to
+from specdec.files import check_is_folder, replacing, write_bytes, writing_to
 from specdec.kernels import Matrix
 from specdec.progress import progress_bar
-from specdec.target.adapter import merge_adapter
+from specdec.target.adapter import open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
 from specdec.target.families import find_family
 from specdec.target.generic.modules import STAND_INS
@@ -41,9 +41,7 @@ def quantize(
     if weights == "stored" and adapter is None:
         raise SpecdecError("There is nothing to convert. Choose a format, as in target.weights=q4.")
     checkpoint = find_checkpoint(path)
-    model, revision = checkpoint.open_model()[0], checkpoint.revision
-    if adapter is not None:
-        revision += f"+{merge_adapter(model, adapter)}"
+    model, _, revision = open_adapted(checkpoint, adapter)
     converter.meet(model)
     name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
     record = _open(folder, {"model": name, "revision": revision, "weights": weights})
@@ -55,8 +53,7 @@ def quantize(
 
 
 def _open(folder: Path, source: dict[str, str]) -> Record:
-    if folder.exists() and not folder.is_dir():
-        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
+    check_is_folder(folder)
     if (folder / RECORD).exists():
         record = Record.load(folder)
         if all(record.source.get(key) == source[key] for key in ("revision", "weights")):

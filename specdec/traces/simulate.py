@@ -1,5 +1,6 @@
 """Runs a gate over a trace, with the engine's calls and a clock that a cost table drives."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,9 @@ from specdec.traces.store import Output, Trace
 NOTHING = Proposal()
 
 
-def replay(trace: Trace, gate: Gate, costs: CostTable | str | None = None) -> "Replay":
+def replay(
+    trace: Trace, gate: Gate, costs: CostTable | str | os.PathLike[str] | None = None
+) -> "Replay":
     """What `gate` would have done, one sequence at a time. By default on the trace's own costs."""
     if gate.width > trace.about.width:
         raise SpecdecError(
@@ -26,7 +29,7 @@ def replay(trace: Trace, gate: Gate, costs: CostTable | str | None = None) -> "R
         )
     if not any(output.drafts for output in trace.outputs):
         raise SpecdecError("The trace has no output of two or more tokens. Trace longer answers.")
-    table = CostTable.load(costs) if isinstance(costs, str) else costs or trace.costs
+    table = CostTable.load(costs) if isinstance(costs, str | os.PathLike) else costs or trace.costs
     return Replay(trace, gate, table)
 
 

@@ -67,8 +67,9 @@ class Trace:
         """A row for each drafted token, with its features and whether it would be accepted."""
         return self._table().to_pandas()
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: str | os.PathLike[str]) -> None:
         """trace.json comes last, and marks a whole trace."""
+        folder = Path(folder).expanduser()
         with replacing(folder / "trace.parquet") as scratch:
             pq.write_table(self._table(), scratch, compression="zstd")
         self.costs.save(folder / "costs.json")

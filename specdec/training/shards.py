@@ -121,8 +121,8 @@ def claim_folder(folder: str | os.PathLike[str], origin: dict[str, Any]) -> None
         raise SpecdecError(f"{index} is damaged. Give train.answers another folder.") from error
     if found.get("format_version") != FORMAT_VERSION:
         raise SpecdecError(f"{folder} was written by a newer specdec. Upgrade to read it.")
-    for name, value in origin.items():
-        if found.get(name) != value:
+    for name in [name for name in origin | found if name != "format_version"]:
+        if found.get(name) != (value := origin.get(name)):
             raise SpecdecError(
                 f"The answers in {folder} were made with {name}={found.get(name)!r}, but this run "
                 f"has {value!r}. Use the same options, or give train.answers another folder."

@@ -1,11 +1,14 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+
+import specdec
 
 GUIDE = (Path(__file__).parents[2] / "docs/gates.md").read_text()
 
@@ -33,6 +36,40 @@ def test_a_replayed_sweep_gives_the_live_runs_rounds(cli, relative, native_path,
     assert last[1] == "m1-max (hypothetical)"
     assert last[-1].startswith(f"{summary(tmp_path / 'r/3')['speedup']:.2f}")
     assert "holds a trace" in cli("trace", *words, "output_dir=t").err
+
+
+def test_a_traces_folder_is_skipped_by_its_sweep_and_safe_from_tune(cli, native_path, tmp_path):
+    sweep = ["trace", "-m", "drafter.min_n=1,2", "data.limit=1", "output_dir=t"]
+    assert cli(*sweep).status == 0
+    before = (tmp_path / "t/0/costs.json").read_bytes()
+    shutil.rmtree(tmp_path / "t/1")
+    again = cli(*sweep)
+    assert (again.status, again.out.count("skipped"), again.out.count("Traced")) == (0, 1, 1)
+    assert "other options" in cli(*sweep, "seed=1").err
+    assert "holds a run or a trace" in cli("tune", "output_dir=t/0").err
+    assert (tmp_path / "t/0/costs.json").read_bytes() == before
+
+    trace = specdec.load_trace("t/0")
+    trace.save("copy")
+    replayed = specdec.replay(
+        specdec.load_trace("copy"), specdec.CostGate(), Path("t/0/costs.json")
+    )
+    assert replayed.speedup == specdec.replay(trace, specdec.CostGate()).speedup
+
+
+def test_check_takes_a_prompt_and_labels_a_hypothetical_table(cli, native_path, tmp_path):
+    done = cli("check", "drafter=synthetic", "costs=m1-max", "prompt=hi", "output_dir=c")
+    assert "hypothetical" in done.out
+    assert "1 of 1 outputs" in done.out
+    assert json.loads((tmp_path / "c/check.json").read_text())["costs"] != "measured"
+
+
+@pytest.mark.parametrize("command", ["generate", "run", "tune", "trace", "quantize", "check"])
+def test_a_file_as_output_dir_is_refused_before_the_work(cli, tmp_path, command):
+    (tmp_path / "notes").write_text("mine")
+    done = cli(command, "prompt=hi", "output_dir=notes")
+    assert (done.status, done.out, (tmp_path / "notes").read_text()) == (1, "", "mine")
+    assert done.err == "specdec: notes is a file. Choose a folder for output_dir.\n"
 
 
 def test_a_mix_that_spares_its_parts_is_flagged(cli, relative, native_path, tmp_path):

@@ -45,7 +45,7 @@ def test_the_learned_drafter(follow, llama, tmp_path):
     (tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": t}) for t in texts))
     options = ["train.batch_tokens=64", "train.epochs=4", "train.learning_rate=0.03"]
     trained = follow(TRAIN_CELL, *options)
-    assert "drafter.path=cell" in trained
+    assert trained.split()[-3:] == RUN_CELL.split()[-3:]
     record = json.loads((tmp_path / "cell/training.json").read_text())
     assert record["evaluations"][-1]["by_position"][0] > 0.15  # chance is 1 in 64
     assert follow("train cell/config.yaml output_dir=cell") == trained

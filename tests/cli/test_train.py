@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -28,15 +29,11 @@ def test_two_drafters_share_their_answers_and_then_run(cli, prompts, tmp_path):
         )
         assert "acceptance by position" in done.err
         assert not (tmp_path / kind / "answers").exists()
-        table = cli(
-            "run",
-            f"drafter={kind}",
-            f"drafter.path={kind}",
-            "data.limit=2",
-            f"output_dir={kind}-run",
-        )
+        advised = shlex.split(done.out.partition("Time it with: specdec ")[2])
+        table = cli(*advised, "data.limit=2", "max_tokens=12", defaults=False)
         assert f"{kind} " in table.out
         assert "2/2" in table.out
+    assert "is a trained drafter" in cli("run", "drafter=model", "drafter.path=mtp").err
     files = {file.name for file in (tmp_path / "shared/00000").iterdir()}
     assert files == {f"{name}.safetensors" for name in ("tokens", "tap_final", "tap_0", "tap_1")}
 

@@ -8,6 +8,7 @@ import specdec
 from drafters import ModelDrafter, NgramDrafter
 from specdec import CostTable, SpecdecError
 from specdec.costs import cost_key, find_costs, measure
+from specdec.costs.probes import DraftProbe
 
 TABLE = CostTable(
     {"hardware": "a chip"},
@@ -121,3 +122,19 @@ def test_a_slow_machine_gets_a_smaller_table_in_the_same_time(target, monkeypatc
     curves = measure.measure_verify(target)
     assert clock[0] <= measure.VERIFY_SECONDS
     assert curves[128][2] == 3000
+
+
+def test_a_drafter_is_timed_on_taps_of_the_models_own_type(llama, path):
+    class Listener(specdec.Drafter):
+        taps = ("final",)
+
+        def commit(self, state, tokens, taps):
+            heard.add(taps["final"].dtype)
+
+        def propose(self, state, width):
+            return specdec.Draft([1])
+
+    target, heard = specdec.load_target(llama, weights="bf16", kernels=path), set()
+    specdec.generate(target, [1, 2], drafter=Listener(), gate=specdec.FixedGate(1), max_tokens=4)
+    DraftProbe(target, Listener())(8, 1)
+    assert len(heard) == 1

@@ -125,3 +125,21 @@ def test_experts_load_in_their_other_layouts(layout, deep, tmp_path, monkeypatch
             tensors[f"{mlp}.{layout.format(i=i, part=part)}.weight"] = matrix.copy()
     drafter = MtpDrafter(write_drafter(tmp_path, config, tensors))
     assert_matches(draft_along_the_text(drafter, deep, monkeypatch), expected)
+
+
+def test_each_expert_keeps_its_own_palettes(deep, tmp_path, monkeypatch):
+    _, config, tensors, _ = cases.read_fixture("mtp-qwen-experts")
+    mlp, found = "mtp.layers.0.mlp", []
+    gate, up = np.split(tensors.pop(f"{mlp}.experts.gate_up_proj"), 2, axis=1)
+    parts = {"gate_proj": gate, "up_proj": up, "down_proj": tensors.pop(f"{mlp}.experts.down_proj")}
+    stacked = {f"{mlp}.switch_mlp.{part}.weight": own.copy() for part, own in parts.items()}
+    apart = {
+        f"{mlp}.experts.{i}.{part}.weight": matrix.copy()
+        for part, own in parts.items()
+        for i, matrix in enumerate(own)
+    }
+    for name, experts in [("stacked", stacked), ("apart", apart)]:
+        (tmp_path / name).mkdir()
+        drafter = MtpDrafter(write_drafter(tmp_path / name, config, tensors | experts), "lut6")
+        found.append(draft_along_the_text(drafter, deep, monkeypatch)["logits"])
+    np.testing.assert_array_equal(*found)

@@ -111,3 +111,10 @@ def test_the_built_in_prompts():
     categories = Counter(conversation.category for conversation in read_prompts())
     assert set(categories) == {"maths", "code", "chat", "summarising", "editing"}
     assert categories.total() == 24
+
+
+def test_a_repeated_id_never_takes_anothers_name(tmp_path):
+    rows = [json.dumps({"id": name, "prompt": "Hi"}) for name in ("a", "a", "a#2", "a#3", "a")]
+    (file := tmp_path / "p.jsonl").write_text("\n".join(rows))
+    ids = [conversation.prompt_id for conversation in read_prompts(file)]
+    assert (ids[:2], len(set(ids))) == (["a", "a#2"], 5)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -55,6 +57,12 @@ def test_a_folder_of_other_answers_is_refused(teacher, relative, tmp_path):
     ]:
         with pytest.raises(SpecdecError, match=cause):
             collect_answers(target, prompts, tmp_path, [0], request)
+
+
+def test_answers_from_a_quantised_cache_are_not_taken_for_others(teacher, tmp_path):
+    collect_answers(replace(teacher, kv_bits=8), PROMPTS, tmp_path, [0], REQUEST)
+    with pytest.raises(SpecdecError, match="kv_bits=8"):
+        collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST)
 
 
 def test_a_shard_that_is_answered_again_drops_its_old_taps(teacher, tmp_path):
