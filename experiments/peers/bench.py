@@ -55,10 +55,7 @@ class Bench:
 
     @cached_property
     def llama(self) -> llama_peer.LlamaCpp:
-        files = Path("build/gguf")
-        return llama_peer.LlamaCpp(
-            self.args.llama_cpp, files, self.target.name, SMALL, self.threads
-        )
+        return self._load_llama(flash=False)
 
     def passes(self) -> dict[str, Any]:
         target, llama = self.target, self.llama
@@ -78,12 +75,10 @@ class Bench:
         request = Request(list(range(100, 100 + PREFILL)), max_tokens=1)
         jobs = {"prefill": lambda: Decoder(target).generate([request])[0].prefill_seconds}
         jobs["llama.cpp prefill"] = partial(llama.time_pass, 0, PREFILL, 1)
-        return {
-            "ms": times
-            | interleaved({name: partial(_settled, job) for name, job in jobs.items()}, 3),
-            "bytes": sizes[0],
-            "small bytes": sizes[1],
-        }
+        jobs["flash"] = partial(self._load_llama(flash=True).time_pass, 0, PREFILL, 1)
+        times |= interleaved({name: partial(_settled, job) for name, job in jobs.items()}, 3)
+        times["llama.cpp prefill"] = min(times["llama.cpp prefill"], times.pop("flash"))
+        return {"ms": times, "bytes": sizes[0], "small bytes": sizes[1]}
 
     def settings(self) -> dict[str, Any]:
         """llama.cpp's tokens a second with each of its settings, on training prompts."""
@@ -156,6 +151,11 @@ class Bench:
             "llama.cpp, draft model": partial(theirs, llama_peer.DRAFT_SETTINGS),
             "llama.cpp, n-gram": partial(theirs, llama_peer.NGRAM_SETTINGS),
         }
+
+    def _load_llama(self, flash: bool) -> llama_peer.LlamaCpp:
+        return llama_peer.LlamaCpp(
+            self.args.llama_cpp, Path("build/gguf"), self.target.name, SMALL, self.threads, flash
+        )
 
     def _text(self, tokens: list[int]) -> str:
         return self.target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

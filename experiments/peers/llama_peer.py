@@ -31,7 +31,11 @@ NGRAM_SETTINGS = [
 
 
 class LlamaCpp:
-    def __init__(self, build: Path, files: Path, model: str, drafter: str, threads: int) -> None:
+    """Flash attention is off unless asked for: on a CPU it slows decoding at long contexts."""
+
+    def __init__(
+        self, build: Path, files: Path, model: str, drafter: str, threads: int, flash: bool = False
+    ) -> None:
         os.environ["LLAMA_CPP_LIB_PATH"] = str((build / "bin").absolute())
         sys.path.append(str(build / "source"))
         self._api = api = importlib.import_module("llama_cpp")
@@ -45,6 +49,7 @@ class LlamaCpp:
         options = api.llama_context_default_params()
         options.n_ctx = options.n_batch = CONTEXT
         options.n_threads = options.n_threads_batch = threads
+        options.flash_attn_type = int(flash)
         self._context = api.llama_init_from_model(loaded, options)
         self._batch = api.llama_batch_init(CONTEXT, 0, 1)
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(loaded))
@@ -88,6 +93,7 @@ class LlamaCpp:
             print(text, file=prompt, flush=True)  # it drops one last newline
             command = [str(self._program), "-m", str(self.path), "-f", prompt.name, "--no-escape"]
             command += ["-n", str(most - 1), "-c", str(CONTEXT), "--temp", "0", "-t", threads]
+            command += ["--flash-attn", "off"]
             command += ["-md", str(self._drafter), "-td", threads] * ("draft-simple" in settings)
             log = subprocess.run(
                 [*command, *settings.split()], capture_output=True, text=True, errors="replace"
