@@ -1,3 +1,5 @@
+import gc
+
 import mlx.core as mx
 import pytest
 from architectures import TUNED
@@ -7,6 +9,10 @@ import specdec
 from specdec.kernels import available_kernels, select_kernels
 
 ISAS = ["avx512", "avx2", "neon", "portable"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every job collects garbage, and would walk all that the imports made
 
 
 def kernels_or_skip(name):

@@ -54,7 +54,7 @@ def test_a_traces_folder_is_skipped_by_its_sweep_and_safe_from_tune(cli, native_
     replayed = specdec.replay(
         specdec.load_trace("copy"), specdec.CostGate(), Path("t/0/costs.json")
     )
-    assert replayed.speedup == specdec.replay(trace, specdec.CostGate()).speedup
+    assert replayed.oracle_speedup == specdec.replay(trace, specdec.CostGate()).oracle_speedup
 
 
 def test_check_takes_a_prompt_and_labels_a_hypothetical_table(cli, native_path, tmp_path):

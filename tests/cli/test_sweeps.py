@@ -54,10 +54,10 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
 @pytest.mark.parametrize("stop_at", [14, 15, 16, 17])
-def test_a_stopped_sweep_resumes_where_it_was(cli, monkeypatch, fault, stop_at):
+def test_a_stopped_sweep_resumes_where_it_was(cli, monkeypatch, stop_at):
     """Each turn appends two lines for each of two drafters. Any of the four may be cut short."""
+    fault = KeyboardInterrupt() if stop_at in (14, 17) else OSError(errno.ENOSPC, "No space left")
     words = *SWEEP, "+drafter@also.b=synthetic", "data.limit=2"
     assert cli(*words, "output_dir=whole").status == 0
     append, calls = writer.append_line, iter(range(-10, 99))

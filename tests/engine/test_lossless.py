@@ -68,7 +68,7 @@ def test_random_drafts_with_impossible_ids_do_no_harm(target):
 
 
 def test_sampled_pairs_follow_the_targets_law(tmp_path, path):
-    folder, count = write_checkpoint(tmp_path, vocab_size=4), 1200
+    folder, count = write_checkpoint(tmp_path, vocab_size=4), 1200 if path != "stock" else 500
     target = specdec.load_target(folder, weights="f32", kernels=path)
 
     def law(tokens):

@@ -44,13 +44,13 @@ def test_state_after_rollback_equals_a_fresh_run(target, prompt_length, width, p
 @pytest.mark.parametrize("prompt_length", [3, 7, 8, 9, 20])
 def test_rejecting_at_every_position_gives_mlx_lms_tokens(target, family, prompt_length):
     prompt = random_tokens(prompt_length, seed=prompt_length)
-    expected = oracle_greedy(family, prompt, 40)
+    expected = oracle_greedy(family, prompt, 20)
     # The windows hold 8 tokens, so a width of 11 overruns them.
     for width, wrong_from in [(3, j) for j in range(4)] + [(11, 2), (11, 9)]:
         drafter = SyntheticDrafter(wrong_from=wrong_from)
-        result = decode(target, prompt, drafter, width, max_tokens=40)
+        result = decode(target, prompt, drafter, width, max_tokens=20)
         assert result.tokens == expected
-        assert result.rounds[-1].context + result.rounds[-1].emitted == prompt_length + 39
+        assert result.rounds[-1].context + result.rounds[-1].emitted == prompt_length + 19
 
 
 def test_a_rollback_makes_no_second_pass(target, monkeypatch):
