@@ -69,5 +69,5 @@ setup: .venv/installed
 .venv/installed: $(BUILD_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@echo "Installing specdec into .venv. On Linux this compiles the kernels, in about a minute."
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
