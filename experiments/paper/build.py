@@ -21,6 +21,7 @@ RECORDS = EXPERIMENTS / "records"
 # Of each report: the tasks that resemble a drafter's training data, then its tables and figures.
 REPORTS = {
     "headline": ([], ["speedup", "overview"], ["verify_cost"]),
+    "headline-long": ([], ["overview"], []),
     "choices-live": ([], ["speedup"], []),
     "drafters": (
         ["Maths"],

@@ -17,7 +17,7 @@ accept:
   rule: match
 data:
   path: tuning.jsonl
-  limit: 12
+  limit: 15
   categories: []
   seed: 0
   name: null
@@ -38,19 +38,6 @@ batch_size: 1
 prompt: null
 stop: []
 also:
-  q8:
-    parts:
-      first:
-        _target_: drafters.NgramDrafter
-        min_n: 2
-        max_n: 4
-      second:
-        _target_: drafters.ModelDrafter
-        path: HuggingFaceTB/SmolLM2-135M-Instruct
-        weights: q8
-        prompt_tokens: 192
-    _target_: drafters.MixDrafter
-    enough: 0.6
   q6:
     parts:
       first:
@@ -64,6 +51,32 @@ also:
         prompt_tokens: 192
     _target_: drafters.MixDrafter
     enough: 0.55
+  q4:
+    parts:
+      first:
+        _target_: drafters.NgramDrafter
+        min_n: 2
+        max_n: 4
+      second:
+        _target_: drafters.ModelDrafter
+        path: HuggingFaceTB/SmolLM2-135M-Instruct
+        weights: q4
+        prompt_tokens: 96
+    _target_: drafters.MixDrafter
+    enough: 0.5
+  q6-head:
+    parts:
+      first:
+        _target_: drafters.NgramDrafter
+        min_n: 2
+        max_n: 4
+      second:
+        _target_: drafters.ModelDrafter
+        path: HuggingFaceTB/SmolLM2-135M-Instruct
+        weights: q4+embed_tokens:q6
+        prompt_tokens: 96
+    _target_: drafters.MixDrafter
+    enough: 0.5
 costs: null
 foreign_costs: false
 trace: null

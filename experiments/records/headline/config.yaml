@@ -15,10 +15,10 @@ drafter:
     second:
       _target_: drafters.ModelDrafter
       path: HuggingFaceTB/SmolLM2-135M-Instruct
-      weights: q6
-      prompt_tokens: 192
+      weights: q4+embed_tokens:q6
+      prompt_tokens: 96
   _target_: drafters.MixDrafter
-  enough: 0.55
+  enough: 0.5
 gate:
   _target_: specdec.CostGate
   width: 8
@@ -26,7 +26,7 @@ accept:
   rule: match
 data:
   path: question.jsonl
-  limit: 30
+  limit: 48
   categories: []
   seed: 0
   name: null

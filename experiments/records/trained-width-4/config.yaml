@@ -4,6 +4,7 @@ target:
   kernels: auto
   threads: null
   adapter: null
+  kv_bits: null
   small_model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
   _target_: drafters.MtpDrafter

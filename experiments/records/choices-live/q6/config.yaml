@@ -26,7 +26,7 @@ accept:
   rule: match
 data:
   path: tuning.jsonl
-  limit: 12
+  limit: 15
   categories: []
   seed: 0
   name: null
