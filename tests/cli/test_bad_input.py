@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 
+import matplotlib.figure  # noqa: F401  (its first import would write a cache into a test's folder)
 import pytest
 
 
