@@ -1,6 +1,8 @@
-"""Turns a command line into one that Hydra accepts."""
+"""Turns a command line into one that Hydra accepts, and Hydra's complaints into one line."""
 
+import difflib
 import os
+import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -8,10 +10,11 @@ from pathlib import Path
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
 
 from specdec.cli.config import escape_interpolation
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, first_line
 
 PATH_OPTIONS = (
     "output_dir",
@@ -106,7 +109,7 @@ def _settle_groups(arguments: Arguments) -> None:
             advice = "Use drafter=none." if group == "drafter" else "Leave it out for the default."
             raise SpecdecError(f"{group} cannot be null. {advice}")
     if saved:  # it holds neither the options that are never saved nor those that are newer
-        known = {name for name in option_names() if not name.startswith(("drafter.", "gate."))}
+        known = {name for name in _option_names() if not name.startswith(("drafter.", "gate."))}
         arguments.overrides = [
             f"++{word}" if word.partition("=")[0] in known else word for word in arguments.overrides
         ]
@@ -146,7 +149,37 @@ def _parses(override: str) -> bool:
     return True
 
 
-def option_names() -> set[str]:
+def explain(error: HydraException | OmegaConfBaseException) -> str:
+    text = str(error)
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read {error.override!r}. Put the value in quotes: 'name=\"value\"'."
+    if isinstance(error, MissingConfigException) and error.options and "submitit" not in text[:80]:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"Unknown {group} {name!r}. Choose one of: {', '.join(error.options)}."
+    if "hydra/launcher/submitit" in text:
+        return "Slurm needs hydra-submitit-launcher. Install it, or specdec's extra `slurm`."
+    if match := re.match(r"Could not override '([^']*)'", text):
+        return _unknown_option(match[1])
+    if match := re.match(r"Ambiguous value for argument '(.*)'", text):
+        return f"{match[1]} has several values. Add -m to sweep over them, or quote the value."
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        if isinstance(error, KeyError | AttributeError):
+            return _unknown_option(error.full_key)
+        return f"Bad value for {error.full_key}: {text.splitlines()[0]}. See --help."
+    return f"Bad options: {first_line(error)}"
+
+
+def _unknown_option(name: str) -> str:
+    close = difflib.get_close_matches(name, _option_names(), n=1, cutoff=0.5)
+    group = name.partition(".")[0]
+    own = f" For a class of your own, write +{name}=." * (group in ("drafter", "gate"))
+    if close == [name]:
+        return f"The chosen {group} has no option {name!r}. Choose another with {group}=NAME.{own}"
+    advice = f"Did you mean {close[0]!r}?" if close else "See `specdec --help`."
+    return f"Unknown option {name!r}. {advice}{own}"
+
+
+def _option_names() -> set[str]:
     names = set()
     root = resources.files("specdec.configs")
     for key, value in yaml.safe_load((root / "config.yaml").read_text()).items():
