@@ -1,0 +1,2 @@
+specdec check                    # the default target and drafter
+specdec check target=qwen3-1.7b

@@ -1,0 +1,21 @@
+"""Seeded decoding gives the tokens and the rounds that the release gave."""
+
+import pytest
+from released.home import STORED, read_json
+from released.setups import SETUPS, Models, decode
+
+RELEASED = read_json(STORED / "tokens.json")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {name: Models(tmp_path_factory.mktemp(name), name) for name in ("auto", "stock")}
+
+
+@pytest.mark.parametrize(
+    ("kernels", "setup"),
+    [*(("auto", setup) for setup in SETUPS), *(("stock", setup) for setup in SETUPS[::3])],
+)
+def test_tokens_and_rounds(models, kernels, setup):
+    """Stock MLX is slow on a Linux CPU, so it gets a third of them there."""
+    assert decode(models[kernels], setup, RELEASED[setup]["seed"]) == RELEASED[setup]["outputs"]
