@@ -4,12 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import mlx.core as mx
-
 from drafters.growth import Grows, Growth
-from drafters.layers import CATCH_UP_CHUNK
 from specdec import Cache, Draft, DraftContext, Drafter, Rows, SpecdecError, Target, load_target
-from specdec.learned import Head
+from specdec.learned import PREFILL_CHUNK, Head
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -122,12 +119,11 @@ class ModelDrafter(Grows, Drafter):
 
         # A padding id that this model lacks has no text, so any token can stand in for it.
         unseen = [token if token < self._shared_ids else 0 for token in tokens[cache.length :]]
-        while len(unseen) > CATCH_UP_CHUNK:
-            self.model.forward([Rows(cache, unseen[:CATCH_UP_CHUNK], logits=0)])
-            cache.commit()
-            mx.async_eval(cache.state)
-            del unseen[:CATCH_UP_CHUNK]
-        return unseen
+        # The last chunk, whole or not, goes in the draft's first pass.
+        fed = (len(unseen) - 1) // PREFILL_CHUNK * PREFILL_CHUNK
+        if fed > 0:
+            self.model.prefill(cache, unseen[:fed])
+        return unseen[fed:]
 
 
 def _check_same_tokens(model: Target, target: Target) -> None:

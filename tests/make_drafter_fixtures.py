@@ -151,10 +151,10 @@ def make_zlab(case, kind, own, **changes):
         logits = model.compute_logits(states, target_head)[0]
         if kind == "dflash":
             return {"logits": logits, "tokens": logits.argmax(-1)}
-        # At a temperature of 1 the selector shows its law. Its draws are made greedy.
-        zlab._sample_probs = lambda law: law.argmax(-1)
-        tokens, ids, laws = model.propose(states, torch.tensor(TOKENS[[anchor]]), target_head, 1.0)
-        scores = torch.full_like(logits, -torch.inf).scatter(1, ids[0], laws[0].log())
+        # At a temperature of 1 the selector shows its distribution. Its draws are made greedy.
+        zlab._sample_probs = lambda probs: probs.argmax(-1)
+        tokens, ids, probs = model.propose(states, torch.tensor(TOKENS[[anchor]]), target_head, 1.0)
+        scores = torch.full_like(logits, -torch.inf).scatter(1, ids[0], probs[0].log())
         return {"logits": scores, "tokens": tokens[0]}
 
     save(case, kind, config.to_diff_dict(), shapes, draft_at)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 
@@ -160,6 +160,13 @@ class LayerCache(Protocol):
     def fill(self, length: int) -> None:
         """Pretends that an empty cache holds `length` tokens, for timing."""
 
+    @property
+    def is_trimmable(self) -> bool:
+        """Whether it can fork at any length, and not only at its own."""
+
+    def fork(self, length: int) -> Self:
+        """An independent cache of the first `length` tokens. No rows may be pending."""
+
 
 class Attention(Protocol):
     """The part of a layer that mixes a sequence's rows, and so has a cache."""
@@ -195,6 +202,8 @@ class Kernels(Protocol):
     name: str
     threads: int
     exact: bool  # a row's result is bit-identical whatever shares its pass
+    native: bool  # our C++ primitives on a pool of CPU threads, not stock MLX
+    dtype: mx.Dtype | None  # that activations must have; None is the model's own
 
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
@@ -234,10 +243,16 @@ class Kernels(Protocol):
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
         """Of each row times `scale`, in float32."""
 
+    def log_softmax(self, logits: mx.array) -> mx.array:
+        """Of each row, in float32. A logit of -inf stays -inf."""
+
+    def entropy(self, logits: mx.array) -> mx.array:
+        """(rows,) float32: of each row's softmax, in nats."""
+
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         """(rows, k): the columns of each row's largest values, in no set order."""
 
-    def law(self, logits: mx.array, filters: Filters) -> mx.array:
+    def probs(self, logits: mx.array, filters: Filters) -> mx.array:
         """The probabilities that `sample` draws from, at a temperature above 0."""
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:

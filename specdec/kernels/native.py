@@ -44,6 +44,8 @@ def load_extension() -> Any:
 
 class NativeKernels:
     exact = True
+    native = True
+    dtype: mx.Dtype | None = mx.float32
 
     def __init__(self, isa: str, threads: int) -> None:
         self.name, self.threads = isa, threads
@@ -166,11 +168,17 @@ class NativeKernels:
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
         return self.module.softmax(self.backend, logits.astype(mx.float32), scale)
 
+    def log_softmax(self, logits: mx.array) -> mx.array:
+        return self.module.log_softmax(self.backend, logits.astype(mx.float32))
+
+    def entropy(self, logits: mx.array) -> mx.array:
+        return self.module.entropy(self.backend, logits.astype(mx.float32))
+
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return self.module.top_k(self.backend, logits.astype(mx.float32), k)
 
-    def law(self, logits: mx.array, filters: Filters) -> mx.array:
-        return self.module.law(self.backend, logits.astype(mx.float32), *filters)
+    def probs(self, logits: mx.array, filters: Filters) -> mx.array:
+        return self.module.probs(self.backend, logits.astype(mx.float32), *filters)
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return self.module.sample(self.backend, logits.astype(mx.float32), keys, *filters)

@@ -7,8 +7,10 @@ from specdec.learned.drafter import LearnedDrafter
 from specdec.learned.head import Head
 from specdec.learned.settings import Settings
 from specdec.learned.weights import Weights
+from specdec.target.model import PREFILL_CHUNK
 
 __all__ = [
+    "PREFILL_CHUNK",
     "AttentionSpec",
     "Batch",
     "Head",

@@ -63,11 +63,11 @@ class Batch:
         return self._taps[tap] if rows is None else self._taps[tap][mx.array(rows)]
 
     def distil(self, logits: mx.array, rows: np.ndarray) -> mx.array:
-        """(rows,): the cross-entropy of a head's logits against the target's law at those rows."""
+        """(rows,): the cross-entropy of a head's logits against the target's distribution there."""
         picks = np.searchsorted(self.anchors, rows)
         if len(rows) != len(logits) or (self.anchors.take(picks, mode="clip") != rows).any():
             raise ValueError("distil needs a row of batch.anchors for each row of logits.")
-        return self._kernels.cross_entropy(logits, self._laws, mx.array(picks, mx.int32))
+        return self._kernels.cross_entropy(logits, self._target_probs, mx.array(picks, mx.int32))
 
     def hits(self, logits: mx.array, rows: np.ndarray) -> np.ndarray:
         """(rows,): whether a head's best guess is the token that follows that row."""
@@ -75,6 +75,6 @@ class Batch:
         return np.asarray(best if ids is None else ids[best]) == self.tokens[rows + 1]
 
     @cached_property
-    def _laws(self) -> mx.array:
+    def _target_probs(self) -> mx.array:
         logits = self._teacher(self.tap("final", self.anchors))
         return self._kernels.softmax(logits, 1 / self._temperature)

@@ -73,7 +73,8 @@ class LearnedDrafter(Drafter):
     @property
     def expanded(self) -> bool:
         """As `Target.expanded`, once attached."""
-        return self._converter.coded and self._target is not None and not self._target.kernels.exact
+        on_stock = self._target is not None and not self._target.kernels.native
+        return on_stock and self._converter.coded
 
     def attach(self, target: Target) -> None:
         if self._target is not target:

@@ -89,7 +89,7 @@ class Head:
 
 def _shared_noise(chance: Any, first: bool) -> Any:
     """A sampled token is often accepted even where no token is likely, since the target meets the
-    same noise or law. So it gets half of all the chance."""
+    same noise or distribution. So it gets half of all the chance."""
     return (chance + first) / 2
 
 

@@ -24,7 +24,7 @@ class StoredWeights(Weights):
         self._check_target()
         converter.check_exceptions(stored.tensors)
         # Stock MLX would widen a matrix of another type than its input at every call.
-        self._dtype = None if self.kernels.exact else target.embed([0]).dtype
+        self._dtype = None if self.kernels.native else target.embed([0]).dtype
 
     def has(self, name: str) -> bool:
         return name in self._stored.tensors
@@ -35,7 +35,7 @@ class StoredWeights(Weights):
     def array(self, name: str, *shape: int) -> mx.array:
         x = self._take(name, shape)
         if mx.issubdtype(x.dtype, mx.floating):
-            x = x.astype(mx.float32) if self.kernels.exact else self._converter.vector(x)
+            x = x.astype(self.kernels.dtype) if self.kernels.dtype else self._converter.vector(x)
         mx.eval(x)
         return x
 

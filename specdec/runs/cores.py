@@ -20,8 +20,8 @@ def timed_job(kernels: Kernels) -> Iterator[Callable[[], bool]]:
     """Yields a function that says whether another job is using this one's cores. It warns once."""
     own = cache_folder("timed") / platform.node() / f"{os.getpid()}.json"
     # On stock MLX, all jobs share the one GPU.
-    cores = set(os.sched_getaffinity(0)) if kernels.exact else {-1}
-    room, warned = usable_cpus() if kernels.exact else 1, False
+    cores = set(os.sched_getaffinity(0)) if kernels.native else {-1}
+    room, warned = usable_cpus() if kernels.native else 1, False
 
     def is_shared() -> bool:
         nonlocal warned

@@ -87,7 +87,7 @@ class Sampler:
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
     ) -> mx.array:
         """For each row, the probabilities that `draw` draws from."""
-        return self._kernels.law(self._penalise(logits, tokens, draft), self._filters)
+        return self._kernels.probs(self._penalise(logits, tokens, draft), self._filters)
 
     def draw_processed(self, logits: mx.array, tokens: Sequence[int]) -> int:
         """The token after `tokens`, from (1, vocabulary) logits, with the logits processors."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import mlx.core as mx
+
 from specdec.kernels import LayerCache, Span
 
 
@@ -28,7 +30,13 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
+        """Memory that it shares with a fork counts in full for each."""
         return sum(layer.nbytes for layer in self.layers)
+
+    @property
+    def is_trimmable(self) -> bool:
+        """Whether it forks at any length. Windows and recurrent layers keep only the present."""
+        return all(layer.is_trimmable for layer in self.layers)
 
     def span(self, rows: int, parents: Sequence[int] | None) -> Span:
         """What the cache would hold with `rows` more rows. `extend` makes it so."""
@@ -62,6 +70,23 @@ class Cache:
     def rollback(self) -> None:
         """Drops every pending row."""
         self.commit(0)
+
+    def fork(self, length: int | None = None) -> "Cache":
+        """An independent cache of the first `length` tokens, by default all. Waits for `state`."""
+        length = self.length if length is None else length
+        if self.pending:
+            raise ValueError("A cache with pending rows cannot fork. Commit or roll back first.")
+        if not 0 <= length <= self.length:
+            raise ValueError(f"A cache of {self.length} tokens cannot fork at {length}.")
+        if length < self.length and not self.is_trimmable:
+            raise ValueError(
+                "A cache with a sliding window or a recurrent layer forks only at its own "
+                f"length, {self.length}, not at {length}."
+            )
+        mx.eval(self.state)
+        forked = Cache([layer.fork(length) for layer in self.layers])
+        forked.length = length
+        return forked
 
     def fill(self, length: int) -> None:
         """Makes an empty cache cost what one of `length` tokens does. Its content is not real."""

@@ -66,13 +66,13 @@ def load_target(
         network=network,
         config=config,
         kv_bits=kv_bits,
-        expanded=converter.coded and not chosen.exact,
+        expanded=converter.coded and not chosen.native,
     )
 
 
 def encoder_threads(kernels: Kernels, asked: int | None) -> int:
     """Stock MLX counts as one thread, but a slow format is encoded outside it."""
-    return kernels.threads if kernels.exact else asked or os.cpu_count() or 1
+    return kernels.threads if kernels.native else asked or os.cpu_count() or 1
 
 
 def prompt_encoder(path: str | os.PathLike[str]) -> Callable[[Prompt], list[int]]:

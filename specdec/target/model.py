@@ -1,8 +1,9 @@
 """A loaded model, and its one pass over packed rows."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby, pairwise
+from numbers import Integral
 from typing import Any
 
 import mlx.core as mx
@@ -83,10 +84,10 @@ class Target:
     def describe(self) -> str:
         kernels = self.kernels
         where = (
-            f"{kernels.name} kernels, {kernels.threads} threads" if kernels.exact else "stock MLX"
+            f"{kernels.name} kernels, {kernels.threads} threads" if kernels.native else "stock MLX"
         )
         path = "" if self.network.tuned else ", generic path"
-        expanded = " (expanded, so not at that format's cost)" * self.expanded
+        expanded = " (expanded, so not at that format's cost)" if self.expanded else ""
         cache = f", {self.kv_bits}-bit cache" if self.kv_bits else ""
         return f"{self.name}, {self.weights} weights{expanded}{cache}, {where}{path}"
 
@@ -99,6 +100,22 @@ class Target:
     def embed(self, tokens: Sequence[int] | np.ndarray | mx.array) -> mx.array:
         """(tokens, hidden): rows of the embedding table, unscaled."""
         return self.network.embedding.lookup(mx.asarray(tokens).astype(mx.int32))
+
+    def with_layers(self, layers: Iterable[int]) -> "Target":
+        """The model with only these layers, numbered again from 0. It shares their weights."""
+        kept = list(layers) if isinstance(layers, Iterable) else []
+        whole = all(isinstance(i, Integral) and not isinstance(i, bool) for i in kept)
+        if not (kept and whole and all(a < b for a, b in pairwise([-1, *kept, self.depth]))):
+            raise SpecdecError(
+                f"Cannot keep the layers {kept or layers!r} of {self.name}. "
+                f"List one or more from 0 to {self.depth - 1}, in rising order."
+            )
+        kept = list(map(int, kept))
+        suffix = f"[{_as_ranges(kept)}]"
+        network = self.network.with_layers(kept)
+        return replace(
+            self, name=self.name + suffix, revision=self.revision + suffix, network=network
+        )
 
     def new_cache(self) -> Cache:
         return Cache(self.network.new_caches())
@@ -129,22 +146,52 @@ class Target:
             )
         ]
 
+    def prefill(
+        self,
+        cache: Cache,
+        tokens: Sequence[int] | mx.array,
+        taps: Sequence[Tap] = (),
+        logits: int = 0,
+    ) -> Output:
+        """Feeds and commits any number of tokens, a chunk at a time, and does not wait for them.
+
+        Returns the logits of the last `logits` rows, and the taps of all.
+        """
+        if cache.pending:
+            raise ValueError("A cache with pending rows cannot prefill. Commit or roll back first.")
+        if not 0 <= logits <= len(tokens):
+            raise ValueError(f"Cannot give logits for {logits} of {len(tokens)} rows.")
+        if not len(tokens):
+            self.check_taps(taps)
+            no_rows = mx.zeros((0, self.hidden_size))
+            return Output(mx.zeros((0, self.vocab_size)), dict.fromkeys(taps, no_rows))
+        if not isinstance(tokens, mx.array):
+            self._check_ids(tokens)  # all of them, before the cache takes any
+
+        outputs, first_scored = [], len(tokens) - logits
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            chunk = tokens[start : start + PREFILL_CHUNK]
+            scored = max(0, start + len(chunk) - max(start, first_scored))
+            (output,) = self.forward([Rows(cache, chunk, scored)], taps)
+            cache.commit()
+            # MLX queues only so much work, so a chunk's activations are freed as the next runs.
+            mx.async_eval(cache.state, output.logits, output.taps)
+            outputs.append(output)
+        return Output(
+            mx.concatenate([output.logits for output in outputs]),
+            {tap: mx.concatenate([output.taps[tap] for output in outputs]) for tap in taps},
+        )
+
     def logits(self, tokens: Sequence[int], last: int | None = None) -> mx.array:
         """(rows, vocabulary) in float32, from an empty cache: of every row, or the `last` ones."""
         if not 0 < len(tokens) <= self.context_length:
             raise SpecdecError(
                 f"Give from 1 to {self.context_length:,} tokens, not {len(tokens):,}."
             )
-        first = 0 if last is None else len(tokens) - last
-        cache, chunks = self.new_cache(), []
-        for start in range(0, len(tokens), PREFILL_CHUNK):
-            chunk = tokens[start : start + PREFILL_CHUNK]
-            wanted = min(len(chunk), max(0, start + len(chunk) - first))
-            (output,) = self.forward([Rows(cache, chunk, wanted)])
-            cache.commit()
-            chunks.append(output.logits.astype(mx.float32))
-            mx.eval(chunks[-1], cache.state)
-        return mx.concatenate(chunks)
+        rows = len(tokens) if last is None else min(last, len(tokens))
+        logits = self.prefill(self.new_cache(), tokens, logits=rows).logits.astype(mx.float32)
+        mx.eval(logits)
+        return logits
 
     def check_taps(self, taps: Sequence[Tap]) -> None:
         for tap in taps:
@@ -170,6 +217,13 @@ class Target:
                 raise SpecdecError(
                     f"Token id {token} is not in {self.name}. Use 0 to {self.vocab_size - 1}."
                 )
+
+
+def _as_ranges(numbers: Sequence[int]) -> str:
+    """[0, 1, 2, 5] gives "0-2,5"."""
+    groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _slices(sizes: Iterable[int]) -> list[slice]:

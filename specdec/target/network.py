@@ -30,6 +30,9 @@ class Network(Protocol):
 
     def new_caches(self) -> list[LayerCache]: ...
 
+    def with_layers(self, kept: Sequence[int]) -> "Network":
+        """A network of only these layers, in rising order, on the same weights."""
+
     def __call__(
         self,
         tokens: mx.array,

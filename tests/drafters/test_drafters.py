@@ -43,8 +43,8 @@ def test_ngram_equals_a_search_from_the_end(seed):
 def test_synthetic_is_right_at_its_rate_at_every_position(target):
     rounds = decode(target, PROMPT, SyntheticDrafter(0.7), 3, max_tokens=1000).rounds
     seen = np.bincount([r.accepted for r in rounds if r.drafted == 3])
-    law = np.array([0.3, 0.7 * 0.3, 0.7**2 * 0.3, 0.7**3])
-    assert stats.chisquare(seen, seen.sum() * law).pvalue > 1e-3
+    expected = np.array([0.3, 0.7 * 0.3, 0.7**2 * 0.3, 0.7**3])
+    assert stats.chisquare(seen, seen.sum() * expected).pvalue > 1e-3
 
 
 def test_a_model_drafts_its_own_greedy_continuation_after_any_outcome(target, relative):

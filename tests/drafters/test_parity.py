@@ -17,8 +17,8 @@ from specdec.learned.head import head_rows
 
 
 def assert_matches(found, expected):
-    laws = [log_softmax(results["logits"], axis=-1) for results in (found, expected)]
-    np.testing.assert_allclose(*laws, atol=2e-3)
+    logprobs = [log_softmax(results["logits"], axis=-1) for results in (found, expected)]
+    np.testing.assert_allclose(*logprobs, atol=2e-3)
     np.testing.assert_array_equal(found["tokens"], expected["tokens"])
     confidence = expected.get("confidence", softmax(expected["logits"], axis=-1).max(axis=-1))
     np.testing.assert_allclose(found["confidence"], confidence, atol=1e-3)

@@ -101,7 +101,7 @@ def test_a_quantised_cache_matches_numpy(kernels, bits, dim):
     x = make_rows(spec, 150)
     errors = np.abs(Runner(kernels, spec).feed(x, 50) - reference(spec, x))
     # A rare value rounds the other way. Stock MLX places its levels a little differently.
-    assert errors.mean() < (1e-4 if kernels.exact else 0.6 / 2**bits)
+    assert errors.mean() < (1e-4 if kernels.native else 0.6 / 2**bits)
 
 
 def test_the_float16_cache_is_close_and_never_overflows(native):

@@ -1,7 +1,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from specdec.kernels import Filters, select_kernels
 
@@ -15,7 +15,7 @@ FILTERS = [
 ]
 
 
-def exact_law(logits, filters):
+def exact_probs(logits, filters):
     p = np.exp((logits - logits.max()) / filters.temperature)
     order = np.argsort(-p)
     if filters.top_k:
@@ -31,12 +31,12 @@ def random_keys(count):
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-def test_draws_follow_the_exact_law(kernels, filters):
+def test_draws_follow_the_exact_distribution(kernels, filters):
     logits, count = np.random.default_rng(1).normal(0, 0.8, 19), 20_000
     tokens = kernels.sample(mx.array(np.tile(logits, (count, 1))), random_keys(count), filters)
-    seen, law = np.bincount(np.array(tokens), minlength=19), exact_law(logits, filters)
-    assert not seen[law == 0].any()
-    assert stats.chisquare(seen[law > 0], count * law[law > 0]).pvalue > 1e-3
+    seen, probs = np.bincount(np.array(tokens), minlength=19), exact_probs(logits, filters)
+    assert not seen[probs == 0].any()
+    assert stats.chisquare(seen[probs > 0], count * probs[probs > 0]).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
@@ -57,3 +57,30 @@ def test_a_token_at_minus_infinity_is_never_drawn(kernels):
     logits = mx.array([[-np.inf, 0, -np.inf, 0]] * 500)
     for filters in (Filters(100.0), Filters(1.0, top_k=3, top_p=0.99)):
         assert set(kernels.sample(logits, random_keys(500), filters).tolist()) == {1, 3}
+
+
+def awkward_logits(size):
+    """Flat, peaked and far from 0; then with most tokens masked, and with all but one."""
+    rng = np.random.default_rng(size)
+    logits = rng.normal(0, [[0], [1], [30], [3], [3], [3]], (6, size)).astype(np.float32)
+    logits[3] += 1e4
+    logits[4, 1:][rng.random(size - 1) < 0.8] = -np.inf
+    logits[5, :-1] = -np.inf
+    return logits
+
+
+@pytest.mark.parametrize("size", [1, 5, 257, 50_001])
+def test_log_softmax_and_entropy_match_scipy(kernels, size):
+    logits = awkward_logits(size)
+    expected = special.log_softmax(logits.astype(float), axis=1)
+    np.testing.assert_allclose(kernels.log_softmax(mx.array(logits)), expected, atol=2e-4)
+    entropy = special.entr(np.exp(expected)).sum(axis=1)
+    np.testing.assert_allclose(kernels.entropy(mx.array(logits)), entropy, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["log_softmax", "entropy"])
+def test_a_row_of_logits_gives_the_same_bits_alone(kernels, name):
+    function, logits = getattr(kernels, name), mx.array(awkward_logits(1003), mx.bfloat16)
+    assert function(logits).dtype == mx.float32
+    alone = mx.concatenate([function(row[None]) for row in logits])
+    np.testing.assert_array_equal(function(logits), alone)

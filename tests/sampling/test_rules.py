@@ -96,7 +96,7 @@ def test_typicals_departure_is_its_exact_total_variation():
 )
 def test_the_law_is_what_is_drawn_from(kernels, filters):
     logits = mx.array([[0.3, 1.2, -mx.inf, 1.0, -0.5, 0.9]])
-    law, count = np.array(kernels.law(logits, filters), float)[0], 3000
+    law, count = np.array(kernels.probs(logits, filters), float)[0], 3000
     keys = np.random.default_rng(0).integers(0, 2**63, count).tolist()
     seen = np.bincount(
         np.array(kernels.sample(mx.repeat(logits, count, 0), keys, filters)), minlength=6

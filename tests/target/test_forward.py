@@ -1,6 +1,9 @@
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
+from doubles import spy_on_passes
 from mlx_lm.utils import load_model
 from tiny import oracle_logits, random_tokens, write_checkpoint
 
@@ -38,6 +41,34 @@ def test_logits_match_mlx_lm(tmp_path, path, variant):
 def test_logits_of_the_last_rows_only(target):
     tokens = random_tokens(260)
     np.testing.assert_allclose(target.logits(tokens, 6), target.logits(tokens)[-6:], atol=1e-5)
+
+
+@pytest.mark.parametrize(("count", "scored"), [(0, 0), (1, 1), (256, 0), (257, 2), (520, 300)])
+def test_prefill_gives_what_one_pass_does(target, monkeypatch, count, scored):
+    tokens, taps, cache = random_tokens(count + 4), [0, "final"], target.new_cache()
+    (whole,) = target.forward([Rows(target.new_cache(), tokens)], taps)
+    target.prefill(cache, mx.array(tokens[:3]))
+    passes = spy_on_passes(monkeypatch, target)
+    output = target.prefill(cache, tokens[3:-1], taps, scored)
+    assert passes == [[min(256, left)] for left in range(count, 0, -256)]
+    assert (cache.length, cache.pending) == (count + 3, 0)
+
+    same = partial(np.testing.assert_allclose, atol=0 if target.exact else 1e-4, rtol=0)
+    same(output.logits, whole.logits[count + 3 - scored : -1])
+    for tap in taps:
+        same(output.taps[tap], whole.taps[tap][3:-1])
+    same(target.prefill(cache, tokens[-1:], logits=1).logits, whole.logits[-1:])
+
+
+def test_a_bad_prefill_raises_and_changes_nothing(target):
+    cache = target.new_cache()
+    for arguments in ([[1] * 300 + [64]], [[1], [2]], [[], [2]], [[1], (), 2], [[1], (), -1]):
+        with pytest.raises(ValueError):
+            target.prefill(cache, *arguments)
+    target.forward([Rows(cache, [1])])
+    with pytest.raises(ValueError, match="pending rows"):
+        target.prefill(cache, [2])
+    assert (cache.length, cache.pending) == (0, 1)
 
 
 def test_taps_are_the_residual_stream(target, llama):

@@ -38,8 +38,8 @@ def error(name, weight):
 def test_products_and_rows_match_the_definition(kernels, name, dtype):
     m = coded(name, dtype=dtype)
     project, weights = kernels.projection([m]), decode(m)
-    exact = kernels.exact or dtype == mx.float32
-    rounds_to_bytes = kernels.exact and m.mode == "affine"
+    exact = kernels.native or dtype == mx.float32
+    rounds_to_bytes = kernels.native and m.mode == "affine"
     for rows in (1, 7, 45):
         x = normal(rows, 320)
         tolerance = 0.04 if rounds_to_bytes else 2e-4 if exact else 0.01

@@ -28,7 +28,7 @@ class Attention : public std::enable_shared_from_this<Attention> {
  public:
   Attention(std::shared_ptr<Backend> backend, AttentionOptions options);
 
-  KVCache new_cache() const { return {backend_, shape_}; }
+  KVCache new_cache() const { return {backend_, shape_, o_.window > 0}; }
 
   // x: (rows, [queries | keys | values]), with a cache for each span. Returns (rows, heads * dim).
   mx::array apply(const mx::array& x, std::shared_ptr<const Layout> layout,

@@ -62,11 +62,13 @@ void bind_backend(nb::module_& m) {
   bind_function(m, "soft_cap", soft_cap);
   bind_function(m, "gate", gate);
   bind_function(m, "softmax", softmax);
+  bind_function(m, "log_softmax", log_softmax);
+  bind_function(m, "entropy", entropy);
   bind_function(m, "top_k", top_k);
   bind_function(m, "convolve", convolve);
-  m.def("law", [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k,
-                  float top_p, float min_p) {
-    return law(b.it, logits, {temperature, top_k, top_p, min_p});
+  m.def("probs", [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k,
+                    float top_p, float min_p) {
+    return probs(b.it, logits, {temperature, top_k, top_p, min_p});
   });
   m.def("sample", [](Handle<Backend>& b, const mx::array& logits, std::vector<uint64_t> keys,
                      float temperature, int top_k, float top_p, float min_p) {
@@ -127,6 +129,8 @@ void bind_attention(nb::module_& m) {
   nb::class_<KVCache>(m, "KVCache")
       .def("keep", &KVCache::keep)
       .def("fill", &KVCache::fill)
+      .def("fork", &KVCache::fork)
+      .def_prop_ro("is_trimmable", &KVCache::is_trimmable)
       .def_prop_ro("state", [](KVCache& cache) { return cache.last; })
       .def_prop_ro("nbytes", &KVCache::nbytes);
   nb::class_<Self>(m, "Attention")
@@ -158,6 +162,8 @@ void bind_delta_net(nb::module_& m) {
   nb::class_<DeltaCache>(m, "DeltaCache")
       .def("keep", &DeltaCache::keep)
       .def("fill", [](DeltaCache&, int) {})  // a state costs the same at any length
+      .def("fork", [](DeltaCache& cache, int) { return cache.fork(); })
+      .def_prop_ro("is_trimmable", [](DeltaCache&) { return false; })
       .def_prop_ro("state", [](DeltaCache& cache) { return cache.last; })
       .def_prop_ro("nbytes", &DeltaCache::nbytes);
   nb::class_<Self>(m, "DeltaNet")

@@ -42,6 +42,13 @@ void DeltaCache::keep(int, const std::vector<int>& path) {
   pending_ = 0;
 }
 
+DeltaCache DeltaCache::fork() {
+  if (last) last->eval();
+  DeltaCache forked(layer_);
+  std::memcpy(forked.committed_->data(), committed_->data(), committed_->size());
+  return forked;
+}
+
 DeltaNet::DeltaNet(std::shared_ptr<Backend> backend, DeltaOptions options)
     : backend_(std::move(backend)), o_(std::move(options)) {
   require(std::min({o_.key_heads, o_.value_heads, o_.key_dim, o_.value_dim}) > 0 &&

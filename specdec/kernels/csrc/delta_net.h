@@ -23,6 +23,8 @@ class DeltaCache {
   explicit DeltaCache(std::shared_ptr<const DeltaNet> layer);
 
   void keep(int committed, const std::vector<int>& path);
+  // A cache with a copy of the committed state.
+  DeltaCache fork();
   size_t nbytes() const { return committed_->size() + working_->size(); }
 
   std::optional<mx::array> last;

@@ -74,33 +74,33 @@ mx::array rotate(std::shared_ptr<Backend> backend, const mx::array& x, const mx:
 }
 
 mx::array cross_entropy(std::shared_ptr<Backend> backend, const mx::array& logits,
-                        const mx::array& laws, const mx::array& picks,
+                        const mx::array& probs, const mx::array& picks,
                         const std::optional<mx::array>& gradient) {
   require_matrix("the logits", logits, -1, -1);
   const int rows = logits.shape(0), n = logits.shape(1);
-  require_matrix("the laws", laws, -1, n);
+  require_matrix("the distributions", probs, -1, n);
   require_vector("the picks", picks, mx::int32, rows);
-  std::vector<mx::array> inputs = {logits, laws, picks};
+  std::vector<mx::array> inputs = {logits, probs, picks};
   if (gradient) {
     require_vector("the gradient", *gradient, mx::float32, rows);
     inputs.push_back(*gradient);
   }
   const bool backward = gradient.has_value();
-  auto work = [backend, rows, n, backward, count = laws.shape(0)](const Inputs& in, void* data) {
+  auto work = [backend, rows, n, backward, count = probs.shape(0)](const Inputs& in, void* data) {
     const int* picks = static_cast<const int*>(in.data[2]);
     require(std::all_of(picks, picks + rows, [=](int i) { return i >= 0 && i < count; }),
-            "a pick is outside the laws");
+            "a pick is outside the distributions");
     float* out = static_cast<float*>(data);
     backend->pool.run(rows, [&](size_t row) {
-      const float *x = in.floats(0) + row * n, *law = in.floats(1) + size_t(picks[row]) * n;
+      const float *x = in.floats(0) + row * n, *p = in.floats(1) + size_t(picks[row]) * n;
       float* weights = backward ? out + row * n : scratch<struct Exponentials>(n);
       const float top = x[backend->isa.argmax(x, n)];
       const float total = backend->isa.exp_shifted(x, top, 1, n, weights);
       if (backward) {
         const float dy = in.floats(3)[row], inverse = 1 / total;
-        for (int i = 0; i < n; ++i) weights[i] = (weights[i] * inverse - law[i]) * dy;
+        for (int i = 0; i < n; ++i) weights[i] = (weights[i] * inverse - p[i]) * dy;
       } else {
-        out[row] = top + std::log(total) - dot(law, x, n);
+        out[row] = top + std::log(total) - dot(p, x, n);
       }
     });
   };

@@ -18,10 +18,10 @@ mx::array silu_gate_gradient(std::shared_ptr<Backend> backend, const mx::array& 
 mx::array rotate(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& cos,
                  const mx::array& sin, int dim);
 
-// For each row of logits, the cross-entropy of its softmax against the row of `laws` that the int32
-// `picks` names. Given that result's gradient, it returns the logits' instead.
+// For each row of logits, the cross-entropy of its softmax against the row of `probs` that the
+// int32 `picks` names. Given that result's gradient, it returns the logits' instead.
 mx::array cross_entropy(std::shared_ptr<Backend> backend, const mx::array& logits,
-                        const mx::array& laws, const mx::array& picks,
+                        const mx::array& probs, const mx::array& picks,
                         const std::optional<mx::array>& gradient);
 
 }  // namespace specdec

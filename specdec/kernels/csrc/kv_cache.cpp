@@ -9,8 +9,7 @@ KVPages KVCache::open(int oldest, int first, int end) {
   require(first <= written_, "the cache holds ", written_, " tokens, not ", first);
   require(oldest >= forgotten_ * kPageSlots, "the cache's window has moved past token ", oldest);
   while (int(pages_.owners.size()) * kPageSlots < end) {
-    pages_.owners.push_back(std::make_shared<Bytes>(shape().heads * shape().head_bytes()));
-    pages_.starts.push_back(pages_.owners.back()->data());
+    add_page(std::make_shared<Bytes>(page_bytes()));
   }
   if (end > first) written_ = end;
   return pages_;
@@ -51,8 +50,28 @@ void KVCache::fill(int length) {
   for (const auto& page : open(0, 0, length).owners) std::memset(page->data(), 0, page->size());
 }
 
-size_t KVCache::nbytes() const {
-  return (pages_.owners.size() - forgotten_) * shape().heads * shape().head_bytes();
+KVCache KVCache::fork(int length) {
+  require(length >= forgotten_ * kPageSlots && length <= written_, "the cache cannot fork at ",
+          length, " tokens");
+  if (last) last->eval();
+  KVCache forked(backend_, shape(), sliding_);
+  const int full = length / kPageSlots;
+  for (int i = 0; i < full; ++i) forked.add_page(pages_.owners[i]);
+  if (length % kPageSlots) {
+    forked.add_page(std::make_shared<Bytes>(page_bytes()));
+    std::memcpy(forked.pages_.starts[full], pages_.starts[full], page_bytes());
+  }
+  forked.forgotten_ = forgotten_;
+  forked.written_ = length;
+  return forked;
+}
+
+size_t KVCache::nbytes() const { return (pages_.owners.size() - forgotten_) * page_bytes(); }
+
+// A forgotten page is null.
+void KVCache::add_page(std::shared_ptr<Bytes> page) {
+  pages_.starts.push_back(page ? page->data() : nullptr);
+  pages_.owners.push_back(std::move(page));
 }
 
 }  // namespace specdec

@@ -36,8 +36,8 @@ struct KVPages {
 
 class KVCache {
  public:
-  KVCache(std::shared_ptr<Backend> backend, KVShape shape)
-      : backend_(std::move(backend)), pages_{shape, {}, {}} {}
+  KVCache(std::shared_ptr<Backend> backend, KVShape shape, bool sliding)
+      : backend_(std::move(backend)), pages_{shape, {}, {}}, sliding_(sliding) {}
 
   // The pages for a kernel that reads the slots [oldest, first) and writes [first, end).
   KVPages open(int oldest, int first, int end);
@@ -47,15 +47,24 @@ class KVCache {
   void keep(int committed, const std::vector<int>& path);
   // Fills an empty cache with `length` tokens of zeros, to time a pass at that context.
   void fill(int length);
+  // A cache of the first `length` slots, which must be committed. No kernel writes to a committed
+  // slot, so the two share every full page, and only the last is copied.
+  KVCache fork(int length);
 
+  // A sliding window forgets its oldest pages, which a shorter fork would need.
+  bool is_trimmable() const { return !sliding_; }
   const KVShape& shape() const { return pages_.shape; }
   size_t nbytes() const;
 
   std::optional<mx::array> last;
 
  private:
+  void add_page(std::shared_ptr<Bytes> page);
+  size_t page_bytes() const { return shape().heads * shape().head_bytes(); }
+
   std::shared_ptr<Backend> backend_;
   KVPages pages_;
+  bool sliding_;
   int forgotten_ = 0;  // pages
   int written_ = 0;    // slots
 };

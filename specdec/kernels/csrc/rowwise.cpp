@@ -1,6 +1,8 @@
 #include "rowwise.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 namespace specdec {
 
@@ -48,6 +50,39 @@ mx::array softmax(std::shared_ptr<Backend> backend, const mx::array& x, float sc
       float* y = static_cast<float*>(out) + row * n;
       const float inverse = 1 / isa.exp_shifted(logits, logits[isa.argmax(logits, n)], scale, n, y);
       for (int i = 0; i < n; ++i) y[i] *= inverse;
+    });
+  });
+}
+
+mx::array log_softmax(std::shared_ptr<Backend> backend, const mx::array& x) {
+  require_matrix("the logits", x, -1, -1);
+  const int rows = x.shape(0), n = x.shape(1);
+  return launch("LogSoftmax", x.shape(), mx::float32, {x}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      const float* logits = in.floats(0) + row * n;
+      float* y = static_cast<float*>(out) + row * n;
+      const float top = logits[backend->isa.argmax(logits, n)];
+      const float log_total = std::log(backend->isa.exp_shifted(logits, top, 1, n, y));
+      for (int i = 0; i < n; ++i) y[i] = logits[i] - top - log_total;
+    });
+  });
+}
+
+// With gap = top - logit and weight = exp(-gap), it is log(total weight) + the weighted mean gap.
+mx::array entropy(std::shared_ptr<Backend> backend, const mx::array& x) {
+  require_matrix("the logits", x, -1, -1);
+  const int rows = x.shape(0), n = x.shape(1);
+  return launch("Entropy", {rows}, mx::float32, {x}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      const float* logits = in.floats(0) + row * n;
+      float* weights = scratch<struct EntropyWeights>(n);
+      const float top = logits[backend->isa.argmax(logits, n)];
+      const float total = backend->isa.exp_shifted(logits, top, 1, n, weights);
+      // The weight is exactly 0 long before this gap, and 0 times an infinite one would be NaN.
+      constexpr float kWidestGap = 1000;
+      for (int i = 0; i < n; ++i) weights[i] *= std::min(top - logits[i], kWidestGap);
+      const double gaps = std::reduce(weights, weights + n, 0.0);
+      static_cast<float*>(out)[row] = std::log(total) + gaps / total;
     });
   });
 }

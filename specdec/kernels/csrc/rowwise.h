@@ -19,6 +19,12 @@ mx::array gate(std::shared_ptr<Backend> backend, Activation activation, const mx
 // Of each row times `scale`, which is positive.
 mx::array softmax(std::shared_ptr<Backend> backend, const mx::array& x, float scale);
 
+// Of each row. A logit of -inf stays -inf.
+mx::array log_softmax(std::shared_ptr<Backend> backend, const mx::array& x);
+
+// (rows,): of each row's softmax, in nats.
+mx::array entropy(std::shared_ptr<Backend> backend, const mx::array& x);
+
 // (rows, k) int32: the columns of each row's largest values, the largest first.
 mx::array top_k(std::shared_ptr<Backend> backend, const mx::array& x, int k);
 

@@ -77,11 +77,11 @@ mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
   });
 }
 
-mx::array law(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters) {
+mx::array probs(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters) {
   require_matrix("the logits", logits, -1, -1);
-  require(filters.temperature > 0, "a law needs a temperature above 0");
+  require(filters.temperature > 0, "a distribution needs a temperature above 0");
   const int rows = logits.shape(0), n = logits.shape(1);
-  return launch("Law", logits.shape(), mx::float32, {logits}, [=](const Inputs& in, void* out) {
+  return launch("Probs", logits.shape(), mx::float32, {logits}, [=](const Inputs& in, void* out) {
     backend->pool.run(rows, [&](size_t row) {
       const float* x = in.floats(0) + row * n;
       float* p = static_cast<float*>(out) + row * n;

@@ -16,6 +16,6 @@ mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
                  std::vector<uint64_t> keys, Filters filters);
 
 // The probabilities that `sample` draws from, at a temperature above 0.
-mx::array law(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters);
+mx::array probs(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters);
 
 }  // namespace specdec

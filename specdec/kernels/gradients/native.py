@@ -31,6 +31,8 @@ def _cut(flat: mx.array, like: Sequence[mx.array]) -> tuple[mx.array, ...]:
 
 
 class NativeGradients(StockGradients):
+    native = True
+
     def __init__(self, kernels: NativeKernels, byte_products: bool) -> None:
         super().__init__()
         self.name, self.threads = kernels.name, kernels.threads
@@ -111,9 +113,9 @@ class NativeGradients(StockGradients):
 
         return _differentiable(run, run, queries, keys, values)
 
-    def cross_entropy(self, logits: mx.array, laws: mx.array, picks: mx.array) -> mx.array:
+    def cross_entropy(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
         def run(logits: mx.array, dy: mx.array | None = None) -> mx.array:
-            return self._module.cross_entropy(self._backend, logits, laws, picks, dy)
+            return self._module.cross_entropy(self._backend, logits, probs, picks, dy)
 
         return _differentiable(run, run, logits)
 

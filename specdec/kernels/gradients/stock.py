@@ -28,6 +28,8 @@ class Linear:
 class StockGradients(StockKernels):
     """All is float32, and nothing is evaluated or repacked ahead of time."""
 
+    dtype: mx.Dtype | None = mx.float32
+
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
@@ -94,6 +96,6 @@ class StockGradients(StockKernels):
             outputs.append(out.swapaxes(1, 2).reshape(len(rows), -1))
         return mx.concatenate(outputs)
 
-    def cross_entropy(self, logits: mx.array, laws: mx.array, picks: mx.array) -> mx.array:
-        """(rows,): of each row's softmax, against the row of `laws` that `picks` names."""
-        return mx.logsumexp(logits, axis=-1) - (laws[picks] * logits).sum(axis=-1)
+    def cross_entropy(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
+        """(rows,): of each row's softmax, against the row of `probs` that `picks` names."""
+        return mx.logsumexp(logits, axis=-1) - (probs[picks] * logits).sum(axis=-1)

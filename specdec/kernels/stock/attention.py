@@ -1,7 +1,8 @@
 """RoPE, the cache and attention on stock MLX."""
 
+import copy
 import math
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 from mlx_lm.models.base import quantized_scaled_dot_product_attention
@@ -18,8 +19,9 @@ class StockCache:
     If they are quantised, each is three arrays: codes, scales and biases.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sliding: bool) -> None:
         self.state: list[mx.array] = []
+        self.is_trimmable = not sliding
         self._start = 0
         self._filled = 0
 
@@ -53,6 +55,12 @@ class StockCache:
     def fill(self, length: int) -> None:
         self._filled = length
 
+    def fork(self, length: int) -> Self:
+        """MLX copies a buffer that two handles share when either is first written through."""
+        forked = copy.copy(self)
+        forked.state = [mx.array(array) for array in self.state]
+        return forked
+
 
 def _zeros_like(array: mx.array, slots: int) -> mx.array:
     return mx.zeros((*array.shape[:2], slots, array.shape[3]), array.dtype)
@@ -66,7 +74,7 @@ class StockAttention:
         self._periods = mx.array([1 / f if f else math.inf for f in spec.rope.frequencies])
 
     def new_cache(self) -> StockCache:
-        return StockCache()
+        return StockCache(sliding=self._spec.window > 0)
 
     def __call__(self, x: mx.array, layout: list[StockSpan], caches: list[StockCache]) -> mx.array:
         return by_sequence(self._attend, x, layout, caches)

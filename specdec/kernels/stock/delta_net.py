@@ -1,6 +1,7 @@
 """Gated DeltaNet on stock MLX. The recurrence is mlx-lm's, which has a Metal kernel for it."""
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
@@ -16,6 +17,8 @@ class State(NamedTuple):
 
 class StockDeltaCache:
     """Holds the committed state, the one after the pending rows, and those rows' inputs."""
+
+    is_trimmable = False
 
     def __init__(self, layer: "StockDeltaNet") -> None:
         self._layer = layer
@@ -42,6 +45,11 @@ class StockDeltaCache:
 
     def fill(self, length: int) -> None:
         """A state costs the same at any length."""
+
+    def fork(self, length: int) -> Self:
+        forked = copy.copy(self)  # a state is replaced, never written to
+        forked._saved = []
+        return forked
 
 
 class StockDeltaNet:

@@ -20,7 +20,7 @@ from specdec.kernels.interface import (
 from specdec.kernels.stock.attention import StockAttention
 from specdec.kernels.stock.delta_net import StockDeltaNet
 from specdec.kernels.stock.layout import StockSpan
-from specdec.kernels.stock.sample import law, sample
+from specdec.kernels.stock.sample import probs, sample
 from specdec.kernels.unfused import UnfusedProjection
 
 
@@ -79,6 +79,8 @@ class StockKernels:
     name = "stock"
     threads = 1
     exact = False
+    native = False
+    dtype: mx.Dtype | None = None
 
     def __init__(self) -> None:
         # Compiling fuses the activation into one GPU kernel. On a CPU it would need a compiler.
@@ -136,11 +138,21 @@ class StockKernels:
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
         return mx.softmax(logits.astype(mx.float32) * scale, axis=-1)
 
+    def log_softmax(self, logits: mx.array) -> mx.array:
+        logits = logits.astype(mx.float32)
+        shifted = logits - logits.max(axis=-1, keepdims=True)  # or large logits would lose digits
+        return shifted - mx.logsumexp(shifted, axis=-1, keepdims=True)
+
+    def entropy(self, logits: mx.array) -> mx.array:
+        logprobs = self.log_softmax(logits)
+        surprise = mx.where(mx.isneginf(logprobs), 0, -logprobs)  # 0 * inf would be NaN
+        return (mx.exp(logprobs) * surprise).sum(axis=-1)
+
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return mx.argpartition(-logits, k - 1, axis=-1)[:, :k].astype(mx.int32)
 
-    def law(self, logits: mx.array, filters: Filters) -> mx.array:
-        return law(logits, filters)
+    def probs(self, logits: mx.array, filters: Filters) -> mx.array:
+        return probs(logits, filters)
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return sample(logits, keys, filters)

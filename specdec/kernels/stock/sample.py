@@ -13,7 +13,7 @@ def sample(logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
     return mx.argmax(speeds, axis=-1).astype(mx.int32)
 
 
-def law(logits: mx.array, filters: Filters) -> mx.array:
+def probs(logits: mx.array, filters: Filters) -> mx.array:
     weights = _weights(logits, filters)
     return weights / weights.sum(axis=-1, keepdims=True)
 

@@ -1,11 +1,12 @@
 """Gemma 4: sliding and full layers, shared KV, per-layer inputs, and a soft cap on the logits."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from specdec.errors import SpecdecError
 from specdec.kernels import LayerCache
 from specdec.target.families.builder import Builder
 from specdec.target.families.layers import Stack
@@ -89,18 +90,31 @@ class GemmaStack(Stack):
         super().__init__(builder.kernels, embedding, layers, norm, head, body.vocab_size)
         self.nbytes += self._inputs.nbytes if self._inputs else 0
         self._cache_of, self._cap = body.previous_kvs, model.final_logit_softcapping
+        self._input_of = list(range(self.depth))  # which of the per-layer inputs each layer takes
 
     def new_caches(self) -> list[LayerCache]:
         # The layers that own a cache come first, so a layer's number is also its cache's.
         return [layer.new_cache() for layer in self.layers if layer.owns_cache]
 
+    def with_layers(self, kept: Sequence[int]) -> Self:
+        for i in kept:
+            if (source := self._cache_of[i]) not in kept:
+                raise SpecdecError(
+                    f"Layer {i} reads the keys and values of layer {source}. "
+                    f"Keep layer {source}, or leave out layer {i} too."
+                )
+        stack = super().with_layers(kept)
+        stack._cache_of = [kept.index(self._cache_of[i]) for i in kept]
+        stack._input_of = [self._input_of[i] for i in kept]
+        return stack
+
     def _residual_stream(
         self, tokens: mx.array, layout: Any, caches: list[list[LayerCache]]
     ) -> Iterator[mx.array]:
         yield (x := self.embedding.lookup(tokens) * self.hidden_size**0.5)
-        inputs = self._inputs(tokens, x) if self._inputs else [None] * self.depth
-        for layer, source, own_input in zip(self.layers, self._cache_of, inputs, strict=True):
-            yield (x := layer.run(x, layout, caches[source], own_input))
+        inputs = self._inputs(tokens, x) if self._inputs else None
+        for layer, source, own in zip(self.layers, self._cache_of, self._input_of, strict=True):
+            yield (x := layer.run(x, layout, caches[source], inputs[own] if inputs else None))
 
     def _logits(self, x: mx.array) -> mx.array:
         return self.kernels.soft_cap(self.head(x), self._cap) if self._cap else self.head(x)

@@ -1,8 +1,9 @@
 """A stack of fused layers, on either set of kernels."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 
@@ -41,6 +42,12 @@ class Stack:
 
     def new_caches(self) -> list[LayerCache]:
         return [layer.new_cache() for layer in self.layers]
+
+    def with_layers(self, kept: Sequence[int]) -> Self:
+        stack = copy.copy(self)
+        stack.layers, stack.depth = [self.layers[i] for i in kept], len(kept)
+        stack.nbytes -= sum(layer.nbytes for i, layer in enumerate(self.layers) if i not in kept)
+        return stack
 
     def __call__(
         self,

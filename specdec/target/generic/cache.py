@@ -1,7 +1,8 @@
 """Rolls mlx-lm's caches back. Their `trim` does nothing for a full window or recurrent state."""
 
+import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 from mlx.utils import tree_map
@@ -60,6 +61,10 @@ class GenericCache:
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in self._leaves)
 
+    @property
+    def is_trimmable(self) -> bool:
+        return all(type(leaf) is caches.KVCache for leaf in self._leaves)
+
     def feed(self, tokens: mx.array) -> mx.array:
         if not self._pending:
             self._snapshots = list(map(_snapshot, self._leaves))
@@ -85,6 +90,16 @@ class GenericCache:
                 shapes = [(*a.shape[:2], length - 1, a.shape[3]) for a in (leaf.keys, leaf.values)]
                 leaf.update_and_fetch(*(mx.zeros(shape, leaf.keys.dtype) for shape in shapes))
         self.keep(length, [])
+
+    def fork(self, length: int) -> Self:
+        forked = copy.copy(self)
+        forked._layers = copy.deepcopy(self._layers)  # new handles, on the same buffers
+        forked._leaves = list(_leaves(forked._layers))
+        forked._pending, forked._snapshots = [], []
+        if self.is_trimmable:
+            for leaf in forked._leaves:
+                leaf.trim(max(0, leaf.offset - length))
+        return forked
 
 
 def _leaves(layers: Any) -> Iterator[Any]:

@@ -16,7 +16,7 @@ class Linear(nn.Module):
     def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
         super().__init__()
         self.projection, self.outputs = kernels.projection([matrix]), len(matrix.weight)
-        self.needs_float32 = kernels.exact
+        self.input_dtype = kernels.dtype
         self.before: Callable[[mx.array], mx.array] | None = None  # set on the head
         if matrix.bias is not None:
             self.bias = matrix.bias
@@ -29,7 +29,7 @@ class Linear(nn.Module):
     def as_linear(self, x: mx.array) -> mx.array:
         x = self.before(x) if self.before else x
         rows = x.reshape(-1, x.shape[-1])
-        y = self.projection(rows.astype(mx.float32) if self.needs_float32 else rows)
+        y = self.projection(rows.astype(self.input_dtype) if self.input_dtype else rows)
         return y.reshape(*x.shape[:-1], -1)
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -80,7 +80,7 @@ def swap_matrices(model: nn.Module, builder: Builder) -> int:
     def convert(x: mx.array) -> mx.array:
         if not mx.issubdtype(x.dtype, mx.floating):
             return x
-        return x.astype(mx.float32) if kernels.exact else converter.vector(x)
+        return x.astype(kernels.dtype) if kernels.dtype else converter.vector(x)
 
     model.apply(convert)
     mx.eval(rest := model.parameters())

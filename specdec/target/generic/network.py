@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -66,6 +66,12 @@ class GenericNetwork:
 
     def new_caches(self) -> list[LayerCache]:
         return [self._new_cache()]
+
+    def with_layers(self, kept: Sequence[int]) -> NoReturn:
+        raise SpecdecError(
+            "This architecture takes the generic path, which cannot leave layers out. "
+            "docs/targets.md lists the families that can."
+        )
 
     def __call__(
         self,
