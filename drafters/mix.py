@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
+from mlx.core import concatenate as join
 
-from drafters.layers import join
 from specdec import Draft, DraftContext, Drafter, SpecdecError, Target
 
 UNSTATED = 0.5  # the confidence of a drafter that reports none

@@ -4,21 +4,20 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from drafters.growth import Grows, Growth
-from specdec import Cache, Draft, DraftContext, Drafter, Rows, SpecdecError, Target, load_target
-from specdec.learned import PREFILL_CHUNK, Head
+from specdec import Cache, Draft, DraftContext, Rows, SpecdecError, Target, load_target
+from specdec.learned import PREFILL_CHUNK, BuildsDrafts, DraftBuilder, Head
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass
-class State:
+class ModelState:
     context: DraftContext
     cache: Cache
-    growth: Growth | None = None  # the latest
+    builder: DraftBuilder | None = None  # of the last draft, whose rows are still pending
 
 
-class ModelDrafter(Grows, Drafter):
+class ModelDrafter(BuildsDrafts):
     """`path` is a hub name, a folder, or a model from `load_target`.
 
     A name is loaded when the drafter first meets a target, on that target's kernels.
@@ -80,42 +79,41 @@ class ModelDrafter(Grows, Drafter):
         self._shared_ids = shared = min(self.model.vocab_size, target.vocab_size)
         self._head = Head(target, lambda logits: logits[:, :shared])
 
-    def start(self, context: DraftContext) -> State:
-        return State(context, self.model.new_cache())
+    def start(self, context: DraftContext) -> ModelState:
+        return ModelState(context, self.model.new_cache())
 
     def propose_trees(
-        self, states: Sequence[State], depths: Sequence[int], beams: Sequence[int]
+        self, states: Sequence[ModelState], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Draft]:
         beams = beams if self.model.takes_trees else [1] * len(states)
         return super().propose_trees(states, depths, beams)
 
-    def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
+    def build_drafts(self, states: Sequence[ModelState], builders: Sequence[DraftBuilder]) -> None:
         live, padded = [], self._shared_ids < self.model.vocab_size
-        for state, growth in zip(states, growths, strict=True):
-            growth.limit = min(growth.limit, self.model.context_length - len(self._read(state)))
-            if growth.limit > 0:
-                live.append((growth, Rows(state.cache, self._catch_up(state), logits=1)))
-                state.growth = growth
+        for state, builder in zip(states, builders, strict=True):
+            builder.limit = min(builder.limit, self.model.context_length - len(self._read(state)))
+            if builder.limit > 0:
+                live.append((builder, Rows(state.cache, self._catch_up(state), logits=1)))
+                state.builder = builder
         while live:
             outputs = self.model.forward([rows for _, rows in live])
-            for (growth, rows), output in zip(live, outputs, strict=True):
-                if not growth.depth:
+            for (builder, rows), output in zip(live, outputs, strict=True):
+                if not builder.depth:
                     rows.cache.commit()  # these rows were real tokens
-                growth.add(self._head, self._head(output.logits) if padded else output.logits)
-            live = [(g, Rows(r.cache, g.tips, parents=g.parents)) for g, r in live if g.goes_on()]
-        return [growth.draft() for growth in growths]
+                builder.add(self._head, self._head(output.logits) if padded else output.logits)
+            live = [(b, Rows(r.cache, b.tips, parents=b.parents)) for b, r in live if b.goes_on()]
 
-    def _read(self, state: State) -> Sequence[int]:
+    def _read(self, state: ModelState) -> Sequence[int]:
         """The text as this model sees it."""
         tokens, most = state.context.tokens, self._prompt_tokens
         if most and (excess := state.context.prompt_length - most) > 0:
             return [*tokens[: most // 4], *tokens[most // 4 + excess :]]
         return tokens
 
-    def _catch_up(self, state: State) -> list[int]:
-        """Keeps the drafted rows that came true, and returns the tokens still to be fed."""
+    def _catch_up(self, state: ModelState) -> list[int]:
+        """Keeps the drafted rows that were accepted, and returns the tokens still to be fed."""
         tokens, cache = self._read(state), state.cache
-        cache.commit(state.growth.rows_of(tokens[cache.length : -1]) if state.growth else 0)
+        cache.commit(state.builder.rows_of(tokens[cache.length : -1]) if state.builder else 0)
 
         # A padding id that this model lacks has no text, so any token can stand in for it.
         unseen = [token if token < self._shared_ids else 0 for token in tokens[cache.length :]]

@@ -30,6 +30,15 @@ def read_head(weights: Weights, hidden: int) -> tuple[Head, int]:
     return weights.head(weights.matrix("lm_head", size, hidden) if has_own else None, ids), size
 
 
+def read_windows(config: Settings) -> list[int]:
+    """For each layer, the tokens that a row sees; 0 is all."""
+    depth = config.integer("num_hidden_layers", high=256)
+    kinds = config.items("layer_types", str, ["full_attention"] * depth)
+    if len(kinds) != depth or not set(kinds) <= {"full_attention", "sliding_attention"}:
+        raise config.error(f"needs {depth} layer_types, each full_attention or sliding_attention")
+    return [config.integer("sliding_window") if k == "sliding_attention" else 0 for k in kinds]
+
+
 def check_kind(config: Settings, wanted: str) -> None:
     """Refuses a config.json that says it is of another kind."""
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()

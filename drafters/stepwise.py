@@ -4,88 +4,95 @@ Row t pairs the target's state at position t with token t + 1, and predicts toke
 the anchor have only the drafter's own state to go on, so they are dropped after every round.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import TypeVar
 
 import mlx.core as mx
 
-from drafters.growth import Grows, Growth
-from drafters.layers import CATCH_UP_CHUNK, State, add_rows, join, new_cache, skip_unseen
-from specdec import Draft, DraftContext, LearnedDrafter
-from specdec.learned import Head
+from specdec import DraftContext, LearnedDrafter
+from specdec.learned import (
+    PREFILL_CHUNK,
+    BuildsDrafts,
+    CachedModel,
+    DraftBuilder,
+    DraftState,
+    Head,
+    LayerCaches,
+    Layout,
+    Tap,
+)
 
-FEW_ROWS = 8  # so few cost no more than one, since a pass is bound by memory
+FEW_ROWS = 8  # a pass of so few costs no more than one row, since it is bound by memory
 
 Feed = tuple[mx.array, mx.array]  # some rows' tokens, and their states
 
 
-class StepModel(Protocol):
-    kernels: Any
-    layers: Sequence[Any]
+class StepModel(CachedModel, ABC):
     head: Head
 
-    def read(self, taps: Mapping[Any, mx.array]) -> mx.array:
+    @abstractmethod
+    def read(self, taps: Mapping[Tap, mx.array]) -> mx.array:
         """The states that rows start from."""
 
-    def remember(self, tokens: mx.array, states: mx.array, layout: Any, caches: list[Any]) -> None:
+    @abstractmethod
+    def remember(
+        self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches
+    ) -> None:
         """Caches rows whose predictions are not needed."""
 
+    @abstractmethod
     def step(
-        self, tokens: mx.array, states: mx.array, layout: Any, caches: list[Any]
+        self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches
     ) -> tuple[mx.array, mx.array]:
         """What the head scores, and the states for the next step."""
 
 
-class StepDrafter(Grows, LearnedDrafter):
-    model: StepModel
+Model = TypeVar("Model", bound=StepModel)
 
-    def start(self, context: DraftContext) -> State:
-        return State(context, new_cache(self.model))
 
-    def commit(self, state: State, tokens: Sequence[int], taps: dict[Any, mx.array]) -> None:
-        may_skip = len(self.model.layers) == 1 and not state.unseen
-        start = skip_unseen(self.model, state.cache, len(tokens)) if may_skip else 0
-        state.unseen.append({tap: rows[start:] for tap, rows in taps.items()} if start else taps)
+class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
+    def start(self, context: DraftContext) -> DraftState:
+        return DraftState(context, self.model.new_cache())
 
-    def _grow(self, states: Sequence[State], growths: Sequence[Growth]) -> list[Draft]:
+    def commit(self, state: DraftState, tokens: Sequence[int], taps: dict[Tap, mx.array]) -> None:
+        state.unseen.append(taps)
+
+    def build_drafts(self, states: Sequence[DraftState], builders: Sequence[DraftBuilder]) -> None:
         model = self.model
-        live = [(s.cache, g, self._catch_up(s)) for s, g in zip(states, growths, strict=True)]
+        live = [(s.cache, b, self._catch_up(s)) for s, b in zip(states, builders, strict=True)]
         while live:
-            caches, growing, feeds = zip(*live, strict=True)
-            tokens, hidden = map(join, zip(*feeds, strict=True))
+            caches, builders, feeds = zip(*live, strict=True)
+            tokens, hidden = (mx.concatenate(list(parts)) for parts in zip(*feeds, strict=True))
             counts = [len(own) for own, _ in feeds]
-            parents = [growth.parents if growth.depth else None for growth in growing]
-            scored, carried = model.step(tokens, hidden, *add_rows(model, caches, counts, parents))
-            if not growing[0].depth:
+            parents = [builder.parents for builder in builders]
+            scored, carried = model.step(tokens, hidden, *model.add_rows(caches, counts, parents))
+            if not builders[0].depth:
                 for cache in caches:
                     cache.commit()  # these rows came from the target, and the last is the anchor's
                 if len(scored) > len(live):
                     last = mx.array([end - 1 for end in accumulate(counts)])
                     scored, carried, counts = scored[last], carried[last], [1] * len(live)
-            for growth, logits in zip(growing, _split(model.head(scored), counts), strict=True):
-                growth.add(model.head, logits)
-            live = [
-                (cache, growth, (growth.tips, growth.carry(own)))
-                for cache, growth, own in zip(caches, growing, _split(carried, counts), strict=True)
-                if growth.goes_on()
-            ]
-        return [growth.draft() for growth in growths]
+            for builder, logits in zip(builders, _split(model.head(scored), counts), strict=True):
+                builder.add(model.head, logits)
+            each = zip(caches, builders, _split(carried, counts), strict=True)
+            live = [(cache, b, (b.tips, b.carry(own))) for cache, b, own in each if b.goes_on()]
 
-    def _catch_up(self, state: State) -> Feed:
-        """Drops the last draft's rows, and returns those still to be fed."""
+    def _catch_up(self, state: DraftState) -> Feed:
+        """Drops the last draft's rows, and returns the few that go in the first step."""
         model, cache = self.model, state.cache
         cache.rollback()
+        # A second layer's keys depend on the earlier rows, so then no row can be skipped.
+        states = model.read(model.take_unseen(state, skip=len(model.layers) == 1))
         tokens = mx.array(list(state.context.tokens[cache.length + 1 :]), mx.int32)
-        states = model.read({tap: join([t[tap] for t in state.unseen]) for tap in self.taps})
-        state.unseen = []
-        while len(tokens) > FEW_ROWS:
-            count = min(len(tokens) - 1, CATCH_UP_CHUNK)
-            model.remember(tokens[:count], states[:count], *add_rows(model, [cache], [count]))
-            cache.commit()
-            mx.async_eval(cache.state)
-            tokens, states = tokens[count:], states[count:]
-        return tokens, states
+        last_chunk = (len(tokens) - 1) % PREFILL_CHUNK + 1
+        cached = len(tokens) - (last_chunk if last_chunk <= FEW_ROWS else 1)
+        if not cached:
+            return tokens, states
+        rows = tokens[:cached], states[:cached]
+        model.prefill([cache], [rows], lambda x, *where: model.remember(x[0], x[1], *where))
+        return tokens[cached:], states[cached:]
 
 
 def _split(x: mx.array, counts: Sequence[int]) -> list[mx.array]:

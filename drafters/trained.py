@@ -4,6 +4,9 @@ from pathlib import Path
 
 from specdec.learned import Settings
 
+# Training starts the gain before the head this low, so that the first guesses are nearly uniform.
+FINAL_GAIN_START = 0.25
+
 
 def shipped(kind: str) -> tuple[Path, ...]:
     """The trained drafters of this kind that come with the package."""

@@ -5,57 +5,92 @@ tokens; it attends to the context and to itself, and is dropped after its pass.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Protocol
 
 import mlx.core as mx
 import numpy as np
 
 from drafters.block.config import BlockConfig
-from drafters.growth import Growth
-from drafters.layers import Layer, Shape
 from drafters.published import read_embedding, read_head
-from specdec.learned import Weights
+from specdec.learned import (
+    Batch,
+    CachedModel,
+    DraftBuilder,
+    Layer,
+    LayerCache,
+    LayerCaches,
+    LayerSpec,
+    Layout,
+    Mlp,
+    SelfAttention,
+    Tap,
+    Weights,
+)
 
 
-class BlockBody:
+class BlockLayer(Protocol):
+    attention: SelfAttention
+
+    def run(
+        self, x: mx.array, slots: mx.array, layout: Layout, caches: list[LayerCache]
+    ) -> mx.array:
+        """`slots` has each row's place in its block."""
+
+
+class PlainLayer:
+    """The usual decoder layer. The context has a norm of its own, so it skips the layer's."""
+
+    def __init__(self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int) -> None:
+        self.attention = SelfAttention(weights, name, spec, norm_context=False)
+        self._layer = Layer(weights.kernels, self.attention, Mlp(weights, name, spec, mlp_size))
+
+    def run(
+        self, x: mx.array, slots: mx.array, layout: Layout, caches: list[LayerCache]
+    ) -> mx.array:
+        return self._layer.run(x, layout, caches)
+
+
+class BlockBody(CachedModel):
+    layers: list[BlockLayer]
+
     def __init__(self, weights: Weights, config: BlockConfig) -> None:
-        settings, shape = config.settings, config.layers[0]
+        settings, spec = config.settings, config.layers[0]
         self.config, self.kernels = config, weights.kernels
-        self._fc = weights.tap_projection("fc", shape.hidden, config.taps)
-        self._context_norm = shape.norm(weights, "hidden_norm")
+        self._fc = weights.tap_projection("fc", spec.hidden, config.taps)
+        self._context_norm = spec.norm(weights, "hidden_norm")
         self.layers = [
             self._layer(weights, f"layers.{i}", own, settings.integer("intermediate_size"))
             for i, own in enumerate(config.layers)
         ]
-        self._norm = shape.norm(weights, "norm", unit=weights.tap_size("final"))
-        self._embed = read_embedding(weights, shape.hidden)
-        self.head, self.head_rows = read_head(weights, shape.hidden)
+        self._norm = spec.norm(weights, "norm", unit=weights.tap_size("final"))
+        self._embed = read_embedding(weights, spec.hidden)
+        self.head, self.head_rows = read_head(weights, spec.hidden)
 
         self._input_scale = settings.number("input_embedding_scale", 1.0)
         # z-lab's drafters for Gemma read its embedding as Gemma's own layers do.
         if "gemma" in str(weights.target.config.get("model_type")) and not (
             settings.get("specdec") or settings.get("speculators_model_type")
         ):
-            self._input_scale *= shape.hidden**0.5
+            self._input_scale *= spec.hidden**0.5
         self._multiplier = settings.number("output_multiplier", 1.0)
         self._cap = settings.number("final_logit_softcapping", 0.0)
 
-    def remember(self, taps: Mapping[Any, mx.array], layout: Any, caches: list[Any]) -> None:
+    def remember(self, taps: Mapping[Tap, mx.array], layout: Layout, caches: LayerCaches) -> None:
         context = self.kernels.rms_norm(self._fc(taps), self._context_norm)
         for layer, own in zip(self.layers, caches, strict=True):
             layer.attention.remember(context, layout, own)
 
     def fill(
-        self, anchors: np.ndarray, slots: np.ndarray, layout: Any, caches: list[Any]
+        self, anchors: np.ndarray, slots: np.ndarray, layout: Layout, caches: LayerCaches
     ) -> mx.array:
-        """Every row's final state. `slots` has its place in its block; each 0 takes an anchor."""
+        """Each row's final state. `slots` has its place in its block, and slot 0 is an anchor."""
         tokens = np.full(len(slots), self.config.mask_token, np.int32)
         tokens[slots == 0] = anchors
         x, places = self._embed(mx.array(tokens)), mx.array(slots, mx.int32)
         if self._input_scale != 1:
             x = x * self._input_scale
         for layer, own in zip(self.layers, caches, strict=True):
-            x = self._run(layer, x, places, layout, own)
+            x = layer.run(x, places, layout, own)
         return self.kernels.rms_norm(x, self._norm)
 
     def score(self, states: mx.array) -> mx.array:
@@ -64,16 +99,17 @@ class BlockBody:
             logits = logits * self._multiplier
         return self.kernels.soft_cap(logits, self._cap) if self._cap else logits
 
-    def choose(self, states: mx.array, logits: mx.array, growth: Growth) -> None:
-        """Grows a draft through one sequence's slots. All are paid for, so no gate is asked."""
+    def choose(self, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
+        """Builds one sequence's draft. Every slot is computed already, so no gate is asked."""
         for slot in range(len(logits)):
-            growth.add(self.head, for_tips(logits[slot : slot + 1], growth.tips))
+            builder.add(self.head, for_tips(logits[slot : slot + 1], builder.tips))
 
-    def _layer(self, weights: Weights, name: str, shape: Shape, mlp_size: int) -> Any:
-        return Layer(weights, name, shape, mlp_size, norms_context=False)
+    def slot_losses(self, batch: Batch, states: mx.array, rows: np.ndarray) -> mx.array:
+        """`rows` are those that the target would have been fed just before each slot's token."""
+        return batch.distil(self.score(states), rows)
 
-    def _run(self, layer: Any, x: mx.array, slots: mx.array, layout: Any, caches: Any) -> mx.array:
-        return layer.run(x, layout, caches)
+    def _layer(self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int) -> BlockLayer:
+        return PlainLayer(weights, name, spec, mlp_size)
 
 
 def slots_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from drafters.layers import Shape, read_windows
-from drafters.published import check_kind
-from specdec.learned import Settings, Weights
+from drafters.published import check_kind, read_windows
+from specdec.learned import LayerSpec, Settings, Weights
 
 # Any other key of `dflash_config` could change the maths in a way that would pass unnoticed.
 KNOWN_KEYS = {
@@ -21,7 +20,7 @@ MUST_BE_OFF = {"attention_sink_bias", "use_swa"}
 @dataclass(frozen=True)
 class BlockConfig:
     settings: Settings
-    layers: list[Shape]
+    layers: list[LayerSpec]
     taps: list[int]
     block_size: int  # with the anchor
     mask_token: int
@@ -32,7 +31,7 @@ class BlockConfig:
     @property
     def is_causal(self) -> bool:
         """If so, a block that is cut short gives the same first slots."""
-        return not any(shape.attention.bidirectional for shape in self.layers)
+        return not any(spec.attention.bidirectional for spec in self.layers)
 
     @classmethod
     def read(cls, weights: Weights, kind: str) -> "BlockConfig":
@@ -61,10 +60,10 @@ class BlockConfig:
         if config.flag("shift_label", shifted) != shifted:
             raise config.error("has a shift_label that its kind lacks", "It cannot be loaded yet.")
         # RoPE turns the whole head, even where the config inherits a target's partial one.
-        shape = Shape.read(weights, config, head_norms=True, rotated=None)
+        spec = LayerSpec.read(weights, config, head_norms=True, rotated=None)
         return cls(
             config,
-            [shape.seeing(*sight) for sight in zip(windows, ahead, strict=True)],
+            list(map(spec.with_window, windows, ahead)),
             taps,
             size,
             config.integer("mask_token_id", low=0, high=target.vocab_size - 1),

@@ -9,13 +9,14 @@ import numpy as np
 from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
 from drafters.block.drafter import BlockDrafter
-from drafters.layers import UNSURE, new_cache
-from drafters.trained import read_recipe
+from drafters.trained import FINAL_GAIN_START, read_recipe
 from specdec import Target
 from specdec.learned import Batch, Places, Weights
 
-AIMED_HEADS = 0.8, 0.5  # the share in the first layer, and in later ones
-AIMED_PAIRS, AIMED_SIZE = 6, 5.0  # RoPE's fastest pairs, which tell neighbours apart
+# The share of heads that start out attending to the last positions: in layer 0, and in later ones.
+AIMED_HEADS = 0.8, 0.5
+# Their biases have this size in RoPE's fastest pairs, which best tell neighbouring positions apart.
+AIMED_PAIRS, AIMED_SIZE = 6, 5.0
 
 
 class DFlashDrafter(BlockDrafter):
@@ -85,11 +86,11 @@ class DFlashDrafter(BlockDrafter):
         """The state before the anchor says most about what follows, but a slot can reach it only
         through attention. So most heads start out looking one or two positions back: their query
         and key biases are one vector, which RoPE lines up at that distance."""
-        values: dict[str, mx.array | float] = {"norm.weight": UNSURE}
+        values: dict[str, mx.array | float] = {"norm.weight": FINAL_GAIN_START}
         if not self._recipe.flag("attention_bias"):
             return values
-        for i, shape in enumerate(BlockConfig.read(weights, self.kind).layers):
-            spec, name = shape.attention, f"layers.{i}.self_attn"
+        for i, layer in enumerate(BlockConfig.read(weights, self.kind).layers):
+            spec, name = layer.attention, f"layers.{i}.self_attn"
             pairs = np.arange(spec.head_dim // 2)
             aimed = np.arange(spec.kv_heads) < AIMED_HEADS[i > 0] * spec.kv_heads
             size = np.outer(aimed, pairs < AIMED_PAIRS) * AIMED_SIZE
@@ -109,7 +110,7 @@ class DFlashDrafter(BlockDrafter):
         """Fills a block at a random share of the anchors. Slot j weighs exp((1 - j) / gamma), since
         it counts only if the earlier ones are right. The blocks are causal, so instead of scaling a
         slot's loss by its weight, that is its chance of being computed at all."""
-        recipe, caches = self._recipe, [[layer] for layer in new_cache(model).layers]
+        recipe, caches = self._recipe, [[layer] for layer in model.new_cache().layers]
         taps = {tap: batch.tap(tap) for tap in self.taps}
         model.remember(taps, Places(batch.sequence, batch.position), caches)
         count = max(1, round(min(recipe.number("anchors"), 1) * len(batch.anchors)))
@@ -123,13 +124,7 @@ class DFlashDrafter(BlockDrafter):
         filled = model.fill(batch.tokens[anchors], slots, places, caches)
         scored = np.flatnonzero(slots)
         rows = (anchor + slots - 1)[scored]
-        return self._slot_losses(model, batch, filled[mx.array(scored)], rows).mean()
-
-    def _slot_losses(
-        self, model: Any, batch: Batch, states: mx.array, rows: np.ndarray
-    ) -> mx.array:
-        """`rows` are those that the target would have been fed just before each slot's token."""
-        return batch.distil(model.score(states), rows)
+        return model.slot_losses(batch, filled[mx.array(scored)], rows).mean()
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
         return BlockBody(weights, config)

@@ -10,34 +10,43 @@ import numpy as np
 from drafters.block.body import BlockBody
 from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
-from drafters.growth import Growth
-from drafters.layers import QUIET, Mlp, SelfAttention, Shape
 from drafters.trained import shipped
 from specdec import Target
-from specdec.learned import Batch, Matrix, Weights
+from specdec.learned import (
+    Batch,
+    DraftBuilder,
+    LayerCache,
+    LayerSpec,
+    Layout,
+    Matrix,
+    Mlp,
+    SelfAttention,
+    Weights,
+)
 
 UNARY_SHARE = 0.3  # of the loss. The logits alone need only get the right token among the best.
+DELTAS_START = 0.1  # so that a convolution starts out near its base kernel
 
 
 class Convolved:
     """Wraps a sublayer: its norm, a convolution before and after it, and the residual sum."""
 
     def __init__(self, weights: Weights, name: str, norm: str, config: BlockConfig) -> None:
-        shape, settings = config.layers[0], config.settings
+        spec, settings = config.layers[0], config.settings
         taps, group = (
             settings.integer("conv_kernel_size", high=256),
             settings.integer("conv_group_size"),
         )
-        if shape.hidden % group:
+        if spec.hidden % group:
             raise settings.error("has a conv_group_size that does not divide its hidden size")
 
         self._kernels = weights.kernels
-        self._norm = shape.norm(weights, norm)
-        base = weights.array(f"{name}.base_kernel", 2, taps, shape.hidden)
+        self._norm = spec.norm(weights, norm)
+        base = weights.array(f"{name}.base_kernel", 2, taps, spec.hidden)
         self._before, self._after = base[0], base[1]
-        outputs = 2 * taps * shape.hidden // group
+        outputs = 2 * taps * spec.hidden // group
         self._deltas = weights.projection(
-            f"{name}.kernel_projection", outputs, shape.hidden, start=QUIET
+            f"{name}.kernel_projection", outputs, spec.hidden, start=DELTAS_START
         )
 
     def __call__(
@@ -51,10 +60,10 @@ class Convolved:
 
 class ConvolvedLayer:
     def __init__(
-        self, weights: Weights, name: str, shape: Shape, mlp_size: int, config: BlockConfig
+        self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int, config: BlockConfig
     ) -> None:
-        self.attention = SelfAttention(weights, name, shape)
-        self._mlp = Mlp(weights, f"{name}.mlp", shape.hidden, mlp_size, None)
+        self.attention = SelfAttention(weights, name, spec, norm=False)
+        self._mlp = Mlp(weights, name, spec, mlp_size, norm=False)
         self._first = Convolved(
             weights, f"{name}.attention_conv", f"{name}.input_layernorm", config
         )
@@ -62,7 +71,9 @@ class ConvolvedLayer:
             weights, f"{name}.mlp_conv", f"{name}.post_attention_layernorm", config
         )
 
-    def run(self, x: mx.array, slots: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+    def run(
+        self, x: mx.array, slots: mx.array, layout: Layout, caches: list[LayerCache]
+    ) -> mx.array:
         x = self._first(x, slots, lambda rows: self.attention(rows, layout, caches))
         return self._second(x, slots, self._mlp)
 
@@ -76,7 +87,7 @@ class DFlash2Body(BlockBody):
         rank, hidden = config.settings.integer("selector_rank"), config.layers[0].hidden
         self._candidates = config.settings.integer("selector_top_k")
 
-        def table(role: str) -> Any:
+        def table(role: str) -> Callable[[mx.array], mx.array]:
             matrix = weights.table(f"{name}.{role}_codebook", target.vocab_size, rank)
             return weights.kernels.projection([matrix]).lookup
 
@@ -84,7 +95,7 @@ class DFlash2Body(BlockBody):
         self._predecessors, self._successors = table("predecessor"), table("successor")
         self._vocab_size = target.vocab_size
 
-    def choose(self, states: mx.array, logits: mx.array, growth: Growth) -> None:
+    def choose(self, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
         """A greedy walk from the anchor, through each slot's best few tokens."""
         columns = self.kernels.top_k(logits, min(self._candidates, logits.shape[1]))
         ids = columns if self.head.ids is None else self.head.ids[columns]  # (slots, candidates)
@@ -94,8 +105,8 @@ class DFlash2Body(BlockBody):
         )
         for slot in range(len(logits)):
             # Not a matrix product, whose rounding would depend on the number of tips.
-            gains = (self._predecessors(growth.tips)[:, None] * links[slot]).sum(axis=-1)
-            growth.add(self.head, unary[slot] + gains, ids[slot])
+            gains = (self._predecessors(builder.tips)[:, None] * links[slot]).sum(axis=-1)
+            builder.add(self.head, unary[slot] + gains, ids[slot])
 
     def linked(self, states: mx.array, logits: mx.array, previous: mx.array) -> mx.array:
         """For training: the selector's score of every token, not only of the best few."""
@@ -103,11 +114,14 @@ class DFlash2Body(BlockBody):
         successors = self.kernels.projection([Matrix(self._successors(ids))])
         return successors(self._predecessors(previous) * self._project(states), logits)
 
-    def _layer(self, weights: Weights, name: str, shape: Shape, mlp_size: int) -> ConvolvedLayer:
-        return ConvolvedLayer(weights, name, shape, mlp_size, self.config)
+    def slot_losses(self, batch: Batch, states: mx.array, rows: np.ndarray) -> mx.array:
+        logits = self.score(states)
+        linked = self.linked(states, logits, mx.array(batch.tokens[rows]))
+        unary = batch.distil(logits, rows)
+        return UNARY_SHARE * unary + (1 - UNARY_SHARE) * batch.distil(linked, rows)
 
-    def _run(self, layer: Any, x: mx.array, slots: mx.array, layout: Any, caches: Any) -> mx.array:
-        return layer.run(x, slots, layout, caches)
+    def _layer(self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int) -> ConvolvedLayer:
+        return ConvolvedLayer(weights, name, spec, mlp_size, self.config)
 
 
 def _main_directions(target: Target, rank: int) -> mx.array:
@@ -148,14 +162,6 @@ class DFlash2Drafter(DFlashDrafter):
             values[f"layers.{i}.attention_conv.base_kernel"] = mx.array([[1.0], [0.0]])
             values[f"layers.{i}.mlp_conv.base_kernel"] = mx.array([[1.0], [0.6]])
         return values
-
-    def _slot_losses(
-        self, model: Any, batch: Batch, states: mx.array, rows: np.ndarray
-    ) -> mx.array:
-        logits = model.score(states)
-        linked = model.linked(states, logits, mx.array(batch.tokens[rows]))
-        unary = batch.distil(logits, rows)
-        return UNARY_SHARE * unary + (1 - UNARY_SHARE) * batch.distil(linked, rows)
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
         return DFlash2Body(weights, config)

@@ -5,8 +5,7 @@ import mlx.core as mx
 from drafters.block.body import BlockBody, for_tips
 from drafters.block.config import BlockConfig
 from drafters.block.drafter import BlockDrafter
-from drafters.growth import Growth
-from specdec.learned import Weights
+from specdec.learned import DraftBuilder, Weights
 
 
 class Markov:
@@ -52,13 +51,13 @@ class DSparkBody(BlockBody):
         self._reads_token = bool(rank) and settings.flag("confidence_head_with_markov", True)
         self._confidence = None
         if settings.flag("enable_confidence_head", weights.has("confidence_head.proj.weight")):
-            inputs = hidden + rank * self._reads_token
+            inputs = hidden + rank if self._reads_token else hidden
             self._confidence = weights.projection("confidence_head.proj", 1, inputs, bias=True)
 
-    def choose(self, states: mx.array, logits: mx.array, growth: Growth) -> None:
-        memory = sure = None
+    def choose(self, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
+        memory = confidence = None
         for slot in range(len(logits)):
-            tips = growth.tips
+            tips = builder.tips
             state, scores = (for_tips(x[slot : slot + 1], tips) for x in (states, logits))
             if self._markov:
                 embedded = self._markov.embed(tips)
@@ -66,9 +65,9 @@ class DSparkBody(BlockBody):
                 scores = self._markov.add_bias(source, scores)
                 state = mx.concatenate([state, embedded], axis=1) if self._reads_token else state
             if self._confidence:
-                sure = mx.sigmoid(self._confidence(state).astype(mx.float32))[:, 0]
-            growth.add(self.head, scores, sure=sure)
-            memory = None if memory is None else growth.carry(memory)
+                confidence = mx.sigmoid(self._confidence(state).astype(mx.float32))[:, 0]
+            builder.add(self.head, scores, confidence=confidence)
+            memory = None if memory is None else builder.carry(memory)
 
 
 class DSparkDrafter(BlockDrafter):

@@ -6,10 +6,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from drafters.layers import UNSURE, new_cache
 from drafters.mtp.model import GATED_TYPES, MtpModel
 from drafters.stepwise import StepDrafter
-from drafters.trained import read_recipe, shipped
+from drafters.trained import FINAL_GAIN_START, read_recipe, shipped
 from specdec import SpecdecError, Target
 from specdec.learned import Batch, Places, Settings, Weights
 
@@ -24,7 +23,7 @@ RECIPE: dict[str, object] = {
 }
 
 
-class MtpDrafter(StepDrafter):
+class MtpDrafter(StepDrafter[MtpModel]):
     """With no `path`: the head that ships for the target, or else the target's own.
 
     `norm_offset` says whether the file holds each norm's gain less 1. By default it is detected.
@@ -86,12 +85,12 @@ class MtpDrafter(StepDrafter):
         }
 
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
-        return {"mtp.norm.weight": UNSURE}
+        return {"mtp.norm.weight": FINAL_GAIN_START}
 
     def loss(self, model: MtpModel, batch: Batch) -> mx.array:
         """Unrolls a draft from every anchor on the head's own states. As in decoding, a draft only
         matters as far as it is right, so it stops at its first miss."""
-        caches = [[layer] for layer in new_cache(model).layers]
+        caches = [[layer] for layer in model.new_cache().layers]
 
         def places(rows: np.ndarray, fork: np.ndarray | None = None) -> Places:
             return Places(batch.sequence[rows], batch.position[rows] - 1, fork)

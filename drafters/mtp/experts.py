@@ -1,4 +1,4 @@
-"""The layer of an MTP head whose target is a mixture of experts."""
+"""The feed-forward half of an MTP head whose target is a mixture of experts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,36 +6,29 @@ from typing import Any
 
 import mlx.core as mx
 
-from drafters.layers import Mlp, SelfAttention, Shape
-from specdec.learned import Settings, Weights
+from specdec.learned import LayerSpec, Mlp, Settings, Weights
 
 Experts = Callable[[mx.array, mx.array], mx.array]  # (rows, an expert for each) -> rows
 
 
-class ExpertLayer:
+class MixtureOfExperts:
     """Each row goes to its best few experts, and through a gate to one that all rows share."""
 
-    def __init__(self, weights: Weights, name: str, shape: Shape, config: Settings) -> None:
-        norm, mlp, hidden = (
-            shape.norm(weights, f"{name}.input_layernorm"),
-            f"{name}.mlp",
-            shape.hidden,
-        )
-        self.attention = SelfAttention(weights, name, shape, norm, norm)
+    def __init__(self, weights: Weights, name: str, spec: LayerSpec, config: Settings) -> None:
+        mlp, hidden = f"{name}.mlp", spec.hidden
         self._kernels = weights.kernels
-        self._norm = shape.norm(weights, f"{name}.post_attention_layernorm")
+        self._norm = spec.norm(weights, f"{name}.post_attention_layernorm")
         count, size = config.integer("num_experts"), config.integer("moe_intermediate_size")
         self._chosen = config.integer("num_experts_per_tok", high=count)
         self._renormalises = config.flag("norm_topk_prob", True)
         self._router = weights.projection(f"{mlp}.gate", count, hidden)
         self._gate_up, self._down = _read_experts(weights, mlp, count, size, hidden)
         shared_size = config.integer("shared_expert_intermediate_size")
-        self._shared = Mlp(weights, f"{mlp}.shared_expert", hidden, shared_size, None)
+        self._shared = Mlp(weights, name, spec, shared_size, norm=False, name="mlp.shared_expert")
         self._shared_gate = weights.projection(f"{mlp}.shared_expert_gate", 1, hidden)
 
-    def run(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+    def __call__(self, x: mx.array, residual: mx.array) -> mx.array:
         kernels = self._kernels
-        x = self.attention(x, layout, caches, x)
         normed = kernels.rms_norm(x, self._norm)
         shares = kernels.softmax(self._router(normed))
         chosen = kernels.top_k(shares, self._chosen)  # (rows, chosen)
@@ -46,7 +39,7 @@ class ExpertLayer:
         gates, values = mx.split(self._gate_up(rows, experts), 2, axis=1)
         routed = self._down(kernels.gate("silu", gates, values), experts).reshape(*chosen.shape, -1)
         shared = self._shared(normed) * mx.sigmoid(self._shared_gate(normed))
-        return x + (routed * shares[..., None].astype(x.dtype)).sum(axis=1) + shared
+        return residual + (routed * shares[..., None].astype(x.dtype)).sum(axis=1) + shared
 
 
 def _read_experts(

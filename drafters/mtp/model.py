@@ -2,19 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import mlx.core as mx
 
-from drafters.layers import Layer, Shape
-from drafters.mtp.experts import ExpertLayer
-from specdec.learned import Settings, Weights
+from drafters.mtp.experts import MixtureOfExperts
+from drafters.stepwise import StepModel
+from specdec.learned import (
+    Layer,
+    LayerCaches,
+    LayerSpec,
+    Layout,
+    Mlp,
+    SelfAttention,
+    Settings,
+    Tap,
+    Weights,
+)
 
 LAYER = "mtp.layers.0"
 GATED_TYPES = ("qwen3_5", "qwen3_next")
 
 
-class MtpModel:
+class MtpModel(StepModel):
     def __init__(self, weights: Weights, config: Settings, norm_offset: bool | None) -> None:
         if (
             config.integer("mtp_num_hidden_layers", config.integer("num_nextn_predict_layers", 1))
@@ -23,36 +32,41 @@ class MtpModel:
             raise config.error("has several MTP layers", "Only a head of one can be loaded.")
         kind = str(config.get("model_type"))
         gated = kind.startswith(GATED_TYPES)
-        shape = Shape.read(weights, config, kind.startswith("qwen3"), 0.25 if gated else 1.0)
+        spec = LayerSpec.read(weights, config, kind.startswith("qwen3"), 0.25 if gated else 1.0)
         if norm_offset is None:
-            norm_offset = not config.get("specdec") and _stores_gain_less_one(weights, shape)
+            norm_offset = not config.get("specdec") and _stores_gain_less_one(weights, spec)
         window = config.integer("mtp_sliding_window", 0, low=0)
-        spec = replace(shape.attention, gated=gated, window=window)
-        shape = replace(shape, attention=spec, norm_offset=float(norm_offset))
+        attention = replace(spec.attention, gated=gated, window=window)
+        spec = replace(spec, attention=attention, norm_offset=float(norm_offset))
 
         size = self.state_size = weights.tap_size("final")
         self.kernels, self._embed, self.head = weights.kernels, weights.target.embed, weights.head()
-        self._token_norm = shape.norm(weights, "mtp.pre_fc_norm_embedding")
+        self._token_norm = spec.norm(weights, "mtp.pre_fc_norm_embedding")
         evenly = mx.sqrt(mx.square(size).mean()) / size
-        self._state_norm = shape.norm(weights, "mtp.pre_fc_norm_hidden", unit=evenly)
-        self._fc = weights.projection("mtp.fc", shape.hidden, 2 * shape.hidden)
-        self.layers = [
-            ExpertLayer(weights, LAYER, shape, config)
+        self._state_norm = spec.norm(weights, "mtp.pre_fc_norm_hidden", unit=evenly)
+        self._fc = weights.projection("mtp.fc", spec.hidden, 2 * spec.hidden)
+        self._layer = Layer(
+            self.kernels,
+            SelfAttention(weights, LAYER, spec),
+            MixtureOfExperts(weights, LAYER, spec, config)
             if config.integer("num_experts", 0, low=0)
-            else Layer(weights, LAYER, shape, config.integer("intermediate_size"))
-        ]
-        self._norm = shape.norm(weights, "mtp.norm", unit=size)
+            else Mlp(weights, LAYER, spec, config.integer("intermediate_size")),
+        )
+        self.layers = [self._layer]
+        self._norm = spec.norm(weights, "mtp.norm", unit=size)
 
-    def read(self, taps: Mapping[Any, mx.array]) -> mx.array:
+    def read(self, taps: Mapping[Tap, mx.array]) -> mx.array:
         return taps["final"]
 
-    def remember(self, tokens: mx.array, states: mx.array, layout: Any, caches: list[Any]) -> None:
-        self.layers[0].attention.remember(self._merge(tokens, states), layout, caches[0])
+    def remember(
+        self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches
+    ) -> None:
+        self._layer.attention.remember(self._merge(tokens, states), layout, caches[0])
 
     def step(
-        self, tokens: mx.array, states: mx.array, layout: Any, caches: list[Any]
+        self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches
     ) -> tuple[mx.array, mx.array]:
-        x = self.layers[0].run(self._merge(tokens, states), layout, caches[0])
+        x = self._layer.run(self._merge(tokens, states), layout, caches[0])
         x = self.kernels.rms_norm(x, self._norm)
         return x, x
 
@@ -62,7 +76,7 @@ class MtpModel:
         return self._fc(mx.concatenate(halves, axis=1))
 
 
-def _stores_gain_less_one(weights: Weights, shape: Shape) -> bool:
+def _stores_gain_less_one(weights: Weights, spec: LayerSpec) -> bool:
     """Qwen's own files do, and most MLX conversions do not. The thresholds are MTPLX's."""
 
     def means(names: list[str], size: int) -> list[float]:
@@ -70,7 +84,7 @@ def _stores_gain_less_one(weights: Weights, shape: Shape) -> bool:
 
     outer = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"]
     outer += [f"{LAYER}.input_layernorm", f"{LAYER}.post_attention_layernorm"]
-    if not shape.head_norms:  # a Llama layer never does
+    if not spec.head_norms:  # a Llama layer never does
         return False
-    heads = means([f"{LAYER}.self_attn.{x}_norm" for x in "qk"], shape.attention.head_dim)
-    return max(heads) < 1.25 and min(means(outer, shape.hidden)) < 0.5
+    heads = means([f"{LAYER}.self_attn.{x}_norm" for x in "qk"], spec.attention.head_dim)
+    return max(heads) < 1.25 and min(means(outer, spec.hidden)) < 0.5

@@ -28,6 +28,7 @@ class DraftContext:
     # Set if the gate may end a draft early. A drafter that works a step at a time can call it with
     # the features so far, and stop if it says no.
     goes_on: Callable[[Features], bool] | None = None
+    features: tuple[str, ...] = ()  # that the gate asks for beside "confidence", as "entropy"
 
 
 @dataclass(frozen=True)

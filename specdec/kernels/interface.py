@@ -90,7 +90,7 @@ class AttentionSpec:
     norm_values: bool = False  # with no gain
     gated: bool = False  # each query head is followed by gates for its output
     shared: bool = False  # reads the cache that an earlier layer wrote, and takes only queries
-    writes_only: bool = False  # takes only keys and values, and its result means nothing
+    writes_only: bool = False  # takes only keys and values, and returns nothing of use
     bidirectional: bool = False  # a chain's rows also see the later rows of their pass
     cache_bits: int = 0  # 8 or 4 quantises the cache
 
@@ -158,7 +158,7 @@ class LayerCache(Protocol):
         """Of the pending rows, only those in `path` stay."""
 
     def fill(self, length: int) -> None:
-        """Pretends that an empty cache holds `length` tokens, for timing."""
+        """Puts `length` tokens of zeros in an empty cache."""
 
     @property
     def is_trimmable(self) -> bool:
@@ -168,12 +168,19 @@ class LayerCache(Protocol):
         """An independent cache of the first `length` tokens. No rows may be pending."""
 
 
+class Layout(Protocol):
+    """Each row's sequence, position and parent: from `Kernels.layout`, or `Places` in training.
+
+    Like a layer's cache, it can be read only by the kernels that it was made for.
+    """
+
+
 class Attention(Protocol):
     """The part of a layer that mixes a sequence's rows, and so has a cache."""
 
     def new_cache(self) -> LayerCache: ...
 
-    def __call__(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+    def __call__(self, x: mx.array, layout: Layout, caches: list[LayerCache]) -> mx.array:
         """`caches` has one for each span of `layout`."""
 
 
@@ -186,16 +193,12 @@ class LayerParts(NamedTuple):
     gate_up: Projection
     down: Projection
 
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.qkv, self.out, self.gate_up, self.down))
-
-    def run(self, x: mx.array, layout: Any, caches: list[Any]) -> mx.array:
+    def run(self, x: mx.array, layout: Layout, caches: list[LayerCache]) -> mx.array:
         x = self.out(self.attention(self.qkv(x), layout, caches), x)
         return self.down(self.gate_up(x), x)
 
 
-LayerFunction = Callable[[mx.array, Any, list[Any]], mx.array]
+LayerFunction = Callable[[mx.array, Layout, list[LayerCache]], mx.array]
 
 
 class Kernels(Protocol):
@@ -222,7 +225,7 @@ class Kernels(Protocol):
     def fuse(self, parts: LayerParts) -> LayerFunction:
         """Computes what `parts.run` does, in as few nodes of the graph as it can."""
 
-    def layout(self, spans: list[Span]) -> Any:
+    def layout(self, spans: list[Span]) -> Layout:
         """The spans, prepared once for all the layers of a pass."""
 
     def norm(self, gain: mx.array, eps: float) -> Norm: ...

@@ -16,6 +16,7 @@ from specdec.kernels.interface import (
     Filters,
     LayerFunction,
     LayerParts,
+    Layout,
     Matrix,
     Norm,
     Projection,
@@ -143,7 +144,7 @@ class NativeKernels:
             return self.module.layer(*parts)
         return parts.run
 
-    def layout(self, spans: list[Span]) -> Any:
+    def layout(self, spans: list[Span]) -> Layout:
         return self.module.layout(spans)
 
     def norm(self, gain: mx.array, eps: float) -> Norm:

@@ -4,7 +4,7 @@ import os
 from abc import abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
@@ -18,9 +18,10 @@ from specdec.target import Target
 from specdec.weights import Converter
 
 PathName = str | os.PathLike[str]
+Model = TypeVar("Model")  # what `build` returns
 
 
-class LearnedDrafter(Drafter):
+class LearnedDrafter(Drafter, Generic[Model]):
     """Write `build`, and `loss` to make it trainable. `attach` leaves the result in `self.model`.
 
     Args:
@@ -32,6 +33,7 @@ class LearnedDrafter(Drafter):
     tensor_files: tuple[str, ...] = ("model.safetensors",)  # looked for first; training writes [0]
     tensor_prefix = ""  # set if its tensors can lie among a whole model's
     shipped: tuple[Path, ...] = ()  # trained folders, of which one that fits serves as `path`
+    model: Model  # once attached
 
     def __init__(
         self,
@@ -43,12 +45,11 @@ class LearnedDrafter(Drafter):
         self.vocabulary = (
             None if draft_vocab is None else read_vocabulary(Path(draft_vocab).expanduser())
         )
-        self.model: Any = None
         self._target: Target | None = None
         self._key = ""
 
     @abstractmethod
-    def build(self, weights: Weights) -> Any:
+    def build(self, weights: Weights) -> Model:
         """The model, made from the tensors that it asks `weights` for. It may set `self.taps`.
 
         Training calls this at every step, with kernels that have gradients.
@@ -62,7 +63,7 @@ class LearnedDrafter(Drafter):
         """By name, the tensors that training should not start at their defaults."""
         return {}
 
-    def loss(self, model: Any, batch: Batch) -> mx.array:
+    def loss(self, model: Model, batch: Batch) -> mx.array:
         """A scalar for training to lower."""
         raise NotImplementedError
 
@@ -79,10 +80,14 @@ class LearnedDrafter(Drafter):
     def attach(self, target: Target) -> None:
         if self._target is not target:
             path = self._default_path(target) if self.path is None else self.path
-            self._use(read_stored(path, self.tensor_files, self.tensor_prefix), target)
+            self.attach_stored(read_stored(path, self.tensor_files, self.tensor_prefix), target)
 
-    def _use(self, stored: Stored, target: Target) -> None:
-        """Builds `self.model` from tensors that were read, or that training has just made."""
+    def set_path(self, path: PathName) -> None:
+        """Makes the next `attach` read this checkpoint, even if it is the same path as before."""
+        self.path, self._target = path, None
+
+    def attach_stored(self, stored: Stored, target: Target) -> None:
+        """As `attach`, with tensors that are in memory: read from `path`, or under training."""
         stored = replace(stored, vocabulary=self.vocabulary or stored.vocabulary)
         self._target, weights = None, StoredWeights(stored, target, self._converter)
         self.model = self.build(weights)

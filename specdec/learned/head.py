@@ -29,6 +29,10 @@ class Head:
     def __call__(self, x: mx.array) -> mx.array:
         return self._score(x)
 
+    def entropy(self, logits: mx.array) -> mx.array:
+        """(rows,): in nats, and like the confidence at a temperature of 1."""
+        return self._kernels.entropy(logits)
+
     def draw(
         self,
         logits: mx.array,
@@ -63,7 +67,7 @@ class Head:
     ) -> list[list[tuple[int, float]]]:
         """For each row, which follows that path, `count` tokens with their probabilities.
 
-        The token that `draw` gives comes first, and takes the highest of them.
+        The token that `draw` gives comes first, and is given the highest probability.
         """
         columns, drawn = self._kernels.top_k(logits, min(count, logits.shape[1])), []
         chances = mx.take_along_axis(self._kernels.softmax(logits), columns, axis=1)
@@ -79,7 +83,7 @@ class Head:
             ranked = list(dict.fromkeys([int(drawn[row]), *ranked])) if drawn else ranked
             odds.sort(reverse=True)
             if not context.sampler.is_greedy:
-                # In float32, so that a tree's first choices have a chain's very confidence.
+                # In float32, so that a tree's main path has exactly a chain's confidence.
                 odds = [
                     float(_shared_noise(np.float32(p), first=not i)) for i, p in enumerate(odds)
                 ]
@@ -88,8 +92,10 @@ class Head:
 
 
 def _shared_noise(chance: Any, first: bool) -> Any:
-    """A sampled token is often accepted even where no token is likely, since the target meets the
-    same noise or distribution. So it gets half of all the chance."""
+    """The confidence under sampling: half of the probability, plus a half for the drawn token.
+
+    The target draws with the same noise, so it often agrees even where no token is likely.
+    """
     return (chance + first) / 2
 
 

@@ -89,7 +89,7 @@ class Cache:
         return forked
 
     def fill(self, length: int) -> None:
-        """Makes an empty cache cost what one of `length` tokens does. Its content is not real."""
+        """Puts `length` tokens of zeros in an empty cache: to time a pass, or to skip rows."""
         if self.length or self.pending:
             raise ValueError("Only an empty cache can be filled.")
         for layer in self.layers:

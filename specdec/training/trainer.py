@@ -132,7 +132,7 @@ class Run:
                 stored = self._distil(Corpus(answers, options.held_out))
             stored.save(folder, self._drafter.tensor_files[0])
             self._folder.finish(self.report)
-        self._drafter.path, self._drafter._target = folder, None  # read on its next use
+        self._drafter.set_path(folder)
         return self.report
 
     def _distil(self, corpus: Corpus) -> Stored:
@@ -206,7 +206,7 @@ class Run:
         if options.weights.startswith("q"):
             config = config | {"quantization": {"bits": int(options.weights[1:]), "group_size": 64}}
         stored = Stored(self._drafter.name, config, tensors, frozen.vocabulary)
-        self._drafter._use(stored, self._target)
+        self._drafter.attach_stored(stored, self._target)
         found = measure_acceptance(self._drafter, self._target, corpus.held_out(), options.width)
         loss = round(float(np.mean(losses[-20:])), 4) if losses else None
         self.report.evaluations.append({"step": self.report.steps, "loss": loss, **asdict(found)})

@@ -34,13 +34,15 @@ class Converter:
             raise SpecdecError(f"Cannot read {bad[0]!r} in the weights. Write q4+down_proj:q8.")
         self._rules = [(part, find_format(own)) for part, own in (r.split(":") for r in rules)]
         self._threads, self._caches = encoders or threads, caches
-        self._paths: dict[int, str] = {}  # by the module's id, since layers leave their model
+        self._paths: dict[
+            int, str
+        ] = {}  # by the module's id, since layers are popped off the model
         self.coded = False  # whether it has given a matrix in a format that stock MLX lacks
-        # A CPU stream is one thread, so matrices take turns on several.
+        # A CPU stream is one thread, so matrices are spread over several.
         self._streams = itertools.cycle([_stream(i) for i in range(min(threads, 8))])
 
     def meet(self, model: nn.Module) -> None:
-        """Learns where each matrix stands, which the exceptions and some formats go by."""
+        """Records each matrix's path, by which the exceptions and some formats choose."""
         modules = model.named_modules()
         self._paths = {id(m): path for path, m in modules if "weight" in m and m.weight.ndim > 1}
         self.check_exceptions(self._paths.values())

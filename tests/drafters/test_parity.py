@@ -30,8 +30,7 @@ def test_every_kind_has_a_fixture():
 
 @pytest.mark.parametrize("case", CASES)
 def test_drafts_equal_the_oracle_round_after_round(case, deep, tmp_path, monkeypatch):
-    monkeypatch.setattr("drafters.stepwise.CATCH_UP_CHUNK", 4)
-    monkeypatch.setattr("drafters.block.drafter.CATCH_UP_CHUNK", 4)
+    monkeypatch.setattr("specdec.learned.cached.PREFILL_CHUNK", 4)
     found = draft_along_the_text(load_case(case, tmp_path), deep, monkeypatch)
     assert_matches(found, cases.read_fixture(case)[3])
 

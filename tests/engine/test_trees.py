@@ -106,11 +106,6 @@ def test_each_branch_is_what_a_chain_through_it_would_be(case, path, tmp_path, m
     )
 
 
-def test_a_subclass_with_drafts_of_its_own_is_not_bypassed(target, relative):
-    silent = type("Silent", (ModelDrafter,), {"propose_batch": lambda *_: [Draft()]})
-    assert {r.rows for r in decode(target, PROMPT, silent(relative), gate=TREE).rounds} == {1}
-
-
 def test_a_bfloat16_model_on_stock_mlx_drafts_for_any_target(target, relative):
     drafter = ModelDrafter(specdec.load_target(relative, weights="bf16", kernels="stock"))
     assert decode(target, PROMPT, drafter, gate=TREE).tokens == decode(target, PROMPT).tokens

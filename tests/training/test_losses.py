@@ -45,7 +45,7 @@ def random_model(drafter, target):
     drafter.build(parameters)
     for name, value in parameters.values.items():
         parameters.values[name] = value + mx.array(rng.normal(0, 0.1, value.shape), mx.float32)
-    drafter._use(Stored("random", config, parameters.export("f32"), IDS), target)
+    drafter.attach_stored(Stored("random", config, parameters.export("f32"), IDS), target)
     return frozen, parameters.values
 
 

@@ -7,7 +7,7 @@
 namespace specdec {
 namespace {
 
-struct Sight {
+struct KeyRange {
   int first, end;          // the shared run
   int own_first, own_end;  // the row's own
 
@@ -19,7 +19,7 @@ struct BranchProblem {
   float scale;
   const float *q, *k, *v;
   const int* order;
-  const Sight* sights;
+  const KeyRange* key_ranges;
   const float* gradient;  // null in the forward pass
 };
 
@@ -81,7 +81,7 @@ class BranchHead {
   }
 
   size_t key_at(int slot) const { return (size_t(p_.order[slot]) * p_.kv_heads + head_) * p_.dim; }
-  const Sight& sight(int i) const { return p_.sights[(first_ + i) / group_]; }
+  const KeyRange& key_range(int i) const { return p_.key_ranges[(first_ + i) / group_]; }
   size_t query_at(int i) const {
     const size_t row = (first_ + i) / group_, head = head_ * group_ + (first_ + i) % group_;
     return (row * p_.heads + head) * p_.dim;
@@ -111,9 +111,9 @@ class BranchHead {
   template <typename Body>
   void for_each_tile(Body body) {
     for (first_ = 0; first_ < p_.rows * group_; first_ += count_) {
-      int begin = sight(0).first, end = sight(0).end, own = sight(0).own();
+      int begin = key_range(0).first, end = key_range(0).end, own = key_range(0).own();
       for (count_ = 1; count_ < std::min(kTile, p_.rows * group_ - first_); ++count_) {
-        const Sight& next = sight(count_);
+        const KeyRange& next = key_range(count_);
         if (next.first >= end || next.end <= begin) break;
         begin = std::min(begin, next.first), end = std::max(end, next.end);
         own = std::max(own, next.own());
@@ -123,7 +123,7 @@ class BranchHead {
       stride_ = shared_ + divide_up(own, 16) * 16;
       queries_ = copy_tile<struct Queries>(p_.q);
       weights_ = score<struct Weights>(queries_, keys_);
-      for (int i = 0; i < count_; ++i) softmax(sight(i), weights_ + i * stride_);
+      for (int i = 0; i < count_; ++i) softmax(key_range(i), weights_ + i * stride_);
       body();
     }
   }
@@ -141,7 +141,7 @@ class BranchHead {
     return scores;
   }
 
-  void softmax(const Sight& seen, float* scores) const {
+  void softmax(const KeyRange& seen, float* scores) const {
     std::fill(scores, scores + seen.first - begin_, -INFINITY);
     std::fill(scores + seen.end - begin_, scores + shared_, -INFINITY);
     std::fill(scores + shared_ + seen.own(), scores + stride_, -INFINITY);
@@ -173,7 +173,7 @@ class BranchHead {
   template <typename Body>
   void for_each_own(Body body) const {
     for (int i = 0; i < count_; ++i) {
-      const Sight& seen = sight(i);
+      const KeyRange& seen = key_range(i);
       for (int j = 0; j < seen.own(); ++j) body(i, seen.own_first + j, i * stride_ + shared_ + j);
     }
   }
@@ -237,7 +237,7 @@ mx::array branch_attention(std::shared_ptr<Backend> backend, const BranchInputs&
                                 in.floats(1),
                                 in.floats(2),
                                 static_cast<const int*>(in.data[3]),
-                                static_cast<const Sight*>(in.data[4]),
+                                static_cast<const KeyRange*>(in.data[4]),
                                 backward ? in.floats(5) : nullptr};
     float* out = static_cast<float*>(data);
     backend->pool.run(problem.kv_heads, [&](int head) {

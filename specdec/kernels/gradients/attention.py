@@ -26,7 +26,7 @@ class Places(NamedTuple):
     fork: np.ndarray | None = None
 
 
-class Sights(NamedTuple):
+class KeyRanges(NamedTuple):
     """In `order`, each row sees two runs of keys: [first, end) of the text, then of its draft."""
 
     order: np.ndarray  # (keys,)
@@ -35,7 +35,7 @@ class Sights(NamedTuple):
 
 
 @dataclass
-class Memory:
+class TrainingCache:
     """A layer's keys and values from every pass so far."""
 
     keys: list[mx.array] = field(default_factory=list)
@@ -49,11 +49,11 @@ class BranchAttention:
             raise ValueError("Training has no shared caches, value norms or interleaved RoPE.")
         self._kernels, self._spec = kernels, spec
 
-    def new_cache(self) -> Memory:
-        return Memory()
+    def new_cache(self) -> TrainingCache:
+        return TrainingCache()
 
-    def __call__(self, x: mx.array, layout: Places, caches: list[Memory]) -> mx.array:
-        spec, (memory,) = self._spec, caches
+    def __call__(self, x: mx.array, layout: Places, caches: list[TrainingCache]) -> mx.array:
+        spec, (cache,) = self._spec, caches
         size = spec.kv_heads * spec.head_dim
         if spec.writes_only:
             keys, values = mx.split(x, 2, axis=1)
@@ -61,9 +61,9 @@ class BranchAttention:
             queries, keys, values = mx.split(x, [x.shape[1] - 2 * size, x.shape[1] - size], axis=1)
         angles = np.outer(layout.position, spec.rope.frequencies).astype(np.float32)
         turns = [mx.array(turn(angles) * spec.rope.scale) for turn in (np.cos, np.sin)]
-        memory.keys.append(self._prepare(keys, spec.key_norm, turns))
-        memory.values.append(values)
-        memory.ranks.append(_rank(layout.sequence, layout.fork, layout.position))
+        cache.keys.append(self._prepare(keys, spec.key_norm, turns))
+        cache.values.append(values)
+        cache.ranks.append(_rank(layout.sequence, layout.fork, layout.position))
         if spec.writes_only:
             return keys
 
@@ -72,9 +72,9 @@ class BranchAttention:
             queries, gates = (half.reshape(len(x), -1) for half in pairs)
         out = self._kernels.attend(
             self._prepare(queries, spec.query_norm, turns),
-            mx.concatenate(memory.keys),
-            mx.concatenate(memory.values),
-            self._sights(layout, np.concatenate(memory.ranks)),
+            mx.concatenate(cache.keys),
+            mx.concatenate(cache.values),
+            self._key_ranges(layout, np.concatenate(cache.ranks)),
             spec,
         )
         return out * mx.sigmoid(gates) if spec.gated else out
@@ -85,7 +85,7 @@ class BranchAttention:
             x = self._kernels.rms_norm(x.reshape(-1, dim), norm).reshape(x.shape)
         return self._kernels.rotate(x, turns[0], turns[1], dim)
 
-    def _sights(self, layout: Places, ranks: np.ndarray) -> Sights:
+    def _key_ranges(self, layout: Places, ranks: np.ndarray) -> KeyRanges:
         sequence, position, fork = layout
         order = np.argsort(ranks, kind="stable")
 
@@ -100,7 +100,9 @@ class BranchAttention:
             end = np.full_like(position, 2**BITS - 1) if self._spec.bidirectional else position + 1
             text = find(None, np.minimum(oldest, fork)), find(None, fork)
             ranges = [*text, find(fork, oldest), find(fork, end)]
-        return Sights(order.astype(np.int32), np.stack(ranges, axis=1).astype(np.int32), sequence)
+        return KeyRanges(
+            order.astype(np.int32), np.stack(ranges, axis=1).astype(np.int32), sequence
+        )
 
 
 def _rank(sequence: np.ndarray, fork: np.ndarray | None, position: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from specdec.kernels.gradients.attention import Sights
+from specdec.kernels.gradients.attention import KeyRanges
 from specdec.kernels.gradients.stock import StockGradients
 from specdec.kernels.interface import Activation, AttentionSpec, Filters, Norm
 from specdec.kernels.native import NativeKernels
@@ -101,10 +101,10 @@ class NativeGradients(StockGradients):
         queries: mx.array,
         keys: mx.array,
         values: mx.array,
-        sights: Sights,
+        key_ranges: KeyRanges,
         spec: AttentionSpec,
     ) -> mx.array:
-        rest = mx.array(sights.order), mx.array(sights.ranges), spec.head_dim, spec.scale
+        rest = mx.array(key_ranges.order), mx.array(key_ranges.ranges), spec.head_dim, spec.scale
 
         def run(q: mx.array, k: mx.array, v: mx.array, dy: mx.array | None = None) -> Any:
             inputs = self._module.BranchInputs(q, k, v, *rest)

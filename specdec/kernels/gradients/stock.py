@@ -1,13 +1,13 @@
 """Training's operators on stock MLX, which derives their gradients."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
-from specdec.kernels.gradients.attention import BranchAttention, Sights
-from specdec.kernels.interface import Activation, AttentionSpec, Matrix, Norm, Projection
+from specdec.kernels.gradients.attention import BranchAttention, KeyRanges
+from specdec.kernels.interface import Activation, Attention, AttentionSpec, Matrix, Norm, Projection
 from specdec.kernels.stock import StockKernels
 from specdec.kernels.unfused import UnfusedProjection
 
@@ -44,8 +44,8 @@ class StockGradients(StockKernels):
             return linears[0]
         return UnfusedProjection(self, linears, norm, gate)
 
-    def attention(self, spec: AttentionSpec) -> Any:
-        return BranchAttention(self, spec)
+    def attention(self, spec: AttentionSpec) -> Attention:
+        return cast(Attention, BranchAttention(self, spec))  # its layout is `Places`
 
     def norm(self, gain: mx.array, eps: float) -> Norm:
         return Norm(gain, eps)
@@ -73,7 +73,7 @@ class StockGradients(StockKernels):
         queries: mx.array,
         keys: mx.array,
         values: mx.array,
-        sights: Sights,
+        key_ranges: KeyRanges,
         spec: AttentionSpec,
     ) -> mx.array:
         """One dense, masked attention for each sequence."""
@@ -81,12 +81,12 @@ class StockGradients(StockKernels):
         def by_head(x: mx.array) -> mx.array:
             return x.reshape(1, len(x), -1, spec.head_dim).swapaxes(1, 2)
 
-        cuts, outputs = np.flatnonzero(np.diff(sights.sequence)) + 1, []
+        cuts, outputs = np.flatnonzero(np.diff(key_ranges.sequence)) + 1, []
         for rows in np.split(np.arange(len(queries)), cuts):
-            first, end, own_first, own_end = sights.ranges[rows].T[..., None]
+            first, end, own_first, own_end = key_ranges.ranges[rows].T[..., None]
             slots = np.arange(first.min(), max(end.max(), own_end.max()))
             sees = (first <= slots) & (slots < end) | (own_first <= slots) & (slots < own_end)
-            seen = mx.array(sights.order[slots])
+            seen = mx.array(key_ranges.order[slots])
             own = queries[int(rows[0]) : int(rows[-1]) + 1]
             out = mx.fast.scaled_dot_product_attention(
                 *map(by_head, (own, keys[seen], values[seen])),

@@ -33,7 +33,7 @@ class StockCache:
         if not self.state:  # the model's type is known only now
             self.state = [_zeros_like(array, self._filled) for array in new]
         if end - self._start > self.state[0].shape[2]:
-            # Growing is also the moment to drop what the window has left behind.
+            # The slots behind the window are dropped in the same copy.
             held = slice(oldest - self._start, first - self._start)
             self.state = [
                 mx.concatenate([old[:, :, held], _zeros_like(old, end - first + GROWTH)], axis=2)
@@ -148,6 +148,6 @@ class StockAttention:
 
         if span.is_chain:
             return turn(x, span.first)
-        # MLX takes one offset for each entry of a batch, so a tree's rows pose as a batch.
+        # MLX takes one offset for each entry of a batch, so a tree's rows are passed as a batch.
         offsets = mx.array(span.positions()[-span.rows :], mx.int32)
         return turn(x.swapaxes(0, 2), offsets).swapaxes(0, 2)

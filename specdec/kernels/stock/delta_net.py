@@ -10,7 +10,7 @@ from specdec.kernels.interface import DeltaSpec
 from specdec.kernels.stock.layout import StockSpan, by_sequence
 
 
-class State(NamedTuple):
+class DeltaState(NamedTuple):
     inputs: mx.array | None = None  # (1, taps - 1, channels): what the convolution still sees
     matrix: mx.array | None = None  # (1, value heads, value dim, key dim)
 
@@ -22,7 +22,7 @@ class StockDeltaCache:
 
     def __init__(self, layer: "StockDeltaNet") -> None:
         self._layer = layer
-        self.state = self._committed = State()
+        self.state = self._committed = DeltaState()
         self._saved: list[mx.array] = []
 
     @property
@@ -72,7 +72,7 @@ class StockDeltaNet:
         out = mx.fast.rms_norm(out, norm.gain, norm.eps).reshape(len(x), -1)
         return (gates * mx.sigmoid(gates) * out).astype(x.dtype)
 
-    def recur(self, x: mx.array, state: State) -> tuple[mx.array, State]:
+    def recur(self, x: mx.array, state: DeltaState) -> tuple[mx.array, DeltaState]:
         """Returns (rows, value heads, value dim), and the state after the rows."""
         spec, rows = self._spec, len(x)
         past = state.inputs
@@ -87,4 +87,4 @@ class StockDeltaNet:
         v = v.reshape(1, rows, spec.value_heads, -1)
         b, a = mx.split(x[None, :, self._gates.stop :], 2, axis=-1)
         out, matrix = gated_delta_update(q, k, v, a, b, spec.a_log, spec.dt_bias, state.matrix)
-        return out[0], State(mx.contiguous(inputs[:, rows:]), matrix)
+        return out[0], DeltaState(mx.contiguous(inputs[:, rows:]), matrix)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import mlx.core as mx
 
 from specdec.kernels.interface import (
     Activation,
+    Attention,
     AttentionSpec,
     DeltaSpec,
     Filters,
@@ -97,11 +99,11 @@ class StockKernels:
         mx.eval((stacked := stacked.for_stock()).arrays)
         return partial(_experts, stacked)
 
-    def delta_net(self, spec: DeltaSpec) -> StockDeltaNet:
-        return StockDeltaNet(spec)
+    def delta_net(self, spec: DeltaSpec) -> Attention:
+        return cast(Attention, StockDeltaNet(spec))
 
-    def attention(self, spec: AttentionSpec) -> StockAttention:
-        return StockAttention(spec)
+    def attention(self, spec: AttentionSpec) -> Attention:
+        return cast(Attention, StockAttention(spec))  # it takes only our own layout and caches
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
         return parts.run

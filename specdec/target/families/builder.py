@@ -10,18 +10,10 @@ from typing import Any, TypeVar
 
 import mlx.nn as nn
 
-from specdec.kernels import (
-    Activation,
-    Attention,
-    AttentionSpec,
-    Kernels,
-    LayerParts,
-    Matrix,
-    Norm,
-    Projection,
-)
+from specdec.kernels import Activation, Attention, AttentionSpec, Kernels, Matrix, Norm, Projection
 from specdec.progress import Progress
 from specdec.target.families.rope import read_rope
+from specdec.target.layer import GatedMlp, Mixer
 from specdec.weights import Converter
 
 L = TypeVar("L")
@@ -69,23 +61,21 @@ class Builder:
         )
         return self.kernels.attention(spec)
 
-    def parts(
+    def mixer(
         self,
         module: nn.Module,
         matrices: dict[str, Matrix],
         attention: Attention,
         inputs: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         output: str = "self_attn.o_proj",
-        mlp_norm: str = "post_attention_layernorm",
-        activation: Activation = "silu",
-    ) -> LayerParts:
-        projection, m = self.kernels.projection, matrices
-        return LayerParts(
-            qkv=projection([m[name] for name in inputs], self.norm(module.input_layernorm)),
-            attention=attention,
-            out=projection([m[output]]),
-            gate_up=projection(
-                [m["mlp.gate_proj"], m["mlp.up_proj"]], self.norm(module[mlp_norm]), activation
-            ),
-            down=projection([m["mlp.down_proj"]]),
-        )
+    ) -> Mixer:
+        projection, norm = self.kernels.projection, self.norm(module.input_layernorm)
+        qkv = projection([matrices[name] for name in inputs], norm)
+        return Mixer(qkv, attention, projection([matrices[output]]))
+
+    def mlp(
+        self, norm: nn.Module, matrices: dict[str, Matrix], activation: Activation = "silu"
+    ) -> GatedMlp:
+        gate, up, down = (matrices[f"mlp.{name}_proj"] for name in ("gate", "up", "down"))
+        projection = self.kernels.projection
+        return GatedMlp(projection([gate, up], self.norm(norm), activation), projection([down]))

@@ -1,15 +1,15 @@
 """Gemma 4: sliding and full layers, shared KV, per-layer inputs, and a soft cap on the logits."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from specdec.errors import SpecdecError
-from specdec.kernels import LayerCache
+from specdec.kernels import LayerCache, Layout
 from specdec.target.families.builder import Builder
-from specdec.target.families.layers import Stack
+from specdec.target.families.stack import Stack
 
 
 class GemmaLayer:
@@ -27,19 +27,14 @@ class GemmaLayer:
             shared=not own.has_kv,
         )
         names = "q" if not own.has_kv else "qkk" if own.use_k_eq_v else "qkv"
-        self._parts = parts = builder.parts(
-            module,
-            m,
-            attention,
-            inputs=tuple(f"self_attn.{name}_proj" for name in names),
-            mlp_norm="pre_feedforward_layernorm",
-            activation="gelu",
-        )
+        inputs = tuple(f"self_attn.{name}_proj" for name in names)
+        self.attention = builder.mixer(module, m, attention, inputs)
+        self._mlp = builder.mlp(module.pre_feedforward_layernorm, m, "gelu")
         self._kernels, self._scale = builder.kernels, float(module.layer_scalar)
         self._after_attention = builder.norm(module.post_attention_layernorm)
         self._after_mlp = builder.norm(module.post_feedforward_layernorm)
-        self.owns_cache, self.new_cache = own.has_kv, attention.new_cache
-        self.nbytes = parts.nbytes
+        self.owns_cache = own.has_kv
+        self.nbytes = self.attention.nbytes + self._mlp.nbytes
         if module.hidden_size_per_layer_input:
             self._input_gate = builder.kernels.projection([m["per_layer_input_gate"]])
             self._input_projection = builder.kernels.projection([m["per_layer_projection"]])
@@ -47,12 +42,11 @@ class GemmaLayer:
             self.nbytes += self._input_gate.nbytes + self._input_projection.nbytes
 
     def run(
-        self, x: mx.array, layout: Any, caches: list[LayerCache], own_input: mx.array | None
+        self, x: mx.array, layout: Layout, caches: list[LayerCache], own_input: mx.array | None
     ) -> mx.array:
-        parts, add_normed = self._parts, self._kernels.rms_norm
-        attended = parts.out(parts.attention(parts.qkv(x), layout, caches))
-        x = add_normed(attended, self._after_attention, x)
-        mlp = parts.down(parts.gate_up(x))
+        add_normed = self._kernels.rms_norm
+        x = add_normed(self.attention(x, layout, caches), self._after_attention, x)
+        mlp = self._mlp(x)
         if own_input is None:
             return add_normed(mlp, self._after_mlp, x, self._scale)
         x = add_normed(mlp, self._after_mlp, x)
@@ -80,7 +74,7 @@ class PerLayerInputs:
         return list(mx.split(inputs, len(inputs) // len(x)))
 
 
-class GemmaStack(Stack):
+class GemmaStack(Stack[GemmaLayer]):
     def __init__(self, model: nn.Module, builder: Builder) -> None:
         body = model.model
         embedding, head = builder.take_embedding_and_head(model)
@@ -94,7 +88,7 @@ class GemmaStack(Stack):
 
     def new_caches(self) -> list[LayerCache]:
         # The layers that own a cache come first, so a layer's number is also its cache's.
-        return [layer.new_cache() for layer in self.layers if layer.owns_cache]
+        return [layer.attention.attend.new_cache() for layer in self.layers if layer.owns_cache]
 
     def with_layers(self, kept: Sequence[int]) -> Self:
         for i in kept:
@@ -109,7 +103,7 @@ class GemmaStack(Stack):
         return stack
 
     def _residual_stream(
-        self, tokens: mx.array, layout: Any, caches: list[list[LayerCache]]
+        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]]
     ) -> Iterator[mx.array]:
         yield (x := self.embedding.lookup(tokens) * self.hidden_size**0.5)
         inputs = self._inputs(tokens, x) if self._inputs else None

@@ -3,11 +3,12 @@
 import mlx.nn as nn
 
 from specdec.target.families.builder import Builder
-from specdec.target.families.layers import Layer, Stack
+from specdec.target.families.stack import PreNormStack
+from specdec.target.layer import Layer, Mixer
 
 
-def build_llama(model: nn.Module, builder: Builder) -> Stack:
-    def layer(module: nn.Module) -> Layer:
+def build_llama(model: nn.Module, builder: Builder) -> PreNormStack:
+    def layer(module: nn.Module) -> Layer[Mixer]:
         m, heads = builder.converter.matrices(module), module.self_attn.n_heads
         attention = builder.attention(
             module.self_attn,
@@ -16,8 +17,9 @@ def build_llama(model: nn.Module, builder: Builder) -> Stack:
             head_dim=len(m["self_attn.q_proj"].weight) // heads,
             window=model.args.sliding_window if getattr(module, "use_sliding", False) else 0,
         )
-        return Layer(builder.kernels, builder.parts(module, m, attention))
+        mixer = builder.mixer(module, m, attention)
+        return Layer(builder.kernels, mixer, builder.mlp(module.post_attention_layernorm, m))
 
     embedding, head = builder.take_embedding_and_head(model)
     layers, norm = builder.take_layers(model.model, layer), builder.norm(model.model.norm)
-    return Stack(builder.kernels, embedding, layers, norm, head, model.args.vocab_size)
+    return PreNormStack(builder.kernels, embedding, layers, norm, head, model.args.vocab_size)

@@ -2,22 +2,22 @@
 
 import mlx.nn as nn
 
-from specdec.kernels import DeltaSpec
+from specdec.kernels import DeltaSpec, Matrix
 from specdec.target.families.builder import Builder
-from specdec.target.families.layers import Layer, Stack
+from specdec.target.families.stack import PreNormStack
+from specdec.target.layer import Layer, Mixer
 
 DELTA_INPUTS = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
 
 
-def build_qwen3_5(model: nn.Module, builder: Builder) -> Stack:
+def build_qwen3_5(model: nn.Module, builder: Builder) -> PreNormStack:
     args, kernels, vector = model.args, builder.kernels, builder.converter.vector
 
-    def layer(module: nn.Module) -> Layer:
-        m = builder.converter.matrices(module)
+    def mixer(module: nn.Module, m: dict[str, Matrix]) -> Mixer:
         if not module.is_linear:
             sizes = args.num_attention_heads, args.num_key_value_heads, args.head_dim
             attention = builder.attention(module.self_attn, *sizes, gated=True)
-            return Layer(kernels, builder.parts(module, m, attention))
+            return builder.mixer(module, m, attention)
         delta = module.linear_attn
         spec = DeltaSpec(
             key_heads=delta.num_k_heads,
@@ -29,9 +29,13 @@ def build_qwen3_5(model: nn.Module, builder: Builder) -> Stack:
             dt_bias=vector(delta.dt_bias),
             norm=builder.norm(delta.norm),
         )
-        mixer = kernels.delta_net(spec)
-        return Layer(kernels, builder.parts(module, m, mixer, DELTA_INPUTS, "linear_attn.out_proj"))
+        recurrence = kernels.delta_net(spec)
+        return builder.mixer(module, m, recurrence, DELTA_INPUTS, "linear_attn.out_proj")
+
+    def layer(module: nn.Module) -> Layer[Mixer]:
+        m = builder.converter.matrices(module)
+        return Layer(kernels, mixer(module, m), builder.mlp(module.post_attention_layernorm, m))
 
     embedding, head = builder.take_embedding_and_head(model)
     layers, norm = builder.take_layers(model.model, layer), builder.norm(model.model.norm)
-    return Stack(kernels, embedding, layers, norm, head, args.vocab_size, takes_trees=False)
+    return PreNormStack(kernels, embedding, layers, norm, head, args.vocab_size, takes_trees=False)

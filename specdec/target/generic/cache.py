@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_map
 from mlx_lm.models import cache as caches
 
@@ -12,7 +13,7 @@ from specdec.errors import SpecdecError
 
 
 class Recording:
-    """For a cache that forgets: notes the keys and values that it is given, to be given again."""
+    """Records the pending keys and values, so that a rollback can write the kept ones again."""
 
     given: tuple[tuple[mx.array, mx.array], ...] = ()
 
@@ -42,7 +43,7 @@ class GenericCache:
     and the kept tokens go through the model a second time.
     """
 
-    def __init__(self, model: Any, run: Callable[[mx.array, list[Any]], mx.array]) -> None:
+    def __init__(self, model: nn.Module, run: Callable[[mx.array, list[Any]], mx.array]) -> None:
         self._layers, self._run = caches.make_prompt_cache(model), run
         self._leaves = list(_leaves(self._layers))
         for leaf in self._leaves:
@@ -83,7 +84,7 @@ class GenericCache:
             vars(leaf).pop("given", None)
 
     def fill(self, length: int) -> None:
-        """One real token shows the shapes. Zeros stand for the rest."""
+        """Runs one token to learn the shapes, and writes zeros for the rest."""
         self._run(mx.zeros(1, mx.int32), self._layers)
         for leaf in self._leaves:
             if length > 1 and getattr(leaf, "keys", None) is not None:

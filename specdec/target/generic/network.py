@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -77,14 +77,14 @@ class GenericNetwork:
         self,
         tokens: mx.array,
         spans: list[Span],
-        caches: list[list[Any]],
+        caches: list[list[LayerCache]],
         scored: list[int],
         taps: Sequence[Tap],
     ) -> tuple[mx.array, dict[Tap, mx.array]]:
         logits, states, start = [], [], 0
         for span, (cache,), count in zip(spans, caches, scored, strict=True):
             self._observer.scored = max(count, 1)
-            rows = cache.feed(tokens[start : start + span.rows])
+            rows = cast(GenericCache, cache).feed(tokens[start : start + span.rows])
             logits.append(rows[-count:] if count else mx.zeros((0, self.vocab_size), rows.dtype))
             states.append({tap: self._tap(tap, span.rows) for tap in taps})
             start += span.rows

@@ -24,7 +24,7 @@ class PaletteMatrix(Matrix):
 
     @property
     def format(self) -> tuple[object, ...]:
-        # The kernel has a table for each four channels, so an odd end cannot meet another part.
+        # The kernel has a table for each four channels, so a ragged part cannot be stacked.
         return (*super().format, id(self) if len(self.weight) % 4 else None)
 
     def take(self, index: int | mx.array) -> Matrix:
@@ -109,7 +109,7 @@ def _cluster(x: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     bins = (np.clip(x, -LARGEST, LARGEST) + (LARGEST + 0.5)).astype(np.int32)
     bins = bins.reshape(groups, -1) + starts
     counts = np.bincount(bins.ravel(), minlength=groups * BINS).reshape(groups, BINS)
-    # A model can hang on a few huge weights, which plain k-means would clip. So they count more.
+    # Outliers count for more: plain k-means would clip them, and a model's quality needs them.
     squares = np.square(np.arange(BINS, dtype=float) - LARGEST)
     spreads = np.maximum(counts @ squares / bins.shape[1], 1)[:, None]
     counts = counts * (1 + squares / (OUTLIER**2 * spreads)) ** 2

@@ -1,27 +1,30 @@
 """A stack of fused layers, on either set of kernels."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any, Self
+from typing import Generic, Protocol, Self, TypeVar
 
 import mlx.core as mx
 
-from specdec.kernels import Kernels, LayerCache, LayerParts, Norm, Projection, Span
+from specdec.kernels import Kernels, LayerCache, Layout, Norm, Projection, Span
+from specdec.target.layer import Layer, Mixer
 from specdec.target.network import Tap
 
 
-class Layer:
-    """A pre-norm decoder layer."""
+class StackLayer(Protocol):
+    nbytes: int
 
-    def __init__(self, kernels: Kernels, parts: LayerParts) -> None:
-        self.run = kernels.fuse(parts)
-        self.new_cache = parts.attention.new_cache
-        self.nbytes = parts.nbytes
+    @property
+    def attention(self) -> Mixer: ...
 
 
-class Stack:
-    """Embedding, layers, final norm and head. A family with more than that overrides the steps."""
+L = TypeVar("L", bound=StackLayer)
+
+
+class Stack(ABC, Generic[L]):
+    """Embedding, layers, final norm and head."""
 
     tuned = True
 
@@ -29,7 +32,7 @@ class Stack:
         self,
         kernels: Kernels,
         embedding: Projection,
-        layers: Sequence[Any],
+        layers: Sequence[L],
         norm: Norm,
         head: Projection,  # the embedding itself, if they are tied
         vocab_size: int,
@@ -41,7 +44,7 @@ class Stack:
         self.nbytes = sum(layer.nbytes for layer in layers) + head.nbytes
 
     def new_caches(self) -> list[LayerCache]:
-        return [layer.new_cache() for layer in self.layers]
+        return [layer.attention.attend.new_cache() for layer in self.layers]
 
     def with_layers(self, kept: Sequence[int]) -> Self:
         stack = copy.copy(self)
@@ -70,13 +73,20 @@ class Stack:
             logits = self._logits(x if len(rows) == len(tokens) else x[mx.array(rows)])
         return logits, {tap: states[tap] for tap in taps}
 
+    @abstractmethod
     def _residual_stream(
-        self, tokens: mx.array, layout: Any, caches: list[list[LayerCache]]
+        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]]
     ) -> Iterator[mx.array]:
         """Before the first layer, and after each."""
-        yield (x := self.embedding.lookup(tokens))
-        for layer, own in zip(self.layers, caches, strict=True):
-            yield (x := layer.run(x, layout, own))
 
     def _logits(self, x: mx.array) -> mx.array:
         return self.head(x)
+
+
+class PreNormStack(Stack[Layer[Mixer]]):
+    def _residual_stream(
+        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]]
+    ) -> Iterator[mx.array]:
+        yield (x := self.embedding.lookup(tokens))
+        for layer, own in zip(self.layers, caches, strict=True):
+            yield (x := layer.run(x, layout, own))

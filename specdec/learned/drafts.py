@@ -1,0 +1,230 @@
+"""Builds a draft a depth at a time from a head's logits: as a chain, or as a tree."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.engine import Draft, DraftContext, Drafter
+from specdec.learned.head import Head
+
+CHOICES = 4  # children of each node that is continued
+
+
+class DraftBuilder(ABC):
+    """One sequence's draft. Score its `tips`, `add` the logits, and repeat while it `goes_on`."""
+
+    def __init__(self, context: DraftContext, limit: int) -> None:
+        self.context = context
+        self.limit = limit  # the greatest depth, which a drafter may lower
+        self.depth = 0  # calls of `add` so far
+        self._wants_entropy = "entropy" in context.features
+
+    @property
+    @abstractmethod
+    def tips(self) -> mx.array:
+        """(tips,) int32: the tokens that the next depth follows. At first, the anchor."""
+
+    @property
+    @abstractmethod
+    def parents(self) -> list[int] | None:
+        """The tips' parents as `Rows` takes them, if the anchor is committed and every later tip
+        is still pending. None is a chain."""
+
+    @abstractmethod
+    def add(
+        self,
+        head: Head,
+        logits: mx.array,
+        ids: mx.array | None = None,
+        confidence: mx.array | None = None,
+    ) -> None:
+        """Adds a depth, from a row of `logits` for each tip.
+
+        Args:
+            ids: the tokens that the columns stand for, if they are not the head's.
+            confidence: (tips,), in each first choice, to report in place of its probability.
+        """
+
+    @abstractmethod
+    def carry(self, x: mx.array) -> mx.array:
+        """Takes a row for each tip before the last `add`, and gives each new tip its parent's."""
+
+    @abstractmethod
+    def goes_on(self) -> bool:
+        """Whether the limit and the gate allow another depth."""
+
+    @abstractmethod
+    def rows_of(self, tokens: Sequence[int]) -> list[int]:
+        """For `Cache.commit`: the pending tips that spell the start of `tokens`."""
+
+    @abstractmethod
+    def draft(self) -> Draft: ...
+
+
+class ChainBuilder(DraftBuilder):
+    """Waits for no token, unless the gate wants to be asked between the steps."""
+
+    def __init__(self, context: DraftContext, limit: int) -> None:
+        super().__init__(context, limit)
+        self._tokens: list[mx.array] = []
+        self._features: dict[str, list[mx.array]] = defaultdict(list)
+
+    @property
+    def tips(self) -> mx.array:
+        return self._tokens[-1] if self._tokens else mx.array([self.context.tokens[-1]], mx.int32)
+
+    @property
+    def parents(self) -> None:
+        return None
+
+    def add(
+        self,
+        head: Head,
+        logits: mx.array,
+        ids: mx.array | None = None,
+        confidence: mx.array | None = None,
+    ) -> None:
+        token, chance = head.draw(logits, self.context, self._tokens, ids)
+        self._tokens.append(token)
+        self._features["confidence"].append(chance if confidence is None else confidence)
+        if self._wants_entropy:
+            self._features["entropy"].append(head.entropy(logits))
+        self.depth += 1
+
+    def carry(self, x: mx.array) -> mx.array:
+        return x
+
+    def goes_on(self) -> bool:
+        ask = self.context.goes_on
+        if self.depth >= self.limit:
+            return False
+        if ask is None:
+            mx.async_eval(self._tokens[-1])  # the device works while the next step is built
+            return True
+        mx.eval(self._tokens[-1], [values[-1] for values in self._features.values()])
+        return ask({name: list(map(float, values)) for name, values in self._features.items()})
+
+    def rows_of(self, tokens: Sequence[int]) -> list[int]:
+        pairs = list(zip(self._tokens[:-1], tokens, strict=False))
+        return list(range(next((i for i, (a, b) in enumerate(pairs) if int(a) != b), len(pairs))))
+
+    def draft(self) -> Draft:
+        if not self._tokens:
+            return Draft()
+        features = {name: mx.concatenate(values) for name, values in self._features.items()}
+        return Draft(mx.concatenate(self._tokens), features, drawn=True)
+
+
+class TreeBuilder(DraftBuilder):
+    """Continues the main path of first choices, and the likeliest other nodes of a depth."""
+
+    def __init__(self, context: DraftContext, limit: int, beam: int) -> None:
+        super().__init__(context, limit)
+        self._beam = beam
+        # For each node:
+        self._tokens: list[int] = []
+        self._parents: list[int] = []
+        self._features: dict[str, list[float]] = defaultdict(list)
+        self._reach = {-1: 1.0}  # the product of the confidences down to it; -1 is the anchor
+        # Lists of nodes:
+        self._tips = [-1]
+        self._main_path: list[int] = []
+        self._fed: list[int] = []  # the tips that were scored, in the order of their pending rows
+        self._sources = [0]  # for each tip, its parent's row in the last logits
+
+    @property
+    def tips(self) -> mx.array:
+        if not self.depth:
+            return mx.array([self.context.tokens[-1]], mx.int32)
+        return mx.array([self._tokens[tip] for tip in self._tips], mx.int32)
+
+    @property
+    def parents(self) -> list[int] | None:
+        return [self._row(self._parents[tip]) for tip in self._tips] if self.depth else None
+
+    def add(
+        self,
+        head: Head,
+        logits: mx.array,
+        ids: mx.array | None = None,
+        confidence: mx.array | None = None,
+    ) -> None:
+        self._fed += self._tips if self.depth else []
+        paths = [self._path(tip) for tip in self._tips]
+        first, sources = len(self._tokens), []
+        for source, choices in enumerate(head.best(logits, self.context, paths, CHOICES, ids)):
+            if confidence is not None:
+                choices = _with_first_chance(choices, float(confidence[source]))
+            for token, chance in choices:
+                self._reach[len(self._tokens)] = self._reach[self._tips[source]] * chance
+                self._tokens.append(token)
+                self._parents.append(self._tips[source])
+                self._features["confidence"].append(chance)
+                sources.append(source)
+        if self._wants_entropy:
+            self._features["entropy"] += np.asarray(head.entropy(logits))[sources].tolist()
+        others = sorted(range(first + 1, len(self._tokens)), key=lambda node: -self._reach[node])
+        self._tips = [first, *others[: self._beam - 1]]
+        self._sources = [sources[tip - first] for tip in self._tips]
+        self._main_path.append(first)
+        self.depth += 1
+
+    def carry(self, x: mx.array) -> mx.array:
+        return x if len(x) == len(self._sources) == 1 else x[mx.array(self._sources)]
+
+    def goes_on(self) -> bool:
+        ask, path = self.context.goes_on, self._main_path
+        if self.depth >= self.limit:
+            return False
+        return ask is None or ask(
+            {name: [values[node] for node in path] for name, values in self._features.items()}
+        )
+
+    def rows_of(self, tokens: Sequence[int]) -> list[int]:
+        paths = map(self._path, self._fed)
+        return [row for row, path in enumerate(paths) if path == list(tokens[: len(path)])]
+
+    def draft(self) -> Draft:
+        return Draft(self._tokens, {"confidence": [], **self._features}, self._parents)
+
+    def _row(self, node: int) -> int:
+        return -1 if node < 0 else self._fed.index(node)
+
+    def _path(self, node: int) -> list[int]:
+        return [] if node < 0 else [*self._path(self._parents[node]), self._tokens[node]]
+
+
+def _with_first_chance(choices: list[tuple[int, float]], chance: float) -> list[tuple[int, float]]:
+    """The other choices are scaled to share what `chance` leaves, and never to pass it."""
+    (first, old), *others = choices
+    scale = min((1 - chance) / max(1 - old, 1e-6), chance / old)
+    return [(first, chance), *((token, p * scale) for token, p in others)]
+
+
+class BuildsDrafts(Drafter):
+    """Write `build_drafts`, and get chains, trees and batches. A state needs a `context`."""
+
+    @abstractmethod
+    def build_drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> None:
+        """Adds to each sequence's builder, as far as it goes."""
+
+    def propose(self, state: Any, width: int) -> Draft:
+        return self.propose_batch([state], [width])[0]
+
+    def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
+        contexts = [state.context for state in states]
+        return self._drafts(states, list(map(ChainBuilder, contexts, widths)))
+
+    def propose_trees(
+        self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        contexts = [state.context for state in states]
+        return self._drafts(states, list(map(TreeBuilder, contexts, depths, beams)))
+
+    def _drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> list[Draft]:
+        self.build_drafts(states, builders)
+        return [builder.draft() for builder in builders]
