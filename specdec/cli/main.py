@@ -56,12 +56,12 @@ def main(argv: list[str] | None = None) -> int:
     if words == ["--version"]:
         print(importlib.metadata.version("specdec"))
         return 0
-    from specdec.cli import jobs  # and with it Hydra, which the help need not wait for
+    from specdec.cli import launch  # and with it Hydra, which the help need not wait for
 
     if words[0] not in COMMANDS:
-        return jobs.fail(f"Unknown command {words[0]!r}. Choose: {', '.join(COMMANDS)}.")
+        return launch.fail(f"Unknown command {words[0]!r}. Choose: {', '.join(COMMANDS)}.")
     try:
-        return jobs.run_command(words[0], words[1:])
+        return launch.run_command(words[0], words[1:])
     except KeyboardInterrupt:
-        resumes = " The same command resumes it." * (words[0] in jobs.RESUMABLE)
-        return jobs.fail(f"Interrupted.{resumes}", status=130)
+        resumes = " The same command resumes it." * (words[0] in launch.RESUMABLE)
+        return launch.fail(f"Interrupted.{resumes}", status=130)

@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from specdec.analysis.tables import format_table
 from specdec.cli import build
 from specdec.cli.config import Config, to_yaml
-from specdec.cli.folders import check_folder
+from specdec.cli.default_folder import check_folder
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.files import write_json, write_text

@@ -16,7 +16,7 @@ from specdec.analysis import format_summaries
 from specdec.api import make_decoder
 from specdec.cli import build
 from specdec.cli.config import Config, to_yaml
-from specdec.cli.folders import check_folder
+from specdec.cli.default_folder import check_folder
 from specdec.cli.job import Job
 from specdec.costs import CostTable
 from specdec.engine import Decoder, Drafter, Request

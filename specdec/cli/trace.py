@@ -4,7 +4,7 @@ import shlex
 
 from specdec.cli import build
 from specdec.cli.config import Config, to_yaml
-from specdec.cli.folders import check_folder
+from specdec.cli.default_folder import check_folder
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError, check_integer
 from specdec.files import write_text

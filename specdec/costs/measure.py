@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
 
+from specdec.costs.curves import Curves
 from specdec.costs.probes import DraftProbe, VerifyProbe
-from specdec.costs.table import Curves
 from specdec.engine import Drafter
 from specdec.progress import progress_bar
 from specdec.target import Target

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specdec.costs.table import Curves
+from specdec.costs.curves import Curves
 from specdec.errors import check_integer, check_number
 
 CONTEXTS = (128, 2048, 8192, 32768)

@@ -9,15 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from specdec.costs.curves import Curves
+from specdec.costs.reading import ANY_DRAFTER, FORMAT, read_fields
 from specdec.errors import SpecdecError
 from specdec.files import write_json
 
 log = logging.getLogger(__name__)
-
-ANY_DRAFTER = "any"
-KINDS = ("measured", "foreign", "published", "estimate", "written")
-
-Curves = dict[int, dict[int, float]]  # {context length: {rows or width: milliseconds}}
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class CostTable:
     draft_ms: dict[str, Curves] = field(default_factory=dict)  # by the drafter's cost_key
     # {drafter: {sequences: the time to draft for them together, over the time for one}}
     draft_batch_factor: dict[str, dict[int, float]] = field(default_factory=dict)
-    kind: str = "measured"  # any other of KINDS is hypothetical
+    kind: str = "measured"  # any other kind is hypothetical
     note: str = ""
     buckets: bool = False  # a pass is padded to the next row count in the table
     whole_rounds: bool = False  # `verify_ms` includes the drafting
@@ -90,16 +87,17 @@ class CostTable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Format 1 has only a measured table's fields, and 2 has them all."""
-        plain = CostTable(self.key, self.verify_ms, self.draft_ms, self.draft_batch_factor)
-        fields = list(vars(self).items())[: 4 if self == plain else None]
-        write_json(Path(path), {"format_version": 1 if self == plain else 2, **dict(fields)})
+        measured = CostTable(self.key, self.verify_ms, self.draft_ms, self.draft_batch_factor)
+        if self == measured:
+            version, names = 1, ["key", "verify_ms", "draft_ms", "draft_batch_factor"]
+        else:
+            version, names = FORMAT.version, list(vars(self))
+        write_json(Path(path), {"format_version": version} | {n: getattr(self, n) for n in names})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "CostTable":
         """From a JSON, YAML or CSV file, or by the name of a table that ships."""
-        from specdec.costs.reading import read_table  # which makes tables, and so imports this
-
-        return read_table(path)
+        return cls(**read_fields(path))
 
 
 class TablePrices:
@@ -108,9 +106,7 @@ class TablePrices:
     def __init__(self, table: CostTable, draft_ms: Curves, batch_factor: dict[int, float]) -> None:
         self._table, self._draft_ms, self._batch_factor = table, draft_ms, batch_factor
         self._buckets = sorted({rows for curve in table.verify_ms.values() for rows in curve})
-        self._known: dict[
-            tuple[int, ...], float
-        ] = {}  # a gate asks the same things again and again
+        self._known: dict[tuple[int, ...], float] = {}  # a gate repeats its look-ups
         self.extrapolated = False
 
     def verify(self, rows: int, context: int) -> float:

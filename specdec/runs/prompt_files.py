@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.errors import SpecdecError, first_line
+from specdec.runs.prompt_csv import TITLE_LINES, csv_rows
 from specdec.runs.prompt_rows import MOST_BYTES, Columns, Row, check_count, limited
-from specdec.runs.spreadsheets import TITLE_LINES, spreadsheet_rows
 
 MOST_LEVELS = 100  # of nesting
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -30,7 +30,7 @@ def file_rows(path: Path, columns: Columns) -> Iterator[Row]:
     if suffix in JSON_SUFFIXES or _is_json(text):
         return _json_rows(text, path)
     if suffix in (".csv", ".tsv", ".tab"):
-        return limited(spreadsheet_rows(text, path, columns), path)
+        return limited(csv_rows(text, path, columns), path)
     return _text_rows(text, path, columns)
 
 
@@ -40,7 +40,8 @@ def _read_bytes(path: Path) -> bytes:
             too_big = os.fstat(file.fileno()).st_size > MOST_BYTES
             data = b"" if too_big else file.read(MOST_BYTES + 1)  # a pipe has no size
     except OSError as error:
-        hub = " A hub data set goes in data.name." * (len(path.parts) == 2 and not path.suffix)
+        is_hub_name = len(path.parts) == 2 and not path.suffix
+        hub = " A hub data set goes in data.name." if is_hub_name else ""
         raise SpecdecError(f"Cannot read {path}: {error.strerror}. Check data.path.{hub}") from None
     if data.startswith(b"\x1f\x8b") and len(data) <= MOST_BYTES:
         try:
@@ -82,7 +83,7 @@ def _text_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
     check_count(text.count("\n"), path)
     first = islice(io.StringIO(text[: 1 << 16]), TITLE_LINES)
     if any("\t" in line and columns.are_among(line.split("\t")) for line in first):  # from Excel
-        return limited(spreadsheet_rows(text, path, columns), path)
+        return limited(csv_rows(text, path, columns), path)
     return (({columns.chosen or "prompt": line}, where) for line, where in _lines(text, path))
 
 

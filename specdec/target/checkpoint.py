@@ -15,7 +15,7 @@ from mlx_lm import utils as mlx_lm_utils
 
 from specdec.errors import SpecdecError, first_line
 from specdec.target.compat import load_options
-from specdec.target.quantized import MARK, RECORD, Record
+from specdec.target.saved_model import MARK, RECORD, Record
 
 # No Python and no pickles: a checkpoint is data.
 FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]

@@ -23,7 +23,7 @@ from specdec.target.adapter import open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
 from specdec.target.families import find_family
 from specdec.target.generic.modules import STAND_INS
-from specdec.target.quantized import CODED, FORMAT_VERSION, MARK, RECORD, Record
+from specdec.target.saved_model import CODED, FORMAT_VERSION, MARK, RECORD, Record
 from specdec.weights import Converter
 from specdec.weights.files import checksum, serialise, to_tensors
 from specdec.weights.formats import matrix_type

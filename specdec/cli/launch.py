@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, split_arguments
 from specdec.cli.config import read_config
-from specdec.cli.folders import default_folder
+from specdec.cli.default_folder import default_folder
 from specdec.cli.job import Job
 from specdec.cli.messages import describe, fail
 from specdec.cli.tracking import tracking

@@ -2,9 +2,11 @@
 
 import csv
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from specdec.costs.table import Curves
+from specdec.costs.curves import Curves, whole_number
+from specdec.csv_header import Header, find_header
 
 COLUMNS = ("rows", "verify_ms", "draft_ms", "context")
 
@@ -12,26 +14,27 @@ COLUMNS = ("rows", "verify_ms", "draft_ms", "context")
 def from_csv(text: str) -> dict[str, Any]:
     """A line's draft_ms is for the draft that makes that many rows: one token fewer."""
     lines = text.splitlines()
-    for first, line in enumerate(lines):  # a title may come before the header
-        for delimiter in ",;\t|":
-            header = [_column(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            if {"rows", "verify_ms"} <= set(header):
-                return _from_rows(
-                    header, csv.reader(lines[first + 1 :], delimiter=delimiter), first
-                )
-    raise ValueError("no line names the columns rows and verify_ms")
+    header = find_header("\n".join(lines), _is_header)
+    if header is None:
+        raise ValueError("no line names the columns rows and verify_ms")
+    rows = csv.reader(lines[header.line :], delimiter=header.delimiter)
+    return _from_rows(list(map(_column, header.cells)), rows, header.line + 1)
+
+
+def _is_header(header: Header) -> bool:
+    return {"rows", "verify_ms"} <= set(map(_column, header.cells))
 
 
 def _column(cell: str) -> str:
     return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
 
 
-def _from_rows(header: list[str], rows: Any, first: int) -> dict[str, Any]:
+def _from_rows(header: list[str], rows: Iterable[list[str]], first_line: int) -> dict[str, Any]:
     if repeated := [name for name in COLUMNS if header.count(name) > 1]:
         raise ValueError(f"it has two columns named {repeated[0]}")
     verify: Curves = {}
     draft: Curves = {}
-    for line, cells in enumerate(rows, start=first + 2):
+    for line, cells in enumerate(rows, start=first_line):
         row = {name: cell.strip() for name, cell in zip(header, cells, strict=False)}
         if not "".join(cells).strip() or list(map(_column, cells)) == header or cells[0][:1] == "#":
             continue
@@ -57,13 +60,7 @@ def _number(cell: str, where: str) -> float:
         raise ValueError(f"{where} is {cell}, which has two readings. Write it with no comma")
     digits = re.sub(r"\s|ms$", "", cell)
     if marks := re.fullmatch(r"\d{1,3}(?:([.,])\d{3})+(?!\1)[.,]\d+", digits):
-        digits = digits.replace(marks[1], "")  # with both marks, the first parts the thousands
+        digits = digits.replace(marks[1], "")  # with both marks, the first is for thousands
     if not re.fullmatch(r"-?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", digits):
         raise ValueError(f"{where} is {cell[:20]!r}, which is no number")
     return float(digits.replace(",", "."))
-
-
-def whole_number(value: Any, low: int) -> int:
-    if float(value) < low or not float(value).is_integer():
-        raise ValueError(f"rows and contexts must be whole numbers above 0, not {value}")
-    return int(float(value))

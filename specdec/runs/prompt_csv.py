@@ -1,4 +1,4 @@
-"""The rows of CSV and TSV files, as spreadsheets and people write them."""
+"""Prompts' rows from CSV and TSV files, as spreadsheets and people write them."""
 
 import ast
 import csv
@@ -11,11 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from specdec.csv_header import DELIMITERS, Header, find_header
 from specdec.errors import SpecdecError
 from specdec.runs.prompt_rows import LIST_FIELDS, MOST_BYTES, Columns, Row, plain_name
 
-DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"  # a file of one column may leave its commas unquoted
 TITLE_LINES = 50  # that may come before the header
 IS_DATA = re.compile(r"\s*[\d.]+\s*|.*\?\s*|\s*(\S+\s+){4}\S.*")  # a number, or a sentence
 OPENS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
@@ -23,9 +22,10 @@ OPENS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 ITEM_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(\s+(?=["'{]))?""")
 
 
-def spreadsheet_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
+def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(MOST_BYTES)
-    skipped, delimiter, header = _find_header(text, path, columns)
+    found = _prompts_header(text, path, columns)
+    skipped, delimiter, header = found.line, found.delimiter, found.cells
     names, lines = list(map(plain_name, header)), islice(io.StringIO(text), skipped, None)
     if repeated := [name for name in columns.worth_reading(names) if names.count(name) > 1]:
         raise SpecdecError(f"{path}, line {skipped} has two columns {repeated[0]!r}. Rename one.")
@@ -55,33 +55,20 @@ def spreadsheet_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
         yield {name: _value(name, cell, where) for name, cell in row.items()}, where
 
 
-def _find_header(text: str, path: Path, columns: Columns) -> tuple[int, str, list[str]]:
-    """The header's line number, the delimiter, and the header's cells."""
-    found, filled = [], []
-    for number, line in enumerate(islice(io.StringIO(text), TITLE_LINES), start=1):
-        line = line.lstrip("\ufeff")
-        filled += [number] * bool(line.strip(DELIMITERS + " \n"))
-        splits = [
-            (number, d, next(csv.reader([line], delimiter=d, skipinitialspace=True), []))
-            for d in (NO_DELIMITER, *DELIMITERS)
-        ]
-        fitting = [split for split in splits if columns.are_among(split[2])]
-        if len(filled) > 1:  # a row of data may hold the word "question" too
-            fitting = [split for split in fitting if not any(map(IS_DATA.fullmatch, split[2]))]
-        if fitting:
-            found.append(max(fitting, key=lambda split: len(split[2])))
-    if not found:
-        wanted = repr(columns.chosen or "prompt")
-        raise SpecdecError(
-            f"{path}, line {filled[0] if filled else 1}: no header names a column {wanted}. "
-            "Add that line, or name the prompts' column with data.column."
-        )
-    first = found[0]
-    # A title may itself be the word "Prompt".
-    is_title = sum(bool(cell.strip()) for cell in first[2]) == 1 and len(found) > 1
-    if is_title and filled.index(found[1][0]) == filled.index(first[0]) + 1:
-        return found[1]
-    return first
+def _prompts_header(text: str, path: Path, columns: Columns) -> Header:
+    def is_header(line: Header) -> bool:
+        # A row of data may hold the word "question" too.
+        is_data = line.under_title and any(map(IS_DATA.fullmatch, line.cells))
+        return columns.are_among(line.cells) and not is_data
+
+    if header := find_header(text, is_header, TITLE_LINES):
+        return header
+    first = find_header(text, lambda line: not line.under_title, TITLE_LINES)
+    raise SpecdecError(
+        f"{path}, line {first.line if first else 1}: no header names a column "
+        f"{columns.chosen or 'prompt'!r}. "
+        "Add that line, or name the prompts' column with data.column."
+    )
 
 
 def _value(name: str, cell: str | None, where: str) -> Any:
@@ -91,7 +78,7 @@ def _value(name: str, cell: str | None, where: str) -> Any:
     is_list = plain_name(name) in LIST_FIELDS and cell.lstrip().startswith("[")
     if not (is_list or (plain_name(name) == "prompt" and OPENS_CHAT.match(cell))):
         return cell
-    text = ITEM_END.sub(lambda item: item[1] + "," * bool(item[2]), cell.strip())
+    text = ITEM_END.sub(lambda item: item[1] + ("," if item[2] else ""), cell.strip())
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
