@@ -1,5 +1,7 @@
 """The names and the version of a run's files, for those who write them and those who read them."""
 
+from specdec.file_format import FileFormat, filling
+
 FORMAT_VERSION = 1  # of all of them but costs.json, which has its own
 RUN_FILES = (
     *("config.yaml", "manifest.json", "costs.json", "generations.jsonl", "rounds.parquet"),
@@ -7,3 +9,9 @@ RUN_FILES = (
 )
 JOURNAL = "journal.jsonl"  # while it is unfinished
 RECEIPT = "wandb.json"  # once it is logged
+
+_LABELS = filling(accept="match", lossy=False, costs="measured")
+MANIFEST = FileFormat(FORMAT_VERSION, [_LABELS, filling(weights_expanded=False, kv_bits=None)])
+SUMMARY = FileFormat(FORMAT_VERSION, [_LABELS])
+# Of a line of generations.jsonl.
+migrate_generation = filling(text="", comparable=True, shared_cores=False)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from specdec.analysis.markup import Table
-from specdec.analysis.metrics import ratio_interval
+from specdec.analysis.statistics import ratio_interval
 
 
 def peer_tables(results: dict[str, Any]) -> list[Table]:

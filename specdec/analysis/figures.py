@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from specdec.analysis.methods import Method, labels
+from specdec.analysis.methods import Method, fixed_depth, labels
 from specdec.analysis.metrics import acceptance_counts
 from specdec.costs import CostTable
 from specdec.costs.closed_form import expected_speedup
@@ -86,7 +86,8 @@ def verify_cost(methods: list[Method], results: pd.DataFrame) -> Figure | None:
     for label, curve in curves[:MOST_LINES]:
         rows, step = sorted(curve), curve[min(curve)]
         (line,) = axes.plot(rows, [curve[n] / step for n in rows])
-        entries.append((line, label + f", {step:.3g} ms a step" * ("hypothetical" not in label)))
+        is_real = "hypothetical" not in label
+        entries.append((line, f"{label}, {step:.3g} ms a step" if is_real else label))
     axes.set_ylim(bottom=0)
     add_legend(axes, entries, len(curves))
     return figure
@@ -96,9 +97,7 @@ def acceptance_by_position(methods: list[Method], results: pd.DataFrame) -> Figu
     figure, axes = new_axes("Position in the draft", "Acceptance, given those before")
     entries, drafting = [], _widest(methods)
     for method in drafting[:MOST_LINES]:
-        tried, right = acceptance_counts(
-            *(method.rounds[c] for c in ("drafted", "emitted", "accepted"))
-        )
+        tried, right = acceptance_counts(method.rounds)
         depth = max(1, int((tried >= FEWEST_ROUNDS).sum()))
         (line,) = axes.plot(range(1, depth + 1), right[:depth] / tried[:depth], clip_on=False)
         entries.append((line, method.label))
@@ -156,7 +155,7 @@ def depth_by_acceptance(methods: list[Method], results: pd.DataFrame) -> Figure 
 
 
 def gate_width(methods: list[Method], results: pd.DataFrame) -> Figure | None:
-    drafting = [m for m in methods if m.rounds.width.any() and _fixed_depth(m) is None]
+    drafting = [m for m in methods if m.rounds.width.any() and fixed_depth(m.first) is None]
     drafting = drafting or _widest(methods)
     figure, axes = new_axes("Round of the output", "Mean depth verified")
     entries = []
@@ -173,7 +172,7 @@ def gate_width(methods: list[Method], results: pd.DataFrame) -> Figure | None:
 def round_time(methods: list[Method], results: pd.DataFrame) -> Figure | None:
     timed = [method for method in methods if len(method.rounds)]
     shown = timed[:MOST_BARS]
-    left_off = f" ({len(shown)} of {len(timed)} methods)" * (len(shown) < len(timed))
+    left_off = f" ({len(shown)} of {len(timed)} methods)" if len(shown) < len(timed) else ""
     figure, axes = new_axes(f"Milliseconds a round{left_off}", "", 0.8 + 0.22 * len(shown))
     start, entries = np.zeros(len(shown)), []
     for phase, colour in zip(("draft", "verify", "other"), COLOURS, strict=False):
@@ -200,15 +199,9 @@ def _hypothetical(table: CostTable) -> str:
     return "" if table.kind == "measured" else " (hypothetical)"
 
 
-def _fixed_depth(method: Method) -> int | None:
-    """If it drafts chains of one depth."""
-    kind, _, depth = str(method.settings["gate"]).partition(" ")
-    return int(depth) if kind == "fixed" and depth.isdigit() else None
-
-
 def _by_depth(methods: list[Method]) -> dict[str, dict[int, Method]]:
     """Methods that differ only in their fixed depth, under the label that they share."""
-    fixed = [(depth, m) for m in methods if (depth := _fixed_depth(m)) is not None]
+    fixed = [(depth, m) for m in methods if (depth := fixed_depth(m.first)) is not None]
     names = labels([m.settings | {"gate": "fixed"} for _, m in fixed], ["gate", "gate.width"])
     series: dict[str, dict[int, Method]] = defaultdict(dict)
     for name, (depth, method) in zip(names, fixed, strict=True):
@@ -225,8 +218,8 @@ def _widest(methods: list[Method]) -> list[Method]:
 def _acceptance(series: list[Method]) -> float:
     if isinstance(given := series[0].settings.get("drafter.acceptance"), int | float):
         return given
-    tried = sum(np.minimum(m.rounds.drafted, m.rounds.emitted).sum() for m in series)
-    return float(sum(m.rounds.accepted.sum() for m in series) / max(1, tried))
+    tried, right = acceptance_counts(pd.concat(method.rounds for method in series))
+    return float(right.sum() / max(1, tried.sum()))
 
 
 def _closed_form(series: list[Method], depths: range) -> dict[int, float]:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,18 +45,20 @@ class Table:
 
     def latex(self) -> str:
         """A bare tabular, for the paper's own float. It needs booktabs."""
-        lines = [" & ".join(map(latex_text, row)) + r" \\" for row in [self.header, *self.rows]]
-        columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
+        grid = self._grid(latex_text, "latex_raw")  # tabulate's booktabs would escape the escapes
+        for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+            grid = grid.replace(r"\hline", rule, 1)
         comments = [f"% {_one_line(text)}" for text in [self.caption, *self.notes]]
-        body = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
-        return "\n".join([*comments, rf"\begin{{tabular}}{{{columns}}}", *body, "\\end{tabular}\n"])
+        return "\n".join([*comments, grid]) + "\n"
 
     def markdown(self) -> str:
-        lines = [" | ".join(map(markdown_text, row)) for row in [self.header, *self.rows]]
-        rule = " | ".join("---" if i < self.labels else "--:" for i in range(len(self.header)))
-        table = "\n".join(f"| {line} |" for line in [lines[0], rule, *lines[1:]])
+        table = self._grid(markdown_text, "pipe")
         texts = [markdown_text(self.caption), table, *map(markdown_text, self.notes)]
         return "\n\n".join(texts) + "\n"
+
+    def _grid(self, escape: Callable[[str], str], style: str) -> str:
+        rows = [list(map(escape, row)) for row in [self.header, *self.rows]]
+        return format_table(rows, self.labels, style)
 
 
 def latex_text(text: str) -> str:

@@ -17,7 +17,13 @@ from specdec.errors import SpecdecError
 
 MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
 FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "costs")
-FROM_CONFIG = ("drafter.", "gate.", "sampling.", "max_tokens", "stop")
+PARTS = ("drafter.", "gate.", "accept.")
+FROM_CONFIG = (*PARTS, "sampling.", "max_tokens", "stop")
+FLAGS = {
+    "synthetic": "not a real drafter",
+    "lossy": "lossy",
+    "weights_expanded": "expanded weights",
+}
 SHORT_NAMES = {"sampling.": "", "drafter.acceptance": "acceptance"}
 OTHER = "other"  # the task of prompts with no category, beside some that have one
 
@@ -62,6 +68,14 @@ def find_methods(runs: Runs) -> list[Method]:
     return methods
 
 
+def fixed_depth(row: Mapping[Any, Any]) -> int | None:
+    """Of a run or a replay whose gate drafts chains of one depth."""
+    width, nodes = row.get("config.gate.width"), row.get("config.gate.nodes")
+    is_fixed = str(row["gate"]).partition(" ")[0] == "fixed"
+    is_chain = pd.isna(nodes) or nodes == 0
+    return int(row["config.gate.width"]) if is_fixed and is_chain and pd.notna(width) else None
+
+
 def short_names(paths: list[Any]) -> list[str]:
     """The shortest ends of some paths that still tell them apart. A gap gives no name."""
     parts = [Path(path).parts if isinstance(path, str) else () for path in paths]
@@ -75,7 +89,7 @@ def short_names(paths: list[Any]) -> list[str]:
 
 
 def comparable_groups(runs: Runs) -> list[Runs]:
-    """The runs, parted by machine, model and prompts. Any replays go with the first."""
+    """The runs, grouped by machine, model and prompts. Any replays go with the first."""
     keys = runs.runs.reindex(columns=[*MUST_AGREE, "prompt_hash"]).map(str)
     return [
         replace(
@@ -105,12 +119,13 @@ def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
     found = []
     for own in settings:
         parts = [str(own[key]) for key in ("drafter", "gate") if own[key] and key not in without]
-        parts += [str(own["accept"])] * (own["accept"] != "match")
+        if own["accept"] != "match":
+            parts.append(str(own["accept"]))
         for key in sorted(
             own.keys() - {"drafter", "gate", "accept", "flags", "revision", *without}
         ):
-            # A drafter's options count only against the same drafter's, and so do a gate's.
-            part = key.partition(".")[0] if key.startswith(("drafter.", "gate.")) else None
+            # The options of a drafter, a gate or a rule count only against the same one's.
+            part = key.partition(".")[0] if key.startswith(PARTS) else None
             peers = [other for other in settings if part is None or other[part] == own[part]]
             if any(other.get(key) != own[key] for other in peers):
                 parts.append(f"{_short(key)}={own[key]}")
@@ -140,15 +155,13 @@ def _with_tasks(runs: Runs) -> pd.DataFrame:
 def _settings(row: Mapping[Any, Any]) -> Settings:
     given = {key: value for key, value in row.items() if isinstance(value, list) or pd.notna(value)}
     drafter = given.get("drafter", "none")
-    flags = ["not a real drafter"] * given["synthetic"] + ["lossy"] * given.get("lossy", False)
-    flags += ["expanded weights"] * given.get("weights_expanded", False)
+    flags = [text for key, text in FLAGS.items() if given[key]]
     settings: Settings = {
         "drafter": drafter,
         "gate": given.get("gate"),
-        "accept": given.get("accept", "match"),
+        "accept": given["accept"],
         "flags": f" ({', '.join(flags)})" if flags else "",
-        "costs": "measured",
-        "revision": given.get("drafter_key"),  # parts a retrained drafter from its old self
+        "revision": given.get("drafter_key"),  # differs once a drafter is retrained
     }
     settings |= {key: _plain(given[key]) for key in FROM_MANIFEST if key in given}
     for key, value in given.items():

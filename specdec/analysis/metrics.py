@@ -1,74 +1,131 @@
-"""The metrics of docs/metrics.md, from the rows of generations.jsonl and rounds.parquet."""
+"""The metrics of docs/metrics.md, on frames of generations and of rounds.
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+A run's summary and a report both come from here. A rate with nothing to divide by is None.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import stats
+
+from specdec.analysis.statistics import ratio_interval
+from specdec.run_files import migrate_generation
 
 Records = Sequence[Mapping[str, Any]]
 
-RESAMPLES = 4000
 CUT_OFF = ("max_tokens", "context")  # reasons to finish
 LOOP_TOKENS, LOOP_REPEATS = 24, 3  # an output that ends in at least this much repetition loops
+ROUND_FIELDS = ["prompt_id", "turn", "round", "width", "drafted", "rows", "accepted", "emitted"]
 
 
 def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
-    """A rate with nothing to divide by is None."""
-    totals = _totals_by_prompt(generations)
-    emitted = sum(r["emitted"] for r in rounds)
-    same = [g for g in generations if g.get("comparable", True)]
-    return {
-        "prompts": totals.shape[1],
-        "outputs": len(generations),
-        **rates(totals),
-        "speedup_ci": ratio_interval(totals),
-        "tokens_per_round": _ratio(emitted, len(rounds)),
-        "identical": _ratio(sum(g["tokens"] == g["baseline_tokens"] for g in same), len(same)),
-        "departure": _ratio(sum(r.get("departure") or 0 for r in rounds), emitted),
-        "first_divergence": next(
-            (
-                {"prompt_id": g["prompt_id"], "turn": g["turn"], **g["divergence"]}
-                for g in generations
-                if g["divergence"]
-            ),
-            None,
-        ),
-        "time_to_first_token": fmean(g["first_token_seconds"] for g in generations),
-        "baseline_time_to_first_token": fmean(
-            g["baseline_first_token_seconds"] for g in generations
-        ),
-        "acceptance_by_position": acceptance_by_position(rounds),
-        "width_zero_share": _ratio(sum(r["width"] == 0 for r in rounds), len(rounds)),
-        "cut_off": sum(g["finish_reason"] in CUT_OFF for g in generations),
-        "shared_cores": any(g.get("shared_cores") for g in generations),
-        "looped": sum(ends_in_loop(g["tokens"]) for g in generations),
+    """A run's summary, from the lines of generations.jsonl and the rows of rounds.parquet."""
+    r = pd.DataFrame(rounds, columns=[*ROUND_FIELDS, "departure"])
+    g = generation_frame(generations, r, outputs=False)
+    forks = (
+        {"prompt_id": line["prompt_id"], "turn": line["turn"], **line["divergence"]}
+        for line in generations
+        if line["divergence"]
+    )
+    return measure(g) | {
+        "departure": departure(r),
+        "first_divergence": next(forks, None),
+        "acceptance_by_position": acceptance_by_position(r),
+        "width_zero_share": width_zero_share(r),
     }
 
 
-def acceptance_by_position(rounds: Records) -> list[dict[str, Any]]:
+def generation_frame(
+    lines: Iterable[Mapping[str, Any]], rounds: pd.DataFrame, outputs: bool = True
+) -> pd.DataFrame:
+    """One run's generations, with the counts that the metrics need.
+
+    `outputs=False` leaves out their tokens and text.
+    """
+    rows = []
+    for line in lines:
+        row = migrate_generation(dict(line))
+        own = {name: row.pop(name) for name in ("text", "tokens", "baseline_tokens")}
+        tokens, plain = own["tokens"], own["baseline_tokens"]
+        row |= {
+            "new_tokens": len(tokens),
+            "baseline_new_tokens": len(plain),
+            "identical": float(tokens == plain) if row["comparable"] else np.nan,
+            "looped": ends_in_loop(tokens),
+        }
+        rows.append(row | own if outputs else row)
+    frame, turn = pd.DataFrame(rows), ["prompt_id", "turn"]
+    totals = rounds.groupby(turn, observed=True).emitted.agg(["size", "sum"])
+    counts = totals.reindex(pd.MultiIndex.from_frame(frame[turn]), fill_value=0)
+    return frame.assign(rounds=counts["size"].to_numpy(), emitted=counts["sum"].to_numpy())
+
+
+def measure(g: pd.DataFrame, baseline: pd.DataFrame | None = None) -> dict[str, Any]:
+    """Against plain decoding in the same runs, or against the `baseline` method's generations."""
+    totals = paired_totals(g, baseline)
+    tokens, seconds, baseline_tokens, baseline_seconds = totals.sum(axis=1).tolist()
+    rate, baseline_rate = _ratio(tokens, seconds), _ratio(baseline_tokens, baseline_seconds)
+    return {
+        "prompts": totals.shape[1],
+        "outputs": len(g),
+        "tokens_per_second": rate,
+        "baseline_tokens_per_second": baseline_rate,
+        "speedup": rate / baseline_rate if rate and baseline_rate else None,
+        "speedup_ci": ratio_interval(totals),
+        "tokens_per_round": tokens_per_round(g),
+        "identical": _ratio(g.identical.sum(), g.identical.count()),
+        "time_to_first_token": time_to_first_token(g),
+        "baseline_time_to_first_token": time_to_first_token(g, "baseline_"),
+        "cut_off": int(g.finish_reason.isin(CUT_OFF).sum()),
+        "shared_cores": bool(g.shared_cores.any()),
+        "looped": int(g.looped.sum()),
+    }
+
+
+def paired_totals(g: pd.DataFrame, baseline: pd.DataFrame | None = None) -> np.ndarray:
+    """(4, conversations): tokens and seconds, then the baseline's."""
+    own = _timed(g)
+    other = _timed(g, "baseline_") if baseline is None else _timed(baseline)
+    return np.asfortranarray(np.vstack([own.to_numpy().T, other.loc[own.index].to_numpy().T]))
+
+
+def tokens_per_round(g: pd.DataFrame) -> float | None:
+    return _ratio(g.emitted.sum(), g.rounds.sum())
+
+
+def time_to_first_token(g: pd.DataFrame, arm: str = "") -> float:
+    return fmean(g[f"{arm}first_token_seconds"])
+
+
+def width_zero_share(rounds: pd.DataFrame) -> float | None:
+    return _ratio((rounds.width == 0).sum(), len(rounds))
+
+
+def departure(rounds: pd.DataFrame) -> float | None:
+    """Only a lossy rule's rounds have one."""
+    return _ratio(sum(rounds.departure.dropna()), rounds.emitted.sum())
+
+
+def acceptance_by_position(rounds: pd.DataFrame) -> list[dict[str, Any]]:
     """Position i counts the rounds that drafted i tokens or more, and accepted the first i - 1."""
-    columns = ([r[name] for r in rounds] for name in ("drafted", "emitted", "accepted"))
     return [
         {"position": position, "rounds": int(count), "acceptance": float(right / count)}
-        for position, (count, right) in enumerate(zip(*acceptance_counts(*columns), strict=True), 1)
+        for position, (count, right) in enumerate(zip(*acceptance_counts(rounds), strict=True), 1)
     ]
 
 
-def acceptance_counts(
-    drafted: ArrayLike, emitted: ArrayLike, accepted: ArrayLike
-) -> tuple[np.ndarray, np.ndarray]:
+def acceptance_counts(rounds: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """For each position from 1: the rounds that tried it, and those that accepted it."""
 
     def at_least(depths: ArrayLike, length: int = 0) -> np.ndarray:
         return np.bincount(np.asarray(depths, int), minlength=length + 1)[::-1].cumsum()[::-1][1:]
 
     # A round that ended its sequence on a draft token never tried the next position.
-    tried = at_least(np.minimum(drafted, emitted))
-    return tried, at_least(accepted, len(tried))[: len(tried)]
+    tried = at_least(np.minimum(rounds.drafted, rounds.emitted))
+    return tried, at_least(rounds.accepted, len(tried))[: len(tried)]
 
 
 def ends_in_loop(tokens: Sequence[int]) -> bool:
@@ -81,51 +138,32 @@ def ends_in_loop(tokens: Sequence[int]) -> bool:
     return False
 
 
-def _totals_by_prompt(generations: Records) -> np.ndarray:
-    """(4, prompts): tokens and seconds, then the baseline's. A conversation's turns are summed."""
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
-    for g in generations:
-        totals[g["prompt_id"]] += (
-            max(0, len(g["tokens"]) - 1),  # the first token comes with the prefill
-            g["decode_seconds"],
-            max(0, len(g["baseline_tokens"]) - 1),
-            g["baseline_decode_seconds"],
-        )
-    return np.array(list(totals.values())).T
+def peers_definitions(g: pd.DataFrame) -> dict[str, float | None]:
+    """The speed-up and the tokens a round as Spec-Bench and DFlash define them."""
 
+    def question_rate(arm: str) -> float:
+        wall = g[f"{arm}prefill_seconds"] + g[f"{arm}decode_seconds"]
+        sums = g.assign(wall=wall).groupby(["run", "prompt_id"])[[f"{arm}new_tokens", "wall"]].sum()
+        return (sums[f"{arm}new_tokens"] / sums.wall).mean()
 
-def rates(totals: np.ndarray) -> dict[str, float | None]:
-    """From (4, prompts): tokens and seconds, then the baseline's."""
-    tokens, seconds, baseline_tokens, baseline_seconds = totals.sum(axis=1).tolist()
-    rate, baseline_rate = _ratio(tokens, seconds), _ratio(baseline_tokens, baseline_seconds)
+    def time_a_token(arm: str) -> float:
+        return (g[f"{arm}decode_seconds"] / g[f"{arm}new_tokens"]).mean()
+
     return {
-        "tokens_per_second": rate,
-        "baseline_tokens_per_second": baseline_rate,
-        "speedup": rate / baseline_rate if rate and baseline_rate else None,
+        "Spec-Bench speed-up": _ratio(question_rate(""), question_rate("baseline_")),
+        "Spec-Bench mean accepted": tokens_per_round(g),
+        "DFlash speed-up": _ratio(time_a_token("baseline_"), time_a_token("")),
+        "DFlash acceptance length": (g.emitted / g.rounds).mean(),
     }
 
 
-def ratio_interval(totals: np.ndarray) -> list[float] | None:
-    """A paired 95% percentile bootstrap over prompts, of the speed-up in `rates`."""
-
-    def speedup(prompts: np.ndarray, axis: int = -1) -> np.ndarray:
-        tokens, seconds, baseline_tokens, baseline_seconds = (c[prompts].sum(axis) for c in totals)
-        return (tokens / seconds) / (baseline_tokens / baseline_seconds)
-
-    totals = np.ascontiguousarray(totals[:, totals.all(axis=0)])  # one token alone has no rate
-    prompts = np.arange(totals.shape[1])
-    if len(prompts) < 2:
-        return [float(speedup(prompts))] * 2 if totals.size else None
-    interval = stats.bootstrap(
-        (prompts,),
-        speedup,
-        n_resamples=RESAMPLES,
-        batch=max(1, 200_000 // len(prompts)),
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return [float(interval.low), float(interval.high)]
+def _timed(g: pd.DataFrame, arm: str = "") -> pd.DataFrame:
+    """Timed tokens and seconds. A conversation's turns, repeats and seeds stay together."""
+    tokens = (g[f"{arm}new_tokens"] - 1).clip(lower=0)  # the first comes with the prefill
+    timed = pd.DataFrame({"tokens": tokens, "seconds": g[f"{arm}decode_seconds"]})
+    conversation = [g[name] for name in ("prompt_hash", "prompt_id") if name in g]
+    return timed.groupby(conversation, sort=False).sum()
 
 
 def _ratio(amount: float, per: float) -> float | None:
-    return amount / per if per else None
+    return float(amount / per) if per else None

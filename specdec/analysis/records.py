@@ -15,9 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from specdec.analysis.metrics import ends_in_loop
+from specdec.analysis.metrics import ROUND_FIELDS, generation_frame
 from specdec.errors import SpecdecError, first_line
-from specdec.run_files import FORMAT_VERSION
+from specdec.run_files import MANIFEST, SUMMARY
+from specdec.saved_config import read_saved_config
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ DAMAGE = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
     *(yaml.YAMLError, pa.ArrowException),
 )
-ROUND_FIELDS = ("prompt_id", "turn", "round", "width", "drafted", "rows", "accepted", "emitted")
+ADVICE = "Copy it again, or move it away."
 MANIFEST_FIELDS = ("hardware", "model_revision", "prompt_hash", "drafter", "gate", "synthetic")
 
 
@@ -58,24 +59,25 @@ def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:
         if place == root and not (root / root.resolve().name).exists():
             name = root.resolve().name
         try:
-            summary, config = _read_versioned(place / "summary.json"), _read_config(place)
+            summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
+            config = read_saved_config(place)
             row = {"run": name, "folder": str(place), **_flat(summary), **_flat(config, "config.")}
             if summary.get("replayed"):
                 replays.append(row)
                 continue
-            manifest = _read_versioned(place / "manifest.json")
+            manifest = MANIFEST.read(place / "manifest.json", ADVICE)
             runs.append(row | _flat(manifest) | {key: manifest[key] for key in MANIFEST_FIELDS})
             own = _read_rounds(place, name)
-            tasks = config["data"].get("tasks") or {}
+            tasks = config["data"]["tasks"] or {}
             generations.append(_read_generations(place, tasks, own, outputs).assign(run=name))
             rounds.append(own)
             if len(generations[-1]) != summary["outputs"]:
                 raise ValueError(f"generations.jsonl should have {summary['outputs']} lines")
+        except SpecdecError:
+            raise
         except DAMAGE as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            raise SpecdecError(
-                f"Cannot read the run {place}: {cause}. Copy it again, or move it away."
-            ) from error
+            raise SpecdecError(f"Cannot read the run {place}: {cause}. {ADVICE}") from error
     if not runs and not replays:
         raise SpecdecError(f"{folder} holds no finished run. Give the output_dir of one.")
     return Runs(
@@ -101,22 +103,6 @@ def _folders(root: Path) -> Iterator[Path]:
             yield from _folders(entry)
 
 
-def _read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        data = dict(json.loads(path.read_bytes()))
-    except ValueError as error:
-        raise ValueError(f"{path.name} is not JSON ({error})") from None
-    if data["format_version"] not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(f"its format {data['format_version']!r} needs a newer specdec")
-    return data
-
-
-def _read_config(place: Path) -> dict[str, Any]:
-    """As plain YAML. Nothing in it is resolved or run."""
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return dict(yaml.load((place / "config.yaml").read_bytes(), loader))
-
-
 def _flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in data.items():
@@ -137,31 +123,16 @@ def _read_generations(
     place: Path, tasks: Mapping[str, list[str]], rounds: pa.Table, outputs: bool
 ) -> pd.DataFrame:
     task_of = {category: task for task, categories in tasks.items() for category in categories}
-    rows = []
-    with (place / "generations.jsonl").open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, start=1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line)
-            except ValueError:
-                raise ValueError(f"line {number} of generations.jsonl is not JSON") from None
-            tokens, plain = row.pop("tokens"), row.pop("baseline_tokens")
-            text, comparable = row.pop("text", ""), row.get("comparable", True)
-            row |= {
-                "task": task_of.get(row["category"], row["category"]),
-                "new_tokens": len(tokens),
-                "baseline_new_tokens": len(plain),
-                "identical": float(tokens == plain) if comparable else np.nan,
-                "looped": ends_in_loop(tokens),
-                "shared_cores": row.get("shared_cores", False),
-            }
-            if outputs:
-                row |= {"text": text, "tokens": tokens, "baseline_tokens": plain}
-            rows.append(row)
-
     counts = rounds.select(["prompt_id", "turn", "emitted"]).to_pandas()
-    totals = counts.groupby(["prompt_id", "turn"], observed=True).emitted.agg(["size", "sum"])
-    frame = pd.DataFrame(rows)
-    own = totals.reindex(pd.MultiIndex.from_frame(frame[["prompt_id", "turn"]]), fill_value=0)
-    return frame.assign(rounds=own["size"].to_numpy(), emitted=own["sum"].to_numpy())
+    frame = generation_frame(_lines(place / "generations.jsonl"), counts, outputs)
+    return frame.assign(task=[task_of.get(category, category) for category in frame.category])
+
+
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                if line.strip():
+                    yield json.loads(line)
+            except ValueError:
+                raise ValueError(f"line {number} of {path.name} is not JSON") from None

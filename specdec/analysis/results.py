@@ -4,16 +4,31 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from specdec.analysis.markup import Table
-from specdec.analysis.methods import Method, short_names
-from specdec.analysis.metrics import acceptance_counts
-from specdec.analysis.statistics import adjust, measure, peers_definitions
+from specdec.analysis.methods import Method, fixed_depth, short_names
+from specdec.analysis.metrics import (
+    acceptance_counts,
+    departure,
+    measure,
+    paired_totals,
+    peers_definitions,
+    time_to_first_token,
+    width_zero_share,
+)
+from specdec.analysis.statistics import adjust, signed_rank_test, timed_only
+from specdec.analysis.tables import drafter_label
 from specdec.errors import SpecdecError
 
 ALL = "All"
 MOST_POSITIONS = 8
+COLUMNS = (  # of results.csv
+    *("conversations", "outputs", "tokens_per_second", "baseline_tokens_per_second"),
+    *("speedup", "speedup_low", "speedup_high", "p", "tokens_per_round", "identical"),
+    *("cut_off", "looped"),
+)
 
 
 def find_results(methods: list[Method], baseline: Method | None) -> pd.DataFrame:
@@ -23,13 +38,21 @@ def find_results(methods: list[Method], baseline: Method | None) -> pd.DataFrame
         for task, own in method.tasks.items() if len(method.tasks) > 1 else ():
             other = None if baseline is None else baseline.tasks[task]
             rows.append(
-                {"method": method.label, "task": task, "pooled": False} | measure(own, other)
+                {"method": method.label, "task": task, "pooled": False} | _result(own, other)
             )
-        whole = measure(method.generations, None if baseline is None else baseline.generations)
+        whole = _result(method.generations, None if baseline is None else baseline.generations)
         task = ALL if len(method.tasks) > 1 else next(iter(method.tasks)) or ALL
         rows.append({"method": method.label, "task": task, "pooled": True} | whole)
     results = pd.DataFrame(rows)
     return results.assign(adjusted_p=adjust(results.p))
+
+
+def _result(generations: pd.DataFrame, baseline: pd.DataFrame | None) -> dict[str, Any]:
+    found, totals = measure(generations, baseline), paired_totals(generations, baseline)
+    low, high = found["speedup_ci"] if timed_only(totals).shape[1] > 1 else (None, None)
+    found |= {"conversations": found["prompts"], "speedup_low": low, "speedup_high": high}
+    found["p"] = signed_rank_test(totals)
+    return {name: np.nan if found[name] is None else found[name] for name in COLUMNS}
 
 
 def run_tables(
@@ -38,9 +61,9 @@ def run_tables(
     if unknown := set(seen) - set(results.task):
         tasks = ", ".join(results.task.unique())
         raise SpecdecError(f"report.seen names no task {min(unknown)!r}. Choose from: {tasks}.")
-    results = results.assign(task=[task + "†" * (task in seen) for task in results.task])
+    results = results.assign(task=[f"{task}†" if task in seen else task for task in results.task])
     against = "plain decoding" if baseline is None else baseline.label
-    marks = ["† resembles a drafter's training data."] * bool(seen)
+    marks = ["† resembles a drafter's training data."] if seen else []
     return [
         _by_task(
             "speedup",
@@ -71,7 +94,8 @@ def replay_table(replays: pd.DataFrame) -> Table:
         for kind, name in zip(replays.costs, names, strict=True)
     ]
     options = replays.filter(regex=r"^config\.gate\.").astype(str).fillna("")
-    gates, is_fixed = replays.gate.copy(), replays.gate.str.fullmatch(r"fixed \d+")
+    depths = pd.Series(map(fixed_depth, replays.to_dict("records")), replays.index, dtype=float)
+    gates, is_fixed = replays.gate.copy(), depths.notna()
     for _, own in options.groupby(replays.gate):  # one name may stand for several settings
         for column in own.columns[own.nunique() > 1]:
             gates[own.index] += f", {column.removeprefix('config.gate.')}=" + own[column]
@@ -91,11 +115,12 @@ def replay_table(replays: pd.DataFrame) -> Table:
     for _, own in replays.groupby(["config.trace", "table"], sort=False):
         first, fixed = own.iloc[0], own[is_fixed[own.index]]
         best = fixed.nlargest(1, "speedup")
-        hindsight = [cell(best) + "".join(f" at {name[6:]}" for name in best.gate)]
-        cells = hindsight * bool(is_fixed.any()) + [cell(own[own.gate == gate]) for gate in others]
-        drafter = first.drafter + " (not a real drafter)" * bool(first.synthetic)
+        cells = [cell(own[own.gate == gate]) for gate in others]
+        if is_fixed.any():
+            cells.insert(0, cell(best) + "".join(f" at {d:.0f}" for d in depths[best.index]))
+        drafter = drafter_label(first.drafter, first.synthetic)
         rows.append([drafter, first.table, f"{first.oracle_speedup:.2f}", *cells])
-    header = ["Drafter", "Costs", "Oracle", *["Best fixed"] * bool(is_fixed.any()), *others]
+    header = ["Drafter", "Costs", "Oracle", *(["Best fixed"] if is_fixed.any() else []), *others]
     caption = "Replayed, not timed: each gate's speed-up, with its share of the oracle's."
     note = "The oracle drafts chains, so a gate with trees can beat it."
     return Table("replays", caption, header, rows, 2, [note])
@@ -122,16 +147,16 @@ def _overview(methods: list[Method], pooled: pd.DataFrame, against: str) -> Tabl
             _speedup(r),
             _number(r.tokens_per_round),
             _identical(r),
-            _number((method.rounds.width == 0).mean(), ".0%"),
+            _number(width_zero_share(method.rounds), ".0%"),
             f"{r.cut_off}/{r.outputs}",
             f"{r.looped}/{r.outputs}",
-            _number(method.generations.first_token_seconds.mean()),
+            _number(time_to_first_token(method.generations)),
         ]
         for method, r in zip(methods, pooled.itertuples(), strict=True)
     ]
     notes = [
         f"{m.label}: each token's law departs from the target's by "
-        f"{m.rounds.departure.sum() / m.rounds.emitted.sum():.3f} in total variation."
+        f"{departure(m.rounds):.3f} in total variation."
         for m in methods
         if "lossy" in str(m.settings["flags"]) and "departure" in m.rounds and len(m.rounds)
     ]
@@ -155,9 +180,7 @@ def _tests(results: pd.DataFrame, against: str, notes: list[str]) -> Table:
 
 
 def _acceptance(methods: list[Method]) -> Table:
-    counts = [
-        acceptance_counts(m.rounds.drafted, m.rounds.emitted, m.rounds.accepted) for m in methods
-    ]
+    counts = [acceptance_counts(method.rounds) for method in methods]
     depth = min(MOST_POSITIONS, max(len(tried) for tried, _ in counts))
     rows = []
     for method, (tried, right) in zip(methods, counts, strict=True):
@@ -195,7 +218,7 @@ def _setting(methods: list[Method]) -> str:
 
 def _warnings(methods: list[Method]) -> list[str]:
     crowded = [method.label for method in methods if method.generations.shared_cores.any()]
-    return [f"Timed while another job shared the cores: {'; '.join(crowded)}."] * bool(crowded)
+    return [f"Timed while another job shared the cores: {'; '.join(crowded)}."] if crowded else []
 
 
 def _speedup(r: Any) -> str:

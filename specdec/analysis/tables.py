@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 FEW_PROMPTS = 6  # below this, even their whole range covers the median under 95% of the time
 
 
@@ -43,17 +45,18 @@ def format_curves(curves: Mapping[int, Mapping[int, float]], unit: str) -> str:
     return format_table([[unit, *(f"context {context}" for context in curves)], *rows], labels=0)
 
 
-def format_table(rows: Sequence[Sequence[str]], labels: int = 1) -> str:
-    """The first row is the header. The first `labels` columns align left, the rest right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.ljust(width) if i < labels else cell.rjust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in [rows[0], ["-" * width for width in widths], *rows[1:]]
-    ]
-    return "\n".join(lines)
+def format_table(rows: Sequence[Sequence[str]], labels: int = 1, style: str = "simple") -> str:
+    """The first row is the header. The first `labels` columns align left, the rest right.
+
+    `style` is one of tabulate's formats.
+    """
+    header, *body = rows
+    sides = ["left" if i < labels else "right" for i in range(len(header))]
+    return tabulate(body, header, style, disable_numparse=True, colalign=sides)
+
+
+def drafter_label(name: str, synthetic: bool) -> str:
+    return f"{name} (not a real drafter)" if synthetic else name
 
 
 def _row(s: Mapping[str, Any]) -> list[str]:
@@ -62,7 +65,7 @@ def _row(s: Mapping[str, Any]) -> list[str]:
     rule += " (lossy)" if s.get("lossy") else ""
     low, high = s["speedup_ci"] or (0, 0)  # equal if there was only one prompt to resample
     return [
-        name + " (not a real drafter)" if s["synthetic"] else name,
+        drafter_label(name, s["synthetic"]),
         (s["gate"] or "") + rule,
         _number(s["tokens_per_second"], ".1f"),
         _number(s["speedup"], ".2f", "x"),

@@ -30,7 +30,11 @@ def test_a_run_worked_by_hand():
     names = ("width", "drafted", "accepted", "emitted")
     # The last round ended on its first draft token, so its second was never tried.
     outcomes = [(3, 3, 3, 4), (3, 2, 1, 2), (0, 0, 0, 1), (1, 1, 0, 1), (2, 0, 0, 1), (2, 2, 1, 1)]
-    summary = summarise(generations, [dict(zip(names, row, strict=True)) for row in outcomes])
+    rounds = [
+        dict(zip(names, row, strict=True), prompt_id=prompt_id, turn=0)
+        for prompt_id, row in zip("aaabbb", outcomes, strict=True)
+    ]
+    summary = summarise(generations, rounds)
 
     assert summary["tokens_per_second"] == 5
     assert summary["baseline_tokens_per_second"] == 2

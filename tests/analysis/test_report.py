@@ -14,8 +14,8 @@ import specdec
 from specdec.analysis import figures
 from specdec.analysis.markup import Table
 from specdec.analysis.methods import find_methods
+from specdec.analysis.metrics import peers_definitions
 from specdec.analysis.results import find_results
-from specdec.analysis.statistics import peers_definitions
 from specdec.cli.main import main
 
 TWICE = [(1, 2)] * 4
@@ -144,7 +144,7 @@ def test_a_label_stays_text():
     cells = [t for t in MarkdownIt().enable("table").parse(table.markdown()) if t.type == "inline"]
     assert [(part.type, part.content) for part in cells[3].children] == [("text", AWKWARD)]
     assert r"a\_b 5\% \& \$\textbackslash{}x\$ \#\{y\}" in table.latex()
-    assert "\n{[}b{]} & - " in table.latex()
+    assert "{[}b{]} & - \\\\ \\bottomrule" in " ".join(table.latex().split())
 
 
 def test_a_whole_report(tmp_path, report):

@@ -1,0 +1,78 @@
+"""A job's config.yaml, as plain data. Nothing in it is resolved or run here."""
+
+import functools
+import re
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from specdec.files import write_text
+
+CONFIG = "config.yaml"
+# They are no part of what a job measures, and a rerun must never upload unasked.
+UNSAVED = ("skip_finished", "logger", "wandb", "runs", "baseline", "report")
+# Arguments that older configs hold only where they were given, and what their absence stood for.
+IMPLIED_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "specdec.CostGate": {"nodes": 31, "beam": 1},
+    "specdec.FixedGate": {"nodes": 0, "beam": 4},
+    "drafters.ModelDrafter": {"prompt_tokens": None},
+    "drafters.MixDrafter": {"enough": None},
+}
+
+
+def write_config(folder: Path, options: Mapping[str, Any]) -> None:
+    text = yaml.safe_dump(escape_interpolation(options), sort_keys=False, allow_unicode=True)
+    write_text(folder / CONFIG, text)
+
+
+def read_saved_config(folder: Path) -> dict[str, Any]:
+    """The options that were written, and the default of each that is newer than the file."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return with_defaults(_unescaped(dict(yaml.load((folder / CONFIG).read_bytes(), loader))))
+
+
+def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    return with_implied_arguments(_filled(options, _saved_defaults()))
+
+
+def with_implied_arguments(node: Any) -> Any:
+    """For each drafter and gate, at any depth."""
+    if not isinstance(node, dict):
+        return node
+    nested = {key: with_implied_arguments(value) for key, value in node.items()}
+    return _filled(nested, IMPLIED_ARGUMENTS.get(str(node.get("_target_")), {}))
+
+
+def escape_interpolation(value: Any) -> Any:
+    """Keeps Hydra from reading `${` in a user's text as an interpolation."""
+    return _replace_in_texts(value, r"(\\*)\$\{", r"\1\1\\${")
+
+
+def _unescaped(value: Any) -> Any:
+    return _replace_in_texts(value, r"(?<!\\)(\\*)\1\\\$\{", r"\1${")
+
+
+def _replace_in_texts(value: Any, pattern: str, new: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _replace_in_texts(item, pattern, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace_in_texts(item, pattern, new) for item in value]
+    return re.sub(pattern, new, value) if isinstance(value, str) else value
+
+
+def _filled(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    filled = dict(options)
+    for name, default in defaults.items():
+        value = filled.setdefault(name, default)
+        if isinstance(value, dict) and isinstance(default, dict):
+            filled[name] = _filled(value, default)
+    return filled
+
+
+@functools.cache
+def _saved_defaults() -> dict[str, Any]:
+    defaults = yaml.safe_load((resources.files("specdec.configs") / CONFIG).read_bytes())
+    return {k: v for k, v in defaults.items() if k not in ("defaults", "train", *UNSAVED)}
