@@ -9,6 +9,7 @@ from specdec.engine import Chunk, Decoder, Drafter, Gate, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.gates import CostGate
 from specdec.sampling import LogitsProcessor, Sampling
+from specdec.sampling.rules import Rule
 from specdec.target import Prompt, Target
 
 
@@ -88,7 +89,7 @@ def make_decoder(
     gate: Gate | None = None,
     costs: CostTable | None = None,
     *,
-    accept: str = "match",
+    accept: str | Rule = "match",
     batch_size: int = 1,
 ) -> Decoder:
     """A decoder with the default gate, and with prices if its gate needs them."""

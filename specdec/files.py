@@ -1,12 +1,13 @@
-"""Writes files so that a crash never leaves half of one, and says where the cache is."""
+"""Writes that a crash never leaves half done, file locks, and the place of the cache."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from specdec.errors import SpecdecError
 
@@ -54,34 +55,20 @@ def read_lines(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def claiming(path: Path) -> Iterator[bool]:
-    """Holds a file or a folder against other claims. Yields False if another process has it.
-
-    The system drops the claim when its process dies, however that happens.
-    """
-    descriptor, is_free = os.open(path, os.O_RDONLY), True
-    try:
+def locking(path: Path, waits: bool = False) -> Iterator[bool]:
+    """Yields False if another holds the lock on this file. A process that dies lets go of it."""
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # some network file systems have no locks
-            is_free = not isinstance(error, BlockingIOError)
-        yield is_free
-    finally:
-        os.close(descriptor)
+            stack.enter_context(FileLock(path).acquire(blocking=waits))
+            is_held = True
+        except Timeout:
+            is_held = False
+        yield is_held
 
 
-def check_is_folder(folder: Path) -> None:
+def check_is_folder(folder: Path, option: str = "output_dir") -> None:
     if folder.exists() and not folder.is_dir():
-        raise SpecdecError(f"{folder} is a file. Choose a folder for output_dir.")
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with claiming(folder) as is_free:
-        if not is_free:
-            raise SpecdecError(f"Another job is writing to {folder}. Choose another output_dir.")
-        yield
+        raise SpecdecError(f"{folder} is a file. Choose a folder for {option}.")
 
 
 def cache_folder(name: str) -> Path:

@@ -22,7 +22,9 @@ with initialize_config_module("specdec.configs", version_base="1.3"):
     for group in resources.files("specdec.configs").iterdir():
         for file in group.glob("*.yaml"):
             choice = f"{group.name}={file.stem}"
-            read_config(compose("config", [choice, "target.path=m"]))
+            needs_class = "_target_: ???" in file.read_text()
+            own = [f"{group.name}._target_=mine.Own"] if needs_class else []
+            read_config(compose("config", [choice, "target.path=m", *own]))
             print(f"{group.name}/{file.name}")
 """
 

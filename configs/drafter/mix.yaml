@@ -1,7 +1,8 @@
-# Choose another part with drafter@drafter.parts.second=model. Also takes drafter.enough.
+# Choose another part with drafter@drafter.parts.second=model.
 defaults:
   - /drafter@parts.first: ngram
   - /drafter@parts.second: mtp
   - _self_
 
 _target_: drafters.MixDrafter
+enough: null # every part drafts

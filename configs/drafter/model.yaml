@@ -1,4 +1,4 @@
-# Also takes drafter.prompt_tokens (all).
 _target_: drafters.ModelDrafter
 path: ${target.small_model}
 weights: q8
+prompt_tokens: null # all

@@ -1,3 +1,4 @@
-# Also takes gate.nodes (31) and gate.beam (1).
 _target_: specdec.CostGate
 width: 8
+nodes: 31 # 0 allows only chains
+beam: 1

@@ -1,3 +1,4 @@
-# Also takes gate.nodes (0) and gate.beam (4).
 _target_: specdec.FixedGate
 width: 3
+nodes: 0 # a chain
+beam: 4

@@ -1,8 +1,7 @@
-"""Turns a command line into one that Hydra accepts, and Hydra's complaints into one line."""
+"""Turns a command line into one that Hydra accepts."""
 
-import difflib
+import functools
 import os
-import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -10,11 +9,11 @@ from pathlib import Path
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf.errors import OmegaConfBaseException
+from hydra.errors import HydraException
 
-from specdec.cli.config import escape_interpolation
-from specdec.errors import SpecdecError, first_line
+from specdec.cli.config import CLASS_GROUPS
+from specdec.errors import SpecdecError
+from specdec.saved_config import IMPLIED_ARGUMENTS, escape_interpolation
 
 PATH_OPTIONS = (
     "output_dir",
@@ -34,9 +33,10 @@ TEXT_OPTIONS = (
     *("stop", "data.categories", "data.column", "data.split", "data.template", "report.seen"),
     *("wandb.project", "wandb.group"),
 )
-# Kept out of the groups' configs, whose keys would also be passed to a class named by _target_.
-ADDED_OPTIONS = ("gate.nodes", "gate.beam", "drafter.prompt_tokens", "drafter.enough")
 GROUPS = ("target", "drafter", "gate", "accept", "data", "experiment")
+# Each of these options, when it is given without its group, chooses the group's `custom`.
+CUSTOM = {"target": "target.path"} | {group: f"{group}._target_" for group in CLASS_GROUPS}
+CHOSEN_CUSTOM = {f"{group}=custom" for group in CUSTOM}
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (
     *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
@@ -64,6 +64,13 @@ class Arguments:
     def sweeps(self) -> bool:
         return "-m" in self.flags or "--multirun" in self.flags
 
+    @property
+    def names(self) -> list[str]:
+        """Of the options that were typed. One such as drafter@also.b goes by its place, also.b."""
+        keys = [word.partition("=")[0] for word in self.overrides if word not in CHOSEN_CUSTOM]
+        names = [key.lstrip("+~").rpartition("@")[2] for key in keys]
+        return names if self.prompt is None else [*names, "prompt"]
+
 
 def split_arguments(words: list[str]) -> Arguments:
     arguments, rest = Arguments([], []), iter(words)
@@ -82,7 +89,7 @@ def split_arguments(words: list[str]) -> Arguments:
         elif word.endswith((".yaml", ".yml")) and (not equals or os.path.isfile(word)):
             arguments.flags += _saved_config(Path(word))
         elif equals or word.startswith("~"):
-            arguments.overrides.append(f"++{word}" if key in ADDED_OPTIONS else word)
+            arguments.overrides.append(word)
             if key == "output_dir":
                 arguments.output_dir = os.path.expanduser(value)
         else:
@@ -108,14 +115,24 @@ def _settle_groups(arguments: Arguments) -> None:
         if given[group] == "null":
             advice = "Use drafter=none." if group == "drafter" else "Leave it out for the default."
             raise SpecdecError(f"{group} cannot be null. {advice}")
-    if saved:  # it holds neither the options that are never saved nor those that are newer
-        known = {name for name in _option_names() if not name.startswith(("drafter.", "gate."))}
-        arguments.overrides = [
-            f"++{word}" if word.partition("=")[0] in known else word for word in arguments.overrides
-        ]
-    # Someone's own model must not inherit the default target's quantisation.
-    if "target.path" in given and "target" not in given and not saved:
-        arguments.overrides.insert(0, "target=custom")
+    arguments.overrides = [
+        f"++{word.lstrip('+')}" if _may_add(word.partition("=")[0], saved) else word
+        for word in arguments.overrides
+    ]
+    # Someone's own model or class must not inherit the default one's settings.
+    for group, option in CUSTOM.items():
+        if not saved and group not in given and option in arguments.names:
+            arguments.overrides.insert(0, f"{group}=custom")
+
+
+def _may_add(key: str, saved: bool) -> bool:
+    """Whether an option is to be set if the config has it, and added if not."""
+    group, dot, name = key.lstrip("+").partition(".")
+    if dot and group in CLASS_GROUPS:
+        is_implied = any(name.rpartition(".")[2] in own for own in IMPLIED_ARGUMENTS.values())
+        return key.startswith("+") or name == "_target_" or (saved and is_implied)
+    # A saved config holds neither the options that are never saved nor those that are newer.
+    return saved and key in option_names()
 
 
 def _saved_config(path: Path) -> list[str]:
@@ -149,45 +166,16 @@ def _parses(override: str) -> bool:
     return True
 
 
-def explain(error: HydraException | OmegaConfBaseException) -> str:
-    text = str(error)
-    if isinstance(error, OverrideParseException):
-        return f"Cannot read {error.override!r}. Put the value in quotes: 'name=\"value\"'."
-    if isinstance(error, MissingConfigException) and error.options and "submitit" not in text[:80]:
-        group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        return f"Unknown {group} {name!r}. Choose one of: {', '.join(error.options)}."
-    if "hydra/launcher/submitit" in text:
-        return "Slurm needs hydra-submitit-launcher. Install it, or specdec's extra `slurm`."
-    if match := re.match(r"Could not override '([^']*)'", text):
-        return _unknown_option(match[1])
-    if match := re.match(r"Ambiguous value for argument '(.*)'", text):
-        return f"{match[1]} has several values. Add -m to sweep over them, or quote the value."
-    if isinstance(error, OmegaConfBaseException) and error.full_key:
-        if isinstance(error, KeyError | AttributeError):
-            return _unknown_option(error.full_key)
-        return f"Bad value for {error.full_key}: {text.splitlines()[0]}. See --help."
-    return f"Bad options: {first_line(error)}"
-
-
-def _unknown_option(name: str) -> str:
-    close = difflib.get_close_matches(name, _option_names(), n=1, cutoff=0.5)
-    group = name.partition(".")[0]
-    own = f" For a class of your own, write +{name}=." * (group in ("drafter", "gate"))
-    if close == [name]:
-        return f"The chosen {group} has no option {name!r}. Choose another with {group}=NAME.{own}"
-    advice = f"Did you mean {close[0]!r}?" if close else "See `specdec --help`."
-    return f"Unknown option {name!r}. {advice}{own}"
-
-
-def _option_names() -> set[str]:
+@functools.cache
+def option_names() -> set[str]:
     names = set()
     root = resources.files("specdec.configs")
     for key, value in yaml.safe_load((root / "config.yaml").read_text()).items():
         names |= {f"{key}.{sub}" for sub in value} if isinstance(value, dict) else {key}
-    for group in ("target", "drafter", "gate"):
+    for group in CUSTOM:
         for file in (root / group).iterdir():
             names |= {f"{group}.{key}" for key in yaml.safe_load(file.read_text())}
-    return names - {"defaults"} | {*GROUPS, *ADDED_OPTIONS}
+    return names - {"defaults"} | set(GROUPS)
 
 
 def drafter_name(kind: str) -> str | None:

@@ -1,6 +1,5 @@
 """Makes the library's objects from a config."""
 
-import functools
 import gc
 import os
 import sys
@@ -11,15 +10,17 @@ import hydra
 from hydra.errors import HydraException
 
 from specdec.cli.config import Config, DataConfig
-from specdec.costs import CostTable, cost_key, find_costs
+from specdec.costs import CostTable
 from specdec.engine import Drafter, Gate, Request
 from specdec.errors import SpecdecError, first_line
-from specdec.runs import Conversation, read_prompts, select_prompts
+from specdec.runs import Conversation, LazyTarget, read_prompts, select_prompts
 from specdec.sampling import Sampling, find_rule
+from specdec.sampling.rules import Rule
 from specdec.target import Target, load_target
 
 T = TypeVar("T")
 
+REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop")  # that `build_request` reads
 
 _loaded: dict[tuple[object, ...], Target] = {}  # a sweep's jobs share their target
 
@@ -32,6 +33,10 @@ def build_target(config: Config) -> Target:
         gc.collect()
         _loaded[key] = load_target(**options)
     return _loaded[key]
+
+
+def lazy_target(config: Config) -> LazyTarget:
+    return LazyTarget(config.target.path, config.target.adapter, lambda: build_target(config))
 
 
 def read_conversations(config: Config) -> list[Conversation]:
@@ -66,9 +71,20 @@ def build_gate(config: Config) -> Gate:
     return _instantiate(config.gate, Gate)  # type: ignore[type-abstract]
 
 
+def build_rule(config: Config) -> Rule:
+    node = config.accept
+    if "_target_" in node:
+        return _instantiate(node, Rule)
+    if unknown := node.keys() - {"rule"}:
+        raise SpecdecError(
+            f"A built-in rule has no option 'accept.{min(unknown)}'. "
+            "Leave it out, or name a class of your own with accept._target_=."
+        )
+    return find_rule(str(node.get("rule")))
+
+
 def build_request(config: Config) -> Request:
     """Everything but the prompt."""
-    find_rule(config.accept.rule)
     sampling = Sampling(**asdict(config.sampling))
     return Request([], config.max_tokens, sampling, config.seed, stop=config.stop)
 
@@ -76,16 +92,6 @@ def build_request(config: Config) -> Request:
 def given_costs(config: Config) -> CostTable | None:
     table = None if config.costs is None else CostTable.load(config.costs)
     return table.as_foreign() if table and config.foreign_costs else table
-
-
-def fitting_costs(given: CostTable | None, target: Target, drafters: list[Drafter]) -> CostTable:
-    if given is None:
-        return find_costs(target, *drafters)
-    given.check_fits(cost_key(target))
-    for drafter in drafters:
-        drafter.attach(target)
-        given = given.with_drafter(drafter.cost_key, functools.partial(find_costs, target, drafter))
-    return given
 
 
 def _instantiate(node: dict[str, Any], kind: type[T]) -> T:

@@ -10,14 +10,19 @@ from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.costs import cost_key
 from specdec.errors import SpecdecError
-from specdec.files import write_json
+from specdec.file_format import FileFormat
 from specdec.gates import FixedGate
 from specdec.runs import compare
 from specdec.runs.checks import plain_speeds, width_noise
+from specdec.runs.inputs import fitting_costs
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+READS = (
+    *("target", "drafter", "accept", "costs", "foreign_costs", "prompt", "data", "batch_size"),
+    *build.REQUEST_OPTIONS,
+)
+FORMAT = FileFormat(1)
 PROMPTS, WIDTH, MOST_TOKENS = 3, 4, 48
 
 
@@ -28,11 +33,11 @@ def main(config: Config, job: Job) -> None:
     if config.sampling.temperature:
         raise SpecdecError("The check judges greedy decoding. Leave sampling.temperature at 0.")
     config.max_tokens = max(2 * WIDTH, min(config.max_tokens, MOST_TOKENS))
-    request = build.build_request(config)
+    request, rule = build.build_request(config), build.build_rule(config)
     config.data = replace(config.data, limit=config.data.limit or PROMPTS)
     prompts = build.read_conversations(config)
     target = build.build_target(config)
-    costs = build.fitting_costs(given, target, [drafter])
+    costs = fitting_costs(given, target, [drafter])
     here = cost_key(target)
     source = "" if given else " (the cached table; `specdec tune` measures it again)"
     if costs.kind != "measured":
@@ -41,7 +46,9 @@ def main(config: Config, job: Job) -> None:
     print(f"\nVerify, in ms{source}\n{format_curves(costs.verify_ms, 'rows')}\n", flush=True)
 
     # A fixed width, so that rollback is exercised even where the cost gate would never draft.
-    decoder = make_decoder(target, drafter, FixedGate(WIDTH), batch_size=config.batch_size)
+    decoder = make_decoder(
+        target, drafter, FixedGate(WIDTH), accept=rule, batch_size=config.batch_size
+    )
     pairs = [pair for (pair,) in compare([decoder], prompts, request)]
     if not any(round.drafted for pair in pairs for round in pair.drafted.rounds):
         raise SpecdecError(f"{drafter.name} drafted nothing to check. Try drafter=synthetic.")
@@ -64,7 +71,6 @@ def main(config: Config, job: Job) -> None:
 
     if config.output_dir is not None:
         report = {
-            "format_version": FORMAT_VERSION,
             **here,
             "identical": 1 - len(forks) / len(pairs),
             "divergences": [{"prompt_id": p.conversation.prompt_id, **fork} for p, fork in forks],
@@ -73,7 +79,7 @@ def main(config: Config, job: Job) -> None:
             "plain_tokens_per_second": ours,
             "mlx_lm_tokens_per_second": theirs,
         }
-        write_json(job.folder / "check.json", report)
+        FORMAT.write(job.folder / "check.json", report)
     if unexplained:
         raise SpecdecError(
             "The check failed: outputs differ by more than rounding. Please report it."

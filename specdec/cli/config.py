@@ -1,13 +1,15 @@
 """The options: their types, and reading and saving them. Their defaults are in configs/."""
 
-import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from specdec.errors import SpecdecError, check_integer
+from specdec.saved_config import IMPLIED_ARGUMENTS, UNSAVED, with_implied_arguments
+
+CLASS_GROUPS = ("drafter", "gate", "accept")  # in which `_target_` may name a user's class
 
 
 @dataclass
@@ -32,9 +34,7 @@ class DataConfig:
     split: str | None = None
     column: str | None = None
     template: str | None = None
-    tasks: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # a report's columns: their categories
+    tasks: dict[str, list[str]] = field(default_factory=dict)  # a report's columns' categories
 
 
 @dataclass
@@ -61,16 +61,11 @@ class SamplingConfig:
 
 
 @dataclass
-class AcceptConfig:
-    rule: str
-
-
-@dataclass
 class Config:
     target: TargetConfig
     drafter: dict[str, Any]  # `_target_` and its arguments, as is `gate`
     gate: dict[str, Any]
-    accept: AcceptConfig
+    accept: dict[str, Any]  # the same, or a built-in `rule`
     data: DataConfig
     sampling: SamplingConfig
     max_tokens: int
@@ -79,7 +74,7 @@ class Config:
     prompt: str | None = None
     stop: Any = None  # a string or a list of them
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
-    train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training.Options
+    train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training
     costs: str | None = None
     foreign_costs: bool = False
     trace: str | None = None
@@ -93,13 +88,15 @@ class Config:
     report: ReportConfig = field(default_factory=ReportConfig)
 
 
-# Not saved: they are no part of what a job measures, and a rerun must never upload unasked.
-UNSAVED = ("skip_finished", "logger", "wandb", "runs", "baseline", "report")
-
-
-def read_config(composed: DictConfig) -> Config:
-    """Resolves and type-checks what Hydra composed."""
+def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
+    """Resolves and type-checks what Hydra composed. `typed` names the command line's options."""
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
+    for group in CLASS_GROUPS:
+        node = getattr(config, group)
+        if f"{group}._target_" in typed:
+            node = _without_inherited(node, group, typed)
+        setattr(config, group, with_implied_arguments(node))
+    config.also = with_implied_arguments(config.also)
     config.stop = _strings(config.stop)
     config.data.categories = _strings(config.data.categories)
     config.report.seen = _strings(config.report.seen)
@@ -120,22 +117,17 @@ def saved_options(config: Config, training: bool = False) -> dict[str, Any]:
     return {k: v for k, v in asdict(config).items() if k not in left_out} | {"output_dir": None}
 
 
-def to_yaml(config: Config, training: bool = False) -> str:
-    """Reads back as the same config."""
-    data = escape_interpolation(saved_options(config, training))
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+def _without_inherited(node: dict[str, Any], group: str, typed: Collection[str]) -> dict[str, Any]:
+    """A class that replaces a built-in one gets its optional arguments only if they were set."""
+    unset = [{"rule": node.get("rule")}] if group == "accept" else IMPLIED_ARGUMENTS.values()
+    for defaults in unset:
+        untouched = {k: v for k, v in defaults.items() if f"{group}.{k}" not in typed}
+        if untouched.items() <= node.items():
+            node = {k: v for k, v in node.items() if k not in untouched}
+    return node
 
 
 def _strings(value: object) -> list[str]:
     if value is None:
         return []
     return [str(item) for item in value] if isinstance(value, list) else [str(value)]
-
-
-def escape_interpolation(value: Any) -> Any:
-    """Keeps `${` in a user's text from being read as an interpolation."""
-    if isinstance(value, dict):
-        return {key: escape_interpolation(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape_interpolation(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

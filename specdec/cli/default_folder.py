@@ -1,4 +1,4 @@
-"""Where a command writes: the default folder, and the refusal of one that holds another job."""
+"""The folder of a command that has no output_dir: a new one, or the one it left unfinished."""
 
 import hashlib
 import json
@@ -6,65 +6,50 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from importlib import resources
 from itertools import count
 from pathlib import Path
-from typing import cast
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from hydra import compose, initialize_config_module
 
-from specdec.cli.config import Config, read_config, saved_options, to_yaml
-from specdec.errors import SpecdecError
-from specdec.files import check_is_folder, claiming
+from specdec.cli.arguments import CHOSEN_CUSTOM, Arguments
+from specdec.cli.config import read_config, saved_options
+from specdec.files import locking
+from specdec.saved_config import read_saved_config
 
 log = logging.getLogger(__name__)
 
 OUTPUTS = Path("outputs")
-
-
-def check_folder(folder: Path, config: Config) -> None:
-    """Refuses a folder that holds a job with other options. An older file may lack newer ones."""
-    check_is_folder(folder)
-    if (
-        not (saved := folder / "config.yaml").exists()
-        or saved.read_bytes() == to_yaml(config).encode()
-    ):
-        return
-    with suppress(ValueError, yaml.YAMLError, OmegaConfBaseException):
-        if saved_options(read_config(cast(DictConfig, OmegaConf.load(saved)))) == saved_options(
-            config
-        ):
-            return
-    raise SpecdecError(f"{folder} holds a run with other options. Choose another output_dir.")
+RESUMABLE = ("run", "quantize")
+MARKER = ".unfinished_"  # and the command's digest
+OLDER_MARKER = ".unfinished-"  # whose digest covers the configs of release 0.1
 
 
 @contextmanager
-def default_folder(words: list[str], resumes: bool) -> Iterator[Path]:
-    """outputs/<date and time>, or the folder that the same command left unfinished.
-
-    A marker that is named after the command stays in the folder until the command succeeds.
-    """
+def default_folder(command: str, words: list[str], arguments: Arguments) -> Iterator[Path]:
+    """outputs/<date and time>. A marker stays in it until the command succeeds."""
     now = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
     names = (now if n == 1 else f"{now}_{n}" for n in count(1))
     fresh = next(OUTPUTS / name for name in names if not (OUTPUTS / name).exists())
-    if not resumes or any(word.startswith("output_dir=") for word in words):
+    if command not in RESUMABLE or arguments.output_dir is not None:
         yield fresh
         return
 
-    name = f".unfinished-{_digest(words)}"
-    with ExitStack() as claims:
-        left = sorted(OUTPUTS.glob(f"*/{name}"), reverse=True)
-        marker = next((m for m in left if claims.enter_context(claiming(m))), fresh / name)
+    name = MARKER + _digest([command, *words])
+    older = OUTPUTS.glob(f"*/{OLDER_MARKER}*")
+    left = [*OUTPUTS.glob(f"*/{name}"), *(m for m in older if _holds(m.parent, command, arguments))]
+    with ExitStack() as locks:
+        free = (m for m in sorted(left, reverse=True) if locks.enter_context(locking(m)))
+        marker = next(free, fresh / name)
         if marker in left:
             log.info("Going on with %s, which this command left unfinished.", marker.parent)
         else:
             with suppress(OSError):  # a config may name a folder elsewhere
                 fresh.mkdir(parents=True, exist_ok=True)
-                marker.touch()
-                claims.enter_context(claiming(marker))
+                locks.enter_context(locking(marker))
         succeeded = False
         try:
             yield marker.parent
@@ -75,6 +60,32 @@ def default_folder(words: list[str], resumes: bool) -> Iterator[Path]:
                     marker.unlink()
                     marker.parent.rmdir()  # these two go only if they are empty
                     OUTPUTS.rmdir()
+
+
+def _holds(folder: Path, command: str, arguments: Arguments) -> bool:
+    """Whether the folder's own records are of this command, for a marker that cannot say."""
+
+    def typed(overrides: list[str]) -> list[str]:
+        return [word.lstrip("+") for word in overrides if word not in CHOSEN_CUSTOM]
+
+    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        if arguments.sweeps:
+            sweep = yaml.safe_load((folder / "multirun.yaml").read_bytes())["hydra"]["overrides"]
+            return typed(sweep["task"]) == typed(arguments.overrides) and (
+                (folder / "0/quantize.json").exists()
+                if command == "quantize"
+                else read_saved_config(folder / "0")["prompt"] == arguments.prompt
+            )
+        if not arguments.flags:
+            with initialize_config_module("specdec.configs", version_base="1.3"):
+                config = read_config(compose("config", arguments.overrides), arguments.names)
+            if command == "quantize":
+                source = json.loads((folder / "quantize.json").read_bytes())["source"]
+                saved = Path(source["model"]).name, source["weights"]
+                return saved == (Path(config.target.path).name, config.target.weights)
+            config = replace(config, prompt=arguments.prompt or config.prompt)
+            return read_saved_config(folder) == saved_options(config)
+    return False
 
 
 def _digest(words: list[str]) -> str:

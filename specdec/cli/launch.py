@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -17,14 +18,17 @@ from omegaconf import DictConfig, OmegaConf
 
 from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, split_arguments
 from specdec.cli.config import read_config
-from specdec.cli.default_folder import default_folder
+from specdec.cli.default_folder import RESUMABLE, default_folder
 from specdec.cli.job import Job
 from specdec.cli.messages import describe, fail
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
 from specdec.files import check_is_folder, write_bytes
 
-RESUMABLE = ("run", "quantize")
+log = logging.getLogger(__name__)
+
+# Each command's module lists the further options that it reads, as READS.
+ALWAYS_READ = ("experiment", "output_dir", "repeat", "hydra")
 
 
 def run_command(command: str, words: list[str]) -> int:
@@ -32,8 +36,11 @@ def run_command(command: str, words: list[str]) -> int:
     _set_up_logging()
     try:
         arguments = split_arguments(words)
-        with default_folder([command, *words], resumes=command in RESUMABLE) as folder:
+        with default_folder(command, words, arguments) as folder:
             _run_under_hydra(Task(command, arguments, folder))
+    except KeyboardInterrupt:
+        advice = " The same command resumes it." if command in RESUMABLE else ""
+        return fail(f"Interrupted.{advice}", status=130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -54,6 +61,7 @@ class Task:
     home: int = field(default_factory=os.getpid)  # a launcher may send it to another process
     error: Exception | None = None  # of a lone job
     failed: list[int] = field(default_factory=list)  # of a sweep's jobs
+    warned: bool = False
 
     def __call__(self, composed: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -68,7 +76,7 @@ class Task:
         if is_away:
             _set_up_logging()
         own = [word for word in settings.overrides.task if word not in self.arguments.overrides]
-        print(f"\nJob {settings.job.num}: {' '.join(own)}", flush=True)
+        print(f"\nJob {settings.job.num}: {' '.join(w.lstrip('+') for w in own)}", flush=True)
         try:
             self._run(composed, Path(settings.runtime.output_dir))
         except Exception as error:  # even a bug must not stop the other jobs
@@ -83,7 +91,7 @@ class Task:
                 ) from None
 
     def _run(self, composed: DictConfig, sweep_job: Path | None) -> None:
-        config = read_config(composed)
+        config = read_config(composed, self.arguments.names)
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt
         home = Path(config.output_dir or self.default_folder)
@@ -92,6 +100,17 @@ class Task:
             # Imported late, so that bad options are refused before MLX has to load.
             module = importlib.import_module(f"specdec.cli.{self.command}")
             module.main(config, Job(folder, sweep_job is not None, tracker))
+        self._warn_of_unread((*module.READS, *ALWAYS_READ))
+
+    def _warn_of_unread(self, read: tuple[str, ...]) -> None:
+        """After the job, so that the line stays in view and an error is the only line."""
+        unread = [name for name in self.arguments.names if re.split("[./]", name)[0] not in read]
+        if unread and not self.warned:
+            names = ", ".join(dict.fromkeys(unread))
+            log.warning(
+                "`specdec %s` does not read %s, so that had no effect.", self.command, names
+            )
+            self.warned = True
 
 
 def _run_under_hydra(task: Task) -> None:
@@ -129,6 +148,6 @@ def _keeping_sweep_record(arguments: Arguments) -> Iterator[None]:
 
 def _set_up_logging() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    log = logging.getLogger("specdec")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
+    root = logging.getLogger("specdec")
+    root.handlers, root.propagate = [logging.StreamHandler()], False
+    root.setLevel(logging.INFO)

@@ -60,8 +60,4 @@ def main(argv: list[str] | None = None) -> int:
 
     if words[0] not in COMMANDS:
         return launch.fail(f"Unknown command {words[0]!r}. Choose: {', '.join(COMMANDS)}.")
-    try:
-        return launch.run_command(words[0], words[1:])
-    except KeyboardInterrupt:
-        resumes = " The same command resumes it." * (words[0] in launch.RESUMABLE)
-        return launch.fail(f"Interrupted.{resumes}", status=130)
+    return launch.run_command(words[0], words[1:])

@@ -1,12 +1,15 @@
 """Words an error as one line that names its cause and the fix."""
 
+import difflib
+import re
 import sys
 
 import yaml
-from hydra.errors import HydraException
-from omegaconf.errors import OmegaConfBaseException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from specdec.cli.arguments import explain
+from specdec.cli.arguments import option_names
+from specdec.cli.config import CLASS_GROUPS
 from specdec.errors import SpecdecError, first_line
 
 
@@ -28,3 +31,35 @@ def describe(error: Exception) -> str | None:
     if type(error).__module__.startswith("submitit"):
         return f"The launcher failed: {first_line(error)} See .submitit in the sweep's folder."
     return None
+
+
+def explain(error: HydraException | OmegaConfBaseException) -> str:
+    text = str(error)
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read {error.override!r}. Put the value in quotes: 'name=\"value\"'."
+    if isinstance(error, MissingConfigException) and error.options and "submitit" not in text[:80]:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"Unknown {group} {name!r}. Choose one of: {', '.join(error.options)}."
+    if "hydra/launcher/submitit" in text:
+        return "Slurm needs hydra-submitit-launcher. Install it, or specdec's extra `slurm`."
+    if match := re.match(r"Could not override '([^']*)'", text):
+        return _unknown_option(match[1])
+    if match := re.match(r"Ambiguous value for argument '(.*)'", text):
+        return f"{match[1]} has several values. Add -m to sweep over them, or quote the value."
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} has no value. Give one, as {error.full_key}=VALUE."
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        if isinstance(error, KeyError | AttributeError):
+            return _unknown_option(error.full_key)
+        return f"Bad value for {error.full_key}: {text.splitlines()[0]}. See --help."
+    return f"Bad options: {first_line(error)}"
+
+
+def _unknown_option(name: str) -> str:
+    close = difflib.get_close_matches(name, option_names(), n=1, cutoff=0.5)
+    group = name.partition(".")[0]
+    own = f" For a class of your own, write +{name}=." if group in CLASS_GROUPS else ""
+    if close == [name]:
+        return f"The chosen {group} has no option {name!r}. Choose another with {group}=NAME.{own}"
+    advice = f"Did you mean {close[0]!r}?" if close else "See `specdec --help`."
+    return f"Unknown option {name!r}. {advice}{own}"

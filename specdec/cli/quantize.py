@@ -9,6 +9,8 @@ from specdec.kernels import select_kernels
 from specdec.target.load import encoder_threads
 from specdec.target.quantize import quantize
 
+READS = ("target",)
+
 
 def main(config: Config, job: Job) -> None:
     target, folder = config.target, job.folder
@@ -20,5 +22,6 @@ def main(config: Config, job: Job) -> None:
     record = quantize(target.path, target.weights, folder, threads, target.adapter)
     size = sum((folder / name).stat().st_size for name in record.files)
     print(f"\nSaved {target.path} as {target.weights}: {size / 1e6:,.1f} MB.")
-    rounding = " target.weights=q8a8" * (target.weights == "q8a8")  # of activations, so not saved
+    # q8a8 also rounds activations, which a saved model does not record.
+    rounding = " target.weights=q8a8" if target.weights == "q8a8" else ""
     print(f"Use it with target.path={shlex.quote(str(folder))}{rounding}")

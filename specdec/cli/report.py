@@ -10,6 +10,7 @@ from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 
+READS = ("runs", "baseline", "report")
 SHOWN = ("speedup", "overview", "replays")
 
 

@@ -7,26 +7,31 @@ from pathlib import Path
 
 from specdec.cli import build
 from specdec.cli.arguments import drafter_name
-from specdec.cli.config import Config, to_yaml
+from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
-from specdec.files import write_text
 from specdec.runs import check_lengths
+from specdec.saved_config import write_config
 from specdec.target import prompt_encoder
-from specdec.training.options import Options
+from specdec.training.options import TrainingOptions
 from specdec.training.trainer import Run, check_trainable
 
 log = logging.getLogger(__name__)
 
+READS = (
+    *("target", "drafter", "data", "train", "batch_size"),
+    *("logger", "wandb", *build.REQUEST_OPTIONS),
+)
 ANSWER_BATCH = 32  # unless batch_size is given
 
 
 def main(config: Config, job: Job) -> None:
     folder = job.folder
     drafter = check_trainable(build.build_drafter(config.drafter))
-    if unknown := config.train.keys() - {field.name for field in fields(Options)}:
+    if unknown := config.train.keys() - {field.name for field in fields(TrainingOptions)}:
         raise SpecdecError(f"Unknown option 'train.{min(unknown)}'. See docs/training.md.")
-    options, request, data = Options(**config.train), build.build_request(config), config.data
+    options, data = TrainingOptions(**config.train), config.data
+    request = build.build_request(config)
     if (data.path or data.name) is None or config.prompt is not None:
         raise SpecdecError("Training needs a file of prompts. Give data.path=FILE, and no prompt=.")
     conversations = build.read_data(data)
@@ -34,16 +39,14 @@ def main(config: Config, job: Job) -> None:
 
     prompts = [(c.category, c.messages() if c.history else c.turns[0]) for c in conversations]
     run = Run(drafter, build.build_target(config), prompts, folder, request, options)
-    if not run.report.finished:
-        write_text(folder / "config.yaml", to_yaml(config, training=True))
-        place = shlex.quote(str(folder))
-        log.info(
-            "If this stops, resume it with: specdec train %s/config.yaml output_dir=%s",
-            place,
-            place,
-        )
     batch_size = config.batch_size if config.batch_size > 1 else ANSWER_BATCH
-    report = run.finish(batch_size, job.tracker.log)
+    with run.holding_folder():
+        if not run.report.finished:
+            write_config(folder, saved_options(config, training=True))
+            place = shlex.quote(str(folder))
+            resume = f"specdec train {place}/config.yaml output_dir={place}"
+            log.info("If this stops, resume it with: %s", resume)
+        report = run.finish(batch_size, job.tracker.log)
     job.tracker.publish(folder)
 
     last, rate = report.evaluations[-1], report.anchors / max(report.seconds, 1e-9)

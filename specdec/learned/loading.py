@@ -8,7 +8,7 @@ from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
 from specdec.learned.head import Head, head_rows
 from specdec.learned.settings import Settings
-from specdec.learned.stored import FORMAT_VERSION, Stored, stamp_fits
+from specdec.learned.stored import STAMP, Stored, stamp_fits
 from specdec.learned.weights import Weights
 from specdec.target import Target
 from specdec.weights import Converter
@@ -110,8 +110,7 @@ class StoredWeights(Weights):
     def _check_target(self) -> None:
         """By the sizes that the published configs state, and by our own stamp."""
         target, ours = self.target, self.config.within("specdec")
-        if ours.integer("format_version", FORMAT_VERSION) > FORMAT_VERSION and ours.get("specdec"):
-            raise SpecdecError(f"{self._stored.name} is from a newer specdec. Upgrade to load it.")
+        STAMP.parse({"format_version": 1} | ours.get("specdec", {}), self._stored.name)
         config = self.config.within("text_config", "transformer_layer_config", "dflash_config")
         hidden = "target_hidden_size" if config.get("target_hidden_size") else "hidden_size"
         sizes = {hidden: target.hidden_size, "vocab_size": target.vocab_size}

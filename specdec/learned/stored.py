@@ -11,11 +11,12 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.errors import SpecdecError, first_line
+from specdec.file_format import FileFormat
 from specdec.files import replacing, write_json, write_text
 from specdec.target import Target
 from specdec.target.checkpoint import check_whole, download, fingerprint
 
-FORMAT_VERSION = 1  # of the "specdec" section in a trained drafter's config.json
+STAMP = FileFormat(1)  # of the "specdec" section in a trained drafter's config.json
 VOCABULARY = "draft_vocab.json"
 MOST_JSON_BYTES = 64 << 20
 SAME_MODEL = 0.9  # the cosine that embeddings keep through quantising or fine-tuning
@@ -94,7 +95,7 @@ def read_vocabulary(path: Path) -> list[int]:
 def stamp(target: Target) -> dict[str, Any]:
     """Says which model a drafter is for, in a way that its quantised copies also match."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": STAMP.version,
         "target": target.name if not os.path.isdir(target.name) else Path(target.name).name,
         "embedding_sample": [round(value, 4) for value in _embedding_sample(target).tolist()],
     }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from specdec.files import cache_folder, claiming
+from specdec.files import cache_folder, locking
 from specdec.kernels import Kernels
 from specdec.kernels.select import usable_cpus
 
@@ -38,14 +38,21 @@ def timed_job(kernels: Kernels) -> Iterator[Callable[[], bool]]:
     with ExitStack() as stack:
         with suppress(OSError):  # a cache that cannot be written must not stop the job
             own.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locking(own.with_suffix(".lock")))
+            stack.callback(_forget, own)
             own.write_text(json.dumps({"cores": sorted(cores), "threads": kernels.threads}))
-            stack.callback(own.unlink, missing_ok=True)
-            stack.enter_context(claiming(own))
         yield is_shared
 
 
 def _threads_on(cores: set[int], file: Path) -> int:
-    with suppress(OSError, ValueError), claiming(file) as has_died:
-        job = json.loads(file.read_bytes())
-        return 0 if has_died or cores.isdisjoint(job["cores"]) else int(job["threads"])
+    with suppress(OSError, ValueError), locking(file.with_suffix(".lock")) as has_died:
+        if has_died:
+            _forget(file)
+        elif not cores.isdisjoint((job := json.loads(file.read_bytes()))["cores"]):
+            return int(job["threads"])
     return 0
+
+
+def _forget(file: Path) -> None:
+    file.unlink(missing_ok=True)
+    file.with_suffix(".lock").unlink(missing_ok=True)

@@ -1,10 +1,8 @@
-"""Writes a run's folder."""
+"""Writes a run's records."""
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import fields
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +13,12 @@ from specdec.analysis import summarise
 from specdec.costs import CostTable
 from specdec.engine import Round
 from specdec.files import append_line, read_lines, replacing, write_json, write_text
-from specdec.run_files import JOURNAL, RECEIPT, RUN_FILES
+from specdec.run_files import JOURNAL
 from specdec.runs.compare import Answers, Pair
+from specdec.runs.folder import RunFolder
 
-log = logging.getLogger(__name__)
-
-FREE_TO_CHANGE = {"created", "commit", "model"}  # of the manifest, between a stop and a resume
+# Of the manifest, between a stop and a resume.
+FREE_TO_CHANGE = {"format_version", "created", "commit", "model"}
 ROUND_COLUMNS = [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.int32())] + [
     (f.name, pa.int32() if f.type is int else pa.float64())
     for f in fields(Round)
@@ -52,42 +50,39 @@ class RunWriter:
     Parquet cannot be appended to, so until then the rounds are kept in a journal.
     """
 
-    def __init__(self, folder: Path, config_yaml: str) -> None:
-        self.folder, self._config_yaml = folder, config_yaml
-        self._manifest: dict[str, Any] = {}
+    def __init__(self, folder: RunFolder, manifest: dict[str, Any]) -> None:
+        self.folder, self._path, self._manifest = folder, folder.path, manifest
         self._generations: list[dict[str, Any]] = []
         self._rounds: list[dict[str, Any]] = []
 
-    def saved(self, name: str) -> dict[str, Any]:
-        """A JSON file that is already in the folder, or nothing."""
-        try:
-            return dict(json.loads((self.folder / name).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            return {}
-
-    def answered(self, manifest: dict[str, Any]) -> Answers:
+    def answered(self) -> Answers:
         """The turns that an unfinished attempt at the same run has recorded whole."""
-        saved = self.saved("manifest.json")
-        if any(saved.get(key) != manifest.get(key) for key in manifest.keys() - FREE_TO_CHANGE):
+        inputs = {k: v for k, v in self._manifest.items() if k not in FREE_TO_CHANGE}
+        if not self.folder.has_inputs(inputs):
             return {}
-        recorded = set(map(_turn, read_lines(self.folder / "generations.jsonl")))
-        entries = read_lines(self.folder / JOURNAL)
+        recorded = set(map(_turn, read_lines(self._path / "generations.jsonl")))
+        entries = read_lines(self._path / JOURNAL)
         return {_turn(entry): entry["answer"] for entry in entries if _turn(entry) in recorded}
 
-    def start(self, manifest: dict[str, Any], costs: CostTable) -> None:
-        self._manifest = manifest
-        self._set_aside_earlier_attempt()
-        write_text(self.folder / "config.yaml", self._config_yaml)
-        write_json(self.folder / "manifest.json", manifest)
-        costs.save(self.folder / "costs.json")
+    def start(self, costs: CostTable) -> None:
+        """Any outputs that an earlier attempt measured are set aside."""
+        if any(read_lines(self._path / "generations.jsonl")):
+            self.folder.set_aside()
+        for name in ("summary.json", "generations.jsonl", JOURNAL):
+            (self._path / name).unlink(missing_ok=True)
+        self.folder.save_options()
+        write_json(self._path / "manifest.json", self._manifest)
+        costs.save(self._path / "costs.json")
 
-    def resume(self, kept: Answers) -> None:
-        """Drops all but those turns: a cut line, or one that another drafter never got."""
-        self._manifest = self.saved("manifest.json")
-        self._generations, entries = (
-            self._keep_only(kept, name) for name in ("generations.jsonl", JOURNAL)
-        )
+    def resume(self, kept: Answers) -> list[dict[str, Any]]:
+        """Drops all other turns: a cut line, or one that another drafter never got.
+
+        Returns the journal's entries for those that are kept, in their order.
+        """
+        self._generations = self._keep_only(kept, "generations.jsonl")
+        entries = self._keep_only(kept, JOURNAL)
         self._rounds = [row for entry in entries for row in entry["rounds"]]
+        return entries
 
     def add(self, pair: Pair, shared_cores: bool = False) -> None:
         plain, drafted = pair.plain, pair.drafted
@@ -111,45 +106,25 @@ class RunWriter:
             "baseline_decode_seconds": plain.decode_seconds,
         }
         rounds = round_rows(pair.conversation.prompt_id, pair.turn, drafted.rounds)
-        append_line(self.folder / JOURNAL, name | {"answer": plain.text, "rounds": rounds})
-        append_line(self.folder / "generations.jsonl", generation)
+        append_line(self._path / JOURNAL, name | {"answer": plain.text, "rounds": rounds})
+        append_line(self._path / "generations.jsonl", generation)
         self._generations.append(generation)
         self._rounds += rounds
 
     def write_rounds(self) -> None:
-        write_rounds(self.folder / "rounds.parquet", self._rounds)
+        write_rounds(self._path / "rounds.parquet", self._rounds)
 
     def finish(self, **extra: object) -> dict[str, Any]:
         names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
         summary = {name: self._manifest[name] for name in names}
         summary |= summarise(self._generations, self._rounds) | extra
-        write_json(self.folder / "summary.json", summary)
+        write_json(self._path / "summary.json", summary)
         return summary
 
-    def tidy(self) -> None:
-        """After `finish`: removes the journal, and any scratch files that a kill left."""
-        for name in (*RUN_FILES, JOURNAL):
-            for scratch in self.folder.glob(f".{name}.*"):
-                scratch.unlink()
-        (self.folder / JOURNAL).unlink(missing_ok=True)
-
     def _keep_only(self, kept: Answers, name: str) -> list[dict[str, Any]]:
-        lines = [line for line in read_lines(self.folder / name) if _turn(line) in kept]
-        write_text(self.folder / name, "".join(json.dumps(line) + "\n" for line in lines))
+        lines = [line for line in read_lines(self._path / name) if _turn(line) in kept]
+        write_text(self._path / name, "".join(json.dumps(line) + "\n" for line in lines))
         return lines
-
-    def _set_aside_earlier_attempt(self) -> None:
-        """Measuring again keeps the old measurements, in earlier-1, earlier-2, ..."""
-        if not any(read_lines(self.folder / "generations.jsonl")):
-            for name in ("generations.jsonl", JOURNAL):
-                (self.folder / name).unlink(missing_ok=True)
-            return
-        spare = next(p for n in count(1) if not (p := self.folder / f"earlier-{n}").exists())
-        spare.mkdir()
-        log.info("Measuring again. The earlier records move to %s.", spare)
-        for name in (JOURNAL, RECEIPT, *reversed(RUN_FILES)):  # what is left never looks done
-            if (self.folder / name).exists():
-                (self.folder / name).rename(spare / name)
 
 
 def _turn(line: dict[str, Any]) -> tuple[str, int]:

@@ -16,14 +16,15 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from specdec.errors import SpecdecError
-from specdec.files import check_is_folder, replacing, write_bytes, writing_to
+from specdec.files import replacing, write_bytes
+from specdec.job_folder import JobFolder
 from specdec.kernels import Matrix
 from specdec.progress import progress_bar
 from specdec.target.adapter import open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
 from specdec.target.families import find_family
 from specdec.target.generic.modules import STAND_INS
-from specdec.target.saved_model import CODED, FORMAT_VERSION, MARK, RECORD, Record
+from specdec.target.saved_model import CODED, FORMAT, MARK, RECORD, Record
 from specdec.weights import Converter
 from specdec.weights.files import checksum, serialise, to_tensors
 from specdec.weights.formats import matrix_type
@@ -31,6 +32,23 @@ from specdec.weights.formats import matrix_type
 log = logging.getLogger(__name__)
 
 COPIED = r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|generation_config).*"
+
+
+class ModelFolder(JobFolder):
+    holds = "a quantised model"
+    files = (RECORD, "*.safetensors", "config.json")
+    starts_empty = True
+
+    def saved_options(self) -> dict[str, Any] | None:
+        if not (self.path / RECORD).exists():
+            return None
+        source = Record.load(self.path).source
+        return {name: source.get(name) for name in self.options}
+
+    def resume(self, model: str) -> Record:
+        if not (self.path / RECORD).exists():
+            Record({"model": model, **self.options}).save(self.path)
+        return Record.load(self.path)
 
 
 def quantize(
@@ -44,24 +62,13 @@ def quantize(
     model, _, revision = open_adapted(checkpoint, adapter)
     converter.meet(model)
     name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
-    record = _open(folder, {"model": name, "revision": revision, "weights": weights})
 
-    with writing_to(folder):
+    with ModelFolder(folder, {"revision": revision, "weights": weights}) as job:
+        record = job.resume(name)
         _write_shards(model, converter, folder, record)
         _write_the_rest(checkpoint, folder, record)
+        job.finish()
     return record
-
-
-def _open(folder: Path, source: dict[str, str]) -> Record:
-    check_is_folder(folder)
-    if (folder / RECORD).exists():
-        record = Record.load(folder)
-        if all(record.source.get(key) == source[key] for key in ("revision", "weights")):
-            return record
-    elif not folder.exists() or all(f.name.startswith(".") for f in folder.iterdir()):
-        (record := Record(source)).save(folder)
-        return record
-    raise SpecdecError(f"{folder} holds other files, or another model. Choose another output_dir.")
 
 
 def _write_shards(model: nn.Module, converter: Converter, folder: Path, record: Record) -> None:
@@ -122,15 +129,13 @@ def _write_the_rest(checkpoint: Checkpoint, folder: Path, record: Record) -> Non
             with replacing(folder / file.name) as scratch:
                 shutil.copyfile(file, scratch)
             record.files[file.name] = checksum(file) or ""
-    config: dict[str, Any] = checkpoint.read_config() | {MARK: FORMAT_VERSION}
+    config: dict[str, Any] = checkpoint.read_config() | {MARK: FORMAT.version}
     for section in (config, config.get("text_config") or {}):
         for key in ("quantization", "quantization_config", "_name_or_path"):
             section.pop(key, None)
     mlx_own = {p: m for p, m in record.matrices.items() if matrix_type(m["mode"]) is Matrix}
     if mlx_own:
         config["quantization"] = next(iter(mlx_own.values())) | mlx_own
-    for scratch in folder.glob(".*.safetensors.*"):  # that a kill left
-        scratch.unlink()
     data = json.dumps(config, indent=2).encode() + b"\n"
     record.files["config.json"] = hashlib.sha256(data).hexdigest()
     record.save(folder)

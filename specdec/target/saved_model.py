@@ -1,6 +1,5 @@
 """The record of a folder that `specdec quantize` wrote, and the checks on loading one."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,10 +10,10 @@ import mlx.nn as nn
 from mlx_lm import utils
 
 from specdec.errors import SpecdecError, first_line
-from specdec.files import write_json
+from specdec.file_format import FileFormat
 from specdec.weights.files import checksum, from_tensors
 
-FORMAT_VERSION = 1
+FORMAT = FileFormat(1)
 RECORD = "quantize.json"
 MARK = "specdec_quantized"  # in config.json, so that a lost record is noticed
 CODED = ".coded."  # in the names of tensors that mlx-lm must not take for its own
@@ -28,20 +27,16 @@ class Record:
     matrices: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that are quantised
 
     def save(self, folder: Path) -> None:
-        write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **asdict(self)})
+        FORMAT.write(folder / RECORD, asdict(self))
 
     @classmethod
     def load(cls, folder: Path) -> "Record":
+        data = FORMAT.read(folder / RECORD)
         try:
-            data = json.loads((folder / RECORD).read_bytes())
-            if data.pop("format_version") > FORMAT_VERSION:
-                raise SpecdecError(f"{folder} is from a newer specdec. Upgrade to load it.")
             return cls(dict(data["source"]), dict(data["files"]), dict(data["matrices"]))
-        except SpecdecError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             raise SpecdecError(
-                f"{folder / RECORD} is missing or damaged ({first_line(error)}). Copy it again."
+                f"{folder / RECORD} is damaged ({first_line(error)}). Copy it again."
             ) from error
 
     def check(self, folder: Path) -> None:

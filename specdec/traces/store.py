@@ -14,12 +14,13 @@ import pyarrow.parquet as pq
 from specdec.costs import CostTable
 from specdec.engine.proposal import Proposal, first_choices
 from specdec.errors import SpecdecError, first_line
+from specdec.file_format import FileFormat
 from specdec.files import replacing, write_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
+FORMAT = FileFormat(1)  # of trace.json
 COLUMNS = {
     "prompt_id": pa.string(),
     "turn": pa.int32(),
@@ -77,7 +78,7 @@ class Trace:
             {k: v for k, v in vars(o).items() if k not in ("drafts", "spines")}
             for o in self.outputs
         ]
-        index = {"format_version": FORMAT_VERSION, **asdict(self.about), "outputs": outputs}
+        index = FORMAT.versioned({**asdict(self.about), "outputs": outputs})
         write_text(folder / "trace.json", json.dumps(index) + "\n")
 
     def _table(self) -> pa.Table:
@@ -111,10 +112,8 @@ def load_trace(folder: str | os.PathLike[str]) -> Trace:
     if not (folder / "trace.json").is_file():
         raise SpecdecError(f"{folder} holds no finished trace. Make one with `specdec trace`.")
     costs = CostTable.load(folder / "costs.json")
+    index = FORMAT.read(folder / "trace.json", "Make the trace again.")
     try:
-        index = json.loads((folder / "trace.json").read_bytes())
-        if index.pop("format_version") != FORMAT_VERSION:
-            raise ValueError("it needs a newer specdec")
         outputs = [Output(**output) for output in index.pop("outputs")]
         about, columns = About(**index), pq.read_table(folder / "trace.parquet").to_pydict()
         _fill_drafts(outputs, columns, about.branches)

@@ -18,7 +18,7 @@ from specdec.learned.batch import Example
 from specdec.progress import progress_bar
 from specdec.target import Output, Prompt, Rows, Tap, Target
 from specdec.target.model import PREFILL_CHUNK
-from specdec.training.shards import Answers, Shard, claim_folder
+from specdec.training.shards import AnswersFolder, StoredAnswers
 
 SHARD_PROMPTS = 64
 
@@ -47,7 +47,7 @@ def collect_answers(
     *,
     tokens: int | None = None,
     batch_size: int = 32,
-) -> Answers:
+) -> StoredAnswers:
     """Makes whatever `folder` still lacks: whole shards, or taps of the shards that it has.
 
     Args:
@@ -57,14 +57,16 @@ def collect_answers(
     """
     target.check_taps(taps)
     prompts = random.Random(request.seed).sample(prompts, len(prompts))
-    claim_folder(folder, describe_origin(target, prompts, request))
     groups = [prompts[i : i + SHARD_PROMPTS] for i in range(0, len(prompts), SHARD_PROMPTS)]
-    shards = [Shard(Path(folder) / f"{number:05}") for number in range(len(groups))]
-    absent = [group for group, shard in zip(groups, shards, strict=True) if not shard.exists]
-    fresh = answer_groups(target, absent, taps, request, batch_size)
 
     used, total = [], 0
-    with progress_bar("Answering", "tokens" if tokens else "shards") as progress:
+    with (
+        AnswersFolder(Path(folder), describe_origin(target, prompts, request)) as job,
+        progress_bar("Answering", "tokens" if tokens else "shards") as progress,
+    ):
+        shards = job.shards(len(groups))
+        absent = [group for group, shard in zip(groups, shards, strict=True) if not shard.exists]
+        fresh = answer_groups(target, absent, taps, request, batch_size)
         for shard in shards:
             if not shard.exists:
                 shard.write(next(fresh))
@@ -76,7 +78,7 @@ def collect_answers(
             progress(*((min(total, tokens), tokens) if tokens else (len(used), len(shards))))
             if tokens and total >= tokens:
                 break
-    return Answers(used, taps)
+    return StoredAnswers(used, taps)
 
 
 def describe_origin(

@@ -9,7 +9,7 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.learned.batch import Example
 from specdec.target import Tap
-from specdec.training.shards import Answers
+from specdec.training.shards import StoredAnswers
 
 SAMPLED = 32  # examples from which the taps' sizes are taken
 
@@ -17,7 +17,7 @@ SAMPLED = 32  # examples from which the taps' sizes are taken
 class Corpus:
     """The first answers are held out, but never more than a fifth of them."""
 
-    def __init__(self, answers: Answers, held_out: int) -> None:
+    def __init__(self, answers: StoredAnswers, held_out: int) -> None:
         self._answers, self._texts = answers, answers.without_taps
         self._anchors = np.array([len(e.tokens) - e.prompt_length - 1 for e in self._texts])
         usable = np.flatnonzero(self._anchors > 0)

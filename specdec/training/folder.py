@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import mlx.core as mx
 
 from specdec.errors import SpecdecError
-from specdec.files import replacing, write_json, write_text
-from specdec.learned.stored import read_json
+from specdec.file_format import FileFormat
+from specdec.files import replacing, write_text
+from specdec.job_folder import JobFolder
 from specdec.target.checkpoint import check_whole
 
-FORMAT_VERSION = 1  # of training.json and checkpoint.safetensors
+FORMAT = FileFormat(1)  # of training.json and checkpoint.safetensors
 RECORD, CHECKPOINT = "training.json", "checkpoint.safetensors"
+ADVICE = "Choose another output_dir."
 
 
 @dataclass
@@ -31,32 +34,38 @@ class Report:
     evaluations: list[dict[str, Any]] = field(default_factory=list)
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class TrainingFolder(JobFolder):
+    """Its options are the report's `setup`."""
 
-    def open(self, setup: dict[str, Any]) -> Report:
-        """The record of this same run, or a new one. Another run is never overwritten."""
-        setup = json.loads(json.dumps(setup))
-        if not (self.path / RECORD).is_file():
-            ours = ("config.json", "config.yaml", "README.md", "*.safetensors")
-            if any(any(self.path.glob(pattern)) for pattern in ours):
-                raise SpecdecError(f"{self.path} holds other work. Choose another output_dir.")
-            return Report(setup)
-        report = self._parse(read_json(self.path / RECORD), RECORD)
-        for name, value in setup.items():
-            if report.setup.get(name) != value and (report.finished or self._checkpoint.exists()):
-                raise SpecdecError(
-                    f"{self.path} holds a training run with another {name}. "
-                    "Use its options to resume it, or choose another output_dir."
-                )
-        return report if report.finished else Report(setup)
+    holds = "a training run"
+    files = (RECORD, "config.yaml", "*.safetensors", "config.json", "README.md")
+    temporary = (CHECKPOINT,)
+
+    def __init__(self, path: Path, setup: dict[str, Any]) -> None:
+        super().__init__(path, json.loads(json.dumps(setup)))  # as it would be read back
+        self._checkpoint = path / CHECKPOINT
+
+    def saved_options(self) -> Mapping[str, Any] | None:
+        """A run that stopped before its first checkpoint gives way to any other."""
+        if (report := self._saved_report()) is None:
+            return None
+        return report.setup if report.finished or self._checkpoint.exists() else self.options
+
+    @property
+    def is_finished(self) -> bool:
+        return bool((report := self._saved_report()) and report.finished)
+
+    def start(self) -> Report:
+        """The finished run's report, or a new one. A checkpoint holds its own."""
+        if (report := self._saved_report()) is None or not report.finished:
+            self.write_record(report := Report(dict(self.options)))
+        return report
 
     def write_record(self, report: Report) -> None:
-        write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, **asdict(report)})
+        FORMAT.write(self.path / RECORD, asdict(report))
 
     def save_checkpoint(self, report: Report, arrays: dict[str, mx.array]) -> None:
-        record = json.dumps({"format_version": FORMAT_VERSION, **asdict(report)})
+        record = json.dumps(FORMAT.versioned(asdict(report)))
         with replacing(self._checkpoint) as scratch, scratch.open("wb") as file:
             mx.save_safetensors(file, arrays, {"report": record})
         self.write_record(report)
@@ -68,26 +77,24 @@ class RunFolder:
         loaded: Any = mx.load(str(self._checkpoint), return_metadata=True)
         arrays, metadata = loaded
         mx.eval(arrays)
-        return self._parse(json.loads(metadata.get("report", "{}")), CHECKPOINT), arrays
+        fields = FORMAT.parse(json.loads(metadata.get("report", "{}")), self._checkpoint, ADVICE)
+        return _as_report(fields, self._checkpoint), arrays
 
-    def finish(self, report: Report) -> None:
+    def finish_with(self, report: Report) -> None:
         report.finished = True
         write_text(self.path / "README.md", _card(report))
         self.write_record(report)
-        self._checkpoint.unlink(missing_ok=True)
+        self.finish()
 
-    @property
-    def _checkpoint(self) -> Path:
-        return self.path / CHECKPOINT
+    def _saved_report(self) -> Report | None:
+        file = self.path / RECORD
+        return _as_report(FORMAT.read(file, ADVICE), file) if file.is_file() else None
 
-    def _parse(self, record: dict[str, Any], name: str) -> Report:
-        fields = record.keys() - {"format_version"}
-        if record.get("format_version") != FORMAT_VERSION or fields != vars(Report({})).keys():
-            raise SpecdecError(
-                f"{self.path / name} is damaged, or from a newer specdec. "
-                "Choose another output_dir."
-            )
-        return Report(**{key: record[key] for key in fields})
+
+def _as_report(fields: dict[str, Any], source: Path) -> Report:
+    if fields.keys() != vars(Report({})).keys() or not isinstance(fields["setup"], dict):
+        raise SpecdecError(f"{source} is damaged. {ADVICE}")
+    return Report(**fields)
 
 
 def _card(report: Report) -> str:

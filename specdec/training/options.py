@@ -11,7 +11,7 @@ EXPORT_FORMATS = ("bf16", "f32", "q8", "q4")
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainingOptions:
     """Described in docs/training.md."""
 
     answers: str | None = None

@@ -1,7 +1,6 @@
 """A target's answers and hidden states on disk, in shards that are read a sequence at a time."""
 
 import json
-import os
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -13,12 +12,13 @@ import safetensors
 import safetensors.numpy
 
 from specdec.errors import SpecdecError, first_line
-from specdec.files import replacing, write_json
+from specdec.file_format import FileFormat
+from specdec.files import replacing
+from specdec.job_folder import JobFolder
 from specdec.learned.batch import Example
 from specdec.target import Tap
 
-FORMAT_VERSION = 1
-INDEX = "answers.json"
+INDEX, FORMAT = "answers.json", FileFormat(1)
 
 
 class Shard:
@@ -83,7 +83,7 @@ class Shard:
             ) from error
 
 
-class Answers(Sequence[Example]):
+class StoredAnswers(Sequence[Example]):
     """The examples of some shards. Tokens are held in memory, and taps are read when asked for."""
 
     def __init__(self, shards: Iterable[Shard], taps: Sequence[Tap]) -> None:
@@ -107,23 +107,21 @@ class Answers(Sequence[Example]):
         return Example(e.tokens, e.prompt_length, taps, e.category)
 
 
-def claim_folder(folder: str | os.PathLike[str], origin: dict[str, Any]) -> None:
-    """Notes what the folder's answers come from, and refuses one that has other answers."""
-    index = Path(folder) / INDEX
-    if not index.is_file():
-        if any(Path(folder).glob("[!.]*")):
-            raise SpecdecError(f"{folder} holds other files. Give train.answers an empty folder.")
-        write_json(index, {"format_version": FORMAT_VERSION, **origin})
-        return
-    try:
-        found = dict(json.loads(index.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise SpecdecError(f"{index} is damaged. Give train.answers another folder.") from error
-    if found.get("format_version") != FORMAT_VERSION:
-        raise SpecdecError(f"{folder} was written by a newer specdec. Upgrade to read it.")
-    for name in [name for name in origin | found if name != "format_version"]:
-        if found.get(name) != (value := origin.get(name)):
-            raise SpecdecError(
-                f"The answers in {folder} were made with {name}={found.get(name)!r}, but this run "
-                f"has {value!r}. Use the same options, or give train.answers another folder."
-            )
+class AnswersFolder(JobFolder):
+    """Its options say what the answers come from. Trainings that share it take turns."""
+
+    holds = "answers"
+    option = "train.answers"
+    files = (INDEX,)
+    starts_empty = True
+    waits = True
+
+    def saved_options(self) -> dict[str, Any] | None:
+        index = self.path / INDEX
+        return FORMAT.read(index, "Choose another train.answers.") if index.is_file() else None
+
+    def shards(self, count: int) -> list[Shard]:
+        """Some may exist already."""
+        if not (self.path / INDEX).is_file():
+            FORMAT.write(self.path / INDEX, self.options)
+        return [Shard(self.path / f"{number:05}") for number in range(count)]

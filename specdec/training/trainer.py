@@ -3,7 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from time import perf_counter
@@ -22,10 +23,10 @@ from specdec.sampling import Sampling
 from specdec.target import Prompt, Target
 from specdec.training.answers import collect_answers, describe_origin
 from specdec.training.corpus import Corpus
-from specdec.training.folder import Report, RunFolder
+from specdec.training.folder import Report, TrainingFolder
 from specdec.training.memory import reusing_memory
 from specdec.training.optimizer import Optimizer, rate_at
-from specdec.training.options import Options
+from specdec.training.options import TrainingOptions
 from specdec.training.parameters import Frozen, Parameters
 from specdec.training.rehearsal import measure_acceptance
 
@@ -55,8 +56,10 @@ def train(
         raise SpecdecError("train takes a list of prompts, and a category for each or for none.")
     labelled = list(zip(categories or [""] * len(prompts), prompts, strict=True))
     request = Request([], max_tokens, Sampling(), seed)
-    run = Run(drafter, target, labelled, Path(output_dir).expanduser(), request, Options(**options))
-    return run.finish(batch_size)
+    folder = Path(output_dir).expanduser()
+    run = Run(drafter, target, labelled, folder, request, TrainingOptions(**options))
+    with run.holding_folder():
+        return run.finish(batch_size)
 
 
 def check_trainable(drafter: object) -> LearnedDrafter:
@@ -72,7 +75,7 @@ Listener = Callable[[int, dict[str, float]], None]  # hears a step's loss, or it
 
 
 class Run:
-    """Making one refuses all that can be refused. `finish` does the work."""
+    """Making one refuses bad settings. `finish` does the work, inside `holding_folder`."""
 
     def __init__(
         self,
@@ -81,11 +84,10 @@ class Run:
         prompts: Sequence[tuple[str, Prompt]],
         output_dir: Path,
         request: Request,
-        options: Options,
+        options: TrainingOptions,
     ) -> None:
         self._drafter, self._target = check_trainable(drafter), target
         self._prompts, self._request, self._options = prompts, request, options
-        self._folder = RunFolder(output_dir)
         check_integer("max_tokens", request.max_tokens, 2)
         if drafter.path and Path(drafter.path).expanduser().resolve() != output_dir.resolve():
             raise SpecdecError("Training starts from scratch. Leave drafter.path out.")
@@ -107,11 +109,14 @@ class Run:
         settings = {k: v for k, v in asdict(options).items() if k not in FREE_TO_CHANGE}
         settings["vocabulary"] = drafter.vocabulary or options.vocabulary
         setup = {"drafter": drafter.name, "config": config, "train": settings}
-        self.report = self._folder.open(
-            setup | {"answers": describe_origin(target, prompts, request)}
-        )
-        if not self.report.finished:
-            self._folder.write_record(self.report)
+        setup["answers"] = describe_origin(target, prompts, request)
+        self._folder = TrainingFolder(output_dir, setup)
+
+    @contextmanager
+    def holding_folder(self) -> Iterator[None]:
+        with self._folder:
+            self.report = self._folder.start()
+            yield
 
     def finish(self, batch_size: int, listen: Listener = lambda step, values: None) -> Report:
         self._listen = listen
@@ -131,7 +136,7 @@ class Run:
             with reusing_memory():
                 stored = self._distil(Corpus(answers, options.held_out))
             stored.save(folder, self._drafter.tensor_files[0])
-            self._folder.finish(self.report)
+            self._folder.finish_with(self.report)
         self._drafter.set_path(folder)
         return self.report
 

@@ -45,8 +45,9 @@ def test_a_traces_folder_is_skipped_by_its_sweep_and_safe_from_tune(cli, native_
     shutil.rmtree(tmp_path / "t/1")
     again = cli(*sweep)
     assert (again.status, again.out.count("skipped"), again.out.count("Traced")) == (0, 1, 1)
-    assert "other options" in cli(*sweep, "seed=1").err
-    assert "holds a run or a trace" in cli("tune", "output_dir=t/0").err
+    assert "other options: seed=0 there, and 1 here" in cli(*sweep, "seed=1").err
+    assert "another kind of job" in cli("run", *sweep[1:]).err
+    assert "another kind of job" in cli("tune", "output_dir=t/0").err
     assert (tmp_path / "t/0/costs.json").read_bytes() == before
 
     trace = specdec.load_trace("t/0")
@@ -55,6 +56,14 @@ def test_a_traces_folder_is_skipped_by_its_sweep_and_safe_from_tune(cli, native_
         specdec.load_trace("copy"), specdec.CostGate(), Path("t/0/costs.json")
     )
     assert replayed.oracle_speedup == specdec.replay(trace, specdec.CostGate()).oracle_speedup
+
+
+def test_a_sweep_traces_edited_prompts_again(cli, native_path):
+    for name, skipped in [("a", False), ("a", True), ("b", False)]:
+        Path("p.jsonl").write_text(json.dumps({"id": name, "prompt": "ab ab"}))
+        assert ("skipped" in cli("trace", "-m", "data.path=p.jsonl", "output_dir=t").out) == skipped
+    traces = map(specdec.load_trace, ["t/0", "t/0/earlier-1"])
+    assert [trace.outputs[0].prompt_id for trace in traces] == ["b", "a"]
 
 
 def test_check_takes_a_prompt_and_labels_a_hypothetical_table(cli, native_path, tmp_path):

@@ -5,13 +5,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from tiny import write_checkpoint
 
 import specdec
-from specdec.files import claiming
+from specdec.files import locking
 from specdec.kernels import select_kernels
 from specdec.runs import writer
 from specdec.runs.cores import timed_job
@@ -102,7 +103,7 @@ def test_a_sweep_never_overwrites_another(cli):
     Path("p.jsonl").write_text(TURNS.replace("ab", "cd"))  # the same options, but other prompts
     assert "skipped" not in cli(*SWEEP, "output_dir=a").out
     assert Path("a/0/earlier-1/summary.json").read_bytes() == before[Path("a/0/summary.json")]
-    with claiming(Path("a/0")):
+    with locking(Path("a/0/.lock")):
         assert "Another job is writing" in cli(*SWEEP, "skip_finished=false", "output_dir=a").err
 
 
@@ -127,9 +128,25 @@ def test_a_config_from_before_the_newer_options_is_the_same_run(cli):
     cli(*SWEEP, "output_dir=a")
     config = yaml.safe_load(Path("a/0/config.yaml").read_text())
     del config["repeat"], config["data"]["tasks"], config["data"]["column"]
+    del config["gate"]["nodes"], config["gate"]["beam"]
     Path("a/0/config.yaml").write_text(yaml.safe_dump(config))
     assert cli(*SWEEP, "output_dir=a").out.count("skipped") == 2
-    assert cli("run", "a/0/config.yaml", "data.column=turns", defaults=False).status == 0
+    assert list(specdec.load_runs("a").runs["config.gate.nodes"]) == [31, 31]
+    words = "a/0/config.yaml", "data.column=turns", "gate.nodes=0", "output_dir=b"
+    assert cli("run", *words, defaults=False).status == 0
+    gate = yaml.safe_load(Path("b/config.yaml").read_text())["gate"]
+    assert (gate["nodes"], gate["beam"]) == (0, 1)
+
+
+@pytest.mark.parametrize("words", [("run", "data.path=p.jsonl"), SWEEP], ids=["lone", "sweep"])
+def test_a_folder_with_an_older_marker_is_found_by_its_records(cli, monkeypatch, words):
+    with monkeypatch.context() as patch:
+        patch.setattr(writer.RunWriter, "finish", lambda *given, **more: os.stat("no/such"))
+        assert cli(*words).status == 1
+    (marker,) = Path("outputs").glob("*/.unfinished_*")
+    marker.rename(marker.with_name(".unfinished-0123456789abcdef"))
+    assert "Going on" not in cli(*words, "max_tokens=2").err
+    assert "Resuming after 6 outputs" in cli(*words).err
 
 
 def test_a_bug_in_one_job_does_not_stop_the_rest(cli):
@@ -168,7 +185,7 @@ def test_a_sweep_through_submitit(cli):
 
 def test_jobs_that_share_cores_are_warned_and_marked(cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(os, "getpid", lambda: 1)
+        patch.setattr("specdec.runs.cores.os", SimpleNamespace(**vars(os) | {"getpid": lambda: 1}))
         other = timed_job(select_kernels())
         other.__enter__()
     crowded = cli("run", "data.limit=2", "output_dir=runs/a")

@@ -12,7 +12,7 @@ import yaml
 
 from drafters import DFlash2Drafter, DFlashDrafter
 from drafters.mtp.drafter import RECIPE
-from specdec.training import Options
+from specdec.training import TrainingOptions
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_the_configs_and_python_have_the_same_defaults():
     def read(name):
         return yaml.safe_load((resources.files("specdec.configs") / f"{name}.yaml").read_text())
 
-    assert read("config")["train"] == asdict(Options()) | {"taps": []}
+    assert read("config")["train"] == asdict(TrainingOptions()) | {"taps": []}
     assert read("drafter/mtp")["recipe"] == RECIPE
     for drafter in (DFlashDrafter, DFlash2Drafter):
         assert read(f"drafter/{drafter.kind}")["recipe"] == drafter.default_recipe

@@ -59,7 +59,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(teacher, tmp_path, monkeypatc
     monkeypatch.setattr(trainer, "rate_at", stop_once)
     with pytest.raises(KeyboardInterrupt):
         specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "cut", **options)
-    with pytest.raises(SpecdecError, match="another train"):
+    with pytest.raises(SpecdecError, match=r"train\.width=4 there, and 2 here"):
         specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "cut", **options, width=2)
     for _ in range(2):  # the second finds it finished
         specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "cut", **options)
@@ -103,7 +103,7 @@ def test_a_given_vocabulary_is_trained_and_saved(teacher, tmp_path, monkeypatch)
 def test_bad_requests_are_refused_and_nothing_is_overwritten(teacher, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     for drafter, prompts, folder, options, cause in [
-        (MtpDrafter(), PROMPTS, "", {}, "holds other work"),
+        (MtpDrafter(), PROMPTS, "", {}, "holds other files"),
         (NgramDrafter(), PROMPTS, "a", {}, "defines no loss"),
         (MtpDrafter("some/head"), PROMPTS, "b", {}, "from scratch"),
         (MtpDrafter(), PROMPTS[:1], "c", {}, "two or more"),

@@ -134,7 +134,7 @@ def test_saving_resumes_and_repairs(llama, tmp_path, monkeypatch):
         quantize(str(llama), "lut4", folder, 2)
     with pytest.raises(SpecdecError, match="unfinished"):
         specdec.load_target(folder)
-    with pytest.raises(SpecdecError, match="another model"):
+    with pytest.raises(SpecdecError, match="weights='lut4' there"):
         quantize(str(llama), "lut6", folder, 2)
     quantize(str(llama), "lut4", folder, 2)
 

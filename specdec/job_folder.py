@@ -1,0 +1,133 @@
+"""The folder that one job writes: whose it is, who may write it now, and how far the job got."""
+
+import logging
+import os
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from specdec.errors import SpecdecError
+from specdec.files import check_is_folder, locking
+
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
+
+
+class JobFolder(ABC):
+    """Write to it only inside `with`, which locks it and refuses another job's folder.
+
+    A job's fingerprint has two parts, which each kind of job reads from its own records.
+    Its *options* say which job it is: a folder with others is refused. Its *inputs* are what those
+    options named at the time, such as prompts and weights: work on others is stale.
+    """
+
+    holds: ClassVar[str]  # for messages, as "a run"
+    option: ClassVar[str] = "output_dir"  # that names the folder
+    files: ClassVar[tuple[str, ...]]  # that the job writes, in order; they may be patterns
+    temporary: ClassVar[tuple[str, ...]] = ()  # that only an unfinished job needs
+    rivals: ClassVar[tuple[str, ...]] = ()  # that mark another kind of job with the same files
+    starts_empty: ClassVar[bool] = False  # whether any other file bars a new job
+    waits: ClassVar[bool] = False  # for the lock, since several jobs share the folder
+
+    def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
+        self.path, self.options = path, options
+
+    @abstractmethod
+    def saved_options(self) -> Mapping[str, Any] | None:
+        """None if no job of this kind has begun here."""
+
+    def saved_inputs(self) -> Mapping[str, Any] | None:
+        """None if they cannot be known."""
+        return {}
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / self.files[-1]).exists()
+
+    def has_inputs(self, inputs: Mapping[str, Any]) -> bool:
+        """One that an older record lacks is taken to be unchanged."""
+        saved = self.saved_inputs()
+        return saved is not None and all(saved.get(k, v) == v for k, v in inputs.items())
+
+    def __enter__(self) -> Self:
+        self._check_owner()  # before the lock too, so that a refusal writes nothing
+        with ExitStack() as stack:
+            for new in reversed([p for p in (self.path, *self.path.parents) if not p.exists()]):
+                new.mkdir(exist_ok=True)
+                stack.callback(_remove_if_empty, new)
+            if os.access(self.path, os.W_OK):  # finished work may be read-only
+                self._lock(stack)
+                self._check_owner()
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._held.close()
+
+    def set_aside(self) -> None:
+        """Moves the job's files to earlier-1, earlier-2, ..., to make room for a new attempt."""
+        spare = next(p for n in count(1) if not (p := self.path / f"earlier-{n}").exists())
+        spare.mkdir()
+        log.info("Measuring again. The earlier records move to %s.", spare)
+        # The last goes first, so that a crash here never leaves what looks like a finished job.
+        for file in list(self._matching(*self.temporary, *reversed(self.files))):
+            file.rename(spare / file.name)
+
+    def finish(self) -> None:
+        """After the job's last file: removes its temporary ones, and scratch that a kill left."""
+        scratch = self._matching(*(f".{name}.*" for name in (*self.files, *self.temporary)))
+        for file in {*self._matching(*self.temporary), *filter(_ends_in_pid, scratch)}:
+            file.unlink()
+
+    def _lock(self, stack: ExitStack) -> None:
+        lock = self.path / LOCK
+        if not stack.enter_context(locking(lock)):
+            if not self.waits:
+                raise self._refusal(f"Another job is writing to {self.path}")
+            log.info("Waiting for another job, which is writing to %s.", self.path)
+            stack.enter_context(locking(lock, waits=True))
+        stack.callback(lock.unlink, missing_ok=True)
+
+    def _check_owner(self) -> None:
+        check_is_folder(self.path, self.option)
+        if any(self._matching(*self.rivals)):
+            raise self._refusal(f"{self.path} holds another kind of job, not {self.holds}")
+        present = self._matching("[!.]*") if self.starts_empty else self._matching(*self.files)
+        taken, saved = min(present, default=None), self.saved_options()
+        if saved is None:
+            if taken:
+                raise self._refusal(f"{self.path} holds other files, such as {taken.name}")
+        elif difference := next(_differences(saved, self.options), None):
+            raise SpecdecError(
+                f"{self.path} holds {self.holds} with other options: {difference}. "
+                f"Use the same options, or choose another {self.option}."
+            )
+
+    def _matching(self, *patterns: str) -> Iterator[Path]:
+        return (file for pattern in patterns for file in self.path.glob(pattern))
+
+    def _refusal(self, cause: str) -> SpecdecError:
+        return SpecdecError(f"{cause}. Choose another {self.option}.")
+
+
+def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any], at: str = "") -> Iterator[str]:
+    for name in {**ours, **saved}:
+        there, here = saved.get(name), ours.get(name)
+        if isinstance(there, Mapping) and isinstance(here, Mapping):
+            yield from _differences(there, here, f"{at}{name}.")
+        elif there != here:
+            yield f"{at}{name}={reprlib.repr(there)} there, and {reprlib.repr(here)} here"
+
+
+def _ends_in_pid(file: Path) -> bool:
+    return file.suffix[1:].isdigit()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,153 @@
+"""Times drafters against plain decoding. A finished run is skipped, and a stopped one resumed."""
+
+import gc
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from specdec.api import make_decoder
+from specdec.costs import CostTable
+from specdec.engine import Decoder, Drafter, Gate, Request
+from specdec.runs.compare import Answers, check_lengths, compare
+from specdec.runs.cores import timed_job
+from specdec.runs.folder import RunFolder
+from specdec.runs.inputs import LazyTarget, encoder_of, fingerprint, fitting_costs, loaded
+from specdec.runs.manifest import make_manifest
+from specdec.runs.prompt_rows import Conversation
+from specdec.runs.writer import RunWriter
+from specdec.sampling.rules import Rule
+from specdec.target import Target
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A drafter, which gets a whole run of its own in `folder`."""
+
+    drafter: Drafter | None
+    folder: Path
+    # Saved as config.yaml, to tell this job from another. By default, from the call's arguments.
+    options: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    summaries: list[dict[str, Any]]  # each arm's summary.json
+    skipped: bool
+
+
+def run_experiment(
+    target: Target | LazyTarget,
+    arms: Sequence[Arm],
+    conversations: Sequence[Conversation],
+    request: Request,
+    *,
+    gate: Gate | None = None,
+    accept: str | Rule = "match",
+    costs: CostTable | None = None,
+    batch_size: int = 1,
+    skip_finished: bool = False,
+) -> Outcome:
+    """All the arms share one plain decoding. All that can be refused is, before the slow steps.
+
+    Args:
+        request: everything but the prompt.
+        costs: by default the cached table. A resumed run keeps the one that it began with.
+        skip_finished: otherwise a finished run is set aside, and measured again.
+    """
+    settings = _as_options(request, gate, accept, batch_size)
+    with ExitStack() as stack:
+        folders = [
+            stack.enter_context(RunFolder(arm.folder, arm.options or _naming(arm) | settings))
+            for arm in arms
+        ]
+        if skip_finished and all(
+            folder.is_finished
+            and folder.has_inputs(fingerprint(target, arm.drafter, conversations, folder.options))
+            for folder, arm in zip(folders, arms, strict=True)
+        ):
+            return Outcome([folder.summary() or {} for folder in folders], skipped=True)
+        check_lengths(conversations, encoder_of(target))
+        model = loaded(target)
+
+        def make_decoders(table: CostTable) -> list[Decoder]:
+            return [
+                make_decoder(model, arm.drafter, gate, table, accept=accept, batch_size=batch_size)
+                for arm in arms
+            ]
+
+        costs = fitting_costs(costs, model, [arm.drafter for arm in arms if arm.drafter])
+        decoders = make_decoders(costs)
+        writers = [
+            RunWriter(folder, make_manifest(decoder, conversations, costs))
+            for folder, decoder in zip(folders, decoders, strict=True)
+        ]
+        if earlier := _answered_by_all(writers):
+            log.info("Resuming after %d outputs.", len(earlier))
+            decoders = make_decoders(CostTable.load(arms[0].folder / "costs.json"))
+            for writer in writers:
+                writer.resume(earlier)
+        else:
+            for writer in writers:
+                writer.start(costs)
+        return Outcome(_measure(writers, decoders, conversations, request, earlier), skipped=False)
+
+
+def _naming(arm: Arm) -> dict[str, Any]:
+    return {"drafter": {"name": arm.drafter.name if arm.drafter else None}}
+
+
+def _as_options(
+    request: Request, gate: Gate | None, accept: str | Rule, batch_size: int
+) -> dict[str, Any]:
+    return {
+        "gate": {"name": gate.name, "width": gate.width} if gate else {},
+        "accept": {"rule": accept if isinstance(accept, str) else accept.name},
+        "sampling": asdict(request.sampling),
+        "max_tokens": request.max_tokens,
+        "seed": request.seed,
+        "stop": list(request.stop),
+        "batch_size": batch_size,
+    }
+
+
+def _answered_by_all(writers: Sequence[RunWriter]) -> Answers:
+    first, *others = (writer.answered() for writer in writers)
+    return {turn: text for turn, text in first.items() if all(turn in other for other in others)}
+
+
+def _measure(
+    writers: Sequence[RunWriter],
+    decoders: Sequence[Decoder],
+    conversations: Sequence[Conversation],
+    request: Request,
+    earlier: Answers,
+) -> list[dict[str, Any]]:
+    gc.collect()  # what an earlier job of the sweep left must not count as this one's
+    mx.clear_cache()
+    mx.reset_peak_memory()
+    try:
+        with timed_job(decoders[0].target.kernels) as shares_cores:
+            shared_before = shares_cores()
+            for pairs in compare(decoders, conversations, request, earlier):
+                shared = shares_cores()
+                for writer, pair in zip(writers, pairs, strict=True):
+                    writer.add(pair, shared_before or shared)
+                shared_before = shared
+    except BaseException:
+        for writer in writers:
+            with suppress(OSError):  # the journal has them too
+                writer.write_rounds()
+        raise
+    for writer in writers:
+        writer.write_rounds()
+    summaries = [writer.finish(peak_memory_mb=mx.get_peak_memory() / 1e6) for writer in writers]
+    for writer in writers:  # last, since resuming needs every arm's journal
+        writer.folder.finish()
+    return summaries
