@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <utility>
 
 namespace specdec {
 namespace {
@@ -22,10 +23,17 @@ void relax(int beat) {
 }  // namespace
 
 Pool::Pool(int threads) : shares_(threads) {
-  for (int self = 1; self < threads; ++self) workers_.emplace_back([this, self] { serve(self); });
+  try {
+    for (int self = 1; self < threads; ++self) workers_.emplace_back([this, self] { serve(self); });
+  } catch (...) {
+    stop();  // destroying a thread that still runs would end the process
+    throw;
+  }
 }
 
-Pool::~Pool() {
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
   stopping_ = true;
   ++epoch_;
   epoch_.notify_all();
@@ -49,12 +57,18 @@ void Pool::run(int count, const std::function<void(int)>& task) {
   // Only workers that joined are waited for: one that wakes late finds no task.
   task_ = nullptr;
   for (int beat = 0; busy_ > 0; ++beat) relax(beat);
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 void Pool::work(const std::function<void(int)>& task, int self) {
-  for (int offset = 0; offset < threads(); ++offset) {
-    Share& share = shares_[(self + offset) % threads()];
-    for (int i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) task(i);
+  try {
+    for (int offset = 0; offset < threads(); ++offset) {
+      Share& share = shares_[(self + offset) % threads()];
+      for (int i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) task(i);
+    }
+  } catch (...) {
+    std::lock_guard lock(error_lock_);
+    if (!error_) error_ = std::current_exception();
   }
 }
 

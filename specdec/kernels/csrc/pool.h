@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -18,7 +19,8 @@ class Pool {
   int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls task(i) for every i below count, and returns when all are done. Each thread walks its
-  // own stretch in order, which suits the memory prefetcher, and then helps the others.
+  // own stretch in order, which suits the memory prefetcher, and then helps the others. If tasks
+  // throw, on whichever thread, so does this, once no thread is in the job any more.
   void run(int count, const std::function<void(int)>& task);
 
  private:
@@ -29,10 +31,13 @@ class Pool {
 
   void work(const std::function<void(int)>& task, int self);
   void serve(int self);
+  void stop();
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::mutex one_job_;
+  std::mutex error_lock_;
+  std::exception_ptr error_;  // the job's first
   alignas(64) std::atomic<int> epoch_{0};
   std::atomic<const std::function<void(int)>*> task_{nullptr};
   std::atomic<bool> stopping_{false};
