@@ -99,6 +99,8 @@ class Target:
 
     def embed(self, tokens: Sequence[int] | np.ndarray | mx.array) -> mx.array:
         """(tokens, hidden): rows of the embedding table, unscaled."""
+        if not isinstance(tokens, mx.array) and len(tokens):
+            self._check_ids(tokens)
         return self.network.embedding.lookup(mx.asarray(tokens).astype(mx.int32))
 
     def with_layers(self, layers: Iterable[int]) -> "Target":
@@ -211,7 +213,7 @@ class Target:
                 arrays.append(mx.array(list(map(int, rows.tokens)), mx.int32))
         return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
 
-    def _check_ids(self, tokens: Sequence[int]) -> None:
+    def _check_ids(self, tokens: Sequence[int] | np.ndarray) -> None:
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self.vocab_size:
                 raise SpecdecError(

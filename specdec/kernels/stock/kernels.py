@@ -45,7 +45,9 @@ class StockLinear:
         return y if residual is None else residual + y
 
     def lookup(self, ids: mx.array) -> mx.array:
-        return self._matrix.take(ids).dense()
+        # MLX checks no bounds, and a lazy id cannot raise. A bad one reads nothing, and gives NaN.
+        inside = mx.clip(ids, 0, len(self._matrix.weight) - 1)
+        return mx.where((inside == ids)[:, None], self._matrix.take(inside).dense(), mx.nan)
 
 
 def _experts(m: Matrix, x: mx.array, indices: mx.array) -> mx.array:
