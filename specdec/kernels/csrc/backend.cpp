@@ -1,7 +1,9 @@
 #include "backend.h"
 
-#include "mlx/backend/cpu/encoder.h"
+#include <cstring>
+
 #include "mlx/primitives.h"
+#include "tasks.h"
 
 #if defined(__aarch64__)
 #include <sys/auxv.h>
@@ -22,6 +24,19 @@ int checked_threads(int threads) {
   return threads;
 }
 
+// Call it only while an exception is being handled.
+std::string current_error() {
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    return "out of memory";
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "unknown error";
+  }
+}
+
 class Kernel : public mx::UnaryPrimitive {
  public:
   Kernel(mx::Stream stream, const char* name, Work work)
@@ -30,13 +45,20 @@ class Kernel : public mx::UnaryPrimitive {
   const char* name() const override { return name_; }
 
   void eval_cpu(const std::vector<mx::array>& arrays, mx::array& out) override {
-    out.set_data(mx::allocator::malloc(out.nbytes()));
+    out.set_data(allocate(out.nbytes()));
     Inputs inputs;
     for (const auto& array : arrays) inputs.data.push_back(array.data<void>());
     // MLX keeps the inputs alive until the task has run; the task keeps its output.
-    mx::cpu::get_command_encoder(stream()).dispatch(
-        [work = work_, inputs = std::move(inputs), data = out.data<void>(),
-         alive = out.data_shared_ptr()] { (*work)(inputs, data); });
+    auto task = [name = name_, work = work_, inputs = std::move(inputs), data = out.data<void>(),
+                 size = out.nbytes(), alive = out.data_shared_ptr()] {
+      try {
+        (*work)(inputs, data);
+      } catch (...) {
+        std::memset(data, 0xff, size);  // NaN or -1, since the tasks behind this one still run
+        throw std::runtime_error(std::string(name) + ": " + current_error());
+      }
+    };
+    queue_task(stream(), std::move(task));
   }
 
   void eval_gpu(const std::vector<mx::array>&, mx::array&) override {
@@ -77,6 +99,12 @@ std::vector<const Isa*> supported_isas() {
 
 Backend::Backend(const std::string& isa_name, int threads)
     : isa(find_isa(isa_name)), pool(checked_threads(threads)) {}
+
+mx::allocator::Data allocate(size_t size) {
+  mx::allocator::Data data = mx::allocator::malloc(size);
+  if (size > 0 && !data.buffer().ptr()) throw std::bad_alloc();
+  return data;
+}
 
 mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, std::vector<mx::array> inputs,
                  Work work) {

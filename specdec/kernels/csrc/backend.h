@@ -35,6 +35,7 @@ struct Inputs {
 };
 
 // Returns a lazy array. When MLX evaluates it, `work` fills it in on the CPU stream's thread.
+// If `work` throws, the array is all NaN (-1 for integers) and Python gets a RuntimeError.
 using Work = std::function<void(const Inputs&, void* out)>;
 mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, std::vector<mx::array> inputs,
                  Work work);
@@ -62,11 +63,13 @@ inline const float* data_or_null(const std::vector<float>& v) {
 
 constexpr int divide_up(int n, int d) { return (n + d - 1) / d; }
 
-// Memory from MLX's allocator, so that MLX's counters include it. Starts on a cache line.
+// Memory from MLX's allocator, so that MLX's counters include it. Throws if there is none.
+mx::allocator::Data allocate(size_t size);
+
+// Such memory, starting on a cache line.
 class Bytes {
  public:
-  explicit Bytes(size_t size) : size_(size), data_(mx::allocator::malloc(size + 64)) {
-    if (!data_.buffer().ptr()) throw std::bad_alloc();
+  explicit Bytes(size_t size) : size_(size), data_(allocate(size + 64)) {
     start_ = reinterpret_cast<uint8_t*>((uintptr_t(data_.buffer().raw_ptr()) + 63) & ~63);
   }
   uint8_t* data() const { return start_; }
