@@ -12,6 +12,9 @@ from specdec.kernels import Matrix
 BLOCK = 64  # the kernels of formats with no groups take inputs in whole blocks
 MOST_AT_ONCE = 1 << 25  # weights, which bounds the memory that a large embedding takes
 
+# Calibration statistics: the mean square of each of a matrix's inputs over some text, if known.
+Importance = np.ndarray | None
+
 
 class Format(ABC):
     """A file in formats/ defines one subclass, which is found there."""
@@ -36,8 +39,11 @@ class Format(ABC):
         return m if (m.mode, m.bits) == (self.mode, self.bits) else None
 
     @abstractmethod
-    def encode(self, weight: mx.array, threads: int) -> Matrix:
-        """From (outputs, inputs) floats. A format with no `mode` also takes stacked experts."""
+    def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
+        """From (outputs, inputs) floats. A format with no `mode` also takes stacked experts.
+
+        A format that searches for its scales weighs each input's error by its `importance`.
+        """
 
 
 def row_slices(rows: int, inputs: int, channels: int) -> list[slice]:

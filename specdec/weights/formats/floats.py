@@ -5,7 +5,7 @@ import re
 import mlx.core as mx
 
 from specdec.kernels import Matrix
-from specdec.weights.format import Format
+from specdec.weights.format import Format, Importance
 
 
 class Floats(Format):
@@ -17,5 +17,5 @@ class Floats(Format):
         self.dtype = mx.float32 if self.name == "f32" else mx.bfloat16
         self.bits = 8 * self.dtype.size
 
-    def encode(self, weight: mx.array, threads: int) -> Matrix:
+    def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
         return Matrix(weight.astype(self.dtype))

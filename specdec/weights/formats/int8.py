@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from specdec.kernels import Matrix
-from specdec.weights.format import BLOCK, Format
+from specdec.weights.format import BLOCK, Format, Importance
 
 
 class Int8Matrix(Matrix):
@@ -29,7 +29,7 @@ class Int8(Format):
     def instead(self, path: str, inputs: int) -> str | None:
         return "q8" if inputs % BLOCK else None
 
-    def encode(self, weight: mx.array, threads: int) -> Matrix:
+    def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
         exact = weight.astype(mx.float32)
         scales = (mx.abs(exact).max(axis=-1, keepdims=True) / 127).astype(weight.dtype)
         steps = mx.round(exact / mx.where(scales > 0, scales, 1).astype(mx.float32))

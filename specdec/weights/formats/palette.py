@@ -9,7 +9,15 @@ import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
-from specdec.weights.format import BLOCK, Format, as_scales, pack_codes, row_slices, unpack_codes
+from specdec.weights.format import (
+    BLOCK,
+    Format,
+    Importance,
+    as_scales,
+    pack_codes,
+    row_slices,
+    unpack_codes,
+)
 
 LARGEST = 1023  # entries are integers, of float16's 11 bits, so that the kernels' sums are exact
 BINS = 2 * LARGEST + 2
@@ -76,7 +84,7 @@ class Palette(Format):
         first_group = m.scales.flatten()[: min(self.channels, m.scales.shape[-2])]
         return m if bool((first_group != first_group[0]).any()) == self._scaled else None
 
-    def encode(self, weight: mx.array, threads: int) -> Matrix:
+    def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
         (rows, inputs), size = weight.shape, min(self.channels, len(weight))
         w = np.array(weight.astype(mx.float32))
         w = np.pad(w, [(0, -rows % size), (0, 0)], "edge").reshape(-1, size, inputs)

@@ -13,7 +13,7 @@ from scipy.linalg import hadamard
 
 from specdec.kernels import Matrix
 from specdec.kernels.select import native_encoder
-from specdec.weights.format import BLOCK, Format, as_scales
+from specdec.weights.format import BLOCK, Format, Importance, as_scales
 
 STATE_BITS = 12
 SIGNS = 0x9E3779B97F4A7C15  # before the Hadamard transform, a set bit is -1; as in activations.h
@@ -64,7 +64,7 @@ class Trellis(Format):
         in_layer = any(part.isdigit() for part in path.split("."))
         return f"q{max(3, self.bits)}" if in_layer else "q4"
 
-    def encode(self, weight: mx.array, threads: int) -> Matrix:
+    def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
         w = np.array(weight.astype(mx.float32))
         size = np.sqrt(np.square(w).mean(axis=1, keepdims=True) / np.square(levels()).mean())
         scales, divisors = as_scales(size, weight.dtype)
