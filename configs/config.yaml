@@ -37,6 +37,9 @@ sampling:
   top_p: 1.0
   min_p: 0.0
   repetition_penalty: 1.0
+grammar:
+  json_schema: null # a file
+  regex: null
 
 train: # described in docs/training.md
   answers: null # <output_dir>/answers

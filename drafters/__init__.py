@@ -6,6 +6,9 @@ from drafters.mix import MixDrafter
 from drafters.model import ModelDrafter
 from drafters.mtp import MtpDrafter
 from drafters.ngram import NgramDrafter
+from drafters.recycling import RecyclingDrafter
+from drafters.skip import SkipDrafter
+from drafters.suffix import SuffixDrafter
 from drafters.synthetic import SyntheticDrafter
 
 __all__ = [
@@ -17,5 +20,8 @@ __all__ = [
     "ModelDrafter",
     "MtpDrafter",
     "NgramDrafter",
+    "RecyclingDrafter",
+    "SkipDrafter",
+    "SuffixDrafter",
     "SyntheticDrafter",
 ]

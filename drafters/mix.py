@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
-from mlx.core import concatenate as join
 
-from specdec import Draft, DraftContext, Drafter, SpecdecError, Target
+from specdec import Draft, DraftContext, DraftCursor, Drafter, SpecdecError, Target, Verification
 
 UNSTATED = 0.5  # the confidence of a drafter that reports none
 
@@ -35,22 +34,6 @@ class Node:
         return [(token, odds[token] / total, self.children[token]) for token in ranked]
 
 
-@dataclass
-class Part:
-    """One drafter's state, and the rows that it has yet to hear of."""
-
-    state: Any
-    unseen: list[tuple[Sequence[int], dict[Any, mx.array]]] = field(default_factory=list)
-
-    def caught_up(self, drafter: Drafter) -> Any:
-        if self.unseen:
-            tokens = [token for own, _ in self.unseen for token in own]
-            taps = {tap: join([own[tap] for _, own in self.unseen]) for tap in drafter.taps}
-            drafter.commit(self.state, tokens, taps)
-            self.unseen.clear()
-        return self.state
-
-
 class MixDrafter(Drafter):
     """A chain follows the likeliest token at each depth.
 
@@ -68,6 +51,7 @@ class MixDrafter(Drafter):
         if not self._parts or not all(isinstance(part, Drafter) for part in self._parts):
             raise SpecdecError("A mix needs drafters as its parts. Leave `none` out.")
         self.needs_continuation = any(part.needs_continuation for part in self._parts)
+        self.learns_online = any(part.learns_online for part in self._parts)
 
     @property
     def name(self) -> str:
@@ -78,25 +62,40 @@ class MixDrafter(Drafter):
         joint = " + " if self._enough is None else f", or under {self._enough:g}, "
         return joint.join(part.cost_key for part in self._parts)
 
-    @property
-    def expanded(self) -> bool:
-        return any(getattr(part, "expanded", False) for part in self._parts)
+    def state_dict(self) -> dict[str, Any]:
+        states = [part.state_dict() for part in self._parts]
+        return {"parts": states} if any(states) else {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for part, state in zip(
+            self._parts, saved.get("parts", [{}] * len(self._parts)), strict=True
+        ):
+            part.load_state_dict(state)
 
     def attach(self, target: Target) -> None:
         for part in self._parts:
             part.attach(target)
         self.taps = tuple(dict.fromkeys(tap for part in self._parts for tap in part.taps))
+        self.expanded = any(part.expanded for part in self._parts)
 
-    def start(self, context: DraftContext) -> list[Part]:
+    def start(self, context: DraftContext) -> list[DraftCursor]:
+        # Merged tokens have no feature but their confidence.
+        context = replace(context, features=())
         if self._enough is None:  # no one part's confidence can say whether the whole goes on
             context = replace(context, goes_on=None)
-        return [Part(part.start(context)) for part in self._parts]
+        return [DraftCursor(part, context) for part in self._parts]
 
-    def commit(self, state: list[Part], tokens: Sequence[int], taps: dict[Any, mx.array]) -> None:
-        for own in state:
-            own.unseen.append((tokens, taps))
+    def commit(
+        self, state: list[DraftCursor], tokens: Sequence[int], taps: dict[Any, mx.array]
+    ) -> None:
+        for cursor in state:
+            cursor.keep(tokens, taps)
 
-    def propose(self, state: list[Part], width: int) -> Draft:
+    def on_verify(self, state: list[DraftCursor], verification: Verification) -> None:
+        for cursor in state:
+            cursor.on_verify(verification)
+
+    def propose(self, state: list[DraftCursor], width: int) -> Draft:
         return self.propose_batch([state], [width])[0]
 
     def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
@@ -113,7 +112,7 @@ class MixDrafter(Drafter):
     ) -> list[Node]:
         roots, open_ones = [Node() for _ in states], list(range(len(states)))
         for number, part in enumerate(self._parts):
-            own = [states[i][number].caught_up(part) for i in open_ones]
+            own = [states[i][number].catch_up() for i in open_ones]
             sizes = ([values[i] for i in open_ones] for values in (depths, beams))
             for i, draft in zip(list(open_ones), part.propose_trees(own, *sizes), strict=True):
                 if roots[i].add(draft) >= (math.inf if self._enough is None else self._enough):

@@ -1,13 +1,15 @@
 """Drafts with a smaller model that has the same tokenizer."""
 
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from specdec import Cache, Draft, DraftContext, Rows, SpecdecError, Target, load_target
+from specdec import Cache, Draft, DraftContext, PrefixCache, Rows, SpecdecError, Target, load_target
 from specdec.learned import PREFILL_CHUNK, BuildsDrafts, DraftBuilder, Head
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PREFIX_BYTES = 2**28  # for its own caches of prompts, where the engine reuses the target's
 
 
 @dataclass
@@ -39,7 +41,7 @@ class ModelDrafter(BuildsDrafts):
             )
         self._source, self._weights, self._prompt_tokens = path, weights, prompt_tokens
         self._model = path if isinstance(path, Target) else None
-        self._checked: tuple[str, object] | None = None
+        self._target: Callable[[], Target | None] = lambda: None  # the one that it is attached to
 
     @property
     def model(self) -> Target:
@@ -60,21 +62,27 @@ class ModelDrafter(BuildsDrafts):
     def cost_key(self) -> str:
         return f"{self.name} on {self.model.kernels.name}, {self.model.revision}"
 
-    @property
-    def expanded(self) -> bool:
-        return self.model.expanded
+    def load_model(self, target: Target) -> Target:
+        """Override this to make the model from the target."""
+        if isinstance(self._source, Target):
+            return self._source
+        kernels = target.kernels
+        if self._model is not None and self._model.kernels is kernels:
+            return self._model
+        return load_target(
+            self._source, weights=self._weights, kernels=kernels.name, threads=kernels.threads
+        )
 
     def attach(self, target: Target) -> None:
-        kernels = target.kernels
-        if not isinstance(self._source, Target) and (
-            self._model is None or self._model.kernels is not kernels
-        ):
-            self._model = load_target(
-                self._source, weights=self._weights, kernels=kernels.name, threads=kernels.threads
-            )
-        if self._checked != (target.name, target.revision):
+        if self._target() is not target:
+            self._attach(target)
+            self._target = weakref.ref(target)
+
+    def _attach(self, target: Target) -> None:
+        self._model = self.load_model(target)
+        self.expanded, self._prefixes = self.model.expanded, PrefixCache(self.model, PREFIX_BYTES)
+        if self.model.tokenizer is not target.tokenizer:
             _check_same_tokens(self.model, target)
-            self._checked = target.name, target.revision
         # Either vocabulary may be padded. Only the ids that both have are drafted.
         self._shared_ids = shared = min(self.model.vocab_size, target.vocab_size)
         self._head = Head(target, lambda logits: logits[:, :shared])
@@ -93,7 +101,8 @@ class ModelDrafter(BuildsDrafts):
         for state, builder in zip(states, builders, strict=True):
             builder.limit = min(builder.limit, self.model.context_length - len(self._read(state)))
             if builder.limit > 0:
-                live.append((builder, Rows(state.cache, self._catch_up(state), logits=1)))
+                unseen = self._catch_up(state)
+                live.append((builder, Rows(state.cache, unseen, logits=1)))
                 state.builder = builder
         while live:
             outputs = self.model.forward([rows for _, rows in live])
@@ -112,16 +121,30 @@ class ModelDrafter(BuildsDrafts):
 
     def _catch_up(self, state: ModelState) -> list[int]:
         """Keeps the drafted rows that were accepted, and returns the tokens still to be fed."""
-        tokens, cache = self._read(state), state.cache
+        tokens = self._read(state)
+        if state.context.reuses_prefixes and not state.builder:
+            answered = len(state.context.tokens) - state.context.prompt_length
+            state.cache = self._prompt_cache(self._known(tokens[:-answered]))
+        cache = state.cache
         cache.commit(state.builder.rows_of(tokens[cache.length : -1]) if state.builder else 0)
-
-        # A padding id that this model lacks has no text, so any token can stand in for it.
-        unseen = [token if token < self._shared_ids else 0 for token in tokens[cache.length :]]
+        unseen = self._known(tokens[cache.length :])
         # The last chunk, whole or not, goes in the draft's first pass.
         fed = (len(unseen) - 1) // PREFILL_CHUNK * PREFILL_CHUNK
         if fed > 0:
             self.model.prefill(cache, unseen[:fed])
         return unseen[fed:]
+
+    def _prompt_cache(self, prompt: list[int]) -> Cache:
+        cache, _ = self._prefixes.fetch(prompt) or (self.model.new_cache(), {})
+        # Where rounding depends on a pass's rows, only whole chunks are worth keeping.
+        whole = len(prompt) // PREFILL_CHUNK * PREFILL_CHUNK
+        self.model.prefill(cache, prompt[cache.length : len(prompt) if self.model.exact else whole])
+        self._prefixes.store(prompt, cache, {}, len(prompt))
+        return cache
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """A padding id that this model lacks has no text, so any token can stand in for it."""
+        return [token if token < self._shared_ids else 0 for token in tokens]
 
 
 def _check_same_tokens(model: Target, target: Target) -> None:

@@ -11,17 +11,9 @@ if TYPE_CHECKING:
     from specdec.conformance import check_drafter
     from specdec.costs import CostTable, tune
     from specdec.costs.closed_form import expected_speedup
-    from specdec.engine import (
-        Chunk,
-        Draft,
-        DraftContext,
-        Drafter,
-        Gate,
-        Generation,
-        Round,
-        Situation,
-    )
+    from specdec.engine import Chunk, Engine, Generation, Request, Round
     from specdec.gates import (
+        BanditGate,
         CostGate,
         FixedGate,
         HeuristicGate,
@@ -29,31 +21,53 @@ if TYPE_CHECKING:
         ThresholdGate,
         check_gate,
     )
+    from specdec.grammar import Grammar
     from specdec.learned import LearnedDrafter
-    from specdec.target import Cache, Rows, Target, load_target
+    from specdec.sampling import AcceptRule, Sampling
+    from specdec.speculation import (
+        Constraint,
+        Draft,
+        DraftContext,
+        DraftCursor,
+        Drafter,
+        Gate,
+        Situation,
+        Verification,
+    )
+    from specdec.target import Cache, PrefixCache, Rows, Target, load_target
     from specdec.traces import load_trace, replay
     from specdec.training import train
 
 __all__ = [
+    "AcceptRule",
+    "BanditGate",
     "Cache",
     "Chunk",
+    "Constraint",
     "CostGate",
     "CostTable",
     "Draft",
     "DraftContext",
+    "DraftCursor",
     "Drafter",
+    "Engine",
     "FixedGate",
     "Gate",
     "Generation",
+    "Grammar",
     "HeuristicGate",
     "LearnedDrafter",
+    "PrefixCache",
     "ReferenceGate",
+    "Request",
     "Round",
     "Rows",
+    "Sampling",
     "Situation",
     "SpecdecError",
     "Target",
     "ThresholdGate",
+    "Verification",
     "check_drafter",
     "check_gate",
     "expected_speedup",
@@ -72,9 +86,12 @@ __all__ = [
 # Imported on first use, so that `specdec --help` need not load MLX and transformers.
 _HOMES = (
     "target",
-    "engine",
+    "sampling",
+    "speculation",
     "costs",
     "gates",
+    "engine",
+    "grammar",
     "api",
     "learned",
     "training",

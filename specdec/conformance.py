@@ -3,26 +3,32 @@
 A faulty drafter still gives the right text, only more slowly, so its faults are easy to miss.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
-from specdec.engine import Decoder, Draft, Drafter, Request
-from specdec.engine.drafter import as_floats, read_draft
+from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate
-from specdec.learned.batch import Example
 from specdec.sampling import Sampling
+from specdec.speculation import Draft, Drafter, restoring
+from specdec.speculation.cursor import propose
+from specdec.speculation.draft import as_floats
+from specdec.speculation.forcing import TeacherForcing
+from specdec.speculation.state import pack_state, unpack_state
 from specdec.target import Prompt, Target
-from specdec.training.answers import answer_groups
-from specdec.training.rehearsal import Rehearsal
 
 PROMPTS = ("Count from one to ten and from one to ten again", "What is a cat and what is a dog")
 NEW_TOKENS, WIDTH, SKIPPED = 24, 4, 3
 NEAR_TIES = 0.25  # the share of drafts that may differ where rounding depends on the row count
-STATE_ADVICE = "Keep all that belongs to a sequence in the state that `start` returns."
+STATE_ADVICE = (
+    "Keep all that belongs to a sequence in the state that `start` returns, and all that lasts "
+    "across prompts in `state_dict` and `load_state_dict`."
+)
 
 Drafts = dict[tuple[int, int], list[int]]  # by (sequence, anchor)
 
@@ -32,36 +38,47 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
 
     - proposes at most `width` of the target's ids, with a value of each feature for each;
     - leaves the context's tokens alone;
-    - drafts the same for a sequence whatever came before it, or runs beside it;
+    - drafts the same for a sequence whatever came before it, or runs beside it, once its
+      `state_dict` is put back;
+    - drafts the same after that state has been saved and loaded;
     - drafts the same after rounds in which the gate skipped it, or asked for another width;
     - gives in `propose_batch`, and as its trees' first choices, what it gives in `propose`;
-    - works in the engine, greedy and sampling.
+    - works in the engine, greedy and sampling, with chains and trees.
+
+    The drafter keeps nothing that it learns here.
     """
     if isinstance(prompts, str) or len(prompts) < 2:
         raise SpecdecError("check_drafter needs a list of two or more prompts.")
     drafter.attach(target)
-    request = Request([], NEW_TOKENS, end_tokens=())
-    labelled = [("", prompt) for prompt in prompts]
-    (examples,) = answer_groups(target, [labelled], drafter.taps, request, len(prompts))
-    trial = Trial(drafter, target, examples)
+    requests = [Request(prompt, NEW_TOKENS, end_tokens=()) for prompt in prompts]
+    trial = Trial(drafter, target, Engine(target, taps=drafter.taps).generate(requests))
 
     alone = trial.alone()
     if not any(alone.values()):
         raise trial.fault("proposed nothing, so nothing could be checked", "Give it other prompts.")
     trial.compare(alone, trial.alone(), "when a prompt came again", STATE_ADVICE)
-    trial.compare(alone, trial.together(batched=False), "beside another sequence", STATE_ADVICE)
-    trial.compare(alone, trial.together(batched=True), "in propose_batch", "Match it to propose.")
+    trial.compare(alone, trial.interleaved(), "beside another sequence", STATE_ADVICE)
+    together = trial.together(batched=False) if drafter.learns_online else alone
+    trial.compare(
+        together, trial.together(batched=True), "in propose_batch", "Match it to propose."
+    )
     trial.compare(alone, trial.trees(), "in propose_trees", "List its first choices first.")
     advice = "Take in every row that `commit` reports, and drop what a rejected draft left behind."
     trial.compare(alone, trial.alone(lambda i: WIDTH * (i % SKIPPED == 0)), "after skips", advice)
     trial.compare(
         alone, trial.alone(lambda i: 1 if i % 2 else WIDTH), "after a short draft", advice
     )
+    if drafter.learns_online:
+        advice = "Load all that `state_dict` gives. Its dicts come back as plain ones."
+        trial.compare(trial.resumed(False), trial.resumed(True), "after a resume", advice)
 
-    for sampling in (Sampling(), Sampling(temperature=0.8, repetition_penalty=1.1)):
-        requests = [replace(request, prompt=target.encode(p), sampling=sampling) for p in prompts]
-        plain = Decoder(target).generate(requests)
-        drafted = Decoder(target, drafter, FixedGate(WIDTH)).generate(requests)
+    sampled = Sampling(temperature=0.8, repetition_penalty=1.1)
+    tree = FixedGate(WIDTH, nodes=2 * WIDTH if target.takes_trees else 0, beam=2)
+    for sampling, gate in [(Sampling(), tree), (sampled, FixedGate(WIDTH))]:
+        requests = [replace(request, sampling=sampling) for request in requests]
+        with restoring(drafter):
+            drafted = Engine(target, drafter, gate, batch_size=1).generate(requests)
+        plain = Engine(target).generate(requests)
         if target.exact and [g.tokens for g in plain] != [g.tokens for g in drafted]:
             raise trial.fault("changed the target's output", "Do not touch the target's state.")
 
@@ -69,47 +86,73 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
 class Trial:
     """Asks for a draft at each anchor of some finished answers."""
 
-    def __init__(self, drafter: Drafter, target: Target, examples: Sequence[Example]) -> None:
-        self._drafter, self._target, self._examples = drafter, target, examples
-        self._anchors = range(min(len(e.tokens) - e.prompt_length for e in examples) - 1)
+    def __init__(self, drafter: Drafter, target: Target, answers: Sequence[Generation]) -> None:
+        self._drafter, self._target, self._answers = drafter, target, answers
+        self._sequences = range(len(answers))
+        self._anchors = range(min(len(answer.tokens) for answer in answers) - 1)
 
     def alone(self, width_at: Callable[[int], int] = lambda _: WIDTH) -> Drafts:
-        drafts = {}
-        for sequence, example in enumerate(self._examples):
-            rehearsal = Rehearsal(self._drafter, self._target, example)
-            for anchor in self._anchors:
-                if width := width_at(anchor):
-                    draft = self._drafter.propose(rehearsal.catch_up(), width)
-                    tokens = self._read(draft, width, rehearsal)
-                    if width == WIDTH:
-                        drafts[sequence, anchor] = tokens
-                rehearsal.advance(1)
+        drafts: Drafts = {}
+        for sequence in self._sequences:
+            with restoring(self._drafter):
+                drafts |= self._follow(sequence, width_at)
+        return drafts
+
+    def resumed(self, stored: bool) -> Drafts:
+        """Of the first answer, after learning from all, perhaps by way of a run's files."""
+        with restoring(self._drafter):
+            for sequence in self._sequences:
+                self._follow(sequence, lambda _: WIDTH)
+            if stored:
+                self._drafter.load_state_dict(unpack_state(*pack_state(self._drafter.state_dict())))
+            return self._follow(0, lambda _: WIDTH)
+
+    def interleaved(self) -> Drafts:
+        """The sequences take turns, each with its own copy of what the drafter has learned."""
+        drafter, drafts, forced = self._drafter, {}, []
+        learned: dict[int, dict[str, Any]] = {}
+
+        @contextmanager
+        def turn_of(sequence: int) -> Iterator[None]:
+            with restoring(drafter):
+                if sequence in learned:
+                    drafter.load_state_dict(learned[sequence])
+                yield
+                learned[sequence] = copy.deepcopy(drafter.state_dict())
+
+        for sequence in self._sequences:
+            with turn_of(sequence):
+                forced.append(self._force(sequence))
+        for anchor in self._anchors:
+            for sequence, own in enumerate(forced):
+                with turn_of(sequence):
+                    drafts[sequence, anchor] = self._propose(own, WIDTH)
+                    own.advance(1)
         return drafts
 
     def together(self, batched: bool) -> Drafts:
-        drafter, drafts = self._drafter, {}
-        rehearsals = [Rehearsal(drafter, self._target, example) for example in self._examples]
-        for anchor in self._anchors:
-            states = [rehearsal.catch_up() for rehearsal in rehearsals]
-            proposed = (
-                drafter.propose_batch(states, [WIDTH] * len(states))
-                if batched
-                else [drafter.propose(state, WIDTH) for state in states]
-            )
-            if len(proposed) != len(states):
-                raise self.fault("left a sequence out in propose_batch", "Return a Draft for each.")
-            for sequence, (rehearsal, draft) in enumerate(zip(rehearsals, proposed, strict=True)):
-                drafts[sequence, anchor] = self._read(draft, WIDTH, rehearsal)
-                rehearsal.advance(1)
+        drafts: Drafts = {}
+        with restoring(self._drafter):
+            forced = list(map(self._force, self._sequences))
+            for anchor in self._anchors:
+                if batched:
+                    proposed = propose([own.cursor for own in forced], [WIDTH] * len(forced))
+                    found = list(map(self._read, proposed, [WIDTH] * len(forced), forced))
+                else:
+                    found = [self._propose(own, WIDTH) for own in forced]
+                drafts |= {(sequence, anchor): tokens for sequence, tokens in enumerate(found)}
+                for own in forced:
+                    own.advance(1)
         return drafts
 
     def trees(self) -> Drafts:
-        drafter, drafts = self._drafter, {}
-        rehearsal = Rehearsal(drafter, self._target, self._examples[0])
-        for anchor in self._anchors:
-            (draft,) = drafter.propose_trees([rehearsal.catch_up()], [WIDTH], [2])
-            drafts[0, anchor] = read_draft(draft, WIDTH, self._target.vocab_size).spine().tokens
-            rehearsal.advance(1)
+        drafts, vocab_size = {}, self._target.vocab_size
+        with restoring(self._drafter):
+            forced = self._force(0)
+            for anchor in self._anchors:
+                (draft,) = propose([forced.cursor], [WIDTH], [2])
+                drafts[0, anchor] = forced.cursor.read(draft, WIDTH, vocab_size).main_path().tokens
+                forced.advance(1)
         return drafts
 
     def compare(self, expected: Drafts, found: Drafts, when: str, advice: str) -> None:
@@ -120,10 +163,28 @@ class Trial:
     def fault(self, problem: str, advice: str) -> SpecdecError:
         return SpecdecError(f"The drafter {self._drafter.name} {problem}. {advice}")
 
-    def _read(self, draft: object, width: int, rehearsal: Rehearsal) -> list[int]:
+    def _force(self, sequence: int) -> TeacherForcing:
+        answer = self._answers[sequence]
+        tokens, length = answer.prompt_tokens + answer.tokens, len(answer.prompt_tokens)
+        return TeacherForcing(self._drafter, self._target, tokens, length, answer.taps)
+
+    def _follow(self, sequence: int, width_at: Callable[[int], int]) -> Drafts:
+        forced, drafts = self._force(sequence), {}
+        for anchor in self._anchors:
+            if width := width_at(anchor):
+                tokens = self._propose(forced, width)
+                if width == WIDTH:
+                    drafts[sequence, anchor] = tokens
+            forced.advance(1)
+        return drafts
+
+    def _propose(self, forced: TeacherForcing, width: int) -> list[int]:
+        """Through `propose` itself, which a drafter with its own `propose_batch` may bypass."""
+        return self._read(self._drafter.propose(forced.cursor.catch_up(), width), width, forced)
+
+    def _read(self, draft: object, width: int, forced: TeacherForcing) -> list[int]:
         if not isinstance(draft, Draft):
             raise self.fault(f"returned a {type(draft).__name__}", "Return a specdec.Draft.")
-        mx.eval(draft.tokens, dict(draft.features))
         tokens = np.asarray(draft.tokens)
         if tokens.ndim != 1 or len(tokens) > width:
             raise self.fault(f"gave tokens of shape {tokens.shape}", f"Give {width} at most, flat.")
@@ -138,6 +199,6 @@ class Trial:
                 raise self.fault(f"gave {name} in the shape {values.shape}", "Give one a token.")
             if name == "confidence" and not ((values >= 0) & (values <= 1 + 1e-5)).all():
                 raise self.fault(f"gave the confidence {values.tolist()}", "Give probabilities.")
-        if not rehearsal.is_intact:
+        if not forced.is_intact:
             raise self.fault("changed its context's tokens", "Copy them first.")
         return list(tokens.tolist())

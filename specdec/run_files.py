@@ -8,10 +8,13 @@ RUN_FILES = (
     "summary.json",  # the last to be written
 )
 JOURNAL = "journal.jsonl"  # while it is unfinished
+LEARNED = "learned.safetensors"  # too, if a drafter or the gate learns across prompts
 RECEIPT = "wandb.json"  # once it is logged
 
 _LABELS = filling(accept="match", lossy=False, costs="measured")
-MANIFEST = FileFormat(FORMAT_VERSION, [_LABELS, filling(weights_expanded=False, kv_bits=None)])
+MANIFEST = FileFormat(
+    FORMAT_VERSION, [_LABELS, filling(weights_expanded=False, kv_bits=None, grammar=None)]
+)
 SUMMARY = FileFormat(FORMAT_VERSION, [_LABELS])
 # Of a line of generations.jsonl.
 migrate_generation = filling(text="", comparable=True, shared_cores=False)

@@ -3,7 +3,8 @@
 import itertools
 
 import specdec
-from specdec import Draft, Drafter, FixedGate, Gate
+from specdec import Draft, Drafter, FixedGate, Gate, Situation
+from specdec.speculation import Candidate
 
 
 def decode(target, prompt, drafter=None, width=4, **options):
@@ -48,3 +49,16 @@ def spy_on_passes(monkeypatch, target):
 
     monkeypatch.setattr(target, "forward", spy)
     return passes
+
+
+def situation(states, prices, limit=8, context=100, drafter=""):
+    """For calling a gate with no engine, and so with no text."""
+    return Situation([Candidate(s, context, limit, None) for s in states], 0, prices, drafter)
+
+
+def drain(engine):
+    """Steps to the end, and returns each request's last chunk by its id."""
+    last = {}
+    while engine.busy:
+        last |= {chunk.id: chunk for chunk in engine.step() if chunk.result}
+    return last

@@ -4,7 +4,7 @@ from functools import partial
 
 from experiments.benchmarks.common import interleaved, load, make_parser
 from specdec.analysis.tables import format_table
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 from specdec.runs import read_prompts
 
 
@@ -22,7 +22,7 @@ def main() -> None:
         requests = [
             Request(prompts[i % len(prompts)], args.max_tokens, end_tokens=()) for i in range(size)
         ]
-        results = Decoder(target, batch_size=size).generate(requests)
+        results = Engine(target, batch_size=size).generate(requests)
         return sum(r.decode_seconds for r in results) / sum(len(r.tokens) - 1 for r in results)
 
     ms = interleaved({n: partial(seconds_a_token, n) for n in [1, *args.sizes]}, args.repeats)

@@ -42,7 +42,7 @@ def interleaved(jobs: Mapping[Name, Callable[[], float]], repeats: int) -> dict[
 
 
 def distance(reference: np.ndarray, logits: np.ndarray) -> dict[str, float]:
-    """The mean KL from the reference's law, and how often the two have the same best token."""
+    """The mean KL from the reference, and how often the two have the same best token."""
     kl = 0.0
     for first in range(0, len(logits), 64):
         p, q = (

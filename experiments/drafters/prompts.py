@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import specdec
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 from specdec.files import write_text
 from specdec.sampling import Sampling
 
@@ -82,7 +82,7 @@ def own_prompts(count: int) -> list[str]:
     ]
     prompts = []
     for opening, result in zip(
-        openings, Decoder(target, batch_size=40).generate(requests), strict=True
+        openings, Engine(target, batch_size=40).generate(requests), strict=True
     ):
         text = opening + result.text
         if end := max(map(text.rfind, ".?!")) + 1:  # whole sentences only

@@ -20,12 +20,11 @@ from experiments.benchmarks.common import distance, interleaved, smollm2
 from experiments.drafters.prompts import tuning_prompts
 from experiments.peers import llama_peer
 from experiments.peers.results import peer_tables
-from specdec.api import make_decoder
 from specdec.cli import build
 from specdec.cli.config import read_config
 from specdec.costs import cost_key
 from specdec.costs.probes import VerifyProbe
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 from specdec.files import write_json
 from specdec.runs.manifest import prompt_hash
 
@@ -49,7 +48,7 @@ class Bench:
         self.args, self.target = args, build.build_target(self.config)
         self.threads = self.target.kernels.threads
         drafter = build.build_drafter(self.config.drafter)
-        self.drafting = make_decoder(self.target, drafter, build.build_gate(self.config))
+        self.drafting = Engine(self.target, drafter, build.build_gate(self.config))
         self.conversations = build.read_data(self.config.data)
         self.prompts = [self.target.encode(c.messages()) for c in self.conversations]
 
@@ -73,7 +72,7 @@ class Bench:
         times = interleaved({name: partial(_warmed, job) for name, job in jobs.items()}, 21)
 
         request = Request(list(range(100, 100 + PREFILL)), max_tokens=1)
-        jobs = {"prefill": lambda: Decoder(target).generate([request])[0].prefill_seconds}
+        jobs = {"prefill": lambda: Engine(target).generate([request])[0].prefill_seconds}
         jobs["llama.cpp prefill"] = partial(llama.time_pass, 0, PREFILL, 1)
         jobs["flash"] = partial(self._load_llama(flash=True).time_pass, 0, PREFILL, 1)
         times |= interleaved({name: partial(_settled, job) for name, job in jobs.items()}, 3)
@@ -135,8 +134,8 @@ class Bench:
         return {"timed": _take_turns(arms, 0), "quality": quality, "short quality": short}
 
     def _arms(self, prompt: list[int], most: int, rates: dict[str, float]) -> dict[str, Timed]:
-        def ours(decoder: Decoder) -> tuple[int, float]:
-            (result,) = decoder.generate([Request(prompt, most)])
+        def ours(engine: Engine) -> tuple[int, float]:
+            (result,) = engine.generate([Request(prompt, most)])
             return len(result.tokens) - 1, result.decode_seconds
 
         def theirs(choices: list[str]) -> tuple[int, float]:
@@ -145,7 +144,7 @@ class Bench:
             )
 
         return {
-            "specdec, plain": partial(ours, Decoder(self.target)),
+            "specdec, plain": partial(ours, Engine(self.target)),
             "specdec, headline": partial(ours, self.drafting),
             "llama.cpp, plain": partial(self.llama.plain, prompt, most, self.target.end_tokens),
             "llama.cpp, draft model": partial(theirs, llama_peer.DRAFT_SETTINGS),

@@ -16,7 +16,7 @@ from specdec.analysis.records import Runs
 from specdec.errors import SpecdecError
 
 MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
-FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "costs")
+FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "costs", "grammar")
 PARTS = ("drafter.", "gate.", "accept.")
 FROM_CONFIG = (*PARTS, "sampling.", "max_tokens", "stop")
 FLAGS = {

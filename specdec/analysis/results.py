@@ -155,10 +155,10 @@ def _overview(methods: list[Method], pooled: pd.DataFrame, against: str) -> Tabl
         for method, r in zip(methods, pooled.itertuples(), strict=True)
     ]
     notes = [
-        f"{m.label}: each token's law departs from the target's by "
-        f"{departure(m.rounds):.3f} in total variation."
+        f"{m.label}: each token's distribution is {departure(m.rounds):.3f} from the target's "
+        "in total variation."
         for m in methods
-        if "lossy" in str(m.settings["flags"]) and "departure" in m.rounds and len(m.rounds)
+        if "departure" in m.rounds and m.rounds.departure.notna().any()
     ]
     return Table(
         "overview", f"Each method over all its prompts, against {against}.", header, rows, 1, notes

@@ -26,10 +26,12 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
     if first.get("shared_cores"):
         notes.append("Another timed job shared the cores, so do not trust these times.")
     for summary in summaries:
-        if summary.get("lossy"):
+        if summary.get("lossy") and summary["departure"] is None:
+            notes.append(f"{summary['accept']} is lossy, by an amount that was not measured.")
+        elif summary.get("lossy"):
             notes.append(
-                f"{summary['accept']} is lossy: with {summary['drafter']}, each token's law "
-                f"departs from the target's by {summary['departure'] or 0:.3f} in total variation."
+                f"{summary['accept']} is lossy: with {summary['drafter']}, each token's "
+                f"distribution is {summary['departure']:.3f} from the target's in total variation."
             )
         if fork := summary["first_divergence"]:
             notes.append(

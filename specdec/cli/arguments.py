@@ -27,6 +27,7 @@ PATH_OPTIONS = (
     "drafter.path",
     "drafter.draft_vocab",
     "train.answers",
+    "grammar.json_schema",
 )
 # Each a string, or a [list] of them.
 TEXT_OPTIONS = (
@@ -148,6 +149,8 @@ def _saved_config(path: Path) -> list[str]:
 def _quote(override: str, sweeps: bool) -> str:
     """Takes paths and text as they were typed. In a sweep, commas keep their meaning."""
     key, _, value = override.partition("=")
+    if key == "grammar.regex" and value != "null":  # its quotes, brackets and commas are its own
+        return f"{key}={QuotedString(escape_interpolation(value), Quote.single).with_quotes()}"
     is_path = key.lstrip("+") in PATH_OPTIONS
     is_text = key in TEXT_OPTIONS and not (value.startswith("[") and value.endswith("]"))
     if not (is_path or is_text) or value == "null" or value[:1] in ("'", '"'):

@@ -11,11 +11,13 @@ from hydra.errors import HydraException
 
 from specdec.cli.config import Config, DataConfig
 from specdec.costs import CostTable
-from specdec.engine import Drafter, Gate, Request
+from specdec.engine import Request
 from specdec.errors import SpecdecError, first_line
+from specdec.gates import FixedGate, check_gate
+from specdec.grammar import Grammar, read_schema
 from specdec.runs import Conversation, LazyTarget, read_prompts, select_prompts
-from specdec.sampling import Sampling, find_rule
-from specdec.sampling.rules import Rule
+from specdec.sampling import AcceptRule, Sampling, find_rule
+from specdec.speculation import Drafter, Gate
 from specdec.target import Target, load_target
 
 T = TypeVar("T")
@@ -71,10 +73,13 @@ def build_gate(config: Config) -> Gate:
     return _instantiate(config.gate, Gate)  # type: ignore[type-abstract]
 
 
-def build_rule(config: Config) -> Rule:
+def build_rule(config: Config) -> AcceptRule:
     node = config.accept
     if "_target_" in node:
-        return _instantiate(node, Rule)
+        rule = _instantiate(node, AcceptRule)  # type: ignore[type-abstract]
+        if not rule.lossy:  # its records will say that it is lossless, so that is proved first
+            check_gate(FixedGate(), [rule])
+        return rule
     if unknown := node.keys() - {"rule"}:
         raise SpecdecError(
             f"A built-in rule has no option 'accept.{min(unknown)}'. "
@@ -87,6 +92,13 @@ def build_request(config: Config) -> Request:
     """Everything but the prompt."""
     sampling = Sampling(**asdict(config.sampling))
     return Request([], config.max_tokens, sampling, config.seed, stop=config.stop)
+
+
+def with_grammar(request: Request, config: Config) -> Request:
+    path, regex = config.grammar.json_schema, config.grammar.regex
+    if path is None and regex is None:
+        return request
+    return replace(request, constraint=Grammar(None if path is None else read_schema(path), regex))
 
 
 def given_costs(config: Config) -> CostTable | None:

@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 
 from specdec.analysis import format_curves
-from specdec.api import make_decoder
 from specdec.cli import build
 from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.costs import cost_key
+from specdec.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.file_format import FileFormat
 from specdec.gates import FixedGate
@@ -46,10 +46,8 @@ def main(config: Config, job: Job) -> None:
     print(f"\nVerify, in ms{source}\n{format_curves(costs.verify_ms, 'rows')}\n", flush=True)
 
     # A fixed width, so that rollback is exercised even where the cost gate would never draft.
-    decoder = make_decoder(
-        target, drafter, FixedGate(WIDTH), accept=rule, batch_size=config.batch_size
-    )
-    pairs = [pair for (pair,) in compare([decoder], prompts, request)]
+    engine = Engine(target, drafter, FixedGate(WIDTH), accept=rule, batch_size=config.batch_size)
+    pairs = [pair for (pair,) in compare([engine], prompts, request)]
     if not any(round.drafted for pair in pairs for round in pair.drafted.rounds):
         raise SpecdecError(f"{drafter.name} drafted nothing to check. Try drafter=synthetic.")
     forks = [(pair, pair.divergence) for pair in pairs if pair.divergence]

@@ -61,6 +61,12 @@ class SamplingConfig:
 
 
 @dataclass
+class GrammarConfig:
+    json_schema: str | None = None  # its file
+    regex: str | None = None
+
+
+@dataclass
 class Config:
     target: TargetConfig
     drafter: dict[str, Any]  # `_target_` and its arguments, as is `gate`
@@ -73,6 +79,7 @@ class Config:
     batch_size: int = 1
     prompt: str | None = None
     stop: Any = None  # a string or a list of them
+    grammar: GrammarConfig = field(default_factory=GrammarConfig)
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training
     costs: str | None = None

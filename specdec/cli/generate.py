@@ -5,22 +5,23 @@ import os
 import sys
 from dataclasses import asdict, replace
 
-from specdec.api import make_decoder
 from specdec.cli import build
 from specdec.cli.config import Config
 from specdec.cli.job import Job
-from specdec.engine import Drafter, Generation
+from specdec.engine import Engine, Generation
 from specdec.errors import SpecdecError
 from specdec.file_format import FileFormat
+from specdec.speculation import Drafter
 from specdec.target import prompt_encoder
 
 log = logging.getLogger(__name__)
 
 READS = (
-    *("target", "drafter", "gate", "accept", "costs", "foreign_costs", "prompt"),
+    *("target", "drafter", "gate", "accept", "costs", "foreign_costs", "prompt", "grammar"),
     *build.REQUEST_OPTIONS,
 )
 FORMAT = FileFormat(1)
+PYTHON_ONLY = ("cached_tokens", "logprobs", "taps")  # fields that no command fills
 COLOURS = {"accepted": 36, "corrected": 33, "plain": 39}  # cyan, yellow, the default
 
 
@@ -29,21 +30,22 @@ def main(config: Config, job: Job) -> None:
         raise SpecdecError('The prompt is empty. Give one, as in prompt="Why is the sky blue?".')
     drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
     rule, costs = build.build_rule(config), build.given_costs(config)
-    request = build.build_request(config)
+    request = build.with_grammar(build.build_request(config), config)
     request = replace(request, prompt=prompt_encoder(config.target.path)(config.prompt))
 
     target = build.build_target(config)
     log.info(target.describe())
-    decoder = make_decoder(target, drafter, gate, costs, accept=rule)
+    engine = Engine(target, drafter, gate, costs, accept=rule)
     shows_colour = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
     coloured = bool(drafter and shows_colour) and not os.environ.get("NO_COLOR")
-    for chunk in decoder.stream([request]):
+    for chunk in engine.stream([request]):
         text = "".join(_paint(*piece) for piece in chunk.pieces) if coloured else chunk.text
         print(text, end="\n" if chunk.result else "", flush=True)
         if chunk.result:
             log.info(_footer(chunk.result, _labels(drafter, coloured, rule.lossy)))
             if config.output_dir is not None:
-                record = {"lossy": rule.lossy, **asdict(chunk.result)}
+                fields = {k: v for k, v in asdict(chunk.result).items() if k not in PYTHON_ONLY}
+                record = {"lossy": rule.lossy, **fields}
                 FORMAT.write(job.folder / "generation.json", record)
 
 

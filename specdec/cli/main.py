@@ -26,10 +26,11 @@ options:
   target.weights=NAME   stored, f32, bf16, q8, q6, q4, q3, int8, lut6, lut4, trellis3, ...
   target.kv_bits=8|4    quantise the cache
   target.adapter=DIR    a LoRA adapter from mlx-lm
-  drafter=NAME          model (default), ngram, mtp, dflash, dflash2, dspark, eagle3, none, ...
+  drafter=NAME          model (default), ngram, mtp, dflash, dflash2, eagle3, suffix, none, ...
   drafter.path=PATH     its weights: a hub name or a folder
-  gate=NAME             cost (default), fixed with gate.width=K, reference, heuristic, threshold
+  gate=NAME             cost (default), fixed with gate.width=K, bandit, reference, ...
   accept=NAME           match (default), ratio, block, or the lossy typical
+  grammar.regex=TEXT    hold the output to a pattern, or to grammar.json_schema=FILE
   data=NAME             spec-bench, mt-bench, gsm8k, humaneval, mbpp; or any hub data.name=
   data.path=FILE        JSON Lines, JSON, CSV, TSV, Parquet or text; data.limit=N samples it
   logger=wandb          also log to Weights & Biases

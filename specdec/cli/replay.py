@@ -19,7 +19,7 @@ READS = ("trace", "gate", "accept", "costs", "foreign_costs", "batch_size", "log
 def main(config: Config, job: Job) -> None:
     if config.trace is None:
         raise SpecdecError("There is no trace to replay. Give trace=DIR, from `specdec trace`.")
-    if build.build_rule(config).name != "match" or config.batch_size > 1:
+    if build.build_rule(config).compares_probs(greedy=False) or config.batch_size > 1:
         raise SpecdecError("Replay is of one sequence at a time under accept=match. Use `run`.")
     gate, costs = build.build_gate(config), build.given_costs(config)
     index = Path(config.trace, "trace.json")

@@ -13,7 +13,7 @@ from specdec.runs import Arm, run_experiment
 
 READS = (
     *("target", "drafter", "also", "gate", "accept", "costs", "foreign_costs", "prompt", "data"),
-    *("batch_size", "skip_finished", "logger", "wandb", *build.REQUEST_OPTIONS),
+    *("grammar", "batch_size", "skip_finished", "logger", "wandb", *build.REQUEST_OPTIONS),
 )
 
 
@@ -27,7 +27,7 @@ def main(config: Config, job: Job) -> None:
         build.lazy_target(config),
         arms,
         conversations,
-        build.build_request(config),
+        build.with_grammar(build.build_request(config), config),
         gate=build.build_gate(config),
         accept=build.build_rule(config),
         costs=build.given_costs(config),

@@ -9,7 +9,7 @@ from specdec.errors import SpecdecError, check_integer
 from specdec.runs import check_lengths
 from specdec.runs.inputs import encoder_of, fingerprint, fitting_costs
 from specdec.traces.folder import TraceFolder
-from specdec.traces.record import record_trace
+from specdec.traces.record import check_traceable, record_trace
 
 READS = (
     *("target", "drafter", "gate", "accept", "costs", "foreign_costs", "prompt", "data"),
@@ -20,10 +20,12 @@ WIDTH = 8  # unless the gate may go wider
 
 def main(config: Config, job: Job) -> None:
     drafter, request = build.build_drafter(config.drafter), build.build_request(config)
-    width, given = max(WIDTH, build.build_gate(config).width), build.given_costs(config)
+    gate, given = build.build_gate(config), build.given_costs(config)
+    width, request = max(WIDTH, gate.width), build.with_grammar(request, config)
+    check_traceable(request)
     if drafter is None or config.also:
         raise SpecdecError("A trace is of one drafter. Choose it with drafter=, and sweep with -m.")
-    if (rule := build.build_rule(config)).name != "match" and config.sampling.temperature:
+    if (rule := build.build_rule(config)).compares_probs(greedy=not config.sampling.temperature):
         raise SpecdecError(
             f"Under accept={rule.name} the text depends on the gate, so it cannot be "
             "replayed. Use accept=match."
@@ -44,7 +46,9 @@ def main(config: Config, job: Job) -> None:
         target = source.load()
         costs = fitting_costs(given, target, [drafter])
         costs.prices(drafter.cost_key)  # refuses a table that lacks it, before the long part
-        trace = record_trace(target, drafter, conversations, request, width, costs)
+        trace = record_trace(
+            target, drafter, conversations, request, width, costs, gate.needs_features
+        )
         folder.start(inputs)
         trace.save(job.folder)
         folder.finish()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from specdec.errors import check_integer, check_number
 
 if TYPE_CHECKING:
-    from specdec.engine import Prices
+    from specdec.speculation import Prices
 
 
 def expected_speedup(acceptance: float, depth: int, prices: "Prices", context: int = 128) -> float:

@@ -11,8 +11,8 @@ from time import perf_counter
 
 from specdec.costs.curves import Curves
 from specdec.costs.probes import DraftProbe, VerifyProbe
-from specdec.engine import Drafter
 from specdec.progress import progress_bar
+from specdec.speculation import Drafter, restoring
 from specdec.target import Target
 
 CONTEXTS = (128, 2048)
@@ -41,7 +41,8 @@ def measure_draft(target: Target, drafter: Drafter, verify_ms: Curves) -> Curves
     shortest = min(verify_ms)
     jobs = {REFERENCE: partial(verify, shortest, 1)}
     jobs |= {(c, w): partial(draft, c, w) for c in _contexts(target) for w in WIDTHS}
-    times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS)
+    with restoring(drafter):
+        times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS)
     scale = verify_ms[shortest][1] / times.pop(REFERENCE)
     return _as_curves({point: ms * scale for point, ms in times.items()})
 
@@ -50,7 +51,8 @@ def measure_batching(target: Target, drafter: Drafter) -> dict[int, float]:
     """{sequences: the time to draft a token for them together, over the time for one}"""
     probe = DraftProbe(target, drafter)
     jobs = {(BATCH_CONTEXT, n): partial(probe, BATCH_CONTEXT, 1, n) for n in BATCHES}
-    times = _sweep(f"Timing batches of {drafter.name}", jobs, BATCH_SECONDS)
+    with restoring(drafter):
+        times = _sweep(f"Timing batches of {drafter.name}", jobs, BATCH_SECONDS)
     return {n: round(ms / times[BATCH_CONTEXT, 1], 3) for (_, n), ms in sorted(times.items())}
 
 

@@ -5,9 +5,10 @@ from time import perf_counter
 
 import mlx.core as mx
 
-from specdec.engine import DraftContext, Drafter
 from specdec.sampling import Draws, Sampler, Sampling
-from specdec.target import Cache, Rows, Target
+from specdec.speculation import DraftContext, DraftCursor, Drafter, Verification
+from specdec.speculation.cursor import propose
+from specdec.target import Cache, Rows, Tap, Target
 
 DRIFT = 24  # tokens that a timed cache may grow before it is made again
 
@@ -47,32 +48,41 @@ class VerifyProbe(Probe):
 
 
 class DraftProbe(Probe):
-    """Times a proposal after a round that kept one row."""
+    """Times a drafter's part in a round, after one that kept a single row."""
 
     def __init__(self, target: Target, drafter: Drafter) -> None:
         super().__init__(target)
         self._drafter = drafter
         # A tap of another type than the model's would widen the drafter's weights at every call.
-        self._tap_type = target.embed([0]).dtype if drafter.taps else mx.float32
-        self._sequences: dict[int, list[tuple[list[int], object]]] = {}
+        self._dtype = target.embed([0]).dtype
+        self._sequences: dict[int, list[tuple[list[int], DraftCursor]]] = {}
+        self._logits = mx.random.normal((1, target.vocab_size), self._dtype, key=mx.random.key(0))
 
     def __call__(self, context: int, width: int, sequences: int = 1) -> float:
         started = self._sequences.setdefault(context, [])
         while len(started) < sequences:
             tokens = self._tokens(context + 1)
             view = DraftContext(tokens, context, self._sampler, continuation=self._tokens(256))
-            started.append((tokens, self._drafter.start(view)))
+            started.append((tokens, DraftCursor(self._drafter, view)))
             self._round(started[-1:], kept=context, width=1)  # the drafter's prefill
         for tokens, _ in started[:sequences]:
             tokens += self._tokens(1)
         return self._round(started[:sequences], kept=1, width=width)
 
-    def _round(self, sequences: list[tuple[list[int], object]], kept: int, width: int) -> float:
-        drafter, hidden = self._drafter, mx.ones((kept, self._target.hidden_size), self._tap_type)
-        mx.eval(hidden)
+    def _round(
+        self, sequences: list[tuple[list[int], DraftCursor]], kept: int, width: int
+    ) -> float:
+        taps, verified = self._taps(kept), self._taps(1 + width)
+        logits, rejected = mx.repeat(self._logits, 1 + width, axis=0), self._tokens(width)
+        mx.eval(taps, verified, logits)
         started = perf_counter()
-        for tokens, state in sequences:
-            drafter.commit(state, tokens[-1 - kept : -1], dict.fromkeys(drafter.taps, hidden))
-        drafts = drafter.propose_batch([state for _, state in sequences], [width] * len(sequences))
-        mx.eval([draft.tokens for draft in drafts])
+        for tokens, cursor in sequences:
+            cursor.keep(tokens[-1 - kept : -1], taps)
+            rows, parents = [tokens[-2], *rejected], list(range(-1, width))
+            cursor.on_verify(Verification(rows, parents, logits, verified, [0]))
+        propose([cursor for _, cursor in sequences], [width] * len(sequences))
         return perf_counter() - started
+
+    def _taps(self, rows: int) -> dict[Tap, mx.array]:
+        hidden = mx.ones((rows, self._target.hidden_size), self._dtype)
+        return dict.fromkeys(self._drafter.taps, hidden)

@@ -12,12 +12,12 @@ import mlx.core as mx
 
 from specdec.costs.measure import measure_batching, measure_draft, measure_verify
 from specdec.costs.table import CostTable
-from specdec.engine import Drafter
 from specdec.errors import SpecdecError, first_line
 from specdec.files import cache_folder
 from specdec.kernels import KERNEL_VERSION, MLX_VERSION
 from specdec.kernels.schedules import tune_schedules
 from specdec.machine import describe_hardware
+from specdec.speculation import Drafter
 from specdec.target import Target
 
 log = logging.getLogger(__name__)

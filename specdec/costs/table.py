@@ -103,6 +103,8 @@ class CostTable:
 class TablePrices:
     """Reads a table: straight lines between its points, and a warning once beyond them."""
 
+    whole_rounds = False
+
     def __init__(self, table: CostTable, draft_ms: Curves, batch_factor: dict[int, float]) -> None:
         self._table, self._draft_ms, self._batch_factor = table, draft_ms, batch_factor
         self._buckets = sorted({rows for curve in table.verify_ms.values() for rows in curve})

@@ -1,127 +1,216 @@
-"""One request, from its prompt to its last token."""
+"""A request, and each of its samples from the prompt to the last token."""
 
-from bisect import bisect_right
-from collections.abc import Collection, Iterable, Sequence
+from collections import abc
 from dataclasses import dataclass, field
-from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from specdec.engine.gating import Watch
-from specdec.engine.records import Chunk, Generation, Piece, Round
+from specdec.engine.outputs import Chunk, Generation, Logprobs, Round
 from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError, check_integer
-from specdec.sampling import Draws, LogitsProcessor, Sampler, Sampling
-from specdec.target import Tap, Target
+from specdec.sampling import AcceptRule, DraftSampler, Draws, LogitsProcessor, Sampler, Sampling
+from specdec.speculation import Constraint, DraftCursor
+from specdec.speculation.cursor import Taps, join_taps
+from specdec.speculation.masks import forced_token
+from specdec.target import Cache, Prompt, Tap, Target
+
+MOST_SAMPLES, MOST_LOGPROBS = 1024, 256
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: list[int]
+    """What `Engine.add` takes. `help(specdec.stream)` describes most of the fields."""
+
+    prompt: Prompt
     max_tokens: int = 256
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     sequence_id: str | None = None  # keys the draws; by default the prompt's tokens do
-    stop: Sequence[str] = ()
-    end_tokens: Collection[int] | None = None  # by default the model's
-    logits_processors: Sequence[LogitsProcessor] = ()
+    stop: str | abc.Sequence[str] = ()
+    end_tokens: abc.Collection[int] | None = None  # by default the model's
+    logits_processors: abc.Sequence[LogitsProcessor] = ()
+    constraint: Constraint | None = None  # such as a `Grammar`
+    logprobs: int | None = None
+    n: int = 1
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 0)
         check_integer("seed", self.seed, 0)
-        if not isinstance(self.end_tokens, Collection | None):
+        check_integer("n", self.n, 1, MOST_SAMPLES)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        if not isinstance(self.sampling, Sampling):
+            raise SpecdecError("sampling must be a specdec.Sampling.")
+        if not isinstance(self.constraint, Constraint | None):
+            raise SpecdecError("constraint must be a specdec.Grammar, or a specdec.Constraint.")
+        if not isinstance(self.end_tokens, abc.Collection | None):
             raise SpecdecError("end_tokens must be a list of token ids.")
-        if not all(isinstance(stop, str) and stop for stop in self.stop):
+        if not all(isinstance(stop, str) and stop for stop in self.stops):
             raise SpecdecError("Each stop string must be text, and not empty.")
 
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
-class Decoding:
-    """The state of a request that is being decoded."""
 
-    def __init__(self, target: Target, request: Request, index: int) -> None:
-        self.request, self.index = request, index
-        self.tokens = list(request.prompt)
-        self.cache = target.new_cache()
-        draws = Draws.for_sequence(request.seed, request.sequence_id, request.prompt)
-        self.sampler = Sampler(target.kernels, request.sampling, draws, request.logits_processors)
+class Sequence:
+    """One sample of a request."""
+
+    cache: Cache  # from its admission
+    cursor: DraftCursor  # from its first token
+    last_logits: tuple[mx.array, int]  # and the row of them that gave the last token
+    mask: np.ndarray  # of the next token, under a constraint
+
+    def __init__(
+        self,
+        target: Target,
+        rule: AcceptRule,
+        request: Request,
+        prompt: list[int],
+        id: int,
+        sample: int,
+    ) -> None:
+        self.request, self.prompt, self.id, self.sample = request, prompt, id, sample
+        self.tokens = list(prompt)
+        self.unread: mx.array | None = None  # a token that follows them, while a step is in flight
+        self.limit = min(len(prompt) + request.max_tokens, target.context_length)
+        self.end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
         self.finish_reason: str | None = None if request.max_tokens else "max_tokens"
+        self.error: BaseException | None = None
+        self.forks: list[Sequence] = []  # the request's other samples, until the prefill ends
+
+        draws = Draws.for_sequence(request.seed, request.sequence_id, prompt, sample)
+        self.sampler = Sampler(target.kernels, request.sampling, draws, request.logits_processors)
+        self.compares_probs = rule.compares_probs(self.sampler.is_greedy)
+        self.chains_only = "" if target.takes_trees else target.name
+        if self.compares_probs:
+            self.chains_only = f"accept={rule.name}"
+        self.continuation: abc.Sequence[int] = ()
+
         self.rounds: list[Round] = []
-        self.prefill_seconds = self.first_token_seconds = 0.0
+        self.logprobs: list[Logprobs] = []
+        self.taps: list[Taps] = []  # of the kept rows, for as long as anything needs them
+        self.cached_tokens = 0
+        self.admitted = self.prefill_seconds = self.first_token_seconds = 0.0
+        self.drafter_seconds = 0.0  # that its next round is to be charged
 
-        # What `Drafting` keeps for this sequence.
-        self.width = 0
-        self.planned_at: int | None = None  # the context length that `width` was chosen for
-        self.gate_state: Any = None
-        self.watch = Watch()
-        self.draft_sampler = self.sampler
-        self.drafter_started = False
-        self.drafter_state: Any = None
-        self.continuation: Sequence[int] = ()
-        self.unreported: list[tuple[slice, dict[Tap, mx.array]]] = []  # kept rows, with their taps
-
-        self._end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
-        self._limit = min(len(request.prompt) + request.max_tokens, target.context_length)
-        self._text = TextStream(target.tokenizer, request.prompt, request.stop)
-        self._streamed, self._shown = len(self.tokens), 0  # tokens, and characters
-        self._kinds: list[str] = []
-        self._pieces: list[Piece] = []
+        self._target, self._text = target, TextStream(target.tokenizer, prompt, request.stops)
+        self._streamed = len(prompt)
+        self.constraint = request.constraint and request.constraint.start(target, self.end_tokens)
+        if self.constraint:
+            self.mask = self._next_mask(self.constraint)
 
     @property
     def prefilling(self) -> bool:
-        return self.cache.length < len(self.request.prompt)
+        return len(self.tokens) == len(self.prompt)
+
+    @property
+    def context(self) -> int:
+        return self.cache.length
 
     @property
     def room(self) -> int:
-        """The tokens that may follow the one which the next pass starts from."""
-        return self._limit - self.cache.length - 1
+        """The tokens that may follow the anchor."""
+        return self.limit - self.context - 1
 
-    def emit(self, tokens: Iterable[int]) -> list[int]:
+    @property
+    def max_width(self) -> int:
+        """A round emits one token more than it accepts. Forced tokens need no drafter."""
+        return 0 if self.constraint and forced_token(self.mask) is not None else self.room - 1
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.finish_reason) or len(self.tokens) > self._streamed
+
+    def read_tokens(self) -> list[int]:
+        return self.tokens if self.unread is None else [*self.tokens, int(self.unread)]
+
+    def read_entropy(self) -> float:
+        logits, row = self.last_logits
+        return float(self._target.kernels.entropy(logits[row : row + 1]))
+
+    def draft_sampler(self) -> Sampler:
+        draws_apart = self.compares_probs and not self.sampler.is_greedy
+        return DraftSampler(self.sampler, self.tokens) if draws_apart else self.sampler
+
+    def emit(self, tokens: abc.Iterable[int]) -> list[int]:
         """Appends tokens until one ends the sequence, and returns those that it took."""
-        start = len(self.tokens)
+        start, self.unread = len(self.tokens), None
         for token in tokens:
+            if self.constraint and not self.mask[token]:
+                raise SpecdecError(
+                    f"Token {token} was chosen, but the grammar forbids it. "
+                    "Check the acceptance rule and any logits processors."
+                )
             self.tokens.append(token)
-            self.finish_reason = self._reason_to_stop(token)
+            self.finish_reason = self._reason_to_stop(token) or self.finish_reason
             if self.finish_reason:
                 break
+            if self.constraint:
+                self.constraint.advance(token)
+                self.mask = self._next_mask(self.constraint)
         return self.tokens[start:]
 
-    def chunk(self, round: Round | None) -> Chunk:
-        """All that is new since the last chunk."""
-        tokens, self._streamed = self.tokens[self._streamed :], len(self.tokens)
-        self._kinds += round.kinds if round else ["plain"]
-        if self.finish_reason:
-            self._text.finish()
-        text, result = self._text.take(), None
-        self._pieces += (pieces := self._cut(self._shown + len(text)))
-        if self.finish_reason:
-            prompt = self.request.prompt
-            result = Generation(
-                text=self._text.text,
-                tokens=self.tokens[len(prompt) :],
-                rounds=self.rounds,
-                finish_reason=self.finish_reason,
-                prompt_tokens=prompt,
-                prefill_seconds=self.prefill_seconds,
-                first_token_seconds=self.first_token_seconds,
-                pieces=self._pieces,
-            )
-        return Chunk(text, tokens, round, result, self.index, pieces)
+    def fail(self, error: BaseException) -> None:
+        for sequence in (self, *self.forks):
+            sequence.finish_reason, sequence.error = "error", sequence.error or error
 
-    def _cut(self, end: int) -> list[Piece]:
-        """The text up to `end` that has not been shown, by the token that completed it."""
-        ends, pieces = self._text.ends, []
-        while (start := self._shown) < end:
-            token = bisect_right(ends, start, hi=len(ends) - 1)  # a stop string cuts the last short
-            self._shown = end if token == len(ends) - 1 else min(end, ends[token])
-            pieces.append(Piece(self._text.text[start : self._shown], self._kinds[token]))
-        return pieces
+    def chunk(self, taps: abc.Sequence[Tap]) -> Chunk:
+        """All that is new since the last chunk."""
+        first, tokens = self._streamed - len(self.prompt), self.tokens[self._streamed :]
+        self._streamed = len(self.tokens)
+        # Each chunk but the first has a round, unless the sequence was cut off before it ended.
+        has_round = (
+            tokens and self.rounds and self.rounds[-1].context == first + len(self.prompt) - 1
+        )
+        round = self.rounds[-1] if has_round else None
+        kinds = round.kinds if round else ["plain"] * len(tokens)
+        pieces = self._text.take(kinds, final=bool(self.finish_reason))
+        error, self.error = self.error, None  # its traceback holds this sequence
+        return Chunk(
+            text="".join(piece.text for piece in pieces),
+            tokens=tokens,
+            round=round,
+            result=self._result(self.finish_reason, taps) if self.finish_reason else None,
+            id=self.id,
+            sample=self.sample,
+            error=error,
+            logprobs=self.logprobs[first:],
+            pieces=pieces,
+        )
+
+    def _result(self, finish_reason: str, taps: abc.Sequence[Tap]) -> Generation:
+        joined = join_taps(self.taps, taps) if self.taps else {}
+        mx.eval(joined)  # which frees the passes' arrays
+        return Generation(
+            text=self._text.text,
+            tokens=self.tokens[len(self.prompt) :],
+            rounds=self.rounds,
+            finish_reason=finish_reason,
+            prompt_tokens=self.prompt,
+            prefill_seconds=self.prefill_seconds,
+            first_token_seconds=self.first_token_seconds,
+            cached_tokens=self.cached_tokens,
+            logprobs=self.logprobs,
+            taps=joined,
+            pieces=self._text.pieces,
+        )
+
+    def _next_mask(self, constraint: Constraint) -> np.ndarray:
+        mask, size = constraint.mask(), self._target.vocab_size
+        if not isinstance(mask, np.ndarray) or mask.dtype != bool or mask.shape != (size,):
+            raise SpecdecError(f"A constraint's mask must be a NumPy array of {size} booleans.")
+        if not mask.any():
+            raise SpecdecError("The grammar allows no token here. Loosen it, or simplify it.")
+        return mask.copy()
 
     def _reason_to_stop(self, token: int) -> str | None:
-        if token in self._end_tokens:
+        if token in self.end_tokens:
             return "end_token"
         self._text.add(token)
         if self._text.stopped:
             return "stop"
-        if len(self.tokens) - len(self.request.prompt) == self.request.max_tokens:
+        if len(self.tokens) - len(self.prompt) == self.request.max_tokens:
             return "max_tokens"
-        return None if len(self.tokens) < self._limit else "context"
+        return None if len(self.tokens) < self.limit else "context"

@@ -1,15 +1,21 @@
 """Turns tokens into text as they come, and watches for stop strings."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+from specdec.engine.outputs import Piece
 
 
 class TextStream:
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, prompt: list[int], stops: Sequence[str]) -> None:
         self.text = ""
         self.stopped = False
-        self.ends: list[int] = []  # the text's length after each token
-        self._tokenizer, self._stops = tokenizer, stops
+        self.pieces: list[Piece] = []  # that were taken
+        self._ends: list[int] = []  # the text's length after each token
+        self._kinds: list[str] = []
+        self._decode, self._stops = _decoder(tokenizer), stops
         # A token's text can depend on the one before it, so each is decoded after its neighbour.
         self._before = [] if "\ufffd" in self._decode(prompt[-1:]) else list(prompt[-1:])
         self._waiting: list[int] = []  # the bytes of a character that is not whole yet
@@ -18,26 +24,27 @@ class TextStream:
     def add(self, token: int) -> None:
         self._waiting.append(token)
         self._settle(final=False)
-        self.ends.append(len(self.text))
+        self._ends.append(len(self.text))
 
-    def finish(self) -> None:
-        if self._waiting and not self.stopped:
+    def take(self, kinds: Sequence[str], final: bool) -> list[Piece]:
+        """The text that is new since the last call, by the token that completed it. `kinds` has
+        each new token's. Until the `final` call, an end that may become a stop string is held."""
+        self._kinds += kinds
+        if final and self._waiting and not self.stopped:
             self._settle(final=True)
-        self._stops = ()
+        ends, pieces, end = self._ends, [], len(self.text) - (0 if final else self._held())
+        while (start := self._taken) < end:
+            token = bisect_right(ends, start, hi=len(ends) - 1)  # a stop string cuts the last short
+            self._taken = end if token == len(ends) - 1 else min(end, ends[token])
+            pieces.append(Piece(self.text[start : self._taken], self._kinds[token]))
+        self.pieces += pieces
+        return pieces
 
-    def take(self) -> str:
-        """The text that is new since the last call, less an end that may become a stop string."""
-        held = max(
-            (
-                n
-                for stop in self._stops
-                for n in range(1, len(stop))
-                if self.text.endswith(stop[:n])
-            ),
-            default=0,
-        )
-        start, self._taken = self._taken, len(self.text) - held
-        return self.text[start : self._taken]
+    def _held(self) -> int:
+        if not self._stops:
+            return 0
+        starts = (stop[:n] for stop in self._stops for n in range(1, len(stop)))
+        return max((len(start) for start in starts if self.text.endswith(start)), default=0)
 
     def _settle(self, final: bool) -> None:
         new = self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
@@ -49,5 +56,9 @@ class TextStream:
         elif whole:
             self.text, self._before, self._waiting = text, self._waiting, []
 
-    def _decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
+    """transformers' checks around its backend cost 1% of a small model's step."""
+    if tokenizer.is_fast:
+        return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+    return partial(tokenizer.decode, clean_up_tokenization_spaces=False)

@@ -1,5 +1,6 @@
 """Gates choose each round's draft width."""
 
+from specdec.gates.bandit import BanditGate
 from specdec.gates.cost import CostGate
 from specdec.gates.fixed import FixedGate
 from specdec.gates.heuristic import HeuristicGate
@@ -8,6 +9,7 @@ from specdec.gates.reference import ReferenceGate
 from specdec.gates.threshold import ThresholdGate
 
 __all__ = [
+    "BanditGate",
     "CostGate",
     "FixedGate",
     "HeuristicGate",

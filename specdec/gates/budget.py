@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from specdec.engine import Prices
+from specdec.speculation import Prices
 
 FORESIGHT = 0.5  # the share of a token's chance that is assumed to be left after paying for rows
 SECOND_CHOICE = 0.35  # of the misses, the share that a second choice must be assumed to save
@@ -17,8 +17,7 @@ class Budget:
         self._verify = [prices.verify(rows + 1, context) for rows in range(max(width, nodes) + 1)]
         self._draft = [0.0, *(prices.draft(depth, context) for depth in range(1, width + 1))]
         self.drafts_for_free = self._draft[-1] < NEARLY_FREE * self._verify[0]
-        by_rows = getattr(prices, "whole_rounds", False)
-        self.charges_for_nothing = not (self.drafts_for_free or by_rows)  # for an empty draft
+        self.charges_for_empty_drafts = not (self.drafts_for_free or prices.whole_rounds)
         self.could_pay = self.plan([1.0] * width) > 0
 
     def plan(self, chances: Sequence[float]) -> int:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from specdec.engine import MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
-from specdec.engine.proposal import first_choices
 from specdec.errors import check_integer
 from specdec.gates.budget import Budget
 from specdec.gates.estimate import Estimate
+from specdec.speculation import MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
+from specdec.speculation.draft import first_choices
 
 FIRST_PROBE, LAST_PROBE = 4, 32  # plain steps between probes
 CONTEXT_STEP = 64  # tokens for which a sequence's prices stand
@@ -28,7 +28,7 @@ class State:
     # Of this round.
     probing: bool = False
     priced: bool = False  # the budget is to shape the draft
-    confidences: Sequence[float] | None = None  # of its first choices, once there is a draft
+    confidences: Sequence[float] = ()  # of its first choices, once there is a draft
 
 
 class CostGate(Gate):
@@ -95,9 +95,9 @@ class CostGate(Gate):
     def keep(self, state: State, drafted: int, features: Features) -> int:
         confidences, parents = features.get("confidence", ()), features.get("parent")
         if drafted or parents is not None:
-            spine = first_choices(parents) if parents and confidences else None
-            state.confidences = confidences if spine is None else [confidences[i] for i in spine]
-        if not drafted and state.budget and state.budget.charges_for_nothing:
+            main = first_choices(parents) if parents and confidences else range(len(confidences))
+            state.confidences = [confidences[node] for node in main]
+        if not drafted and state.budget and state.budget.charges_for_empty_drafts:
             self.review(state, 1, 0)  # as costly as a miss
         state.reports = state.reports or len(confidences) > 0
         if state.priced and state.budget and len(confidences):
@@ -107,18 +107,16 @@ class CostGate(Gate):
     def observe(self, state: State, drafted: int, accepted: int) -> None:
         if not drafted:
             state.idle += 1
-        elif state.confidences is None:  # a caller that never asks `keep` gives no review either
-            self.review(state, min(accepted + 1, drafted), accepted)
 
     def review(self, state: State, tried: int, right: int) -> None:
         # A probe that succeeds suggests that the text has changed, so it outweighs an old verdict.
         age = 1 + 2 * state.idle if right and state.probing else 1
-        state.estimate.learn(tried, right, state.confidences or (), age)
+        state.estimate.learn(tried, right, state.confidences, age)
         if right:
             state.patience = FIRST_PROBE
         elif state.probing:
             state.patience = min(2 * state.patience, LAST_PROBE)
-        state.idle, state.confidences = 0, None
+        state.idle, state.confidences = 0, ()
 
     def notes(self, state: State) -> dict[str, float]:
         return {"acceptance": state.estimate.acceptance}

@@ -1,7 +1,7 @@
 """The same width in every round."""
 
-from specdec.engine import MAX_WIDTH, Gate, Situation
 from specdec.errors import check_integer
+from specdec.speculation import MAX_WIDTH, Gate, Situation
 
 
 class FixedGate(Gate):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from specdec.engine import MAX_WIDTH, Gate, Situation
 from specdec.errors import check_integer
+from specdec.speculation import MAX_WIDTH, Gate, Situation
 
 
 @dataclass

@@ -1,57 +1,74 @@
-"""`check_gate`: a proof, by going through every outcome, that a gate leaves the output's law alone.
+"""`check_gate`: a proof, by going through every outcome, that a gate and a rule are lossless.
 
-A round is lossless if its tokens, continued by the target itself, follow the target's law. If that
-holds from every state of the gate, it holds for whole outputs. The states are taken from seeded
-runs, and each round is then enumerated exactly, on a toy model.
+A round is lossless if its tokens, continued by the target itself, follow the target's distribution.
+If that holds from every state of the gate, it holds for whole outputs. The states are taken from
+seeded runs, and each round is then enumerated exactly, on a toy model.
 """
 
 import copy
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from specdec.engine import Candidate, Gate, Situation
-from specdec.engine.gating import Watch, choose, with_hooks
-from specdec.engine.proposal import Proposal
 from specdec.errors import SpecdecError
-from specdec.sampling import Draws, Rule, find_rule
-from specdec.sampling.laws import Laws, Luck
-from specdec.sampling.rules import KeyedLuck
+from specdec.sampling import AcceptRule, Draws, Rng, find_rule
+from specdec.sampling.outcomes import outcomes
+from specdec.sampling.verdicts import KeyedRng, apply_rule
+from specdec.speculation import DraftTree, Gate, Speculator, restoring
+from specdec.speculation.protocols import GoesOn
+from specdec.speculation.speculator import NO_DRAFT, DraftSize
+from specdec.speculation.state import pack_state, unpack_state
 
 VOCABULARY, DEPTH = 3, 3
 WARM_UPS = (0, 1, 4, 12, 40)  # rounds before each state that is checked
 TOLERANCE = 1e-9
 
-T = TypeVar("T")
-Text = tuple[int, ...]
+Tokens = tuple[int, ...]
 
 
-def check_gate(gate: Gate, rules: Sequence[str | Rule] = ("match", "ratio", "block")) -> None:
+def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = ("match", "ratio", "block")) -> None:
     """Raises SpecdecError unless each rule stays exactly lossless under `gate`, to a depth of 3.
 
     The engine's way of asking a gate keeps any that follows the interface safe. This also catches
-    one that is not repeatable, as one is that reads the clock or keeps state on `self`.
+    one that is not repeatable, as one is that reads the clock, or keeps on `self` what its
+    `state_dict` leaves out. The gate keeps nothing that it learns here.
     """
-    name, gate = gate.name, with_hooks(gate)
     for rule in map(find_rule, rules):
-        if _warm_up(gate, rule, max(WARM_UPS))[1] != _warm_up(gate, rule, max(WARM_UPS))[1]:
+        first = _choices(gate, rule, stored=False)
+        if first != _choices(gate, rule, stored=False):
             raise SpecdecError(
-                f"The gate {name} chose differently when a sequence came again. Keep all that "
-                "it learns in the state that `start` returns, and never read the clock."
+                f"The gate {gate.name} chose differently when a sequence came again. Keep all that "
+                "it learns in the state that `start` returns, or in `state_dict` and "
+                "`load_state_dict`, and never read the clock."
+            )
+        if first != _choices(gate, rule, stored=True):
+            raise SpecdecError(
+                f"The gate {gate.name} chose differently after a resume. "
+                "Load all that `state_dict` gives. Its dicts come back as plain ones."
             )
         for rounds in WARM_UPS:
-            if (error := _law_error(gate, rule, _warm_up(gate, rule, rounds)[0])) > TOLERANCE:
+            with restoring(gate):
+                (toy := ToySequence(gate, rule)).run(rounds)
+                error = _largest_error(toy)
+            if error > TOLERANCE:
                 raise SpecdecError(
-                    f"Under accept={rule.name}, the gate {name} moves the chance of a text by "
-                    f"{error:.2g}. Use only what the gate's methods are given, or a lossless rule."
+                    f"Under accept={rule.name}, the gate {gate.name} moves the chance of a text by "
+                    f"{error:.2g}. Use only what the gate's methods are given, and a lossless "
+                    "rule. A rule that is meant to be lossy says so with `lossy = True`."
                 )
+        if rule.when_greedy and not _keeps_greedy_text(rule):
+            raise SpecdecError(
+                f"The rule {rule.name} changes the text at temperature 0. Set its `lossy`, or "
+                "leave out `when_greedy`."
+            )
 
 
 class ToyPrices:
+    whole_rounds = False
+
     def verify(self, rows: int, context: int) -> float:
         return 1 + 0.15 * (rows - 1)
 
@@ -59,94 +76,119 @@ class ToyPrices:
         return 0.04 * width
 
 
+class ToySequence:
+    """Every round starts from the same distributions, whatever the text so far."""
+
+    context, max_width, chains_only = 100, DEPTH, ""
+    rng: Rng  # of the round
+
+    def __init__(self, gate: Gate, rule: AcceptRule) -> None:
+        self.gate, self.rule, self._tokens, self._entropy = gate, rule, [0, 1], 1.0
+        self._speculator = Speculator(gate, _toy_drafts, "toy", ToyPrices())
+        self._goes_on: GoesOn | None = self._speculator.start(self)
+
+    def read_tokens(self) -> list[int]:
+        return self._tokens
+
+    def read_entropy(self) -> float:
+        return self._entropy
+
+    def fail(self, error: BaseException) -> None:
+        raise error
+
+    def run(self, rounds: int) -> list[object]:
+        history: list[object] = []
+        for position in range(rounds):
+            rng = KeyedRng(Draws(0, "proof"), position)
+            emitted = _verify(self.rule, draft := self.draft(rng), rng)
+            history.append((self._speculator.width(self), draft))
+            self._speculator.settle(self, emitted)
+            self._tokens += emitted
+            self._entropy = _entropy(_probs(0, emitted[:-1]))
+        return history
+
+    def draft(self, rng: Rng) -> Tokens:
+        """What is to be verified."""
+        self.rng = rng
+        self._speculator.plan([self])
+        return tuple(self._speculator.draft([self]).get(self, NO_DRAFT).tokens)
+
+    def propose(self, width: int) -> DraftTree:
+        draft = DraftTree([], {name: [] for name in ("confidence", *self.gate.needs_features)})
+        while len(draft.tokens) < width:
+            if draft.tokens and self._goes_on and not self._goes_on(copy.deepcopy(draft.features)):
+                break
+            q = _probs(1, tuple(draft.tokens))
+            draft.tokens.append(token := self.rng.pick(q))
+            for name, values in draft.features.items():  # all but the entropy give the token away
+                values.append(_entropy(q) if name == "entropy" else float(q[token]))
+            if self.rule.compares_probs(greedy=False):
+                draft.probs.append(q)
+        return draft
+
+
+def _toy_drafts(sizes: Mapping[ToySequence, DraftSize]) -> dict[ToySequence, DraftTree]:
+    return {toy: toy.propose(size.width) for toy, size in sizes.items()}
+
+
 @functools.cache
-def _law(model: int, text: Text) -> np.ndarray:
-    """The target's (0) or the drafter's (1), which is like it."""
+def _probs(model: int, text: Tokens) -> np.ndarray:
+    """The target's (0) or the drafter's (1), which are like them."""
     own = np.random.default_rng([model, len(text), *text]).dirichlet(np.ones(VOCABULARY))
-    return (own + _law(0, text)) / 2 if model else own
+    return (own + _probs(0, text)) / 2 if model else own
 
 
-def _match(p: Laws, q: Laws, draft: Sequence[int], luck: Luck) -> list[int]:
-    emitted = [luck.pick(p[0])]
-    while emitted == list(draft[: len(emitted)]):
-        emitted.append(luck.pick(p[len(emitted)]))
-    return emitted
+def _entropy(p: np.ndarray) -> float:
+    return float(-p @ np.log(p))
 
 
-def _draft(gate: Gate, state: Any, rule: Rule, luck: Luck) -> tuple[Text, list[int]]:
-    """What is drafted, and the start of it that is verified."""
-    limit = min(gate.width, DEPTH)
-    (width,) = gate.plan(Situation([Candidate(state, 100, limit)], 0, ToyPrices(), "toy"))
-    tokens: Text = ()
-    confidence: list[float] = []
-    while len(tokens) < min(width, limit):
-        if tokens and not gate.goes_on(state, {"confidence": list(confidence)}):
-            break
-        law = _law(1, tokens)
-        tokens += (luck.pick(law),)
-        confidence.append(float(law[tokens[-1]]))  # which gives the token away
-    proposal = Proposal(list(tokens), {"confidence": confidence})
-    return tokens, choose(gate, state, proposal, 0, rule.uses_laws).tokens if width > 0 else []
+def _verify(rule: AcceptRule, draft: Tokens, rng: Rng, greedy: bool = False) -> Tokens:
+    p, q = (np.array([_probs(m, draft[:i]) for i in range(len(draft) + 1)]) for m in (0, 1))
+    if not draft:  # the engine asks no rule
+        return (rng.pick(p[0]),)
+    return tuple(
+        apply_rule(rule, p, np.eye(VOCABULARY)[list(draft)] if greedy else q[:-1], draft, rng)
+    )
 
 
-def _verify(rule: Rule, draft: Sequence[int], luck: Luck) -> Text:
-    p, q = ([_law(model, tuple(draft[:i])) for i in range(len(draft) + 1)] for model in (0, 1))
-    return tuple((rule.decide or _match)(p, q, draft, luck))
+def _choices(gate: Gate, rule: AcceptRule, stored: bool) -> list[object]:
+    """In two sequences. Between them, what the gate learned may go by way of a run's files."""
+    with restoring(gate):
+        history = ToySequence(gate, rule).run(max(WARM_UPS))
+        if stored:
+            gate.load_state_dict(unpack_state(*pack_state(gate.state_dict())))
+        return history + ToySequence(gate, rule).run(max(WARM_UPS))
 
 
-def _warm_up(gate: Gate, rule: Rule, rounds: int) -> tuple[Any, list[object]]:
-    state, watch, history = gate.start(), Watch(), list[object]()
-    for position in range(rounds):
-        luck = KeyedLuck(Draws(0, "proof"), position)
-        drafted, kept = _draft(gate, state, rule, luck)
-        emitted = _verify(rule, kept, luck)
-        if drafted:
-            watch.start(gate, state, drafted)
-        watch.settle(gate, state, len(kept), len(emitted) - 1, emitted)
-        history.append((drafted, kept))
-    return state, history
+def _largest_error(toy: ToySequence) -> float:
+    """In the chance of any text that is one token longer than a draft can be."""
 
+    def draft(rng: Rng) -> Tokens:
+        with restoring(toy.gate):
+            return copy.deepcopy(toy, {id(toy.gate): toy.gate, id(toy.rule): toy.rule}).draft(rng)
 
-def _law_error(gate: Gate, rule: Rule, state: Any) -> float:
-    """The largest error in the chance of any text that is one token longer than a draft can be."""
-    drafts: dict[Text, float] = defaultdict(float)
-    for chance, (_, kept) in _outcomes(lambda luck: _draft(gate, copy.deepcopy(state), rule, luck)):
-        drafts[tuple(kept)] += chance
-    emitted: dict[Text, float] = defaultdict(float)
-    for draft, drafting in drafts.items():
-        for chance, tokens in _outcomes(functools.partial(_verify, rule, draft)):
+    drafts: dict[Tokens, float] = defaultdict(float)
+    for chance, kept in outcomes(draft):
+        drafts[kept] += chance
+    emitted: dict[Tokens, float] = defaultdict(float)
+    for kept, drafting in drafts.items():
+        for chance, tokens in outcomes(functools.partial(_verify, toy.rule, kept)):
             emitted[tokens] += drafting * chance
 
-    def error(text: Text) -> float:
-        steps = [float(_law(0, text[:i])[token]) for i, token in enumerate(text)]
+    def error(text: Tokens) -> float:
+        steps = [float(_probs(0, text[:i])[token]) for i, token in enumerate(text)]
         found = sum(emitted[text[:i]] * np.prod(steps[i:]) for i in range(1, len(text) + 1))
         return abs(found - np.prod(steps))
 
     return max(map(error, itertools.product(range(VOCABULARY), repeat=DEPTH + 1)))
 
 
-class Scripted:
-    """Follows a list of choices, takes the first option after them, and notes the others."""
-
-    def __init__(self, script: Text, others: list[Text]) -> None:
-        self.chance, self._script, self._others, self._made = 1.0, script, others, 0
-
-    def passes(self, probability: float) -> bool:
-        return bool(self.pick(np.array([max(0.0, 1 - probability), min(probability, 1.0)])))
-
-    def pick(self, weights: np.ndarray) -> int:
-        if self._made == len(self._script):
-            first, *rest = np.flatnonzero(weights).tolist()
-            self._others += [(*self._script, option) for option in rest]
-            self._script += (first,)
-        choice, self._made = self._script[self._made], self._made + 1
-        self.chance *= float(weights[choice] / weights.sum())
-        return choice
-
-
-def _outcomes(run: Callable[[Luck], T]) -> Iterator[tuple[float, T]]:
-    """Every way that `run` can go, with its chance."""
-    scripts: list[Text] = [()]
-    while scripts:
-        result = run(luck := Scripted(scripts.pop(), scripts))
-        yield luck.chance, result
+def _keeps_greedy_text(rule: AcceptRule) -> bool:
+    return all(
+        token == _probs(0, emitted[:i]).argmax()
+        for draft in itertools.product(range(VOCABULARY), repeat=DEPTH)
+        for _, emitted in outcomes(
+            functools.partial(_verify, rule, draft, greedy=True), greedy=True
+        )
+        for i, token in enumerate(emitted)
+    )

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from specdec.engine import MAX_WIDTH, Features, Gate, Situation
 from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.speculation import MAX_WIDTH, Features, Gate, Situation
 
 PRIOR, PRIOR_ACCEPTED, PRIOR_REJECTED = 0.9, 4.5, 0.5
 MARGIN = 1.03  # over plain decoding, below which it does not draft
@@ -64,7 +64,7 @@ class ReferenceGate(Gate):
 
         def cost(width: int) -> float:
             rows = batch * (width + 1)
-            if getattr(prices, "whole_rounds", False):  # then the rows alone set the price
+            if prices.whole_rounds:  # then the rows alone set the price
                 return prices.verify(rows, context) + prices.draft(rows - 1, context)
             return prices.verify(rows, context) + prices.draft(width, context, batch)
 

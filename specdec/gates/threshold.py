@@ -1,7 +1,7 @@
 """Cuts a draft before its first token of low confidence."""
 
-from specdec.engine import Features, Gate, Situation
 from specdec.errors import check_number
+from specdec.speculation import Features, Gate, Situation
 
 
 class ThresholdGate(Gate):

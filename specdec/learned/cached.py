@@ -6,9 +6,9 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from specdec.engine import DraftContext
 from specdec.kernels import Kernels, LayerCache, Layout
 from specdec.learned.layers import SelfAttention
+from specdec.speculation import DraftContext
 from specdec.target import Cache, Tap
 from specdec.target.model import PREFILL_CHUNK
 

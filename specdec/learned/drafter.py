@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
-from specdec.engine import Drafter
 from specdec.errors import SpecdecError
 from specdec.learned.batch import Batch
 from specdec.learned.loading import StoredWeights
 from specdec.learned.stored import Stored, read_json, read_stored, read_vocabulary, stamp_fits
 from specdec.learned.weights import Weights
+from specdec.speculation import Drafter
 from specdec.target import Target
 from specdec.weights import Converter
 
@@ -71,12 +71,6 @@ class LearnedDrafter(Drafter, Generic[Model]):
     def cost_key(self) -> str:
         return f"{self.name}, {self._key}"
 
-    @property
-    def expanded(self) -> bool:
-        """As `Target.expanded`, once attached."""
-        on_stock = self._target is not None and not self._target.kernels.native
-        return on_stock and self._converter.coded
-
     def attach(self, target: Target) -> None:
         if self._target is not target:
             path = self._default_path(target) if self.path is None else self.path
@@ -93,6 +87,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
         self.model = self.build(weights)
         weights.check_all_used()
         target.check_taps(self.taps)
+        self.expanded = self._converter.coded and not target.kernels.native
         tokens = len(stored.vocabulary) if stored.vocabulary else "all"
         self._target, self._key = target, f"{self.weights}, {tokens} ids, {stored.revision}"
 

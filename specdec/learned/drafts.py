@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from specdec.engine import Draft, DraftContext, Drafter
 from specdec.learned.head import Head
+from specdec.speculation import Draft, DraftContext, Drafter
 
 CHOICES = 4  # children of each node that is continued
 

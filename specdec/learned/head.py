@@ -6,8 +6,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from specdec.engine import DraftContext
 from specdec.kernels import Matrix
+from specdec.speculation import DraftContext
 from specdec.target import Target
 
 

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import quantize_model
 
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 from specdec.target import Rows, Target
 from specdec.target.adapter import open_adapted
 from specdec.target.checkpoint import find_checkpoint
@@ -43,7 +43,7 @@ def plain_speeds(
     request = Request(prompt, max_tokens, end_tokens=())
     rates = [
         (
-            _rate(Decoder(target).stream([request])),
+            _rate(Engine(target).stream([request])),
             _rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)),
         )
         for _ in range(REPEATS)

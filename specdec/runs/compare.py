@@ -5,10 +5,11 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specdec.engine import Decoder, Generation, Request
+from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
 from specdec.runs.prompt_rows import Conversation, sequence_id
+from specdec.speculation import restoring
 from specdec.target import Prompt, Target
 
 log = logging.getLogger(__name__)
@@ -28,24 +29,26 @@ class Pair:
     plain: Generation
     drafted: Generation
     divergence: dict[str, float] | None  # where the two first differ, if they do
-    comparable: bool = True  # whether they should be the same text, and not only of the same law
+    comparable: bool  # whether they should be the same text, and not only of the same distribution
+    ends_batch: bool  # whether the engines have decoded no turn that is still to come
 
 
 def compare(
-    decoders: Sequence[Decoder],
+    engines: Sequence[Engine],
     conversations: Sequence[Conversation],
     settings: Request,
     earlier: Answers | None = None,
 ) -> Iterator[list[Pair]]:
-    """Yields a pair for each decoder and each turn that is not among the `earlier` ones.
+    """Yields a pair for each engine and each turn that is not among the `earlier` ones.
 
-    All the decoders share one plain decoding.
+    All the engines share one plain decoding.
     """
-    target, batch_size, earlier = decoders[0].target, decoders[0].batch_size, earlier or {}
-    arms = [Decoder(target, batch_size=batch_size), *decoders]
+    target, batch_size, earlier = engines[0].target, engines[0].batch_size, earlier or {}
+    arms = [Engine(target, batch_size=batch_size), *engines]
     warm_up = target.encode(conversations[0].turns[0])[-32:]
     for arm in arms:
-        arm.generate([replace(settings, prompt=warm_up, max_tokens=WARM_UP_TOKENS)])
+        with restoring(arm.drafter, arm.gate):
+            arm.generate([replace(settings, prompt=warm_up, max_tokens=WARM_UP_TOKENS)])
 
     # A batch needs a queue to refill from, so there the arms alternate on groups of prompts.
     size = 1 if batch_size == 1 else BATCHES_IN_A_GROUP * batch_size
@@ -61,13 +64,14 @@ def compare(
 
 
 def _compare_group(
-    arms: list[Decoder],
+    arms: list[Engine],
     group: Sequence[Conversation],
     settings: Request,
     firsts: Iterator[int],
     earlier: Answers,
 ) -> Iterator[list[Pair]]:
     target = arms[0].target
+    comparable = not arms[-1].rule.compares_probs(greedy=not settings.sampling.temperature)
     answers = {
         c: [earlier[key] for turn in range(len(c.turns)) if (key := (c.prompt_id, turn)) in earlier]
         for c in group
@@ -81,15 +85,13 @@ def _compare_group(
         # The arms take turns at going first, so that drift favours none of them.
         first = next(firsts)
         results = {arm: arm.generate(requests) for arm in arms[first:] + arms[:first]}
-        for conversation, plain, *drafted in zip(
-            prompts, *map(results.__getitem__, arms), strict=True
-        ):
+        rows = zip(prompts, *map(results.__getitem__, arms), strict=True)
+        for number, (conversation, plain, *drafted) in enumerate(rows, start=1):
             answers[conversation].append(plain.text)  # every arm continues from the same history
+            forks = [find_divergence(target, plain, own) if comparable else None for own in drafted]
             yield [
-                Pair(conversation, turn, plain, result, find_divergence(target, plain, result))
-                if not (settings.sampling.temperature and arms[-1].rule.uses_laws)
-                else Pair(conversation, turn, plain, result, None, comparable=False)
-                for result in drafted
+                Pair(conversation, turn, plain, own, fork, comparable, number == len(prompts))
+                for own, fork in zip(drafted, forks, strict=True)
             ]
 
 

@@ -1,5 +1,6 @@
 """Times drafters against plain decoding. A finished run is skipped, and a stopped one resumed."""
 
+import copy
 import gc
 import logging
 from collections.abc import Mapping, Sequence
@@ -10,17 +11,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from specdec.api import make_decoder
 from specdec.costs import CostTable
-from specdec.engine import Decoder, Drafter, Gate, Request
+from specdec.engine import Engine, Request
+from specdec.run_files import LEARNED
 from specdec.runs.compare import Answers, check_lengths, compare
 from specdec.runs.cores import timed_job
 from specdec.runs.folder import RunFolder
 from specdec.runs.inputs import LazyTarget, encoder_of, fingerprint, fitting_costs, loaded
+from specdec.runs.learned_state import LearnedState
 from specdec.runs.manifest import make_manifest
 from specdec.runs.prompt_rows import Conversation
 from specdec.runs.writer import RunWriter
-from specdec.sampling.rules import Rule
+from specdec.sampling import AcceptRule
+from specdec.speculation import Drafter, Gate
+from specdec.speculation.protocols import overrides
 from specdec.target import Target
 
 log = logging.getLogger(__name__)
@@ -49,7 +53,7 @@ def run_experiment(
     request: Request,
     *,
     gate: Gate | None = None,
-    accept: str | Rule = "match",
+    accept: str | AcceptRule = "match",
     costs: CostTable | None = None,
     batch_size: int = 1,
     skip_finished: bool = False,
@@ -62,6 +66,7 @@ def run_experiment(
         skip_finished: otherwise a finished run is set aside, and measured again.
     """
     settings = _as_options(request, gate, accept, batch_size)
+    grammar = {"grammar": request.constraint and request.constraint.name}
     with ExitStack() as stack:
         folders = [
             stack.enter_context(RunFolder(arm.folder, arm.options or _naming(arm) | settings))
@@ -69,34 +74,41 @@ def run_experiment(
         ]
         if skip_finished and all(
             folder.is_finished
-            and folder.has_inputs(fingerprint(target, arm.drafter, conversations, folder.options))
+            and folder.has_inputs(
+                fingerprint(target, arm.drafter, conversations, folder.options) | grammar
+            )
             for folder, arm in zip(folders, arms, strict=True)
         ):
             return Outcome([folder.summary() or {} for folder in folders], skipped=True)
         check_lengths(conversations, encoder_of(target))
         model = loaded(target)
 
-        def make_decoders(table: CostTable) -> list[Decoder]:
+        def make_engines(table: CostTable) -> list[Engine]:
             return [
-                make_decoder(model, arm.drafter, gate, table, accept=accept, batch_size=batch_size)
+                Engine(model, arm.drafter, _own(gate), table, accept=accept, batch_size=batch_size)
                 for arm in arms
             ]
 
         costs = fitting_costs(costs, model, [arm.drafter for arm in arms if arm.drafter])
-        decoders = make_decoders(costs)
+        engines = make_engines(costs)
         writers = [
-            RunWriter(folder, make_manifest(decoder, conversations, costs))
-            for folder, decoder in zip(folders, decoders, strict=True)
+            RunWriter(folder, make_manifest(engine, conversations, costs) | grammar)
+            for folder, engine in zip(folders, engines, strict=True)
         ]
         if earlier := _answered_by_all(writers):
+            resumed = make_engines(CostTable.load(arms[0].folder / "costs.json"))
+            kept = LearnedState(arms[0].folder / LEARNED, resumed).restore(len(earlier))
+            earlier, engines = dict(list(earlier.items())[:kept]), resumed if kept else engines
+        if earlier:
             log.info("Resuming after %d outputs.", len(earlier))
-            decoders = make_decoders(CostTable.load(arms[0].folder / "costs.json"))
-            for writer in writers:
-                writer.resume(earlier)
-        else:
-            for writer in writers:
-                writer.start(costs)
-        return Outcome(_measure(writers, decoders, conversations, request, earlier), skipped=False)
+        for writer in writers:
+            writer.resume(earlier) if earlier else writer.start(costs)
+        return Outcome(_measure(writers, engines, conversations, request, earlier), skipped=False)
+
+
+def _own(gate: Gate | None) -> Gate | None:
+    """A gate that learns must not learn from another arm's drafter."""
+    return copy.deepcopy(gate) if gate and overrides(gate, Gate.state_dict) else gate
 
 
 def _naming(arm: Arm) -> dict[str, Any]:
@@ -104,7 +116,7 @@ def _naming(arm: Arm) -> dict[str, Any]:
 
 
 def _as_options(
-    request: Request, gate: Gate | None, accept: str | Rule, batch_size: int
+    request: Request, gate: Gate | None, accept: str | AcceptRule, batch_size: int
 ) -> dict[str, Any]:
     return {
         "gate": {"name": gate.name, "width": gate.width} if gate else {},
@@ -112,7 +124,7 @@ def _as_options(
         "sampling": asdict(request.sampling),
         "max_tokens": request.max_tokens,
         "seed": request.seed,
-        "stop": list(request.stop),
+        "stop": list(request.stops),
         "batch_size": batch_size,
     }
 
@@ -124,21 +136,25 @@ def _answered_by_all(writers: Sequence[RunWriter]) -> Answers:
 
 def _measure(
     writers: Sequence[RunWriter],
-    decoders: Sequence[Decoder],
+    engines: Sequence[Engine],
     conversations: Sequence[Conversation],
     request: Request,
     earlier: Answers,
 ) -> list[dict[str, Any]]:
+    learned = LearnedState(writers[0].folder.path / LEARNED, engines)
     gc.collect()  # what an earlier job of the sweep left must not count as this one's
     mx.clear_cache()
     mx.reset_peak_memory()
     try:
-        with timed_job(decoders[0].target.kernels) as shares_cores:
+        with timed_job(engines[0].target.kernels) as shares_cores:
             shared_before = shares_cores()
-            for pairs in compare(decoders, conversations, request, earlier):
+            turns = compare(engines, conversations, request, earlier)
+            for outputs, pairs in enumerate(turns, start=len(earlier) + 1):
                 shared = shares_cores()
                 for writer, pair in zip(writers, pairs, strict=True):
                     writer.add(pair, shared_before or shared)
+                if pairs[0].ends_batch:
+                    learned.save(outputs)
                 shared_before = shared
     except BaseException:
         for writer in writers:

@@ -9,7 +9,7 @@ import yaml
 
 from specdec.errors import SpecdecError
 from specdec.job_folder import JobFolder
-from specdec.run_files import JOURNAL, MANIFEST, RECEIPT, RUN_FILES, SUMMARY
+from specdec.run_files import JOURNAL, LEARNED, MANIFEST, RECEIPT, RUN_FILES, SUMMARY
 from specdec.saved_config import read_saved_config, with_defaults, write_config
 
 
@@ -32,7 +32,7 @@ class RunFolder(ConfiguredFolder):
 
     holds = "a run"
     files = (*RUN_FILES, RECEIPT)
-    temporary = (JOURNAL,)
+    temporary = (JOURNAL, LEARNED)
     rivals = ("trace.json", "inputs.json")
 
     def saved_inputs(self) -> dict[str, Any] | None:

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from specdec.costs import CostTable, cost_key, find_costs
-from specdec.engine import Drafter
 from specdec.runs.manifest import prompt_hash
 from specdec.runs.prompt_rows import Conversation
+from specdec.speculation import Drafter
 from specdec.target import Prompt, Target, prompt_encoder
 from specdec.target.checkpoint import find_checkpoint
 

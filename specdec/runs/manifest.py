@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.costs import CostTable, cost_key
-from specdec.engine import Decoder
+from specdec.engine import Engine
 from specdec.run_files import FORMAT_VERSION
 from specdec.runs.prompts import Conversation
 
@@ -19,29 +19,27 @@ PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")
 
 
 def make_manifest(
-    decoder: Decoder, conversations: Sequence[Conversation], costs: CostTable
+    engine: Engine, conversations: Sequence[Conversation], costs: CostTable
 ) -> dict[str, Any]:
-    drafter, gate = decoder.drafter, decoder.gate
+    drafter, gate = engine.drafter, engine.gate
     versions = {package: metadata.version(package) for package in PACKAGES}
     return {
         "format_version": FORMAT_VERSION,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **versions},
         "commit": _commit(),
-        "model": decoder.target.name,
-        **cost_key(decoder.target),
-        "tuned_path": decoder.target.network.tuned,
-        "weights_expanded": any(
-            getattr(part, "expanded", False) for part in (decoder.target, drafter)
-        ),
-        "exact": decoder.target.exact,
-        "batch_size": decoder.batch_size,
+        "model": engine.target.name,
+        **cost_key(engine.target),
+        "tuned_path": engine.target.network.tuned,
+        "weights_expanded": engine.target.expanded or bool(drafter and drafter.expanded),
+        "exact": engine.target.exact,
+        "batch_size": engine.batch_size,
         "drafter": drafter.name if drafter else None,
         "drafter_key": drafter.cost_key if drafter else None,
         "synthetic": bool(drafter and drafter.needs_continuation),
         "gate": gate.name if drafter and gate else None,
-        "accept": decoder.rule.name,
-        "lossy": decoder.rule.lossy,
+        "accept": engine.rule.name,
+        "lossy": engine.rule.lossy,
         "costs": costs.kind,
         "prompt_hash": prompt_hash(conversations),
     }

@@ -12,8 +12,9 @@ import pyarrow.parquet as pq
 from specdec.analysis import summarise
 from specdec.costs import CostTable
 from specdec.engine import Round
+from specdec.errors import SpecdecError
 from specdec.files import append_line, read_lines, replacing, write_json, write_text
-from specdec.run_files import JOURNAL
+from specdec.run_files import JOURNAL, LEARNED
 from specdec.runs.compare import Answers, Pair
 from specdec.runs.folder import RunFolder
 
@@ -28,6 +29,8 @@ ROUND_COLUMNS = [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.
 
 def round_rows(prompt_id: str, turn: int, rounds: Sequence[Round]) -> list[dict[str, Any]]:
     names = [name for name, _ in ROUND_COLUMNS[3:]]
+    if taken := {name for round in rounds for name in round.notes} & dict(ROUND_COLUMNS).keys():
+        raise SpecdecError(f"A run has its own column {min(taken)!r}. Rename the rule's note.")
     return [
         {"prompt_id": prompt_id, "turn": turn, "round": i}
         | {name: getattr(round, name) for name in names}
@@ -68,21 +71,17 @@ class RunWriter:
         """Any outputs that an earlier attempt measured are set aside."""
         if any(read_lines(self._path / "generations.jsonl")):
             self.folder.set_aside()
-        for name in ("summary.json", "generations.jsonl", JOURNAL):
+        for name in ("summary.json", "generations.jsonl", JOURNAL, LEARNED):
             (self._path / name).unlink(missing_ok=True)
         self.folder.save_options()
         write_json(self._path / "manifest.json", self._manifest)
         costs.save(self._path / "costs.json")
 
-    def resume(self, kept: Answers) -> list[dict[str, Any]]:
-        """Drops all other turns: a cut line, or one that another drafter never got.
-
-        Returns the journal's entries for those that are kept, in their order.
-        """
+    def resume(self, kept: Answers) -> None:
+        """Drops all other turns: a cut line, or one that another drafter never got."""
         self._generations = self._keep_only(kept, "generations.jsonl")
         entries = self._keep_only(kept, JOURNAL)
         self._rounds = [row for entry in entries for row in entry["rounds"]]
-        return entries
 
     def add(self, pair: Pair, shared_cores: bool = False) -> None:
         plain, drafted = pair.plain, pair.drafted
@@ -118,6 +117,9 @@ class RunWriter:
         names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
         summary = {name: self._manifest[name] for name in names}
         summary |= summarise(self._generations, self._rounds) | extra
+        departs = summary["lossy"] and summary["identical"] is None
+        if departs and not any("departure" in round for round in self._rounds):
+            summary["departure"] = None  # a rule of the user's, which does not measure it
         write_json(self._path / "summary.json", summary)
         return summary
 

@@ -1,16 +1,16 @@
 """From logits to tokens: seeded draws and the acceptance rules."""
 
 from specdec.sampling.keys import Draws
-from specdec.sampling.rules import Rule, Verdict, find_rule
+from specdec.sampling.rejection import AcceptRule, Rng, find_rule
 from specdec.sampling.sampler import DraftSampler, LogitsProcessor, Sampler, Sampling
 
 __all__ = [
+    "AcceptRule",
     "DraftSampler",
     "Draws",
     "LogitsProcessor",
-    "Rule",
+    "Rng",
     "Sampler",
     "Sampling",
-    "Verdict",
     "find_rule",
 ]

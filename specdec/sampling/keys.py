@@ -14,11 +14,13 @@ class Draws:
     sequence_id: str
 
     @classmethod
-    def for_sequence(cls, seed: int, sequence_id: str | None, prompt: Sequence[int]) -> "Draws":
+    def for_sequence(
+        cls, seed: int, sequence_id: str | None, prompt: Sequence[int], sample: int = 0
+    ) -> "Draws":
         """A sequence with no id of its own is known by its prompt."""
         if sequence_id is None:
             sequence_id = hashlib.sha256(repr(list(prompt)).encode()).hexdigest()
-        return cls(seed, sequence_id)
+        return cls(seed, f"{sequence_id}\0sample {sample}" if sample else sequence_id)
 
     def key(self, position: int, purpose: str) -> int:
         """64 random bits."""

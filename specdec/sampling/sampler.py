@@ -83,11 +83,14 @@ class Sampler:
         keys = [self._key(len(tokens) + len(path)) for path in paths]
         return self._kernels.sample(logits, keys, self._filters)
 
-    def law(
+    def probs(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
     ) -> mx.array:
-        """For each row, the probabilities that `draw` draws from."""
-        return self._kernels.probs(self._penalise(logits, tokens, draft), self._filters)
+        """For each row, the probabilities that `draw` draws from. If greedy, the plain softmax."""
+        logits = self._penalise(logits, tokens, draft)
+        if self.is_greedy:
+            return self._kernels.softmax(logits)
+        return self._kernels.probs(logits, self._filters)
 
     def draw_processed(self, logits: mx.array, tokens: Sequence[int]) -> int:
         """The token after `tokens`, from (1, vocabulary) logits, with the logits processors."""
@@ -123,31 +126,31 @@ class Sampler:
 
 
 class DraftSampler(Sampler):
-    """A drafter's sampler under the rules that compare laws.
+    """A drafter's sampler under a rule that compares probabilities, which it keeps for each draw.
 
-    Its noise is its own, and new in every round, since a rejected token has already had its say.
-    It keeps the law of each draw.
+    Its noise is its own, and new in every round: the noise that drew a rejected token would draw
+    that token again more often than its probability says.
     """
 
     def __init__(self, sampler: Sampler, tokens: Sequence[int]) -> None:
         vars(self).update(vars(sampler))
         self._tokens = tokens
-        self._laws: dict[int, mx.array] = {}  # by position
+        self._probs: dict[int, mx.array] = {}  # by position
 
     def draw(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
     ) -> mx.array:
-        laws, end = self.law(logits, tokens, draft), len(tokens) + len(draft) + 1
-        self._laws |= {end - len(laws) + row: laws[row] for row in range(len(laws))}
+        probs, end = self.probs(logits, tokens, draft), len(tokens) + len(draft) + 1
+        self._probs |= {end - len(probs) + row: probs[row] for row in range(len(probs))}
         return super().draw(logits, tokens, draft)
 
-    def take_laws(self, count: int) -> list[mx.array]:
+    def take_probs(self, count: int) -> list[mx.array]:
         """Of the `count` tokens after the anchor."""
-        laws, self._laws = self._laws, {}
+        probs, self._probs = self._probs, {}
         positions = range(len(self._tokens), len(self._tokens) + count)
-        if not laws.keys() >= set(positions):
+        if not probs.keys() >= set(positions):
             raise SpecdecError("A draft says `drawn`, but not all of it was. Leave that out.")
-        return [laws[position] for position in positions]
+        return [probs[position] for position in positions]
 
     def _key(self, position: int) -> int:
         return self.draws.key(position, f"draft after {len(self._tokens)}")

@@ -4,6 +4,17 @@ from specdec.target.cache import Cache
 from specdec.target.load import load_target, prompt_encoder
 from specdec.target.model import Output, Rows, Target
 from specdec.target.network import Tap
+from specdec.target.prefix import PrefixCache
 from specdec.target.text import Prompt
 
-__all__ = ["Cache", "Output", "Prompt", "Rows", "Tap", "Target", "load_target", "prompt_encoder"]
+__all__ = [
+    "Cache",
+    "Output",
+    "PrefixCache",
+    "Prompt",
+    "Rows",
+    "Tap",
+    "Target",
+    "load_target",
+    "prompt_encoder",
+]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from specdec.engine import Prices
+from specdec.speculation import Prices
 
 
 def oracle_ms(

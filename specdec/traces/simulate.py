@@ -1,27 +1,35 @@
 """Runs a gate over a trace, with the engine's calls and a clock that a cost table drives."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
 from specdec.costs import CostTable
-from specdec.engine import Candidate, Gate, Round, Situation
-from specdec.engine.gating import Watch, choose, with_hooks
-from specdec.engine.proposal import Proposal
+from specdec.engine import Round
 from specdec.errors import SpecdecError
+from specdec.speculation import Gate, Speculator, restoring
+from specdec.speculation.speculator import NO_DRAFT
 from specdec.traces.oracle import oracle_ms
-from specdec.traces.store import Output, Trace
+from specdec.traces.sequence import TOO_OLD, TracedSequence, traced_drafts
+from specdec.traces.store import Trace, TracedOutput
 
-NOTHING = Proposal()
+NO_BEAM = "the trace continues only the first choices"
 
 
 def replay(
     trace: Trace, gate: Gate, costs: CostTable | str | os.PathLike[str] | None = None
 ) -> "Replay":
-    """What `gate` would have done, one sequence at a time. By default on the trace's own costs."""
+    """What `gate` would have done, one sequence at a time. By default on the trace's own costs.
+
+    The gate keeps nothing that it learns here.
+    """
+    if missing := set(gate.needs_features) - set(trace.about.features):
+        raise SpecdecError(TOO_OLD.format(f"the drafter's {min(missing)}"))
     if gate.width > trace.about.width:
         raise SpecdecError(
             f"The trace's drafts are {trace.about.width} tokens deep, but the gate may ask for "
@@ -47,9 +55,15 @@ class Replay:
         self._prices, scale = costs.prices(about.drafter_key), costs.step_ms / own.step_ms
         self._row_ms = 0.0 if costs.whole_rounds else about.catch_up_ms * scale
         self._gate_ms = 1000 * (scale if costs.relative else 1.0)  # for a second on this machine
-        self._gate = with_hooks(self.gate)
+        self._speculator = Speculator(self.gate, traced_drafts, about.drafter, self._prices)
         self.doubts = list(about.doubts)  # why the rounds may not be a live run's
-        self.rounds = [list(self._rounds(output)) for output in self.trace.outputs]
+        # A gate that learns must meet the outputs as a run does: a conversation at a time.
+        outputs, conversations = self.trace.outputs, defaultdict(list)
+        for index, output in enumerate(outputs):
+            conversations[output.prompt_id].append(index)
+        with restoring(self.gate):
+            rounds = {i: list(self._rounds(outputs[i])) for i in chain(*conversations.values())}
+        self.rounds = [rounds[index] for index in range(len(outputs))]
 
     @cached_property
     def plain_ms(self) -> float:
@@ -85,59 +99,39 @@ class Replay:
             "gate_time_share": sum(r.other_ms for r in rounds) * self.speedup / self.plain_ms,
         }
 
-    def _rounds(self, output: Output) -> Iterator[Round]:
-        gate, prices, tokens = self._gate, self._prices, output.tokens
-        name = self.trace.about.drafter
-        state, watch, anchor = gate.start(), Watch(), 0
+    def _rounds(self, output: TracedOutput) -> Iterator[Round]:
+        speculator, prices, tokens = self._speculator, self._prices, output.tokens
+        sequence = TracedSequence(output, self.trace.about)
+        sequence.goes_on = speculator.start(sequence)
         behind = output.prompt_length  # rows that the drafter has missed
-        while anchor < len(output.drafts):
-            context, limit = output.prompt_length + anchor, self._limit(output, anchor, gate.width)
-            situation = Situation([Candidate(state, context, limit)], 0, prices, name)
-            started = perf_counter()
-            width, kept, draft_ms = max(0, min(int(gate.plan(situation)[0]), limit)), NOTHING, 0.0
+        while (anchor := sequence.anchor) < len(output.drafts):
+            context, started = sequence.context, perf_counter()
+            speculator.plan([sequence])
+            width, kept = speculator.width(sequence), NO_DRAFT
             if width:
-                draft, spine = output.drafts[anchor], output.spines[anchor]
-                kept, steps = self._draft(state, watch, draft, spine, width)
-                if self.costs.whole_rounds and not draft.tokens:
-                    steps = 0  # such a table goes by the rows, and there is only one
-                draft_ms, behind = prices.draft(steps, context) + behind * self._row_ms, 0
-            else:
-                behind += 1
+                kept = speculator.draft([sequence])[sequence]
             future = tokens[anchor + 1 : anchor + 2 + width]
-            depth, accepted = kept.depth, len(kept.path(future))
+            accepted = len(kept.path(future))
             emitted, rows = future[: accepted + 1], len(kept.tokens) + 1
-            notes = watch.settle(gate, state, depth, accepted, emitted)
+            notes = speculator.settle(sequence, emitted)
             gate_ms = (perf_counter() - started) * self._gate_ms
+
+            draft_ms, behind = behind * self._row_ms if width else 0.0, 0 if width else behind + 1
+            # A table of whole rounds goes by the rows, so an empty draft costs nothing on it.
+            if width and (output.drafts[anchor].tokens or not prices.whole_rounds):
+                draft_ms += prices.draft(sequence.steps, context)
             times = draft_ms, prices.verify(rows, context), gate_ms
-            yield Round(width, depth, rows, accepted, len(emitted), context, *times, notes)
-            anchor += len(emitted)
+            yield Round(width, kept.depth, rows, accepted, len(emitted), context, *times, notes)
+            sequence.anchor += len(emitted)
+        speculator.forget(sequence)
+        if sequence.wanted_beam and NO_BEAM not in self.doubts:
+            self.doubts.append(NO_BEAM)
 
-    def _draft(
-        self, state: Any, watch: Watch, draft: Proposal, spine: Proposal, width: int
-    ) -> tuple[Proposal, int]:
-        """The part that is verified, and the depth that the drafter is paid for."""
-        gate, about = self._gate, self.trace.about
-        nodes, beam = gate.tree(state) if about.takes_trees else (0, 1)
-        if about.asks:
-            asked = range(1, min(width, len(spine.tokens)))
-            width = next(
-                (n for n in asked if not gate.goes_on(state, spine.head(n).features)), width
-            )
-        watch.start(gate, state, spine.tokens[:width])
-        if not nodes or draft.parents is None:
-            return choose(gate, state, spine.head(width), 0), width
-        if beam > 1 and (doubt := "the trace continues only the first choices") not in self.doubts:
-            self.doubts.append(doubt)
-        return choose(gate, state, draft.within(width), nodes), width
-
-    def _limit(self, output: Output, anchor: int, cap: int) -> int:
-        return min(cap, output.most_tokens - anchor - 2)
-
-    def _oracle_ms(self, output: Output) -> float:
+    def _oracle_ms(self, output: TracedOutput) -> float:
         width, anchors = self.trace.about.width, range(len(output.drafts))
-        spines = output.spines
-        runs = [len(spines[i].path(output.tokens[i + 1 : i + 1 + width])) for i in anchors]
-        limits = [self._limit(output, anchor, width) for anchor in anchors]
+        chains = output.main_paths
+        runs = [len(chains[i].path(output.tokens[i + 1 : i + 1 + width])) for i in anchors]
+        limits = [min(width, output.max_width(anchor)) for anchor in anchors]
         plain = oracle_ms(runs, [0] * len(runs), output.prompt_length, self._prices)
         drafting = oracle_ms(runs, limits, output.prompt_length, self._prices)
         return min(plain, drafting + output.prompt_length * self._row_ms)

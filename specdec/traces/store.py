@@ -12,15 +12,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.costs import CostTable
-from specdec.engine.proposal import Proposal, first_choices
 from specdec.errors import SpecdecError, first_line
-from specdec.file_format import FileFormat
+from specdec.file_format import FileFormat, filling
 from specdec.files import replacing, write_text
+from specdec.speculation.draft import DraftTree, first_choices
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = FileFormat(1)  # of trace.json
+FORMAT = FileFormat(2, [filling(features=[])])  # of trace.json
 COLUMNS = {
     "prompt_id": pa.string(),
     "turn": pa.int32(),
@@ -31,22 +31,28 @@ COLUMNS = {
 
 
 @dataclass
-class Output:
+class TracedOutput:
     prompt_id: str
     turn: int
     category: str
     prompt_length: int
     most_tokens: int  # that it could have had
     tokens: list[int]
-    drafts: list[Proposal] = field(default_factory=list)  # after each token but the last
+    drafts: list[DraftTree] = field(default_factory=list)  # after each token but the last
+    # Format 1 has neither of these.
+    prompt: list[int] | None = None
+    entropy: list[float] | None = None  # the target's, where it chose each token
 
     @cached_property
-    def spines(self) -> list[Proposal]:
-        return [draft.spine() for draft in self.drafts]
+    def main_paths(self) -> list[DraftTree]:
+        return [draft.main_path() for draft in self.drafts]
+
+    def max_width(self, anchor: int) -> int:
+        return self.most_tokens - anchor - 2
 
 
 @dataclass
-class About:
+class TraceInfo:
     drafter: str
     drafter_key: str
     synthetic: bool
@@ -56,12 +62,13 @@ class About:
     asks: bool = False  # whether it asks the gate between its steps
     catch_up_ms: float = 0.0  # for each row that it has not seen
     doubts: list[str] = field(default_factory=list)  # why a replay may differ from a live run
+    features: list[str] = field(default_factory=list)  # that the drafter was asked for
 
 
 @dataclass
 class Trace:
-    about: About
-    outputs: list[Output]
+    about: TraceInfo
+    outputs: list[TracedOutput]
     costs: CostTable  # of the machine that it was made on
 
     def frame(self) -> "pd.DataFrame":
@@ -75,7 +82,7 @@ class Trace:
             pq.write_table(self._table(), scratch, compression="zstd")
         self.costs.save(folder / "costs.json")
         outputs = [
-            {k: v for k, v in vars(o).items() if k not in ("drafts", "spines")}
+            {k: v for k, v in vars(o).items() if k not in ("drafts", "main_paths")}
             for o in self.outputs
         ]
         index = FORMAT.versioned({**asdict(self.about), "outputs": outputs})
@@ -89,18 +96,18 @@ class Trace:
         )
 
 
-def _rows(output: Output) -> list[dict[str, Any]]:
+def _rows(output: TracedOutput) -> list[dict[str, Any]]:
     rows, names = [], {key: getattr(output, key) for key in ("prompt_id", "turn", "category")}
     for anchor, draft in enumerate(output.drafts):
         if taken := draft.features.keys() & COLUMNS.keys():
             raise SpecdecError(f"A trace has its own column {min(taken)!r}. Rename that feature.")
         future = output.tokens[anchor + 1 : anchor + 1 + len(draft.tokens)]
-        path, parents = {-1, *draft.path(future)}, draft.parents or range(-1, len(draft.tokens) - 1)
-        spine = set(first_choices(parents))
+        path, parents = {-1, *draft.path(future)}, draft.parent_nodes
+        main_path = set(first_choices(parents))
         for node, (depth, parent) in enumerate(zip(draft.depths(), parents, strict=True)):
             place = {"anchor": anchor, "context": output.prompt_length + anchor, "depth": depth}
             place |= {"parent": parent, "token": draft.tokens[node]}
-            labels = {"first_choice": node in spine, "accepted": node in path}
+            labels = {"first_choice": node in main_path, "accepted": node in path}
             labels["reached"] = parent in path and depth <= len(future)
             rows.append(names | place | labels | {k: v[node] for k, v in draft.features.items()})
     return rows
@@ -114,8 +121,8 @@ def load_trace(folder: str | os.PathLike[str]) -> Trace:
     costs = CostTable.load(folder / "costs.json")
     index = FORMAT.read(folder / "trace.json", "Make the trace again.")
     try:
-        outputs = [Output(**output) for output in index.pop("outputs")]
-        about, columns = About(**index), pq.read_table(folder / "trace.parquet").to_pydict()
+        outputs = [TracedOutput(**output) for output in index.pop("outputs")]
+        about, columns = TraceInfo(**index), pq.read_table(folder / "trace.parquet").to_pydict()
         _fill_drafts(outputs, columns, about.branches)
     except (
         OSError,
@@ -131,7 +138,9 @@ def load_trace(folder: str | os.PathLike[str]) -> Trace:
     return Trace(about, outputs, costs)
 
 
-def _fill_drafts(outputs: list[Output], columns: dict[str, list[Any]], branches: bool) -> None:
+def _fill_drafts(
+    outputs: list[TracedOutput], columns: dict[str, list[Any]], branches: bool
+) -> None:
     rows, features = defaultdict(list), columns.keys() - COLUMNS.keys()
     places = zip(columns["prompt_id"], columns["turn"], columns["anchor"], strict=True)
     for row, place in enumerate(places):
@@ -144,4 +153,4 @@ def _fill_drafts(outputs: list[Output], columns: dict[str, list[Any]], branches:
             given = {
                 name: column for name, column in values.items() if column and None not in column
             }
-            output.drafts.append(Proposal(tokens, given, parents if branches else None))
+            output.drafts.append(DraftTree(tokens, given, parents if branches else None))

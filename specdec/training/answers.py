@@ -4,38 +4,20 @@ import hashlib
 import json
 import os
 import random
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import chain, islice
 from pathlib import Path
 
 import mlx.core as mx
 
-from specdec.engine import Decoder, Request
-from specdec.engine.drafting import NoDrafting
-from specdec.engine.entries import Entry
+from specdec.engine import Engine, Request
 from specdec.learned.batch import Example
 from specdec.progress import progress_bar
-from specdec.target import Output, Prompt, Rows, Tap, Target
-from specdec.target.model import PREFILL_CHUNK
+from specdec.target import Prompt, Tap, Target
 from specdec.training.shards import AnswersFolder, StoredAnswers
 
 SHARD_PROMPTS = 64
-
-
-class TapRecorder(NoDrafting):
-    """Plain decoding that keeps each request's taps."""
-
-    def __init__(self, taps: Sequence[Tap]) -> None:
-        self.taps = tuple(taps)
-        self._rows: dict[int, list[dict[Tap, mx.array]]] = defaultdict(list)
-
-    def observe(self, entry: Entry, output: Output) -> None:
-        self._rows[entry.sequence.index].append(output.taps)
-
-    def take(self, index: int, rows: int) -> dict[Tap, mx.array]:
-        """A pipelined step may have run past the end token, so `rows` says how many are real."""
-        return _join(self._rows.pop(index), self.taps, rows)
 
 
 def collect_answers(
@@ -92,7 +74,7 @@ def describe_origin(
             json.dumps(prompts, default=lambda x: x.tolist()).encode()
         ).hexdigest()[:16],
         "max_tokens": request.max_tokens,
-        "stop": list(request.stop),
+        "stop": list(request.stops),
         **asdict(request.sampling),
         **({"kv_bits": target.kv_bits} if target.kv_bits else {}),
     }
@@ -104,41 +86,31 @@ def answer_groups(
     taps: Sequence[Tap],
     request: Request,
     batch_size: int,
-    ids: Sequence[str] = (),
 ) -> Iterator[list[Example]]:
     """Yields each group's examples. The batch stays full from one group into the next."""
-    prompts = [prompt for group in groups for prompt in group]
-    recorder = TapRecorder(taps)
-    chunks = Decoder(target, batch_size=batch_size, observer=recorder).stream(
-        replace(request, prompt=target.encode(prompt), sequence_id=ids[i] if ids else None)
-        for i, (_, prompt) in enumerate(prompts)
-    )
+    engine, prompts = Engine(target, batch_size=batch_size, taps=taps), chain(*groups)
+    categories: list[str] = []  # by request id
     done: dict[int, Example] = {}
-    first = 0
+    first, running = 0, 0
     for group in groups:
         wanted = range(first, first := first + len(group))
-        while not all(index in done for index in wanted):
-            chunk = next(chunk for chunk in chunks if chunk.result)
-            assert chunk.result is not None
-            prompt = chunk.result.prompt_tokens
-            tokens = prompt + chunk.result.tokens
-            rows = recorder.take(chunk.index, len(tokens) - 1)
-            done[chunk.index] = Example(tokens, len(prompt), rows, prompts[chunk.index][0])
-        yield [done.pop(index) for index in wanted]
+        while not all(id in done for id in wanted):
+            for category, prompt in islice(prompts, batch_size - running):
+                engine.add(replace(request, prompt=prompt))
+                categories.append(category)
+                running += 1
+            for chunk in engine.step():
+                if chunk.error:
+                    raise chunk.error
+                if result := chunk.result:
+                    tokens, length = result.prompt_tokens + result.tokens, len(result.prompt_tokens)
+                    done[chunk.id] = Example(tokens, length, result.taps, categories[chunk.id])
+                    running -= 1
+        yield [done.pop(id) for id in wanted]
 
 
 def _with_taps(target: Target, example: Example, taps: Sequence[Tap]) -> Example:
     """Reads a finished answer again, which is quicker than writing it was."""
-    cache, fed, pieces = target.new_cache(), example.tokens[:-1], []
-    for start in range(0, len(fed), PREFILL_CHUNK):
-        (output,) = target.forward([Rows(cache, fed[start : start + PREFILL_CHUNK], 0)], taps)
-        cache.commit()
-        mx.eval(output.taps, cache.state)
-        pieces.append(output.taps)
-    return replace(example, taps=_join(pieces, taps, len(fed)))
-
-
-def _join(pieces: list[dict[Tap, mx.array]], taps: Sequence[Tap], rows: int) -> dict[Tap, mx.array]:
-    joined = {t: mx.concatenate([p[t] for p in pieces])[:rows] for t in taps}
-    mx.eval(joined)  # frees the passes' arrays
-    return joined
+    output = target.prefill(target.new_cache(), example.tokens[:-1], taps)
+    mx.eval(output.taps)
+    return replace(example, taps=output.taps)

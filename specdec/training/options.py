@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specdec.engine import MAX_WIDTH
 from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.speculation import MAX_WIDTH
 from specdec.target import Tap
 
 EXPORT_FORMATS = ("bf16", "f32", "q8", "q4")

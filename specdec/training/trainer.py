@@ -21,6 +21,7 @@ from specdec.learned.stored import Stored, stamp
 from specdec.progress import progress_bar
 from specdec.sampling import Sampling
 from specdec.target import Prompt, Target
+from specdec.training.acceptance import measure_acceptance
 from specdec.training.answers import collect_answers, describe_origin
 from specdec.training.corpus import Corpus
 from specdec.training.folder import Report, TrainingFolder
@@ -28,7 +29,6 @@ from specdec.training.memory import reusing_memory
 from specdec.training.optimizer import Optimizer, rate_at
 from specdec.training.options import TrainingOptions
 from specdec.training.parameters import Frozen, Parameters
-from specdec.training.rehearsal import measure_acceptance
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,11 @@
 import json
-import re
-import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 import specdec
-
-GUIDE = (Path(__file__).parents[2] / "docs/gates.md").read_text()
 
 
 def summary(folder):
@@ -104,16 +99,6 @@ def test_a_lossy_rule_says_so_everywhere(cli, relative, tmp_path):
 def test_a_mix_takes_its_parts_from_the_command_line(cli):
     done = cli("run", "drafter=mix", "drafter@drafter.parts.second=synthetic", "data.limit=2")
     assert "ngram + synthetic (not a real drafter)" in done.out
-
-
-def test_the_guides_gate_works_as_printed(cli, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
-    source, check = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
-    (tmp_path / "streak.py").write_text(source)
-    exec(check, {})
-    words = shlex.split(re.search(r"^specdec (run .*streak.*)", GUIDE, re.MULTILINE)[1])
-    assert cli(*(w for w in words if not w.startswith("target=")), "output_dir=out").status == 0
-    assert min(pq.read_table(tmp_path / "out/rounds.parquet")["gate.streak"].to_pylist()) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import importlib
 import json
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -12,10 +13,16 @@ from specdec.cli.launch import ALWAYS_READ
 from specdec.cli.main import COMMANDS
 
 OWN_RULE = """
-from specdec.sampling.rules import Rule
+from specdec import AcceptRule
 
-def lenient(name):
-    return Rule(name, lossy=True)
+class Lenient(AcceptRule):
+    when_greedy = True
+
+    def __init__(self, name, lossy=True):
+        self.name, self.lossy = name, lossy
+
+    def accept(self, p, q, draft, rng):
+        return [*draft, rng.pick(p[-1])]
 """
 
 
@@ -45,11 +52,41 @@ def test_a_class_gets_only_its_own_arguments(line, arguments):
 
 def test_a_rule_of_ones_own_runs_and_reruns(cli):
     Path("own_rule.py").write_text(OWN_RULE)
-    words = "accept._target_=own_rule.lenient", "+accept.name=easy", "prompt=hi"
+    words = "accept._target_=own_rule.Lenient", "+accept.name=easy", "prompt=hi hi hi"
     assert cli("run", *words, "output_dir=a").status == 0
     assert cli("run", "a/config.yaml", "output_dir=b", defaults=False).status == 0
     summary = json.loads(Path("b/summary.json").read_text())
     assert (summary["accept"], summary["lossy"]) == ("easy", True)
+    assert (summary["identical"], summary["departure"]) == (None, None)
+    assert "moves the chance" in cli("run", *words, "+accept.lossy=false").err
+    assert "cannot be replayed" in cli("trace", *words).err
+
+
+@pytest.mark.parametrize("regex", ["[a-c]{2,3}[0-4]", r"'?(\$\{)?a\d\\?"])
+def test_a_regex_is_taken_as_typed_and_reruns(cli, regex):
+    done = cli("generate", f"grammar.regex={regex}", "prompt=hi", "gate=fixed")
+    assert re.fullmatch(regex, done.out.strip()), done.err
+    assert cli("run", f"grammar.regex={regex}", "prompt=hi", "output_dir=a").status == 0
+    assert cli("run", "a/config.yaml", "output_dir=b", defaults=False).status == 0
+    assert json.loads(Path("b/generations.jsonl").read_text())["text"] == done.out.strip()
+
+
+def test_an_edited_schema_is_another_job_and_a_bad_one_gets_a_line(cli):
+    words = "grammar.json_schema=s.json", "prompt=hi", "output_dir=a", "skip_finished=true"
+    for value in (12, 12, 345):
+        Path("s.json").write_text(json.dumps({"const": value}), encoding="utf-8-sig")
+        assert cli("run", *words).status == 0
+        assert json.loads(Path("a/generations.jsonl").read_text())["text"] == str(value)
+    assert [path.name for path in Path("a").glob("earlier-*")] == ["earlier-1"]
+    assert "cannot be replayed" in cli("trace", *words[:2]).err
+    for text, fault in [
+        ('{"type": "nmber"}', "nmber"),
+        ('{"type": ', "not JSON"),
+        ("[]", "object"),
+    ]:
+        Path("s.json").write_text(text)
+        done = cli("generate", *words[:2])
+        assert (done.status, done.err.count("\n"), fault in done.err) == (1, 1, True)
 
 
 def test_a_command_warns_once_of_the_options_that_it_does_not_read(cli):

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -91,6 +93,47 @@ def test_each_broken_rule_is_named(drafter, cause, any_deep):
     check_drafter(Summing(), any_deep)
     with pytest.raises(SpecdecError, match=cause):
         check_drafter(drafter, any_deep)
+
+
+class Counting(Summing):
+    """Correct: it counts passes across prompts, in its state_dict."""
+
+    def __init__(self):
+        self.counts = Counter()
+
+    def on_verify(self, state, verification):
+        self.counts[int(verification.logits[-1].argmax())] += len(verification.path)
+
+    def propose(self, state, width):
+        return Draft([self.counts.total() % 64] * width)
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, saved):
+        self.counts = Counter(saved["counts"])
+
+
+@pytest.mark.parametrize(
+    ("methods", "cause"),
+    [
+        ({"state_dict": lambda _: {}, "load_state_dict": lambda *_: None}, "came again"),
+        ({"state_dict": lambda self: {"counts": self.counts, "f": abs}}, "cannot be saved"),
+        (
+            {
+                "load_state_dict": lambda self, s: setattr(
+                    self, "counts", s["counts"] if type(s["counts"]) is Counter else Counter()
+                )
+            },
+            "after a resume",
+        ),
+    ],
+)
+def test_what_a_drafter_learns_must_be_in_its_state_dict(methods, cause, any_deep):
+    check_drafter(drafter := Counting(), any_deep)
+    assert not drafter.counts
+    with pytest.raises(SpecdecError, match=cause):
+        check_drafter(type("Broken", (Counting,), methods)(), any_deep)
 
 
 def test_confidence_may_be_bfloat16(any_deep):

@@ -7,7 +7,7 @@ from tiny import random_tokens
 
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import FixedGate, Gate, generate, generate_batch, load_target
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 from specdec.sampling import Sampling
 
 REQUESTS = [
@@ -45,14 +45,18 @@ def outcomes(results):
 def test_each_sequence_gets_its_single_runs_tokens(target, relative, batch_size, kind):
     drafters = {"ngram": NgramDrafter(1), "model": ModelDrafter(relative)}
     drafter = (drafters | {"synthetic": SyntheticDrafter()}).get(kind)
-    decoder = Decoder(target, drafter, OwnWidthGate(), batch_size=batch_size, prefill_chunk=16)
-    assert outcomes(decoder.generate(REQUESTS)) == outcomes(Decoder(target).generate(REQUESTS))
+    engine = Engine(target, drafter, OwnWidthGate(), batch_size=batch_size, prefill_chunk=16)
+    assert outcomes(engine.generate(REQUESTS)) == outcomes(
+        Engine(target, batch_size=1).generate(REQUESTS)
+    )
 
 
 def test_every_family_is_bit_identical_in_a_batch(family, native_path):
     target = load_target(family, weights="q4", kernels=native_path)
-    decoder = Decoder(target, SyntheticDrafter(0.7), OwnWidthGate(), batch_size=3, prefill_chunk=16)
-    assert outcomes(decoder.generate(REQUESTS)) == outcomes(Decoder(target).generate(REQUESTS))
+    engine = Engine(target, SyntheticDrafter(0.7), OwnWidthGate(), batch_size=3, prefill_chunk=16)
+    assert outcomes(engine.generate(REQUESTS)) == outcomes(
+        Engine(target, batch_size=1).generate(REQUESTS)
+    )
 
 
 def test_prompt_plain_and_verify_rows_share_a_pass(target, monkeypatch):
@@ -62,7 +66,7 @@ def test_prompt_plain_and_verify_rows_share_a_pass(target, monkeypatch):
 
     passes, gate = spy_on_passes(monkeypatch, target), OwnWidthGate()
     requests = [Request([1, 2], n, end_tokens=[]) for n in (20, 20, 2)] + [Request([3] * 11, 2)]
-    Decoder(target, Guesser(), gate, batch_size=3).generate(requests)
+    Engine(target, Guesser(), gate, batch_size=3).generate(requests)
     assert passes[:3] == [[2, 2, 2], [4, 1, 1], [4, 1, 11]]  # the fourth enters as the third ends
     assert gate.prompt_rows == {0, 11}
 
@@ -70,14 +74,14 @@ def test_prompt_plain_and_verify_rows_share_a_pass(target, monkeypatch):
 def test_a_pass_never_holds_more_than_a_chunk_of_prompts(target, monkeypatch):
     passes = spy_on_passes(monkeypatch, target)
     requests = [Request(random_tokens(50, seed), 1) for seed in range(4)]
-    Decoder(target, batch_size=4, prefill_chunk=16).generate(requests)
+    Engine(target, batch_size=4, prefill_chunk=16).generate(requests)
     assert max(map(sum, passes)) == 16
 
 
 def test_a_model_drafts_for_the_whole_batch_in_each_step(target, relative, monkeypatch):
-    decoder = Decoder(target, drafter := ModelDrafter(relative), FixedGate(2), batch_size=3)
+    engine = Engine(target, drafter := ModelDrafter(relative), FixedGate(2), batch_size=3)
     steps = spy_on_passes(monkeypatch, drafter.model)
-    decoder.generate([Request([i, 2], 9, end_tokens=[]) for i in range(3)])
+    engine.generate([Request([i, 2], 9, end_tokens=[]) for i in range(3)])
     assert steps[:2] == [[3, 3, 3], [1, 1, 1]]
 
 
@@ -90,24 +94,23 @@ def test_the_sequences_times_add_up_to_the_clock(target, monkeypatch, drafter):
         return forward(batch, taps)
 
     monkeypatch.setattr(target, "forward", slow_forward)
-    for module in ("decoder", "pipeline"):
-        monkeypatch.setattr(f"specdec.engine.{module}.perf_counter", lambda: now[0])
-    results = Decoder(target, drafter, FixedGate(2), batch_size=3).generate(REQUESTS)
+    monkeypatch.setattr("specdec.engine.timing.perf_counter", lambda: now[0])
+    results = Engine(target, drafter, FixedGate(2), batch_size=3).generate(REQUESTS)
     assert sum(r.prefill_seconds + r.decode_seconds for r in results) == pytest.approx(now[0])
 
     # The second prompt has to wait for the first one's three chunks.
-    decoder = Decoder(target, drafter, FixedGate(2), batch_size=2, prefill_chunk=4)
-    results = decoder.generate([Request([1] * 12, 1), Request([2] * 4, 1)])
+    engine = Engine(target, drafter, FixedGate(2), batch_size=2, prefill_chunk=4)
+    results = engine.generate([Request([1] * 12, 1), Request([2] * 4, 1)])
     assert [r.first_token_seconds for r in results] == [3, 4]
 
 
 def test_a_round_waits_for_the_device_once_to_draft_and_once_to_verify(
     target, relative, monkeypatch
 ):
-    decoder = Decoder(target, ModelDrafter(relative), FixedGate(4), batch_size=2)
+    engine = Engine(target, ModelDrafter(relative), FixedGate(4), batch_size=2)
     waits, evaluate = [], mx.eval
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(evaluate(*arrays)))
-    chunks = decoder.stream([Request([1, 2], 60, Sampling(1.0, top_p=0.9), end_tokens=[])] * 2)
+    chunks = engine.stream([Request([1, 2], 60, Sampling(1.0, top_p=0.9), end_tokens=[])] * 2)
     rounds = [chunk.round for chunk in itertools.islice(chunks, 2 + 2 * 5)][2:]
     assert all(round.drafted == 4 for round in rounds)
     assert len(waits) == 1 + 2 * 5

@@ -8,7 +8,7 @@ from tiny import oracle_greedy, oracle_logits, random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 from specdec.runs.compare import find_divergence
 
 PROMPT = random_tokens(7)
@@ -57,7 +57,7 @@ def test_both_arms_split_the_prefill_alike(target, monkeypatch, length):
     chunks = [[min(8, length - start)] for start in range(0, length, 8)]
     for drafter in (None, NgramDrafter()):
         passes.clear()
-        Decoder(target, drafter, specdec.FixedGate(3), prefill_chunk=8).generate([request])
+        Engine(target, drafter, specdec.FixedGate(3), prefill_chunk=8).generate([request])
         assert passes == chunks
 
 
@@ -67,18 +67,18 @@ def test_random_drafts_with_impossible_ids_do_no_harm(target):
     assert decode(target, PROMPT, drafter).tokens == decode(target, PROMPT).tokens
 
 
-def test_sampled_pairs_follow_the_targets_law(tmp_path, path):
+def test_sampled_pairs_follow_the_targets_distribution(tmp_path, path):
     folder, count = write_checkpoint(tmp_path, vocab_size=4), 1200 if path != "stock" else 500
     target = specdec.load_target(folder, weights="f32", kernels=path)
 
-    def law(tokens):
+    def probs(tokens):
         p = np.exp(oracle_logits(folder, tokens)[-1].astype(np.float64) / 2)
         return p / p.sum()
 
-    # The second token is the first that a round verifies, so take the law of the 2nd and 3rd.
+    # The second token is the first that a round verifies, so this is of the 2nd and 3rd.
     joint = sum(
-        first * law([1, a])[:, None] * np.array([law([1, a, b]) for b in range(4)])
-        for a, first in enumerate(law([1]))
+        first * probs([1, a])[:, None] * np.array([probs([1, a, b]) for b in range(4)])
+        for a, first in enumerate(probs([1]))
     )
     drafter, seen = FunctionDrafter(lambda _, width: [2] * width), np.zeros((4, 4))
     for seed in range(count):

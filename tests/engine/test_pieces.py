@@ -6,7 +6,7 @@ import pytest
 
 import specdec
 from drafters import SyntheticDrafter
-from specdec.engine.records import Piece
+from specdec.engine.outputs import Piece
 
 
 def options(wrong_from):

@@ -13,7 +13,7 @@ from tiny import random_tokens
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import FixedGate, Rows
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 
 PROMPT = random_tokens(7)
 
@@ -64,8 +64,8 @@ def test_a_drafter_hears_of_every_kept_row_with_its_taps(target):
             return super().propose(state, width)
 
     heard = []
-    decoder = Decoder(target, Listener(0.6), ScriptedGate([3, 0, 0, 2]), prefill_chunk=4)
-    decoder.generate([Request(PROMPT, 30, end_tokens=[])])
+    engine = Engine(target, Listener(0.6), ScriptedGate([3, 0, 0, 2]), prefill_chunk=4)
+    engine.generate([Request(PROMPT, 30, end_tokens=[])])
     tokens = [token for tokens, _ in heard for token in tokens]
     assert len(tokens) > 30
     (fresh,) = target.forward([Rows(target.new_cache(), tokens)], Listener.taps)
@@ -140,27 +140,28 @@ def test_lazy_work_is_billed_to_its_own_phase(target, monkeypatch, phase):
     assert 0.7 * wall < result.prefill_seconds + result.decode_seconds <= wall
 
 
-def test_the_clock_counts_the_drafters_start_but_not_the_caller(target, monkeypatch):
-    class SlowStarter(NgramDrafter):
+def test_the_drafters_start_and_on_verify_are_timed_as_drafting(target, monkeypatch):
+    class Slow(NgramDrafter):
         def start(self, context):
             now[0] += 5
             return super().start(context)
 
+        def on_verify(self, state, verification):
+            now[0] += 1
+
     now = [0.0]
-    for module in ("decoder", "pipeline"):
-        monkeypatch.setattr(f"specdec.engine.{module}.perf_counter", lambda: now[0])
-    options = {"gate": FixedGate(2), "max_tokens": 6, "end_tokens": []}
-    for chunk in specdec.stream(target, PROMPT, drafter=SlowStarter(), **options):
-        now[0] += 100
-        result = chunk.result
-    assert (result.prefill_seconds, result.decode_seconds) == (0, 5)
+    monkeypatch.setattr("specdec.engine.timing.perf_counter", lambda: now[0])
+    result = decode(target, PROMPT, Slow(), width=0, max_tokens=4)
+    assert (result.prefill_seconds, result.first_token_seconds) == (0, 0)
+    assert [(r.draft_ms, r.total_ms) for r in result.rounds] == [(7000, 7000), *[(1000, 1000)] * 2]
 
 
-def test_a_step_that_runs_during_the_callers_time_is_not_free(target, monkeypatch):
+@pytest.mark.parametrize("drafter", [None, FunctionDrafter(lambda _, width: [0] * width)])
+def test_a_slow_caller_is_charged_to_every_round_alike(target, monkeypatch, drafter):
     now = [0.0]
-    for module in ("decoder", "pipeline"):
-        monkeypatch.setattr(f"specdec.engine.{module}.perf_counter", lambda: now[0])
-    for chunk in specdec.stream(target, PROMPT, max_tokens=5, end_tokens=[]):
+    monkeypatch.setattr("specdec.engine.timing.perf_counter", lambda: now[0])
+    options = {"drafter": drafter, "gate": FixedGate(2), "max_tokens": 5, "end_tokens": []}
+    for chunk in specdec.stream(target, PROMPT, **options):
         now[0] += 1
         result = chunk.result
-    assert [r.total_ms for r in result.rounds] == [0, 1000, 1000, 1000]
+    assert [r.total_ms for r in result.rounds] == [1000] * 4

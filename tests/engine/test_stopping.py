@@ -80,6 +80,5 @@ def test_a_character_split_over_tokens_comes_out_whole(tmp_path):
         for token in tokenizer.encode(text):
             if not stream.stopped:
                 stream.add(token)
-                pieces.append(stream.take())
-        stream.finish()
-        assert "".join(pieces) + stream.take() == expected
+                pieces += stream.take(["plain"], final=False)
+        assert "".join(piece.text for piece in pieces + stream.take([], final=True)) == expected

@@ -1,24 +1,23 @@
 """The reference gate against its published worked values, and the two simple baselines."""
 
 import pytest
-from doubles import decode, spy_on_passes
+from doubles import decode, situation, spy_on_passes
 from tiny import random_tokens
 
 from drafters import SyntheticDrafter
-from specdec import CostTable, HeuristicGate, ReferenceGate, Situation, ThresholdGate
-from specdec.engine import Candidate
+from specdec import CostTable, HeuristicGate, ReferenceGate, ThresholdGate
 from specdec.gates.reference import alphas
 
 M1_MAX = CostTable.load("m1-max")
 
 
-def situation(*states, drafter=""):
-    return Situation([Candidate(s, 100, 7) for s in states], 0, M1_MAX.prices(drafter), drafter)
+def on_m1(*states, drafter=""):
+    return situation(states, M1_MAX.prices(drafter), 7, drafter=drafter)
 
 
 def test_the_worked_values():
     gate = ReferenceGate()
-    alone, four = situation(state := gate.start()), situation(*(gate.start() for _ in range(4)))
+    alone, four = on_m1(state := gate.start()), on_m1(*(gate.start() for _ in range(4)))
     fresh = [1.073, 1.390, 1.737, 2.048, 2.308, 2.557, 2.778]
     assert gate.rates(alone) == pytest.approx(fresh, abs=1e-3)
     assert (gate.plan(alone), gate.plan(four)) == ([7], [3] * 4)
@@ -38,14 +37,14 @@ def test_the_worked_values():
 
 def test_each_drafter_has_its_cap():
     gate = ReferenceGate()
-    assert [gate.plan(situation(gate.start(), drafter=d)) for d in ("mtp", "dflash2")] == [[4], [7]]
+    assert [gate.plan(on_m1(gate.start(), drafter=d)) for d in ("mtp", "dflash2")] == [[4], [7]]
 
 
 def test_idle_counts_drift_back_to_the_prior():
     gate = ReferenceGate(idle_decay=0.5)
     state = gate.start()
     state.accepted[0], state.rejected[0] = 0.0, 16.0
-    assert gate.plan(situation(state)) == [0]
+    assert gate.plan(on_m1(state)) == [0]
     gate.observe(state, 0, 0)
     assert alphas([state])[0] == pytest.approx(0.9 / 9)
 
@@ -78,16 +77,10 @@ def test_a_probe_is_judged_by_the_plain_steps_that_follow(target):
         assert heard == [expected]
 
 
-def test_a_gate_may_have_a_setting_named_like_an_optional_method(target):
-    gate = HeuristicGate()
-    gate.keep, gate.notes = 0.9, []
-    assert decode(target, [1, 2], SyntheticDrafter(1.0), gate=gate).rounds[1].accepted == 7
-
-
 def test_a_batch_drafts_once_on_a_table_that_prices_drafting_apart():
     table = CostTable({}, {0: {1: 1.0, 64: 1.0}}, {"": {0: {1: 0.1, 64: 6.4}}}, {"": {1: 1, 4: 1}})
     gate = ReferenceGate()
-    four = Situation([Candidate(gate.start(), 0, 7) for _ in range(4)], 0, table.prices(""))
+    four = situation([gate.start() for _ in range(4)], table.prices(""), 7, context=0)
     assert gate.rates(four)[:2] == pytest.approx([1.9 / 1.1, 2.71 / 1.2])
 
 

@@ -4,15 +4,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from doubles import decode
+from doubles import decode, situation
 from drafter_files import load_case, write_target
 
 import specdec
-from specdec import CostGate, FixedGate, Situation
-from specdec.engine import Candidate
+from specdec import CostGate, FixedGate
 
 PRICES = SimpleNamespace(
-    verify=lambda rows, _: 1 + 0.12 * (rows - 1), draft=lambda width, *_: 0.08 * width
+    verify=lambda rows, _: 1 + 0.12 * (rows - 1),
+    draft=lambda width, *_: 0.08 * width,
+    whole_rounds=False,
 )
 
 
@@ -21,7 +22,7 @@ def speedup(report, chances=(0.15, 0.95), stepwise=True, rounds=4000):
     gate, rng = CostGate(), np.random.default_rng(0)
     state, tokens, clock = gate.start(), 0, 0.0
     for _ in range(rounds):
-        (width,) = gate.plan(Situation([Candidate(state, 100, 8)], prices=PRICES))
+        (width,) = gate.plan(situation([state], PRICES))
         true = rng.choice(chances, width)
 
         def features(count, true=true):

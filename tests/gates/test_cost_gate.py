@@ -3,19 +3,27 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from doubles import FunctionDrafter, decode
+from doubles import FunctionDrafter, decode, situation
 
 from drafters import SyntheticDrafter
 from specdec import CostGate, CostTable, FixedGate, Situation, SpecdecError
-from specdec.engine import Candidate
 from specdec.gates.cost import best_widths
+from specdec.speculation import Candidate
 
 
 def prices(verify, draft):
     """From functions of (rows, context) and of the width."""
     return SimpleNamespace(
-        verify=verify, draft=lambda width, _, sequences=1: sequences * draft(width)
+        verify=verify,
+        draft=lambda width, _, sequences=1: sequences * draft(width),
+        whole_rounds=False,
     )
+
+
+def tell(gate, state, drafted, accepted):
+    gate.observe(state, drafted, accepted)
+    if drafted:
+        gate.review(state, min(accepted + 1, drafted), accepted)
 
 
 def simulate(table, acceptance, tokens=4000, context=100):
@@ -23,10 +31,10 @@ def simulate(table, acceptance, tokens=4000, context=100):
     gate, rng = CostGate(), np.random.default_rng(0)
     state, done, clock, rounds = gate.start(), 0, 0.0, []
     while done < tokens:
-        (width,) = gate.plan(Situation([Candidate(state, context, 8)], prices=table))
+        (width,) = gate.plan(situation([state], table, context=context))
         right = rng.random(width) < acceptance(done)
         accepted = int(np.cumprod(right).sum())
-        gate.observe(state, width, accepted)
+        tell(gate, state, width, accepted)
         rounds.append((done, width))
         done += accepted + 1
         clock += table.verify(width + 1, context) + table.draft(width, context)
@@ -51,16 +59,14 @@ def test_equals_brute_force_on_stepped_and_dipping_tables(seed):
         return tokens / (verify[count + prompt_rows + sum(widths)] + sum(draft[list(widths)]))
 
     best = max(itertools.product(*(range(limit + 1) for limit in limits)), key=rate)
-    situation = Situation([Candidate(None, 100, limit) for limit in limits], prompt_rows, table)
-    assert best_widths(situation, [[a] * 8 for a in chances]) == list(best)
+    batch = Situation([Candidate(None, 100, n, None) for n in limits], prompt_rows, table, "")
+    assert best_widths(batch, [[a] * 8 for a in chances]) == list(best)
 
 
 def test_a_batch_is_priced_by_its_total_rows_and_its_shared_drafting():
     def widths(count, draft):
         table = SimpleNamespace(verify=lambda rows, _: max(1, rows / 8), draft=draft)
-        return best_widths(
-            Situation([Candidate(None, 9, 8)] * count, 0, table), [[0.8] * 8] * count
-        )
+        return best_widths(situation([None] * count, table), [[0.8] * 8] * count)
 
     def together(width, context, sequences):
         return 0.2 * width
@@ -113,7 +119,7 @@ def test_the_estimate_is_unbiased_at_any_width(width):
     for acceptance in (0.9, 0.1, 0.9):
         seen = []
         for _ in range(1500):
-            gate.observe(state, width, int(np.cumprod(rng.random(width) < acceptance).sum()))
+            tell(gate, state, width, int(np.cumprod(rng.random(width) < acceptance).sum()))
             seen.append(state.estimate.acceptance)
         assert np.mean(seen[200:]) == pytest.approx(acceptance, abs=0.03)
 
@@ -122,7 +128,7 @@ def test_positions_get_estimates_of_their_own():
     gate, rng = CostGate(), np.random.default_rng(0)
     state = gate.start()
     for _ in range(300):
-        gate.observe(state, 3, int(np.cumprod(rng.random(3) < [0.95, 0.9, 0.1]).sum()))
+        tell(gate, state, 3, int(np.cumprod(rng.random(3) < [0.95, 0.9, 0.1]).sum()))
     assert state.estimate.chances[0] > 0.8 > 0.45 > state.estimate.chances[2]
 
 

@@ -54,14 +54,14 @@ def test_products_do_not_depend_on_the_threads(native):
 
 SLOTS, PICKS = mx.array([0, 1, 2, 3, 0, 0, 1]), mx.array([2, 0, 0, 1, 2])
 COS, SIN = arrays(5, (6, 3), (6, 3))
-LAWS = mx.softmax(arrays(6, (3, 37))[0], axis=1)
+PROBS = mx.softmax(arrays(6, (3, 37))[0], axis=1)
 OPERATORS = {
     "linear": (lambda k, x, w, r: k.linear(x, w, r), [(7, 19), (35, 19), (7, 35)]),
     "norm": (lambda k, x, gain: k.rms_norm(x, Norm(gain, 1e-2)), [(37, 21), (21,)]),
     "gate": (lambda k, g, x: k.gate("silu", g, x), [(5, 21), (5, 21)]),
     "rotate": (lambda k, x: k.rotate(x, COS, SIN, 8), [(6, 24)]),
     "convolve": (lambda k, *xs: k.convolve(*xs, SLOTS), [(7, 20), (3, 20), (7, 12)]),
-    "cross entropy": (lambda k, x: k.cross_entropy(x, LAWS, PICKS), [(5, 37)]),
+    "cross entropy": (lambda k, x: k.cross_entropy(x, PROBS, PICKS), [(5, 37)]),
 }
 
 

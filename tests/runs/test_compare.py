@@ -6,7 +6,7 @@ from tiny import oracle_logits
 
 from drafters import NgramDrafter
 from specdec import FixedGate
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 from specdec.runs import Conversation, compare
 from specdec.runs.compare import find_divergence
 from specdec.sampling import Sampling
@@ -16,18 +16,18 @@ CONVERSATIONS = [Conversation(name, "", ("hello",)) for name in "abc"]
 
 
 def run(target, conversations):
-    decoder = Decoder(target, NgramDrafter(), FixedGate(2))
-    return [pair for (pair,) in compare([decoder], conversations, SETTINGS)]
+    engine = Engine(target, NgramDrafter(), FixedGate(2), batch_size=1)
+    return [pair for (pair,) in compare([engine], conversations, SETTINGS)]
 
 
 def test_the_arms_alternate_after_a_warm_up(target, monkeypatch):
-    order, generate = [], Decoder.generate
+    order, generate = [], Engine.generate
 
     def spy(self, requests):
         order.append("drafted" if self.drafter else "plain")
         return generate(self, requests)
 
-    monkeypatch.setattr(Decoder, "generate", spy)
+    monkeypatch.setattr(Engine, "generate", spy)
     run(target, CONVERSATIONS)
     assert order == ["plain", "drafted", "plain", "drafted", "drafted", "plain", "plain", "drafted"]
 

@@ -1,9 +1,13 @@
+import itertools
+
 import pytest
+from released.home import counters, rounds_of
 
 import specdec
-from drafters import SyntheticDrafter
+from drafters import RecyclingDrafter, SuffixDrafter, SyntheticDrafter
 from specdec.engine import Request
 from specdec.runs import Arm, Conversation, LazyTarget, run_experiment
+from specdec.runs.writer import RunWriter
 
 PROMPTS = [Conversation(name, "", (name * 3,)) for name in "ab"]
 
@@ -25,3 +29,38 @@ def test_it_runs_skips_and_refuses_with_no_config(llama, tmp_path, monkeypatch):
     assert (first.skipped, again.skipped, again.summaries) == (False, True, first.summaries)
     with pytest.raises(specdec.SpecdecError, match="max_tokens=7 there, and 8 here"):
         run(never_loaded, max_tokens=8)
+
+
+@pytest.mark.parametrize(("batch_size", "stops_at"), [(1, 1), (1, 4), (1, 7), (2, 3), (2, 19)])
+def test_learners_resume_as_if_the_run_had_never_stopped(
+    llama, tmp_path, monkeypatch, batch_size, stops_at
+):
+    target, add = specdec.load_target(llama), RunWriter.add
+    prompts = [Conversation(str(i), "", ("abc"[i % 3] * 3,)) for i in range(5 * batch_size)]
+    costs = specdec.CostTable(
+        {}, {0: {1: 1.0, 9: 2.0}}, {"any": {0: {1: 0.1, 8: 0.2}}}, kind="written"
+    )
+
+    def run(name, drafters=(SuffixDrafter, RecyclingDrafter)):
+        arms = [Arm(make(), tmp_path / name / make.__name__) for make in drafters]
+        options = {"gate": specdec.BanditGate(), "costs": costs, "batch_size": batch_size}
+        run_experiment(target, arms, prompts, Request([], 12, end_tokens=()), **options)
+        return [rounds_of(arm.folder) for arm in arms]
+
+    def stopping(*given, calls=itertools.count()):  # noqa: B008
+        if next(calls) == stops_at:
+            raise KeyboardInterrupt
+        add(*given)
+
+    monkeypatch.setattr(RunWriter, "add", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        run("stopped")
+    whole = run("whole")
+    assert run("stopped") == whole
+    assert run("alone", [RecyclingDrafter]) == whole[1:]  # each arm has a gate of its own
+    assert not list(tmp_path.rglob("learned.safetensors"))
+
+    # Nor does the warm-up teach them anything.
+    engine = specdec.Engine(target, SuffixDrafter(), specdec.BanditGate(), costs, batch_size=1)
+    (first,) = engine.generate([Request(prompts[0].turns[0], 12, end_tokens=())])
+    assert batch_size > 1 or counters(first.rounds) == [r[3:7] for r in whole[0] if r[0] == "0"]

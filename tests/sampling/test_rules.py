@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -13,30 +14,34 @@ from tiny import oracle_logits, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter, SyntheticDrafter
-from specdec import Draft, Drafter, FixedGate, SpecdecError, check_gate
-from specdec.engine import Decoder, Request, gating
-from specdec.gates import proof
+from specdec import CostTable, Draft, Drafter, FixedGate, SpecdecError, check_gate
+from specdec.engine import Engine, Request
 from specdec.kernels import Filters
-from specdec.sampling import Rule, Sampling, laws
+from specdec.sampling import Sampling, find_rule
+from specdec.sampling.outcomes import outcomes
+from specdec.speculation import Speculator
 
 GATES = {
     "fixed": specdec.FixedGate(3),
     "cost": specdec.CostGate(),
     "reference": specdec.ReferenceGate(),
+    "bandit": specdec.BanditGate(),
     "heuristic": specdec.HeuristicGate(first=2),
     "threshold": specdec.ThresholdGate(threshold=0.4),
 }
 TOKENS, SAMPLING = 5, Sampling(temperature=2.0)  # the prefill gives one, so a draft can have three
 
 
-def resamples_from_the_target(p, q, draft, luck):
-    for i, token in enumerate(draft):
-        if not luck.passes(p[i][token] / q[i][token]):
-            return [*draft[:i], luck.pick(p[i])]
-    return [*draft, luck.pick(p[len(draft)])]
+class ResamplesFromTheTarget(specdec.AcceptRule):
+    def accept(self, p, q, draft, rng):
+        for i, token in enumerate(draft):
+            if not rng.passes(p[i][token] / q[i][token]):
+                return [*draft[:i], rng.pick(p[i])]
+        return [*draft, rng.pick(p[len(draft)])]
 
 
-WRONG = Rule("wrong", resamples_from_the_target)
+WRONG = ResamplesFromTheTarget()
+COSTS = CostTable({}, {0: {1: 1.0, 32: 5.65}}, {"any": {0: {1: 0.04, 8: 0.32}}}, kind="written")
 
 
 @pytest.mark.parametrize("gate", GATES)
@@ -52,7 +57,10 @@ def test_enumeration_fails_a_wrong_rule(rule):
 
 @pytest.mark.parametrize("rule", ["ratio", "block"])
 def test_a_gate_that_could_drop_a_token_for_its_value_would_be_biased(rule, monkeypatch):
-    monkeypatch.setattr(proof, "choose", lambda *given: gating.choose(*given[:4]))
+    def all_at_once(self, state, draft, nodes, keep=Speculator._keep):
+        return keep(self, state, replace(draft, probs=[]), nodes)
+
+    monkeypatch.setattr(Speculator, "_keep", all_at_once)
     with pytest.raises(SpecdecError, match="moves the chance"):
         check_gate(GATES["threshold"], [rule])
 
@@ -72,37 +80,36 @@ def test_block_accepts_more_than_ratio_and_both_their_known_share():
     p, q = np.array([[1 / 3, 2 / 3]] * 3), np.array([[2 / 3, 1 / 3]] * 2)  # Sun et al.'s example
 
     def accepted(rule):
-        def run(luck):
-            return len(rule(p, q, [luck.pick(law) for law in q], luck)) - 1
+        def run(rng):
+            return len(find_rule(rule).accept(p, q, [rng.pick(row) for row in q], rng)) - 1
 
-        return sum(chance * count for chance, count in proof._outcomes(run))
+        return sum(chance * count for chance, count in outcomes(run))
 
-    assert (accepted(laws.ratio), accepted(laws.block)) == pytest.approx((10 / 9, 11 / 9))
+    assert (accepted("ratio"), accepted("block")) == pytest.approx((10 / 9, 11 / 9))
 
 
 def test_typicals_departure_is_its_exact_total_variation():
     p, q = np.array([0.6, 0.35, 0.04, 0.01]), np.array([0.1, 0.5, 0.3, 0.1])
-    emitted = np.zeros(4)
-    for chance, tokens in proof._outcomes(
-        lambda luck: laws.typical([p, p], [q], [luck.pick(q)], luck)
-    ):
+    emitted, typical = np.zeros(4), find_rule("typical")
+    for chance, tokens in outcomes(lambda rng: typical.accept([p, p], [q], [rng.pick(q)], rng)):
         emitted[tokens[0]] += chance
-    assert laws.typical_departure(p, q) == pytest.approx(np.abs(emitted - p).sum() / 2)
-    assert laws.typical_departure(p, q) > 0.1
+    departure = typical.notes([p, p], [q], [0])["departure"]
+    assert departure == pytest.approx(np.abs(emitted - p).sum() / 2)
+    assert departure > 0.1
 
 
 @pytest.mark.parametrize(
     "filters", [Filters(0.7), Filters(1.5, 3), Filters(1.0, 0, 0.6), Filters(1.0, 0, 1.0, 0.3)]
 )
-def test_the_law_is_what_is_drawn_from(kernels, filters):
+def test_probs_are_what_is_drawn_from(kernels, filters):
     logits = mx.array([[0.3, 1.2, -mx.inf, 1.0, -0.5, 0.9]])
-    law, count = np.array(kernels.probs(logits, filters), float)[0], 3000
+    probs, count = np.array(kernels.probs(logits, filters), float)[0], 3000
     keys = np.random.default_rng(0).integers(0, 2**63, count).tolist()
     seen = np.bincount(
         np.array(kernels.sample(mx.repeat(logits, count, 0), keys, filters)), minlength=6
     )
-    assert not seen[law == 0].any()
-    assert stats.chisquare(seen[law > 0], count * law[law > 0] / law.sum()).pvalue > 1e-3
+    assert not seen[probs == 0].any()
+    assert stats.chisquare(seen[probs > 0], count * probs[probs > 0] / probs.sum()).pvalue > 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -132,10 +139,10 @@ class TableDrafter(Drafter):
 
 
 def p_value(toy, drafter, gate, rule, sampling=SAMPLING, count=700):
-    """Of the joint law of the three tokens after the first."""
+    """Of the joint distribution of the three tokens after the first."""
     target, logits = toy
 
-    def law(text):
+    def probs(text):
         p = softmax(logits(text) / sampling.temperature)
         dropped = (sampling.top_k == 2) or p.min() <= 1 - sampling.top_p
         p[p.argmin()] *= not dropped
@@ -143,16 +150,16 @@ def p_value(toy, drafter, gate, rule, sampling=SAMPLING, count=700):
 
     expected = np.zeros((3, 3, 3))
     for text in itertools.product(range(3), repeat=4):
-        expected[text[1:]] += np.prod([law((1, *text[:i]))[t] for i, t in enumerate(text)])
-    decoder = Decoder(
+        expected[text[1:]] += np.prod([probs((1, *text[:i]))[t] for i, t in enumerate(text)])
+    engine = Engine(
         target,
         drafter,
         gate,
-        proof.ToyPrices(),
+        COSTS,
         accept=rule,
         batch_size=1 if gate.needs_prices else 50,
     )
-    results = decoder.generate(
+    results = engine.generate(
         Request([1], TOKENS, sampling, seed, end_tokens=[]) for seed in range(count)
     )
     seen = np.zeros_like(expected)
@@ -171,7 +178,7 @@ def unlike(toy):
 
 @pytest.mark.parametrize("rule", ["match", "ratio", "block"])
 @pytest.mark.parametrize("gate", GATES)
-def test_the_engine_samples_the_targets_law(toy, gate, rule):
+def test_the_engine_samples_the_targets_distribution(toy, gate, rule):
     assert p_value(toy, unlike(toy), GATES[gate], rule) > 1e-3
 
 
@@ -181,23 +188,23 @@ def test_sampling_fails_a_wrong_rule(toy, rule):
 
 
 @pytest.mark.parametrize("rule", ["ratio", "block"])
-@pytest.mark.parametrize("case", ["equal laws", "disjoint", "top-p", "argmax", "law withheld"])
-def test_the_edges_of_the_two_laws(toy, rule, case):
+@pytest.mark.parametrize("case", ["equal", "disjoint", "top-p", "argmax", "withheld"])
+def test_the_edges_of_the_two_distributions(toy, rule, case):
     def only_the_worst(text):
         return np.where(toy[1](text) == toy[1](text).min(), 0, -np.inf)
 
     drafter, sampling = {
-        "equal laws": (TableDrafter(toy[1]), SAMPLING),
+        "equal": (TableDrafter(toy[1]), SAMPLING),
         "disjoint": (TableDrafter(only_the_worst), Sampling(2.0, top_k=2)),
         "top-p": (unlike(toy), Sampling(2.0, top_p=0.8)),
         "argmax": (TableDrafter(lambda text: 1e4 * toy[1](text), drawn=False), SAMPLING),
-        "law withheld": (TableDrafter(unlike(toy).logits, drawn=False), SAMPLING),
+        "withheld": (TableDrafter(unlike(toy).logits, drawn=False), SAMPLING),
     }[case]
     assert p_value(toy, drafter, FixedGate(3), rule, sampling, count=400) > 1e-3
 
 
 @pytest.mark.parametrize("rule", ["ratio", "block"])
-def test_our_drafters_hand_over_the_law_that_they_drew_from(target, llama, rule):
+def test_our_drafters_hand_over_the_probs_that_they_drew_from(target, llama, rule):
     options = {"temperature": 1.3, "top_k": 20, "repetition_penalty": 1.3, "accept": rule}
     result = decode(target, [1, 2], ModelDrafter(llama, "f32"), **options)
     assert all(r.accepted == r.drafted for r in result.rounds)

@@ -8,7 +8,7 @@ from tiny import oracle_greedy, oracle_logits, random_tokens, write_checkpoint
 
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import FixedGate, Rows, SpecdecError, load_target
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 
 
 @pytest.fixture(scope="module")
@@ -101,8 +101,8 @@ def test_a_long_prompt_in_chunks_gives_the_same_taps_and_tokens(target):
 
     heard, prompt = [], random_tokens(600)
     request = Request(prompt, 12, end_tokens=[])
-    (chunked,) = Decoder(target, Listener(0.7), FixedGate(3), prefill_chunk=100).generate([request])
-    (whole,) = Decoder(target, prefill_chunk=600).generate([request])
+    (chunked,) = Engine(target, Listener(0.7), FixedGate(3), prefill_chunk=100).generate([request])
+    (whole,) = Engine(target, prefill_chunk=600).generate([request])
     assert chunked.tokens == whole.tokens
     (output,) = target.forward([Rows(target.new_cache(), prompt)], Listener.taps)
     for tap in Listener.taps:

@@ -12,7 +12,7 @@ from tiny import oracle_greedy, oracle_logits, oracle_model, random_tokens, writ
 from drafters import SyntheticDrafter
 from specdec import FixedGate, Rows, SpecdecError, load_target
 from specdec.costs.probes import VerifyProbe
-from specdec.engine import Decoder, Request
+from specdec.engine import Engine, Request
 
 
 @pytest.fixture(scope="module", params=GENERIC)
@@ -52,8 +52,8 @@ def test_state_after_rollback_equals_a_fresh_run(target, prompt_length, width, p
 
 def test_a_batch_with_rejections_gives_mlx_lms_tokens(target, folder):
     prompts = [random_tokens(length, seed=length) for length in (5, 11)]
-    decoder = Decoder(target, SyntheticDrafter(0.6), FixedGate(3), batch_size=2)
-    results = decoder.generate([Request(prompt, 16, end_tokens=[]) for prompt in prompts])
+    engine = Engine(target, SyntheticDrafter(0.6), FixedGate(3), batch_size=2)
+    results = engine.generate([Request(prompt, 16, end_tokens=[]) for prompt in prompts])
     assert [r.tokens for r in results] == [oracle_greedy(folder, p, 16) for p in prompts]
 
 

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import time
 from dataclasses import replace
@@ -6,10 +7,9 @@ import pytest
 from drafter_files import load_case, write_target
 
 import specdec
-from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter
+from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter, SyntheticDrafter
 from specdec import CostGate, CostTable, Draft, FixedGate, SpecdecError, load_trace, replay
-from specdec.api import make_decoder
-from specdec.engine import Request
+from specdec.engine import Engine, Request
 from specdec.runs import Conversation, compare
 from specdec.sampling import Sampling
 from specdec.traces.oracle import oracle_ms
@@ -19,7 +19,22 @@ CONVERSATIONS = [Conversation("a", "x", ("abab abab", "more")), Conversation("b"
 TABLE = CostTable(
     {}, {0: {1: 1.0, 4: 1.1, 32: 3.0}}, {"any": {0: {1: 0.03, 8: 0.24}}}, kind="written"
 )
+
+
+class Reader(specdec.Gate):
+    """Its widths depend on all that a gate can read of the text."""
+
+    needs_features = ("entropy",)
+
+    def plan(self, situation):
+        return [(sum(c.tokens) + int(7 * c.entropy)) % 4 for c in situation.candidates]
+
+    def keep(self, state, drafted, features):
+        return drafted - (sum(features["token"]) + int(7 * sum(features.get("entropy", ())))) % 2
+
+
 GATES = [
+    *(Reader(3), specdec.BanditGate()),
     *(FixedGate(3), FixedGate(4, nodes=9, beam=1), CostGate(), CostGate(nodes=0)),
     *(specdec.ReferenceGate(probe_depth=2), specdec.HeuristicGate(), specdec.ThresholdGate(8, 0.1)),
 ]
@@ -55,10 +70,10 @@ def test_replay_gives_the_live_rounds(kind, llama, relative, native_path, tmp_pa
     made.save(tmp_path / "trace")
     trace = load_trace(tmp_path / "trace")
     for table in (TABLE, CostTable.load("m1-max")):
-        decoders = [make_decoder(target, drafter, gate, table) for gate in GATES]
+        engines = [Engine(target, drafter, copy.deepcopy(g), table, batch_size=1) for g in GATES]
         live = {
             (p[0].conversation.prompt_id, p[0].turn): p
-            for p in compare(decoders, CONVERSATIONS, request)
+            for p in compare(engines, CONVERSATIONS, request)
         }
         for i, gate in enumerate(GATES):
             result = replay(trace, gate, table)
@@ -127,6 +142,9 @@ def test_what_cannot_be_exact_is_flagged_or_refused(llama, relative, native_path
 
     target = specdec.load_target(llama)
     assert "width" in replay(trace_of(target, Fickle())[0], FixedGate()).doubts[0]
+    learner = RecyclingDrafter()
+    assert "learns" in replay(trace_of(target, learner)[0], FixedGate()).doubts[0]
+    assert not learner.state_dict()["chances"].any()
     trace, _ = trace_of(target, ModelDrafter(relative), max_tokens=8)
     assert "first choices" in replay(trace, FixedGate(3, nodes=9, beam=2)).doubts[0]
     stock, _ = trace_of(specdec.load_target(llama, kernels="stock"), NgramDrafter(), max_tokens=4)

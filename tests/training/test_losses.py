@@ -16,9 +16,9 @@ from specdec.kernels.gradients import with_gradients
 from specdec.learned import Batch, Head
 from specdec.learned.batch import Example
 from specdec.learned.stored import Stored, stamp
+from specdec.speculation.forcing import TeacherForcing
 from specdec.training.optimizer import Optimizer, rate_at
 from specdec.training.parameters import Frozen, Parameters
-from specdec.training.rehearsal import Rehearsal
 
 BLOCK = {"window": 6, "anchors": 1.0, "gamma": 1e6, "head_dim": 16}  # every slot of every anchor
 DRAFTERS = {
@@ -74,20 +74,21 @@ def test_training_and_decoding_give_the_same_logits(kind, target, monkeypatch):
     frozen, values = random_model(drafter, target)
     trained = training_logits(drafter, frozen, values, examples, monkeypatch)
 
-    seen, rehearsal = record_draws(monkeypatch), Rehearsal(drafter, target, examples[1])
+    seen, e = record_draws(monkeypatch), examples[1]
+    answer = TeacherForcing(drafter, target, e.tokens, e.prompt_length, e.taps)
     draw = Head.draw
 
     def forced(head, logits, context, draft=(), ids=None):  # training feeds the true tokens
-        return mx.array([rehearsal.future[len(draft)]]), draw(head, logits, context, draft, ids)[1]
+        return mx.array([answer.future[len(draft)]]), draw(head, logits, context, draft, ids)[1]
 
     monkeypatch.setattr(Head, "draw", forced)
     for anchor, step in [(4, 1), (5, 9), (14, 0)]:
-        drafter.propose(rehearsal.catch_up(), 4)
+        drafter.propose(answer.cursor.catch_up(), 4)
         for depth, logits in enumerate(seen[-4:]):
             np.testing.assert_allclose(
                 log_softmax(logits[IDS]), trained[9 + anchor, depth], atol=2e-3
             )
-        rehearsal.advance(step)
+        answer.advance(step)
 
 
 @pytest.mark.parametrize("kind", DRAFTERS)
@@ -105,7 +106,7 @@ def test_a_draft_sees_neither_its_future_nor_other_sequences(kind, teacher, monk
     assert np.abs(before[10 + anchor, 0] - after[10 + anchor, 0]).max() > 1e-2
 
 
-def test_the_loss_is_against_the_targets_law_after_that_row(teacher):
+def test_the_loss_is_against_the_targets_distribution_after_that_row(teacher):
     text, tokens = example(6, 2, 0), random_tokens(6)
     (output,) = teacher.forward([Rows(teacher.new_cache(), tokens[:-1])], ["final"])
     frozen = Frozen(teacher, with_gradients(teacher.kernels, False), {}, 0)
@@ -113,8 +114,8 @@ def test_the_loss_is_against_the_targets_law_after_that_row(teacher):
         [replace(text, tokens=tokens, taps=output.taps)], frozen.kernels, frozen.head, 0.5, None
     )
     guess = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float32)
-    laws = np.exp(log_softmax(2 * np.array(output.logits)[2:], axis=1))
-    expected = -(laws * log_softmax(guess, axis=1)).sum(axis=1)
+    probs = np.exp(log_softmax(2 * np.array(output.logits)[2:], axis=1))
+    expected = -(probs * log_softmax(guess, axis=1)).sum(axis=1)
     np.testing.assert_allclose(
         np.array(batch.distil(mx.array(guess), batch.anchors)), expected, rtol=1e-3
     )

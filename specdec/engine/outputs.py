@@ -4,6 +4,10 @@ import html
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import mlx.core as mx
+
+from specdec.target import Tap
+
 # Blue and orange, which are told apart with any colour vision, on a light or a dark page.
 SHADES = {"accepted": "#0072b24d", "corrected": "#e69f0066", "plain": "transparent"}
 
@@ -15,12 +19,21 @@ class Piece(NamedTuple):
     kind: str  # "accepted" from a draft, "corrected" in place of a draft's token, or "plain"
 
 
+class Logprobs(NamedTuple):
+    """Of the target's raw logits at one position: before any penalty, mask or temperature."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, in that order
+    entropy: float  # in nats
+
+
 @dataclass(frozen=True, slots=True)
 class Round:
     """One sequence's part in one pass after its prefill."""
 
     width: int  # what the gate allowed
-    drafted: int  # what the drafter proposed and the gate kept; of a tree, its depth
+    drafted: int  # the draft that was verified; of a tree, its depth
     rows: int  # verified: the anchor and the draft
     accepted: int  # draft tokens that were emitted
     emitted: int  # accepted + 1, unless the sequence ended on a draft token
@@ -46,11 +59,15 @@ class Generation:
     text: str  # without the end token or the stop string
     tokens: list[int]  # with them
     rounds: list[Round]  # the first token comes from the prefill, and has no round
-    finish_reason: str  # "end_token", "stop", "max_tokens" or "context"
+    finish_reason: str  # "end_token", "stop", "max_tokens", "context", "cancelled" or "error"
     prompt_tokens: list[int]
     prefill_seconds: float  # its share of the passes that held its prompt
     first_token_seconds: float  # from its admission; longer than that share only in a batch
-    pieces: list[Piece] = field(default_factory=list, repr=False, compare=False)  # of the text
+    cached_tokens: int  # of the prompt, which came from a prefix cache
+    logprobs: list[Logprobs] = field(repr=False)  # of each token, if they were asked for
+    # (tokens - 1, hidden) for each of the engine's `taps`, the prompt's rows included
+    taps: dict[Tap, mx.array] = field(repr=False, compare=False)
+    pieces: list[Piece] = field(repr=False, compare=False)  # of the text
 
     @property
     def decode_seconds(self) -> float:
@@ -62,14 +79,14 @@ class Generation:
                 f'<span title="{kind}" style="background:{SHADES[kind]}">{html.escape(text)}</span>'
             )
 
-        text = "".join(shaded(*piece) for piece in self.pieces or [Piece(self.text, "plain")])
+        text = "".join(shaded(*piece) for piece in self.pieces)
         key = " ".join(shaded(kind, kind) for kind in SHADES)
         counts = f"{len(self.tokens)} tokens in {len(self.rounds)} rounds"
         # MathJax leaves the dollar signs inside a <pre> alone.
         return f'<pre style="white-space:pre-wrap">{text}</pre><small>{counts}: {key}</small>'
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """What one pass added to a sequence. The chunks' texts join to the whole text."""
 
@@ -77,5 +94,8 @@ class Chunk:
     tokens: list[int]
     round: Round | None  # None for the first token
     result: Generation | None  # set on a sequence's last chunk
-    index: int = 0  # of the request
-    pieces: list[Piece] = field(default_factory=list, repr=False, compare=False)  # of the text
+    id: int  # of the request, from `Engine.add`
+    sample: int  # which of its `n`, from 0
+    error: BaseException | None  # that ended the sequence
+    logprobs: list[Logprobs] = field(repr=False)
+    pieces: list[Piece] = field(repr=False, compare=False)  # of the text

@@ -1,0 +1,3 @@
+_target_: drafters.RecyclingDrafter
+top_k: 8
+nodes: 32

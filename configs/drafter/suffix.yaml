@@ -1,0 +1,2 @@
+_target_: drafters.SuffixDrafter
+max_tokens: 200000 # of earlier outputs

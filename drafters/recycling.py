@@ -1,0 +1,90 @@
+"""Token Recycling (Luo et al., 2024): drafts from what the target last ranked after each token."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from specdec import Draft, DraftContext, Drafter, SpecdecError, Target, Verification
+
+
+class RecyclingDrafter(Drafter):
+    """Keeps the target's `top_k` choices after every verified row, rejected or not.
+
+    The table outlives the prompt. A tree has the chain of first choices, and up to `nodes` of the
+    likeliest other paths.
+    """
+
+    def __init__(self, top_k: int = 8, nodes: int = 32) -> None:
+        if not all(isinstance(size, int) and 1 <= size <= 255 for size in (top_k, nodes)):
+            raise SpecdecError(f"top_k and nodes must be from 1 to 255, not {top_k!r}, {nodes!r}.")
+        self._top_k, self._nodes, self._fits = top_k, nodes, ""
+        self._tokens, self._chances = np.zeros((0, 0), np.int32), np.zeros((0, 0), np.float32)
+
+    @property
+    def name(self) -> str:
+        return "recycling"
+
+    def attach(self, target: Target) -> None:
+        self._kernels = target.kernels
+        if self._fits != target.revision:  # a token with no row yet has chances of 0
+            shape = target.vocab_size, min(self._top_k, target.vocab_size)
+            self._tokens, self._chances = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+            self._fits = target.revision
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"target": self._fits, "tokens": self._tokens, "chances": self._chances}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._fits, self._tokens, self._chances = saved["target"], saved["tokens"], saved["chances"]
+
+    def on_verify(self, state: DraftContext, verification: Verification) -> None:
+        logits, path = verification.logits, verification.path
+        best = self._kernels.top_k(logits, self._tokens.shape[1])  # (rows, top_k), in no order
+        probs = mx.take_along_axis(self._kernels.softmax(logits), best, axis=1)
+        mx.eval(best, probs)
+        tokens, chances = np.asarray(best), np.asarray(probs)
+        # Kept rows go last, so they win where a token came twice.
+        for row in sorted(range(len(tokens)), key=lambda row: row in path):
+            token, ranked = verification.tokens[row], np.argsort(-chances[row], kind="stable")
+            self._tokens[token], self._chances[token] = tokens[row, ranked], chances[row, ranked]
+
+    def propose(self, state: DraftContext, width: int) -> Draft:
+        chain = self._grow(state.tokens[-1], width, branches=0)
+        return Draft(chain.tokens, chain.features)
+
+    def propose_trees(
+        self, states: Sequence[DraftContext], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        pairs = zip(states, depths, strict=True)
+        return [self._grow(state.tokens[-1], depth, self._nodes) for state, depth in pairs]
+
+    def _grow(self, anchor: int, depth: int, branches: int) -> Draft:
+        tokens, confidence, parents = list[int](), list[float](), list[int]()
+        # (is a branch, -chance of its path, parent, depth, token, chance): the first choices first
+        frontier: list[tuple[bool, float, int, int, int, float]] = []
+
+        def offer(node: int, token: int, level: int, reach: float, is_branch: bool) -> None:
+            choices = zip(self._tokens[token].tolist(), self._chances[token].tolist(), strict=True)
+            for rank, (child, prob) in enumerate(choices if level < depth else ()):
+                if prob > 0:
+                    chance = _confidence(prob, rank)
+                    order = is_branch or rank > 0, -reach * chance
+                    heapq.heappush(frontier, (*order, node, level + 1, child, chance))
+
+        offer(-1, anchor, 0, 1.0, False)
+        while frontier and (branches or not frontier[0][0]):
+            is_branch, score, parent, level, token, chance = heapq.heappop(frontier)
+            tokens.append(token)
+            confidence.append(chance)
+            parents.append(parent)
+            branches -= is_branch
+            offer(len(tokens) - 1, token, level, -score, is_branch)
+        return Draft(tokens, {"confidence": confidence}, parents)
+
+
+def _confidence(prob: float, rank: int) -> float:
+    """The probability was for another context, so it is shrunk towards what its rank suggests."""
+    return (prob + 0.4 / (1 + rank) ** 1.5) / 2

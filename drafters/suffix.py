@@ -1,0 +1,98 @@
+"""Suffix decoding (Oliaro et al., 2024): drafts what most often followed the end of the text."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from specdec import Draft, DraftContext, Drafter, SpecdecError, Verification
+
+END = -1  # between two texts
+DEEPEST = 64  # the longest match that is measured
+LATEST = 64  # of a match's occurrences, only so many are counted
+
+
+@dataclass
+class State:
+    context: DraftContext
+    earlier: np.ndarray  # the outputs before this one, end to end
+    output: list[int]  # this one, which later sequences will search
+
+
+class SuffixDrafter(Drafter):
+    """Searches this sequence, and the last `max_tokens` tokens of earlier outputs.
+
+    Each length of match gives a chain of the commonest next tokens, and the chain with the most
+    expected tokens wins. The counts are a suffix tree's, but are found by a scan.
+    """
+
+    def __init__(self, max_tokens: int = 200_000) -> None:
+        if not isinstance(max_tokens, int) or max_tokens < 0:
+            raise SpecdecError(f"drafter.max_tokens must be 0 or more, not {max_tokens!r}.")
+        self._max_tokens = max_tokens
+        self._outputs: list[list[int]] = []
+
+    @property
+    def name(self) -> str:
+        return "suffix"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"outputs": [np.array(output, np.int32) for output in self._outputs]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._outputs = [output.tolist() for output in saved["outputs"]]
+
+    def start(self, context: DraftContext) -> State:
+        excess = sum(map(len, self._outputs)) - self._max_tokens
+        while excess > 0:
+            excess -= len(self._outputs.pop(0))
+        earlier = np.array([t for output in self._outputs for t in (*output, END)], np.int32)
+        self._outputs.append([])
+        return State(context, earlier, self._outputs[-1])
+
+    def on_verify(self, state: State, verification: Verification) -> None:
+        state.output += state.context.tokens[-len(verification.path) :]
+
+    def propose(self, state: State, width: int) -> Draft:
+        own = np.array(state.context.tokens, np.int32)
+        chains = (
+            _follow(text, ends[-LATEST:].tolist(), length, width)
+            for text in (own, state.earlier)
+            for length, ends in _matches(text, own)
+        )
+        return max(chains, key=_expected_tokens, default=Draft())
+
+
+def _matches(text: np.ndarray, pattern: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """For each set of places where an end of `pattern` occurs: its length, and what follows it."""
+    ends = np.flatnonzero(text[:-1] == pattern[-1]) + 1
+    for length in range(1, DEEPEST + 1):
+        if not len(ends):
+            return
+        longer = ends[ends > length] if length < min(DEEPEST, len(pattern)) else ends[:0]
+        longer = (
+            longer[text[longer - length - 1] == pattern[-length - 1]] if len(longer) else longer
+        )
+        if len(longer) < len(ends):
+            yield length, ends
+        ends = longer
+
+
+def _follow(text: np.ndarray, ends: list[int], length: int, width: int) -> Draft:
+    tokens, confidence = list[int](), list[float]()
+    while len(tokens) < width and (ends := [e for e in ends if e < len(text) and text[e] != END]):
+        following = text[ends].tolist()
+        token, count = Counter(reversed(following)).most_common(1)[0]  # the latest wins a tie
+        # The unseen continuations get a count too, which is larger after a short match.
+        confidence.append(count / (len(ends) + 3 / (length + len(tokens))))
+        tokens.append(token)
+        ends = [end + 1 for end, own in zip(ends, following, strict=True) if own == token]
+    return Draft(tokens, {"confidence": confidence})
+
+
+def _expected_tokens(chain: Draft) -> float:
+    return sum(accumulate(map(float, chain.features["confidence"]), mul))

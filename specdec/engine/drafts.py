@@ -1,0 +1,52 @@
+"""A live drafter as the speculator's source of drafts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from specdec.engine.sequence import Sequence
+from specdec.gates import FixedGate
+from specdec.speculation import Draft, Drafter, DraftTree, Speculator
+from specdec.speculation.cursor import propose
+from specdec.speculation.protocols import overrides
+from specdec.speculation.speculator import DraftSize, failing
+
+
+class NoDrafter(Drafter):
+    def propose(self, state: Any, width: int) -> Draft:
+        return Draft()
+
+
+class NoSpeculator(Speculator[Sequence]):
+    """Plain decoding is the same loop at width 0. It is the baseline, so it pays for no gate."""
+
+    def __init__(self) -> None:
+        super().__init__(FixedGate(0), lambda sizes: {}, "", None)
+
+    def plan(self, sequences: object, prompt_rows: int = 0) -> None:
+        pass
+
+    def settle(self, sequence: Sequence, emitted: object) -> dict[str, float]:
+        return {}
+
+
+def live_drafts(
+    drafter: Drafter, vocab_size: int, sizes: Mapping[Sequence, DraftSize]
+) -> dict[Sequence, DraftTree]:
+    """Sequences share a call, and so its faults, only if the drafter gains by that."""
+    batches = overrides(drafter, Drafter.propose_batch) or overrides(drafter, Drafter.propose_trees)
+    calls: dict[object, list[Sequence]] = {}
+    for sequence, size in sizes.items():
+        with failing(sequence):
+            sequence.cursor.catch_up()
+            calls.setdefault(size.beam is None if batches else sequence, []).append(sequence)
+
+    trees = {}
+    for call in calls.values():
+        with failing(*call):
+            widths = [sizes[sequence].width for sequence in call]
+            beams = [beam for sequence in call if (beam := sizes[sequence].beam) is not None]
+            drafts = propose([sequence.cursor for sequence in call], widths, beams)
+            for sequence, draft, width in zip(call, drafts, widths, strict=True):
+                with failing(sequence):
+                    trees[sequence] = sequence.cursor.read(draft, width, vocab_size)
+    return trees

@@ -1,0 +1,172 @@
+"""The one decoding loop."""
+
+import itertools
+from collections import abc
+from dataclasses import replace
+from functools import partial
+
+from specdec.costs import CostTable, cost_key, find_costs
+from specdec.engine.drafts import NoDrafter, NoSpeculator, live_drafts
+from specdec.engine.outputs import Chunk, Generation
+from specdec.engine.round import Pass, Runner
+from specdec.engine.scheduler import Scheduler
+from specdec.engine.sequence import Request, Sequence
+from specdec.errors import SpecdecError, check_integer
+from specdec.gates import CostGate
+from specdec.sampling import AcceptRule, find_rule
+from specdec.speculation import Drafter, Gate, Speculator
+from specdec.speculation.speculator import failing
+from specdec.target import PrefixCache, Tap, Target
+from specdec.target.model import PREFILL_CHUNK
+
+
+class Engine:
+    """Decodes requests together as they come and go. One thread must make all the calls.
+
+    Args:
+        drafter: by default none, which decodes plainly.
+        gate: by default `CostGate`.
+        costs: by default the cached table, which is measured on first use.
+        accept: `match`, `ratio`, `block`, the lossy `typical`, or an `AcceptRule`.
+        batch_size: the most sequences in a pass. The rest wait.
+        cache_bytes: requests also wait until their caches, at full length, would fit in this.
+        prefix_cache: lets a prompt start from the cache of an earlier text.
+        taps: hidden states to return in each `Generation`.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter | None = None,
+        gate: Gate | None = None,
+        costs: CostTable | None = None,
+        *,
+        accept: str | AcceptRule = "match",
+        batch_size: int = 8,
+        cache_bytes: int | None = None,
+        prefix_cache: PrefixCache | None = None,
+        taps: abc.Sequence[Tap] = (),
+        prefill_chunk: int = PREFILL_CHUNK,
+    ) -> None:
+        parts = {Drafter: drafter, Gate: gate, CostTable: costs, PrefixCache: prefix_cache}
+        for kind, given in parts.items():
+            if given is not None and not isinstance(given, kind):
+                raise SpecdecError(f"Expected a specdec.{kind.__name__} object, but got {given!r}.")
+        if prefix_cache is not None and prefix_cache.target is not target:
+            raise SpecdecError("This prefix cache was made for another target. Make one for each.")
+        check_integer("batch_size", batch_size, 1, 1024)
+        check_integer("prefill_chunk", prefill_chunk, 1)
+        if costs is not None:
+            costs.check_fits(cost_key(target))
+        self.target, self.drafter, self.batch_size = target, drafter, batch_size
+        self.gate, self.rule = gate or CostGate(), find_rule(accept)
+
+        speculator = NoSpeculator() if drafter is None else self._speculator(drafter, costs)
+        drafter = NoDrafter() if drafter is None else drafter
+        target.check_taps([*drafter.taps, *taps])
+        self._runner = Runner(target, drafter, speculator, self.rule, prefix_cache, taps)
+        self._scheduler = Scheduler(self._runner, batch_size, cache_bytes, prefill_chunk)
+        self._prefill_chunk, self._ids = prefill_chunk, itertools.count()
+        self._ahead: Pass | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do."""
+        return bool(self._scheduler.busy or self._ahead)
+
+    def add(self, request: Request) -> int:
+        """Queues a request, and returns the id of its chunks. A bad one raises, and harms none."""
+        if not isinstance(request, Request):
+            raise SpecdecError("Engine.add takes a specdec.Request. Give it Request(prompt).")
+        id, prompt = next(self._ids), self.target.encode(request.prompt)
+        samples = [
+            Sequence(self.target, self.rule, request, prompt, id, sample)
+            for sample in range(request.n)
+        ]
+        if request.logits_processors and self.rule.compares_probs(greedy=False):
+            raise SpecdecError("Logits processors need accept=match. Use that, or leave them out.")
+        if self.drafter is not None and self.drafter.needs_continuation:
+            self._find_continuations(self.drafter, request, samples)
+        self._scheduler.add(samples)
+        return id
+
+    def cancel(self, id: int) -> None:
+        """The next step frees the request, and gives its last chunk. One that has ended is left."""
+        self._scheduler.cancel(id)
+
+    def step(self) -> list[Chunk]:
+        """Runs one pass, and returns a chunk for each sequence that gained a token or ended.
+
+        It raises for no request: an error ends its own sequence, and goes in the last chunk.
+        """
+        runner, scheduler = self._runner, self._scheduler
+        now, self._ahead, idle = self._ahead, None, 0.0
+        if now is None:
+            idle = runner.clock.lap()
+            scheduler.admit()
+        with failing(*scheduler.active):
+            now = now or runner.launch(scheduler.next(), idle)
+            # A plain step keeps its row whatever the token, so the next can be queued before that
+            # token is read. The device then never waits for Python, as in mlx-lm.
+            if now.is_plain and scheduler.is_steady(now):
+                runner.commit_early(now)
+                batch = scheduler.next()  # if it has drafts, the next step takes up its widths
+                if all(rows.is_plain for rows in batch):
+                    self._ahead = runner.launch(batch, ahead=True)
+            runner.finish(now)
+        return scheduler.collect()
+
+    def generate(self, requests: abc.Iterable[Request]) -> list[Generation]:
+        """The results of `stream`, by request and then by sample."""
+        done = {(c.id, c.sample): c.result for c in self.stream(requests) if c.result}
+        return [done[key] for key in sorted(done)]
+
+    def stream(self, requests: abc.Iterable[Request]) -> abc.Iterator[Chunk]:
+        """Adds the requests, and yields their chunks. The first error is raised, and ends all."""
+        if self.busy:
+            raise SpecdecError("This engine has other requests. Use add and step beside them.")
+        try:
+            for request in requests:
+                self.add(request)
+        except BaseException:
+            self._clear()
+            raise
+        return self._chunks()
+
+    def _speculator(self, drafter: Drafter, costs: CostTable | None) -> Speculator[Sequence]:
+        drafter.attach(self.target)
+        prices, measure = None, partial(find_costs, self.target, drafter)
+        if self.gate.needs_prices:
+            table = costs.with_drafter(drafter.cost_key, measure) if costs else measure()
+            prices = table.prices(drafter.cost_key)
+        source = partial(live_drafts, drafter, self.target.vocab_size)
+        return Speculator(self.gate, source, drafter.name, prices)
+
+    def _chunks(self) -> abc.Iterator[Chunk]:
+        try:
+            while self.busy:
+                for chunk in self.step():
+                    if chunk.error:
+                        raise chunk.error
+                    yield chunk
+        finally:
+            self._clear()
+
+    def _clear(self) -> None:
+        self._scheduler.cancel(None)
+        while self.busy:
+            self.step()
+
+    def _find_continuations(
+        self, drafter: Drafter, request: Request, samples: list[Sequence]
+    ) -> None:
+        if samples[0].compares_probs:
+            raise SpecdecError(
+                f"The drafter {drafter.name} copies plain decoding's text, which "
+                f"accept={self.rule.name} leaves. Use accept=match, or a real drafter."
+            )
+        with self._runner.clock.paused():
+            plain = Engine(self.target, prefill_chunk=self._prefill_chunk)
+            results = plain.generate([replace(request, logprobs=None)])
+        for sequence, result in zip(samples, results, strict=True):
+            sequence.continuation = result.tokens

@@ -1,0 +1,123 @@
+"""Which tokens a pass emits. A verdict is made lazily, and read once its `work` is evaluated."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any, Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.errors import SpecdecError
+from specdec.sampling.keys import Draws
+from specdec.sampling.rejection import AcceptRule, Rng
+from specdec.sampling.sampler import Sampler
+
+
+class Verdict(Protocol):
+    """Its `logits` have a row for the last of `tokens`, and one for each draft token."""
+
+    work: Any
+    notes: dict[str, float]
+
+    def __iter__(self) -> Iterator[int]:
+        """The accepted draft tokens, then one more."""
+
+
+class MatchVerdict:
+    """Every emitted token is the target's own draw, so the text does not depend on the drafter."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        logits: mx.array,
+        tokens: Sequence[int],
+        draft: Sequence[int],
+        parents: Sequence[int] | None,
+        unread: mx.array | None = None,
+    ) -> None:
+        """A plain step's anchor may still be `unread`, and so not yet among `tokens`."""
+        self._sampler, self._history = sampler, list(tokens) if sampler.processors else []
+        children = zip(parents or range(-1, len(draft) - 1), draft, strict=True)
+        self._rows = {(parent + 1, token): row for row, (parent, token) in enumerate(children, 1)}
+        self.notes: dict[str, float] = {}
+        if sampler.processors:
+            self.work = logits
+        elif parents:
+            self.work = sampler.draw_tree(logits, tokens, draft, parents)
+        else:
+            self.work = sampler.draw(logits, tokens, draft if unread is None else unread)
+
+    def __iter__(self) -> Iterator[int]:
+        drawn: Any = None if self._sampler.processors else self.work.tolist()
+        row: int | None = 0
+        while row is not None:
+            # Processors may keep state, so they go a row at a time and never see a rejected one.
+            if drawn is None:
+                token = self._sampler.draw_processed(self.work[row : row + 1], self._history)
+                self._history.append(token)
+            else:
+                token = drawn[row]
+            yield token
+            row = self._rows.get((row, token))
+
+
+class RuleVerdict:
+    """Applies a rule to a chain. A draft token with no known distribution counts as certain."""
+
+    def __init__(
+        self,
+        rule: AcceptRule,
+        sampler: Sampler,
+        logits: mx.array,
+        tokens: Sequence[int],
+        draft: Sequence[int],
+        draft_probs: Sequence[mx.array | None],
+    ) -> None:
+        self._rule, self._draft = rule, draft
+        self._rng = KeyedRng(sampler.draws, len(tokens), sampler.is_greedy)
+        self.work: Any = sampler.probs(logits, tokens, draft), draft_probs or [None] * len(draft)
+        self.notes: dict[str, float] = {}
+
+    def __iter__(self) -> Iterator[int]:
+        p = np.asarray(self.work[0])
+        q = np.zeros_like(p[1:])
+        for row, token, probs in zip(q, self._draft, self.work[1], strict=True):
+            if probs is None:
+                row[token] = 1
+            else:
+                row[: len(probs)] = np.asarray(probs)  # a drafter's vocabulary may be the shorter
+        emitted = apply_rule(self._rule, p, q, self._draft, self._rng)
+        self.notes = {name: float(value) for name, value in self._rule.notes(p, q, emitted).items()}
+        return iter(emitted)
+
+
+def apply_rule(
+    rule: AcceptRule, p: np.ndarray, q: np.ndarray, draft: Sequence[int], rng: Rng
+) -> list[int]:
+    emitted = list(rule.accept(p, q, list(draft), rng))
+    is_token = emitted and isinstance(emitted[-1], Integral) and 0 <= emitted[-1] < p.shape[1]
+    if not is_token or emitted[:-1] != list(draft[: len(emitted) - 1]):
+        raise SpecdecError(
+            f"The rule {rule.name} gave {emitted} for the draft {list(draft)}. "
+            "Return a start of the draft, and then one more token."
+        )
+    return list(map(int, emitted))
+
+
+class KeyedRng:
+    def __init__(self, draws: Draws, position: int, greedy: bool = False) -> None:
+        self._draws, self._position, self._greedy, self._used = draws, position, greedy, 0
+
+    def passes(self, probability: float) -> bool:
+        return self._uniform() < probability
+
+    def pick(self, weights: np.ndarray) -> int:
+        if self._greedy:
+            return int(np.argmax(weights))
+        tokens = np.flatnonzero(weights)
+        sums = np.cumsum(weights[tokens], dtype=np.float64)
+        return int(tokens[np.searchsorted(sums, self._uniform() * sums[-1])])
+
+    def _uniform(self) -> float:
+        self._used += 1
+        return self._draws.uniform(self._position, f"accept {self._used}")

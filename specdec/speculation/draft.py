@@ -1,0 +1,129 @@
+"""A draft as plain numbers, and the walks over its tree."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from specdec.errors import SpecdecError
+from specdec.speculation.protocols import Draft
+
+NEGLIGIBLE = 0.005  # a node with less chance of being emitted is left out of a tree
+
+
+@dataclass(slots=True)
+class DraftTree:
+    """A node's first child is the drafter's first choice. A chain is a tree with no branches."""
+
+    tokens: list[int] = field(default_factory=list)
+    features: dict[str, list[float]] = field(default_factory=dict)
+    parents: list[int] | None = None  # earlier nodes, or -1 for the anchor; None is a chain
+    # For a rule that compares probabilities: the (vocabulary,) distribution that each token of a
+    # chain was drawn from. A token with none counts as certain.
+    probs: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, draft: Draft, width: int, vocab_size: int) -> "DraftTree":
+        """An evaluated draft, as far as the width, and up to any id that the target cannot emit."""
+        tokens = np.asarray(draft.tokens, np.int64).tolist()
+        features = {name: as_floats(values) for name, values in draft.features.items()}
+        whole = cls(tokens, features, None if draft.parents is None else list(draft.parents))
+        parents = whole.parent_nodes
+        if any(len(values) != len(tokens) for values in [parents, *features.values()]) or not all(
+            -1 <= parent < node for node, parent in enumerate(parents)
+        ):
+            raise SpecdecError(
+                "A draft needs one value of each feature for each token, and parents that come "
+                "before their children. Try specdec.check_drafter."
+            )
+        depths, edges = {-1: 0}, set()  # of the nodes that stay
+        for node, edge in enumerate(zip(parents, tokens, strict=True)):
+            parent, token = edge
+            if depths.get(parent, width) < width and 0 <= token < vocab_size and edge not in edges:
+                depths[node] = depths[parent] + 1
+                edges.add(edge)
+        return whole if len(depths) > len(tokens) else whole.take(list(depths)[1:])
+
+    @property
+    def parent_nodes(self) -> Sequence[int]:
+        """`parents`, spelt out for a chain too."""
+        return range(-1, len(self.tokens) - 1) if self.parents is None else self.parents
+
+    @property
+    def parent_rows(self) -> list[int]:
+        """Of a pass in which the anchor is row 0, and node i is row i + 1."""
+        return [-1, *(parent + 1 for parent in self.parent_nodes)]
+
+    @property
+    def depth(self) -> int:
+        return len(self.tokens) if self.parents is None else max(self.depths(), default=0)
+
+    def depths(self) -> list[int]:
+        """Of each node, from 1."""
+        depths: list[int] = []
+        for parent in self.parent_nodes:
+            depths.append(1 if parent < 0 else depths[parent] + 1)
+        return depths
+
+    def path(self, emitted: Sequence[int]) -> list[int]:
+        """The nodes that spell the start of `emitted`."""
+        nodes, last, parents = list[int](), -1, self.parent_nodes
+        for node, token in enumerate(self.tokens):
+            if parents[node] == last and len(nodes) < len(emitted) and token == emitted[len(nodes)]:
+                nodes.append(last := node)
+        return nodes
+
+    def take(self, nodes: Sequence[int]) -> "DraftTree":
+        """Those nodes, which must come after their parents."""
+        features = {name: [values[i] for i in nodes] for name, values in self.features.items()}
+        parents = None
+        if self.parents is not None:
+            places = {node: place for place, node in enumerate(nodes)}
+            parents = [places.get(self.parents[i], -1) for i in nodes]
+        return DraftTree([self.tokens[i] for i in nodes], features, parents)
+
+    def head(self, count: int) -> "DraftTree":
+        if count >= len(self.tokens):
+            return self
+        features = {name: values[:count] for name, values in self.features.items()}
+        parents = self.parents and self.parents[:count]
+        return DraftTree(self.tokens[:count], features, parents, self.probs[:count])
+
+    def main_path(self) -> "DraftTree":
+        """The chain of first choices."""
+        if self.parents is None:
+            return self
+        chain = self.take(first_choices(self.parents))
+        chain.parents = None
+        return chain
+
+    def within(self, depth: int) -> "DraftTree":
+        depths = self.depths()
+        if depths == sorted(depths):  # as a tree that grew a depth at a time is
+            return self.head(bisect.bisect_right(depths, depth))
+        return self.take([node for node, own in enumerate(depths) if own <= depth])
+
+    def best_first(self, count: int) -> "DraftTree":
+        """A tree's `count` likeliest nodes, in that order. Every start of it is a tree too."""
+        chances, reach = self.features.get("confidence") or [0.5] * len(self.tokens), list[float]()
+        for chance, parent in zip(chances, self.parent_nodes, strict=True):
+            chance = 1.0 if chance > 1 else chance if chance > 0 else 0.0
+            reach.append(chance if parent < 0 else chance * reach[parent])
+        likely = [node for node, chance in enumerate(reach) if chance >= NEGLIGIBLE]
+        return self.take(sorted(likely, key=reach.__getitem__, reverse=True)[:count])
+
+
+def first_choices(parents: Sequence[float]) -> list[int]:
+    """The first child of the anchor, its first child, and so on."""
+    nodes, last = [], -1
+    for node, parent in enumerate(parents):
+        if parent == last:
+            nodes.append(last := node)
+    return nodes
+
+
+def as_floats(feature: Any) -> Any:
+    """As Python numbers. NumPy cannot read the bfloat16 that a Mac computes in."""
+    return feature.tolist() if hasattr(feature, "tolist") else [float(value) for value in feature]

@@ -1,0 +1,64 @@
+"""Teacher forcing: runs a drafter along a finished answer, with the calls of the engine."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from specdec.sampling import Draws, Sampler, Sampling
+from specdec.speculation.cursor import DraftCursor, Taps
+from specdec.speculation.protocols import DraftContext, Drafter, Verification
+from specdec.target import Target
+
+
+class TeacherForcing:
+    """`tokens` is a prompt and its answer, and `taps` has a row for each but the last.
+
+    `options` replace fields of the drafter's context, whose sampler is otherwise greedy.
+    """
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        target: Target,
+        tokens: Sequence[int],
+        prompt_length: int,
+        taps: Taps,
+        **options: object,
+    ) -> None:
+        self._whole, self._taps, self._prompt_length = tokens, taps, prompt_length
+        self._tokens, self._known = list(tokens[: prompt_length + 1]), prompt_length + 1
+        answer, draws = tokens[prompt_length:], Draws.for_sequence(0, None, tokens[:prompt_length])
+        # A pass of its own, so only for a drafter that may read them.
+        self._logits = target.logits(tokens[:-1], len(answer)) if drafter.learns_online else None
+        sampler = Sampler(target.kernels, Sampling(), draws)
+        context = DraftContext(self._tokens, prompt_length, sampler, answer)
+        self.cursor = DraftCursor(drafter, replace(context, **options))  # type: ignore[arg-type]
+        self._report(0)
+
+    @property
+    def future(self) -> Sequence[int]:
+        return self._whole[self._known :]
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the drafter has left its context's tokens alone."""
+        return self._tokens == list(self._whole[: self._known])
+
+    def advance(self, count: int) -> None:
+        """As a round does that emits so many tokens, and rejects none."""
+        anchor = self._known - 1
+        self._tokens += (emitted := self.future[:count])
+        self._known += len(emitted)
+        if emitted:
+            self._report(anchor)
+
+    def _report(self, first: int) -> None:
+        """The rows from `first` up to the new anchor."""
+        end, taps = self._known - 1, self.cursor.drafter.taps
+        self.cursor.keep(self._whole[first:end], {t: self._taps[t][first:end] for t in taps})
+        if self._logits is not None:
+            unscored = self._prompt_length - 1
+            rows = slice(max(first, unscored), end)
+            logits = self._logits[rows.start - unscored : end - unscored]
+            own, path = {t: self._taps[t][rows] for t in taps}, range(len(logits))
+            parents = [row - 1 for row in path]
+            self.cursor.on_verify(Verification(self._whole[rows], parents, logits, own, list(path)))

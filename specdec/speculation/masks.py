@@ -1,0 +1,68 @@
+"""Fits a draft to a constraint, and finds the mask of each of its rows."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specdec.speculation.draft import DraftTree
+from specdec.speculation.protocols import Constraint
+
+MOST_FORCED = 32  # tokens that may be added to a draft, which bounds a pass
+
+
+class MaskedDraft(NamedTuple):
+    draft: DraftTree
+    masks: np.ndarray  # (1 + nodes, vocabulary): the tokens that may follow each row
+    forced: list[bool]  # for each node, whether the constraint left no other token
+
+
+def constrain(
+    draft: DraftTree, constraint: Constraint, mask: np.ndarray, depth: int, ends: Collection[int]
+) -> MaskedDraft:
+    """Walks the draft depth first from the anchor, whose `mask` is given, and rolls back.
+
+    A token that the constraint forces takes the drafter's place, and lengthens the main path up
+    to `depth`. A forbidden token is dropped with all below it, unless it has a distribution: such
+    a token must be verified and rejected, since dropping it would bias the output.
+    """
+    children: dict[int | None, dict[int, int | None]] = {}  # {parent: {token: node}}
+    for node, (parent, token) in enumerate(zip(draft.parent_nodes, draft.tokens, strict=True)):
+        children.setdefault(parent, {})[token] = node
+    tokens, parents, probs = list[int](), list[int](), list[Any]()
+    masks, forced = [mask], list[bool]()
+
+    def visit(node: int | None, row: int, room: int, on_main_path: bool) -> None:
+        """`node` is in `draft`, or None past its end. `row` is that node's in the result."""
+        offered, only = children.get(node, {}), forced_token(masks[row])
+        if only is not None:
+            is_added = on_main_path and room > 0 and only not in ends
+            offered = {only: offered.get(only)} if only in offered or is_added else {}
+        for token, child in offered.items():
+            q = draft.probs[child] if draft.probs and only is None and child is not None else None
+            goes_on = masks[row][token] and token not in ends
+            if not masks[row][token] and q is None:
+                continue
+            if goes_on:
+                constraint.advance(token)
+            own = np.array(constraint.mask()) if goes_on else mask  # nothing is drawn after an end
+            if own.any():  # the next round meets a dead end, just as plain decoding would
+                tokens.append(token)
+                parents.append(row - 1)
+                probs.append(q)
+                masks.append(own)
+                forced.append(only is not None)
+                if goes_on:
+                    visit(child, len(tokens), room - 1, on_main_path)
+                on_main_path = False
+            if goes_on:
+                constraint.rollback(1)
+
+    visit(-1, 0, min(depth, draft.depth + MOST_FORCED), on_main_path=True)
+    is_chain = parents == list(range(-1, len(tokens) - 1))
+    fitted = DraftTree(tokens, {}, None if is_chain else parents, probs if draft.probs else [])
+    return MaskedDraft(fitted, np.stack(masks), forced)
+
+
+def forced_token(mask: np.ndarray) -> int | None:
+    return int(mask.argmax()) if np.count_nonzero(mask) == 1 else None

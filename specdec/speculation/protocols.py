@@ -1,0 +1,270 @@
+"""What a drafter, a gate or a constraint derives from, and all that it is handed."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.errors import check_integer
+from specdec.sampling import Sampler
+from specdec.target import Tap, Target
+
+MAX_WIDTH = 255
+
+Features = Mapping[str, Sequence[float]]  # named values for each token of a draft
+GoesOn = Callable[[Features], bool]
+
+
+class Stateful:
+    """Whatever is learned across prompts lives on `self`, and goes through these two methods."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it has learned: arrays, numbers and text, in dicts, lists and tuples.
+
+        The tuner, warm-ups and checks put it back afterwards, and a run saves it to resume from.
+        """
+        return {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Replaces all that it has learned. `saved` is its own to keep."""
+
+
+@dataclass(frozen=True)
+class DraftContext:
+    """A drafter's view of one sequence."""
+
+    # The prompt and the output so far. The engine appends to it; never change it. Its last token,
+    # the anchor, has not been through the target yet, and a draft continues from there.
+    tokens: Sequence[int]
+    prompt_length: int
+    sampler: Sampler
+    continuation: Sequence[int] = ()  # plain decoding's output, if `needs_continuation`
+    # Set if the gate may end a draft early. A drafter that works a step at a time can call it with
+    # the features so far, and stop if it says no.
+    goes_on: GoesOn | None = None
+    features: tuple[str, ...] = ()  # that the gate wants beside "confidence"
+    reuses_prefixes: bool = False  # the engine has a prefix cache, so a drafter may keep one too
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Proposed tokens: a chain, unless they have `parents`. Any past the width are dropped."""
+
+    tokens: Sequence[int] | mx.array = ()
+    # Named values for the gate, one for each token. "confidence" is the chance that the token is
+    # accepted if those before it are.
+    features: Mapping[str, Sequence[float] | mx.array] = field(default_factory=dict)
+    # For `propose_trees`: each token's parent, an earlier token or -1. List a first choice first.
+    parents: Sequence[int] | None = None
+    # Promises that each token is what `context.sampler.draw` gave, and that none was dropped for
+    # its value. `ratio` and `block` can then use its distribution, and accept it more often.
+    drawn: bool = False
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Every row that the target scored for a sequence in one pass, rejected ones too."""
+
+    tokens: Sequence[int]  # row 0 is the anchor, and the rest are the draft
+    parents: Sequence[int]  # each row's parent row; the anchor's is -1
+    logits: mx.array  # (rows, vocabulary) for the token after each row, with no mask or filter
+    taps: Mapping[Tap, mx.array]  # (rows, hidden) each
+    path: Sequence[int]  # the rows that were kept
+
+
+class Drafter(Stateful, ABC):
+    """Keep all that belongs to a sequence in the state that `start` returns, never on `self`."""
+
+    taps: tuple[Tap, ...] = ()  # the target's hidden states that it is to receive
+    needs_continuation = False  # asks for the target's own output, which is made off the clock
+    expanded = False  # as `Target.expanded`, of its own weights
+
+    @property
+    def name(self) -> str:
+        """Labels results."""
+        return type(self).__name__
+
+    @property
+    def cost_key(self) -> str:
+        """Keys the cost table, once attached. Drafters of unlike speed need unlike keys."""
+        return self.name
+
+    @cached_property
+    def learns_online(self) -> bool:
+        """Whether its drafts may depend on more than its own sequence's text."""
+        return overrides(self, Drafter.on_verify) or overrides(self, Drafter.state_dict)
+
+    def attach(self, target: Target) -> None:
+        """Called before any use with a target. Raises SpecdecError if the two do not fit."""
+
+    def start(self, context: DraftContext) -> Any:
+        """Fresh state for a sequence, which has just emitted its first token."""
+        return context
+
+    def commit(self, state: Any, tokens: Sequence[int], taps: dict[Tap, mx.array]) -> None:
+        """Hears of the rows that the target kept, with their (rows, hidden) taps.
+
+        Called just before `propose`, with every row since the last call: the prompt's at first,
+        and those of any rounds in which the gate skipped the drafter.
+        """
+
+    @abstractmethod
+    def propose(self, state: Any, width: int) -> Draft:
+        """Up to `width` tokens to follow the anchor, where `width` is at least 1."""
+
+    def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
+        """Override this to share passes between sequences."""
+        return [self.propose(state, width) for state, width in zip(states, widths, strict=True)]
+
+    def propose_trees(
+        self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
+    ) -> list[Draft]:
+        """Override this to offer other choices too, each with its confidence, and to continue the
+        best `beam` nodes of each depth. The engine keeps the likeliest nodes."""
+        return self.propose_batch(states, depths)
+
+    def on_verify(self, state: Any, verification: Verification) -> None:
+        """Hears of every pass that emitted a token, once the context has that token.
+
+        That includes plain steps, and the prompt's last row. It is timed as drafting.
+        """
+
+
+class Prices(Protocol):
+    """Milliseconds, for the target and the drafter in use."""
+
+    whole_rounds: bool  # the table prices a round by its rows alone, drafting included
+
+    def verify(self, rows: int, context: int) -> float: ...
+
+    def draft(self, width: int, context: int, sequences: int = 1) -> float:
+        """For that many sequences, drafted together."""
+
+
+class Text(Protocol):
+    """What a gate may read of a sequence."""
+
+    def read_tokens(self) -> Sequence[int]: ...
+
+    def read_entropy(self) -> float: ...
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A sequence that could draft this round."""
+
+    state: Any  # from `Gate.start`
+    context: int  # tokens in the target's cache
+    limit: int  # the widest draft allowed: the gate's cap, or less near the end
+    _text: Text = field(repr=False, compare=False)
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        """The prompt and the output so far. Reading it waits for any step in flight."""
+        return self._text.read_tokens()
+
+    @property
+    def entropy(self) -> float:
+        """In nats, of the raw logits that gave the last token. Reading it waits as well."""
+        return self._text.read_entropy()
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a gate knows when it plans a round."""
+
+    candidates: Sequence[Candidate]
+    prompt_rows: int  # of other sequences, which share this round's pass
+    prices: Prices | None  # set if the gate `needs_prices`
+    drafter: str  # its name
+
+
+class Gate(Stateful, ABC):
+    """Keep all that belongs to a sequence in the state that `start` returns, never on `self`.
+
+    A gate never sees the clock, so runs are repeatable.
+    """
+
+    needs_prices = False
+    needs_features: tuple[str, ...] = ()  # that drafters give only on request, such as "entropy"
+
+    def __init__(self, width: int) -> None:
+        """`width` is the most tokens that a round may draft."""
+        check_integer("The gate's width", width, 0, MAX_WIDTH)
+        self.width = width
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def start(self) -> Any:
+        """Fresh state for a sequence."""
+        return None
+
+    @abstractmethod
+    def plan(self, situation: Situation) -> list[int]:
+        """A width for each candidate. 0 is a plain step."""
+
+    def tree(self, state: Any) -> tuple[int, int]:
+        """After `plan`: the most nodes that a tree may have, or 0 for a chain, and how many of them
+        the drafter should continue at each depth. The width is then the tree's depth."""
+        return 0, 1
+
+    def goes_on(self, state: Any, features: Features) -> bool:
+        """Whether a drafter that asks between its steps should take another."""
+        return True
+
+    def keep(self, state: Any, drafted: int, features: Features) -> int:
+        """How many of the drafted tokens to verify. 0 makes the draft a probe with no rows.
+
+        The feature "token" has the tokens. A tree's nodes come likeliest first, with the feature
+        "parent": an earlier node, or -1.
+        """
+        return drafted
+
+    def observe(self, state: Any, drafted: int, accepted: int) -> None:
+        """Hears of every round's outcome, plain steps included: the depth that was verified, and
+        the depth that was accepted."""
+
+    def review(self, state: Any, tried: int, right: int) -> None:
+        """Hears how the drafter's first choices fared, up to the first that was wrong. This also
+        judges a token that was left out of the pass, against what the target then emitted."""
+
+    def notes(self, state: Any) -> Mapping[str, float]:
+        """Values to record with the round that has just ended, as the columns gate.NAME."""
+        return {}
+
+
+class Constraint(ABC):
+    """Says which tokens may come next. The engine advances it along drafts, and rolls it back."""
+
+    @property
+    def name(self) -> str:
+        """Labels results."""
+        return type(self).__name__
+
+    def start(self, target: Target, end_tokens: Collection[int]) -> "Constraint":
+        """A copy for one sequence, before its first token."""
+        return copy.deepcopy(self)
+
+    @abstractmethod
+    def mask(self) -> np.ndarray:
+        """(vocabulary,) booleans: the tokens that are allowed, end tokens included."""
+
+    @abstractmethod
+    def advance(self, token: int) -> None:
+        """Takes an allowed token, which is never an end token."""
+
+    @abstractmethod
+    def rollback(self, count: int) -> None:
+        """Takes back the last `count` tokens."""
+
+
+def overrides(instance: object, method: Callable[..., Any]) -> bool:
+    """Whether `instance` has its own version of a base class's method."""
+    return getattr(getattr(instance, method.__name__), "__func__", None) is not method

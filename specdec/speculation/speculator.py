@@ -1,0 +1,201 @@
+"""Every call to a gate. The engine, replay and `check_gate` all go through here."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from specdec.speculation.draft import DraftTree
+from specdec.speculation.protocols import (
+    Candidate,
+    Gate,
+    GoesOn,
+    Prices,
+    Situation,
+    Text,
+    overrides,
+)
+
+log = logging.getLogger(__name__)
+
+NO_DRAFT = DraftTree()
+
+
+class SequenceView(Text, Protocol):
+    """What the speculator needs of a sequence, be it live, traced or a toy."""
+
+    @property
+    def context(self) -> int:
+        """Tokens in the target's cache."""
+
+    @property
+    def max_width(self) -> int: ...
+
+    @property
+    def chains_only(self) -> str:
+        """What keeps it from verifying trees, if anything does."""
+
+    def fail(self, error: BaseException) -> None: ...
+
+
+class DraftSize(NamedTuple):
+    width: int
+    beam: int | None  # None asks for a chain
+
+
+S = TypeVar("S", bound=SequenceView)
+# A live drafter, a trace or the toy model. It leaves out any sequence that it has failed.
+DraftSource = Callable[[Mapping[S, DraftSize]], Mapping[S, DraftTree]]
+
+
+class failing:
+    """An error in the block ends these sequences, and no other. Ctrl-C is also raised.
+
+    A class, since a round enters it often, and `contextmanager` costs several times as much.
+    """
+
+    def __init__(self, *sequences: SequenceView) -> None:
+        self._sequences = sequences
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is not None:
+            for sequence in self._sequences:
+                sequence.fail(error)
+        return isinstance(error, Exception)
+
+
+class ProbeTracker:
+    """Compares a draft's first choices with the tokens that follow, verified or not.
+
+    Its methods return (tried, right) once a draft has been judged.
+    """
+
+    def __init__(self) -> None:
+        self.guesses: Sequence[int] = ()
+        self._right = 0
+
+    def start(self, guesses: Sequence[int]) -> tuple[int, int] | None:
+        right = self._right if self.guesses else 0  # the last draft was right as far as it got
+        self.guesses, self._right = guesses, 0
+        return (right, right) if right else None
+
+    def see(self, emitted: Sequence[int], verified: bool) -> tuple[int, int] | None:
+        """A draft that was not verified at all stays open until its tokens are all judged."""
+        guesses, missed = self.guesses, False
+        if not guesses:
+            return None
+        for token in emitted[: len(guesses) - self._right]:
+            if missed := token != guesses[self._right]:
+                break
+            self._right += 1
+        if not (missed or verified or self._right == len(guesses)):
+            return None
+        self.guesses = ()
+        return self._right + missed, self._right
+
+
+@dataclass(slots=True)
+class GateState:
+    own: Any  # from `Gate.start`
+    probe: ProbeTracker = field(default_factory=ProbeTracker)
+    width: int | None = None  # of the round that is planned, if one is
+    kept: DraftTree | None = None  # what the gate kept of that round's draft
+
+
+class Speculator(Generic[S]):
+    """A round calls `plan`, `draft` and `settle`, in that order."""
+
+    def __init__(
+        self, gate: Gate, source: DraftSource[S], drafter: str, prices: Prices | None
+    ) -> None:
+        self._gate, self._source, self._drafter, self._prices = gate, source, drafter, prices
+        self.features, self._said_chains = tuple(gate.needs_features), False
+        self.states: dict[S, GateState] = {}
+
+    def start(self, sequence: S) -> GoesOn | None:
+        """Returns the question for a drafter to ask between its steps. Each costs a wait, so there
+        is none unless the gate has its own answer."""
+        state = self.states[sequence] = GateState(self._gate.start())
+        asks = overrides(self._gate, Gate.goes_on)
+        return partial(self._gate.goes_on, state.own) if asks else None
+
+    def forget(self, sequence: S) -> None:
+        self.states.pop(sequence, None)
+
+    def plan(self, sequences: Sequence[S], prompt_rows: int = 0) -> None:
+        """Settles the widths of sequences that share a pass. The gate is asked once a round."""
+        states = {s: state for s in sequences if (state := self.states[s]).width is None}
+        if not states:
+            return
+        cap = self._gate.width
+        candidates = [
+            Candidate(state.own, s.context, min(cap, s.max_width), s) for s, state in states.items()
+        ]
+        widths = self._gate.plan(Situation(candidates, prompt_rows, self._prices, self._drafter))
+        for state, candidate, width in zip(states.values(), candidates, widths, strict=True):
+            state.width = max(0, min(int(width), candidate.limit))
+
+    def width(self, sequence: S) -> int:
+        return self.states[sequence].width or 0
+
+    def is_probing(self, sequence: S) -> bool:
+        """Whether the gate waits to hear if the next token is one that it left out."""
+        return bool(self.states[sequence].probe.guesses)
+
+    def draft(self, sequences: Sequence[S]) -> dict[S, DraftTree]:
+        """What is to be verified, for each sequence that has a width."""
+        if not sequences:
+            return {}
+        sizes, nodes, drafts = {}, {}, {}
+        for sequence in filter(self.width, sequences):
+            with failing(sequence):
+                nodes[sequence], beam = self._tree(sequence)
+                sizes[sequence] = DraftSize(self.width(sequence), beam if nodes[sequence] else None)
+        for sequence, draft in self._source(sizes).items() if sizes else ():
+            with failing(sequence):
+                state, main_path = self.states[sequence], draft.main_path()
+                self._review(state, state.probe.start(main_path.tokens))
+                offered = draft if nodes[sequence] else main_path
+                drafts[sequence] = state.kept = self._keep(state, offered, nodes[sequence])
+        return drafts
+
+    def settle(self, sequence: S, emitted: Sequence[int]) -> dict[str, float]:
+        """Tells the gate how the round ended, and returns its notes for the record."""
+        state = self.states[sequence]
+        kept, state.width, state.kept = state.kept or NO_DRAFT, None, None
+        self._gate.observe(state.own, kept.depth, len(kept.path(emitted)))
+        self._review(state, state.probe.see(emitted, verified=bool(kept.tokens)))
+        return {f"gate.{name}": float(value) for name, value in self._gate.notes(state.own).items()}
+
+    def _tree(self, sequence: S) -> tuple[int, int]:
+        nodes, beam = self._gate.tree(self.states[sequence].own)
+        if not (nodes and sequence.chains_only):
+            return nodes, beam
+        if not self._said_chains:
+            log.warning("%s verifies no trees, so the drafts are chains.", sequence.chains_only)
+            self._said_chains = True
+        return 0, 1
+
+    def _keep(self, state: GateState, draft: DraftTree, nodes: int) -> DraftTree:
+        def ask(shown: DraftTree) -> int:
+            features: dict[str, Any] = {"token": shown.tokens} | shown.features
+            if shown.parents is not None:
+                features["parent"] = shown.parents
+            return self._gate.keep(state.own, len(shown.tokens), features)
+
+        if draft.probs:
+            # Dropping a sampled token for what it turned out to be would bias the output. So the
+            # gate sees the draft incrementally, and the first token that it turns down is verified.
+            heads = map(draft.head, range(1, len(draft.tokens) + 1))
+            return next((head for head in heads if ask(head) < len(head.tokens)), draft)
+        if draft.parents is not None:
+            draft = draft.best_first(nodes)
+        return draft.head(max(0, ask(draft)))
+
+    def _review(self, state: GateState, result: tuple[int, int] | None) -> None:
+        if result:
+            self._gate.review(state.own, *result)

@@ -1,0 +1,190 @@
+"""Under a grammar, every drafter, tree and rule gives what masked plain decoding gives."""
+
+import itertools
+import json
+import re
+from collections import defaultdict
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from doubles import decode, drain
+from scipy.special import softmax
+from tiny import oracle_logits, write_checkpoint, write_tokenizer
+
+import specdec
+from drafters import ModelDrafter, NgramDrafter, RecyclingDrafter, SyntheticDrafter
+from specdec import Constraint, Draft, Engine, FixedGate, Grammar, Request, Sampling, SpecdecError
+from specdec.sampling import Sampler, verdicts
+from specdec.sampling.outcomes import outcomes
+
+PATTERN = r"[a-h]{2,9}:name [A-F]{1,6}(:age [0-8]{2})+"
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 5}, "legs": {"enum": [2, 4, 100]}},
+    "required": ["name", "legs"],
+    "additionalProperties": False,
+}
+FREE = {"end_tokens": None, "max_tokens": 60}
+
+
+def test_greedy_text_is_the_best_allowed_token_at_each_step(target, llama):
+    words = ["cab", "cat", "dog", "dot:go"]
+    text, tokens = "", [1, 2]
+    while text not in words:
+        allowed = {target.tokenizer.encode(w[len(text)])[0] for w in words if w.startswith(text)}
+        tokens.append(max(allowed, key=oracle_logits(llama, tokens)[-1].__getitem__))
+        text = target.tokenizer.decode(tokens[2:])
+    result = decode(target, [1, 2], regex="|".join(words), **FREE)
+    assert (result.text, result.finish_reason) == (text, "end_token")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.2, "top_k": 5, "repetition_penalty": 1.3}]
+)
+@pytest.mark.parametrize(
+    "gate", [FixedGate(4), FixedGate(3, nodes=12, beam=3)], ids=["chain", "tree"]
+)
+def test_every_drafter_gives_plain_decodings_text(target, relative, gate, options):
+    options = options | FREE | {"regex": PATTERN}
+    drafters = [ModelDrafter(relative), NgramDrafter(1), RecyclingDrafter(), SyntheticDrafter(0.7)]
+    for prompt in ([1], [9, 4]):
+        plain = decode(target, prompt, **options)
+        assert re.fullmatch(PATTERN, plain.text) or plain.finish_reason == "max_tokens"
+        for drafter in drafters:
+            assert decode(target, prompt, drafter, gate=gate, **options).tokens == plain.tokens
+
+
+@pytest.mark.parametrize("rule", ["match", "ratio", "block", "typical"])
+def test_samples_fit_the_schema(tmp_path, rule):
+    write_tokenizer(write_checkpoint(tmp_path, vocab_size=260), letters=None)
+    target = specdec.load_target(tmp_path, weights="f32")
+    options = FREE | {"json_schema": SCHEMA, "temperature": 1.0, "accept": rule, "n": 6}
+    animals = [json.loads(r.text) for r in decode(target, [5], ModelDrafter(target), **options)]
+    assert all(list(a) == ["name", "legs"] and len(a["name"]) <= 5 for a in animals)
+    assert {a["legs"] for a in animals} <= {2, 4, 100}
+    assert len({a["name"] for a in animals}) > 1
+
+
+def test_forced_tokens_share_a_pass_and_need_no_drafter(target):
+    never = type("Never", (NgramDrafter,), {"propose": lambda *_: 1 / 0})()
+    for drafter in (None, never):
+        result = decode(target, [1], drafter, regex="[ab]: forced", **FREE)
+        assert [(r.rows, r.emitted, r.notes["forced"]) for r in result.rounds] == [(9, 9, 8)]
+    cut = decode(target, [1], regex="[ab]: forced", end_tokens=None, max_tokens=5)
+    assert (cut.text[1:], cut.finish_reason) == (": fo", "max_tokens")
+
+
+class Automaton(Constraint):
+    """Over three tokens. What it allows depends on the last, and 1 forces 2."""
+
+    def __init__(self):
+        self.tokens = [1]
+
+    def mask(self):
+        return np.array([[1, 1, 0], [0, 0, 1], [1, 0, 1]], bool)[self.tokens[-1]]
+
+    def advance(self, token):
+        assert self.mask()[token]
+        self.tokens.append(token)
+
+    def rollback(self, count):
+        del self.tokens[-count:]
+
+
+class Enumerated:
+    """Sends every draw of the real engine through one `Rng`, so that all can be gone through."""
+
+    def __init__(self, monkeypatch):
+        def sample(sampler, logits, last_position):
+            probs = np.array(sampler._kernels.probs(logits, sampler._filters), float)
+            return mx.array([self.rng.pick(row) for row in probs], mx.int32)
+
+        monkeypatch.setattr(Sampler, "_sample", sample)
+        monkeypatch.setattr(verdicts, "KeyedRng", lambda *_: self.rng)
+
+    def distribution(self, engine, request):
+        def run(rng):
+            self.rng = rng
+            return tuple(engine.generate([request])[0].tokens)
+
+        found = defaultdict(float)
+        for chance, tokens in outcomes(run):
+            found[tokens] += chance
+        return found
+
+
+class Unaware(specdec.Drafter):
+    """Samples with no regard for the grammar."""
+
+    def propose(self, context, width):
+        tokens = []
+        for _ in range(width):
+            logits = mx.array(np.roll([[0.5, -0.4, 0.1]], [*context.tokens, *tokens][-1]))
+            tokens.append(int(context.sampler.draw(logits, context.tokens, tokens)))
+        return Draft(tokens, drawn=True)
+
+
+@pytest.mark.parametrize("rule", ["match", "ratio", "block"])
+def test_each_rule_samples_the_masked_distribution_exactly(tmp_path, monkeypatch, rule):
+    folder = write_checkpoint(tmp_path, vocab_size=3, num_hidden_layers=1)
+    target, length = (
+        specdec.load_target(folder, weights="f32", threads=1),
+        4 if rule == "match" else 5,
+    )
+    expected = {}
+    for text in itertools.product(range(3), repeat=length):
+        masks = np.array([[1, 1, 0], [0, 0, 1], [1, 0, 1]], bool)[[1, *text[:-1]]]
+        if masks[range(length), text].all():
+            logits = oracle_logits(folder, [0, *text[:-1]]).astype(float)
+            p = softmax(np.where(masks, logits / 1.5, -np.inf), axis=1)
+            expected[text] = p[range(length), text].prod()
+    engine = Engine(target, Unaware(), FixedGate(3), accept=rule)
+    request = Request([0], length, Sampling(1.5), end_tokens=[], constraint=Automaton())
+    assert Enumerated(monkeypatch).distribution(engine, request) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def test_a_dead_end_fails_one_request_and_only_if_it_is_reached(target):
+    class Trap(Automaton):
+        def mask(self):
+            return np.full(64, self.tokens[-1] != self.trap)
+
+    plain = decode(target, [1]).tokens
+    unused = min(set(range(2, 64)) - set(plain))
+    engine = Engine(
+        target,
+        type("Lure", (NgramDrafter,), {"propose": lambda *_: Draft([unused])})(),
+        FixedGate(2),
+    )
+    for trap in (unused, plain[3]):
+        (constraint := Trap()).trap = trap
+        engine.add(Request([1], 24, end_tokens=[], constraint=constraint))
+    spared, trapped = (chunk for _, chunk in sorted(drain(engine).items()))
+    assert spared.result.tokens == plain
+    assert trapped.result.tokens == plain[: plain.index(plain[3]) + 1]
+    assert "allows no token" in str(trapped.error)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "fault"),
+    [
+        ({"json_schema": {"type": "strng"}}, "Invalid type: strng"),
+        ({"json_schema": {"$ref": "#/nope"}}, "/nope"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"type": "string", "pattern": "a("}}, r"unclosed group, in a\("),
+        ({"json_schema": {"const": {1j}}}, "not JSON serializable"),
+        ({"json_schema": "schema.json"}, "must be an object"),
+        ({"regex": "(a$"}, r"unclosed group, in \(a"),
+        ({"regex": "(?<=a)b"}, "look-around"),
+        ({"regex": ""}, "not empty"),
+        ({"regex": "a", "json_schema": {}}, "exactly one"),
+    ],
+    ids=str,
+)
+def test_a_bad_grammar_gets_one_line_that_names_the_fault(grammar, fault):
+    with pytest.raises(SpecdecError, match=fault) as refusal:
+        Grammar(**grammar)
+    assert "\n" not in str(refusal.value)
