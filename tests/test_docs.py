@@ -1,0 +1,56 @@
+"""The docs' examples work as they are printed. tests/released runs those that it has frozen."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from released.home import EXAMPLES, SMALL, TARGET
+from tiny import write_checkpoint, write_tokenizer
+
+ROOT = Path(__file__).parents[1]
+FROZEN = "\n".join(file.read_text() for file in EXAMPLES.glob("*.*"))
+# What each page's examples must print on a tiny random model.
+PAGES = {
+    "python": [r"Logprobs\(token=", r"^4 samples"],
+    "engine": [r"^0 cancelled", r"^1 (max_tokens|end_token)", r"^[1-9]\d+ of \d+ tokens were"],
+    "grammars": [r'^\{"animal": ".*", "legs": [024]\}$', r"^\d{4}\n(.*\n)*\d{4}$"],
+    "your-own-drafter": [r"^[1-9]\d* tokens have a successor", r"RecycleDrafter .* 3/3"],
+    "gates": [r"TopThree is lossy"],
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_examples(page, cli, tmp_path, capsys, monkeypatch):
+    for name in (SMALL, TARGET):  # a folder is taken before a hub model of its name
+        write_tokenizer(write_checkpoint(tmp_path / name, vocab_size=257), letters=None)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    text, printed = (ROOT / f"docs/{page}.md").read_text(), ""
+    names = {}
+    exec(f"import specdec; target = specdec.load_target({TARGET!r})", names)
+    for saved_as, kind, code in re.findall(r"(?:`(\w+\.py)`\.\n\n)?```(\w+)\n(.*?)```", text, re.S):
+        if code in FROZEN:
+            continue
+        if saved_as:
+            Path(saved_as).write_text(code)
+        elif kind == "python":
+            exec(code, names)
+            printed += capsys.readouterr().out
+        else:
+            done = cli(*shlex.split(code)[1:], "max_tokens=16", defaults=False)
+            assert done.status == 0, done.err
+            printed += done.out
+    assert [want for want in PAGES[page] if not re.search(want, printed, re.M)] == [], printed
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / name if name else page
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
+            if not file.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
