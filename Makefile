@@ -10,8 +10,8 @@ EXPERIMENT := $(if $(filter target=% target.path=% target.adapter=% drafter% +dr
 run: setup ## Compare plain and speculative decoding. Pass options as ARGS="name=value ..."
 	$(BIN)/specdec run experiment=$(EXPERIMENT) $(ARGS)
 
-test: setup
-	$(BIN)/python -m pytest $(ARGS)
+test: setup ## On up to four cores. ARGS="-n 0" keeps it in one process, for a debugger
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # $(call rebuild,NAME,OPTION) builds the extension again in build/NAME, with a CMake option.
 rebuild = rm -rf build/$(1) && $(BIN)/python -m pip install --quiet --no-deps --no-build-isolation \

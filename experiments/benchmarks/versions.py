@@ -83,8 +83,9 @@ def describe(pairs: list[list[list[Answer]]]) -> str:
     theirs, ours = ([answer for pair in pairs for answer in pair[side]] for side in (0, 1))
     same = sum(a.tokens == b.tokens for a, b in zip(theirs, ours, strict=True))
     return (
-        f"{rate(theirs):.1f} tokens/s there, and {rate(ours):.1f} here: {np.exp(np.mean(logs)):.3f}x "
-        f"({low:.3f} to {high:.3f}), with {same} of {len(ours)} outputs the same"
+        f"{rate(theirs):.1f} tokens/s there, and {rate(ours):.1f} here: "
+        f"{np.exp(np.mean(logs)):.3f}x ({low:.3f} to {high:.3f}), "
+        f"with {same} of {len(ours)} outputs the same"
     )
 
 

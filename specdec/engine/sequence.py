@@ -181,7 +181,7 @@ class Sequence:
         )
 
     def _result(self, finish_reason: str, taps: abc.Sequence[Tap]) -> Generation:
-        joined = join_taps(self.taps, taps) if self.taps else {}
+        joined = join_taps(self.taps, taps) if self.taps and finish_reason != "error" else {}
         mx.eval(joined)  # which frees the passes' arrays
         return Generation(
             text=self._text.text,
