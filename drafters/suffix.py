@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from operator import mul
 from typing import Any
@@ -19,8 +20,11 @@ LATEST = 64  # of a match's occurrences, only so many are counted
 @dataclass
 class State:
     context: DraftContext
-    earlier: np.ndarray  # the outputs before this one, end to end
-    output: list[int]  # this one, which later sequences will search
+    outputs: list[list[int]]  # the earlier ones, and then its own, for later sequences to search
+
+    @cached_property
+    def earlier(self) -> np.ndarray:
+        return np.array([t for output in self.outputs[:-1] for t in (*output, END)], np.int32)
 
 
 class SuffixDrafter(Drafter):
@@ -50,12 +54,11 @@ class SuffixDrafter(Drafter):
         excess = sum(map(len, self._outputs)) - self._max_tokens
         while excess > 0:
             excess -= len(self._outputs.pop(0))
-        earlier = np.array([t for output in self._outputs for t in (*output, END)], np.int32)
         self._outputs.append([])
-        return State(context, earlier, self._outputs[-1])
+        return State(context, list(self._outputs))
 
     def on_verify(self, state: State, verification: Verification) -> None:
-        state.output += state.context.tokens[-len(verification.path) :]
+        state.outputs[-1] += state.context.tokens[-len(verification.path) :]
 
     def propose(self, state: State, width: int) -> Draft:
         own = np.array(state.context.tokens, np.int32)

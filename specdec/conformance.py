@@ -81,6 +81,8 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
         plain = Engine(target).generate(requests)
         if target.exact and [g.tokens for g in plain] != [g.tokens for g in drafted]:
             raise trial.fault("changed the target's output", "Do not touch the target's state.")
+    # Only the engine shows it rejected rows.
+    trial.compare(alone, trial.alone(), "after it ran in the engine", STATE_ADVICE)
 
 
 class Trial:

@@ -32,6 +32,7 @@ class Grammar(Constraint):
     _matcher: LLMatcher
     _tokenizer: LLTokenizer
     _size: int
+    _ends: list[int]
 
     def __init__(
         self, json_schema: Mapping[str, Any] | None = None, regex: str | None = None
@@ -51,6 +52,7 @@ class Grammar(Constraint):
     def start(self, target: Target, end_tokens: Collection[int]) -> "Grammar":
         own = copy.copy(self)
         own._tokenizer, own._size = _tokenizer(target, frozenset(end_tokens)), target.vocab_size
+        own._ends = list(end_tokens)
         own._restart([])
         if own._matcher.is_error():
             raise self._error(own._matcher.get_error())
@@ -59,6 +61,8 @@ class Grammar(Constraint):
     def mask(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+        if not self._matcher.is_accepting():  # an end token may also be text that is allowed
+            allowed[self._ends] = False
         # Past one of its limits llguidance would allow an end, as if the text were whole.
         return np.zeros_like(allowed) if self._matcher.is_error() else allowed
 
@@ -100,14 +104,23 @@ def _compile_schema(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise SpecdecError('A JSON schema must be an object, as in {"type": "integer"}.')
     try:
-        return LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_STYLE)
+        json.loads(text := json.dumps(schema), object_hook=_check_constants)
+        return LLMatcher.grammar_from_json_schema(text, JSON_STYLE)
     except (TypeError, ValueError, RecursionError) as error:
         raise SpecdecError(f"Cannot use the JSON schema: {first_line(error)}. Fix it.") from error
 
 
+def _check_constants(node: dict[str, Any]) -> None:
+    """llguidance reads a constant as a float, and would round a larger one."""
+    listed = node.get("enum")
+    for value in [node.get("const"), *(listed if isinstance(listed, list) else ())]:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ValueError(f"the constant {value} is past 2**53, so it must be a string")
+
+
 def _compile_regex(regex: object) -> str:
-    if not isinstance(regex, str) or not regex:
-        raise SpecdecError("A regex must be text, and not empty.")
+    if not isinstance(regex, str) or not regex or re.search("[\ud800-\udfff]", regex):
+        raise SpecdecError("A regex must be valid Unicode text, and not empty.")
     return LLMatcher.grammar_from_regex(regex)
 
 

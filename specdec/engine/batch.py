@@ -69,10 +69,15 @@ class ScheduledRows:
 
     def add_draft(self, draft: DraftTree | None) -> None:
         sequence, self.draft = self.sequence, draft or NO_DRAFT
-        if sequence.constraint and self.emits and not sequence.finish_reason:
+        if sequence.constraint is not None and self.emits and not sequence.finish_reason:
             depth = 0 if self.is_prompt else sequence.room - 1
             self.draft, self.masks, self._forced = constrain(
-                self.draft, sequence.constraint, sequence.mask, depth, sequence.end_tokens
+                self.draft,
+                sequence.constraint,
+                sequence.mask,
+                depth,
+                sequence.end_tokens,
+                sequence.lossy,
             )
 
     def for_pass(self) -> Rows:

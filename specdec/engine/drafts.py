@@ -33,12 +33,15 @@ def live_drafts(
     drafter: Drafter, vocab_size: int, sizes: Mapping[Sequence, DraftSize]
 ) -> dict[Sequence, DraftTree]:
     """Sequences share a call, and so its faults, only if the drafter gains by that."""
-    batches = overrides(drafter, Drafter.propose_batch) or overrides(drafter, Drafter.propose_trees)
+    batches = overrides(drafter, Drafter.propose_batch)
+    branches = overrides(drafter, Drafter.propose_trees)
     calls: dict[object, list[Sequence]] = {}
     for sequence, size in sizes.items():
         with failing(sequence):
             sequence.cursor.catch_up()
-            calls.setdefault(size.beam is None if batches else sequence, []).append(sequence)
+            is_tree = size.beam is not None
+            shares = batches or (is_tree and branches)
+            calls.setdefault(is_tree if shares else sequence, []).append(sequence)
 
     trees = {}
     for call in calls.values():

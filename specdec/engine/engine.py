@@ -4,6 +4,7 @@ import itertools
 from collections import abc
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from specdec.costs import CostTable, cost_key, find_costs
 from specdec.engine.drafts import NoDrafter, NoSpeculator, live_drafts
@@ -59,7 +60,7 @@ class Engine:
         if costs is not None:
             costs.check_fits(cost_key(target))
         self.target, self.drafter, self.batch_size = target, drafter, batch_size
-        self.gate, self.rule = gate or CostGate(), find_rule(accept)
+        self.gate, self.rule = CostGate() if gate is None else gate, find_rule(accept)
 
         speculator = NoSpeculator() if drafter is None else self._speculator(drafter, costs)
         drafter = NoDrafter() if drafter is None else drafter
@@ -92,7 +93,7 @@ class Engine:
 
     def cancel(self, id: int) -> None:
         """The next step frees the request, and gives its last chunk. One that has ended is left."""
-        self._scheduler.cancel(id)
+        self._scheduler.cancel(lambda own: own == id)
 
     def step(self) -> list[Chunk]:
         """Runs one pass, and returns a chunk for each sequence that gained a token or ended.
@@ -125,13 +126,9 @@ class Engine:
         """Adds the requests, and yields their chunks. The first error is raised, and ends all."""
         if self.busy:
             raise SpecdecError("This engine has other requests. Use add and step beside them.")
-        try:
-            for request in requests:
-                self.add(request)
-        except BaseException:
-            self._clear()
-            raise
-        return self._chunks()
+        chunks = self._chunks(requests)
+        next(chunks)  # so that a bad request raises now, and closing the stream always cancels
+        return cast(abc.Iterator[Chunk], chunks)
 
     def _speculator(self, drafter: Drafter, costs: CostTable | None) -> Speculator[Sequence]:
         drafter.attach(self.target)
@@ -142,20 +139,20 @@ class Engine:
         source = partial(live_drafts, drafter, self.target.vocab_size)
         return Speculator(self.gate, source, drafter.name, prices)
 
-    def _chunks(self) -> abc.Iterator[Chunk]:
+    def _chunks(self, requests: abc.Iterable[Request]) -> abc.Iterator[Chunk | None]:
         try:
+            for request in requests:
+                self.add(request)
+            yield None
             while self.busy:
                 for chunk in self.step():
                     if chunk.error:
                         raise chunk.error
                     yield chunk
         finally:
-            self._clear()
-
-    def _clear(self) -> None:
-        self._scheduler.cancel(None)
-        while self.busy:
-            self.step()
+            self._scheduler.cancel(lambda _: True)
+            while self.busy:
+                self.step()
 
     def _find_continuations(
         self, drafter: Drafter, request: Request, samples: list[Sequence]

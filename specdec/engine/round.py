@@ -35,7 +35,8 @@ class Runner:
         self.returned_taps, self.clock = returned_taps, Clock()
         self.taps = tuple(dict.fromkeys([*drafter.taps, *returned_taps]))
         self._drafter, self._rule = drafter, rule
-        self._observes = overrides(drafter, Drafter.on_verify)
+        # Such a drafter reads each pass, and would wait for one that was queued ahead.
+        self.observes = overrides(drafter, Drafter.on_verify)
         self._holds_taps = bool(returned_taps) or prefixes is not None
 
     def launch(self, batch: list[ScheduledRows], idle: float = 0.0, ahead: bool = False) -> Pass:
@@ -142,7 +143,7 @@ class Runner:
     def _tell_drafter(self, rows: ScheduledRows) -> None:
         sequence = rows.sequence
         starts = rows.ends_prompt and not sequence.finish_reason
-        if not (starts or (self._observes and not rows.is_prompt)):
+        if not (starts or (self.observes and not rows.is_prompt)):
             return
         with self.clock.paused() as pause:
             if starts:

@@ -1,6 +1,7 @@
 """Which sequences wait, which run, and what each puts in the next pass."""
 
 from collections import deque
+from collections.abc import Callable
 
 from specdec.engine.batch import Pass, ScheduledRows
 from specdec.engine.outputs import Chunk
@@ -44,12 +45,12 @@ class Scheduler:
         else:
             self._waiting.append(samples)
 
-    def cancel(self, id: int | None) -> None:
-        """None is every request."""
-        self._ended += [s for samples in self._waiting for s in samples if id in (s.id, None)]
-        self._waiting = deque(own for own in self._waiting if id not in (own[0].id, None))
+    def cancel(self, is_chosen: Callable[[int], bool]) -> None:
+        """By request id."""
+        self._ended += [s for samples in self._waiting for s in samples if is_chosen(s.id)]
+        self._waiting = deque(own for own in self._waiting if not is_chosen(own[0].id))
         for sequence in [*self._running, *self._ended]:
-            if id in (sequence.id, None):
+            if is_chosen(sequence.id):
                 sequence.finish_reason = sequence.finish_reason or "cancelled"
 
     def admit(self) -> None:
@@ -91,10 +92,13 @@ class Scheduler:
             [rows.sequence for rows in now.batch],
             self._runner.speculator.is_probing,
         )
-        if sequences != self.active or self._can_admit():
+        if sequences != self.active or self._can_admit() or self._runner.observes:
             return False
         return not any(
-            s.constraint or s.sampler.processors or is_probing(s) or len(s.tokens) + 1 >= s.limit
+            s.constraint is not None
+            or s.sampler.processors
+            or is_probing(s)
+            or len(s.tokens) + 1 >= s.limit
             for s in sequences
         )
 

@@ -2,6 +2,8 @@
 
 from collections import abc
 from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -44,14 +46,20 @@ class Request:
             raise SpecdecError("sampling must be a specdec.Sampling.")
         if not isinstance(self.constraint, Constraint | None):
             raise SpecdecError("constraint must be a specdec.Grammar, or a specdec.Constraint.")
-        if not isinstance(self.end_tokens, abc.Collection | None):
+        if self.end_tokens is not None and not _holds(self.end_tokens, Integral):
             raise SpecdecError("end_tokens must be a list of token ids.")
-        if not all(isinstance(stop, str) and stop for stop in self.stops):
+        if not _holds(self.logits_processors or (), abc.Callable):
+            raise SpecdecError("logits_processors must be a list of functions.")
+        if not _holds(self.stop or (), str) or not all(self.stops):
             raise SpecdecError("Each stop string must be text, and not empty.")
 
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+
+def _holds(items: object, kind: Any) -> bool:
+    return isinstance(items, abc.Collection) and all(isinstance(item, kind) for item in items)
 
 
 class Sequence:
@@ -76,6 +84,8 @@ class Sequence:
         self.unread: mx.array | None = None  # a token that follows them, while a step is in flight
         self.limit = min(len(prompt) + request.max_tokens, target.context_length)
         self.end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
+        for token in () if request.end_tokens is None else request.end_tokens:
+            check_integer("Each of end_tokens", int(token), 0, target.vocab_size - 1)
         self.finish_reason: str | None = None if request.max_tokens else "max_tokens"
         self.error: BaseException | None = None
         self.forks: list[Sequence] = []  # the request's other samples, until the prefill ends
@@ -86,6 +96,7 @@ class Sequence:
         self.chains_only = "" if target.takes_trees else target.name
         if self.compares_probs:
             self.chains_only = f"accept={rule.name}"
+        self.lossy = rule.lossy
         self.continuation: abc.Sequence[int] = ()
 
         self.rounds: list[Round] = []
@@ -97,8 +108,9 @@ class Sequence:
 
         self._target, self._text = target, TextStream(target.tokenizer, prompt, request.stops)
         self._streamed = len(prompt)
-        self.constraint = request.constraint and request.constraint.start(target, self.end_tokens)
-        if self.constraint:
+        self.constraint: Constraint | None = None
+        if request.constraint is not None:
+            self.constraint = request.constraint.start(target, self.end_tokens)
             self.mask = self._next_mask(self.constraint)
 
     @property
@@ -117,7 +129,8 @@ class Sequence:
     @property
     def max_width(self) -> int:
         """A round emits one token more than it accepts. Forced tokens need no drafter."""
-        return 0 if self.constraint and forced_token(self.mask) is not None else self.room - 1
+        is_forced = self.constraint is not None and forced_token(self.mask) is not None
+        return 0 if is_forced else self.room - 1
 
     @property
     def has_news(self) -> bool:
@@ -138,7 +151,7 @@ class Sequence:
         """Appends tokens until one ends the sequence, and returns those that it took."""
         start, self.unread = len(self.tokens), None
         for token in tokens:
-            if self.constraint and not self.mask[token]:
+            if self.constraint is not None and not self.mask[token]:
                 raise SpecdecError(
                     f"Token {token} was chosen, but the grammar forbids it. "
                     "Check the acceptance rule and any logits processors."
@@ -147,7 +160,7 @@ class Sequence:
             self.finish_reason = self._reason_to_stop(token) or self.finish_reason
             if self.finish_reason:
                 break
-            if self.constraint:
+            if self.constraint is not None:
                 self.constraint.advance(token)
                 self.mask = self._next_mask(self.constraint)
         return self.tokens[start:]

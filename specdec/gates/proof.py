@@ -8,6 +8,7 @@ seeded runs, and each round is then enumerated exactly, on a toy model.
 import copy
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -25,6 +26,7 @@ from specdec.speculation.state import pack_state, unpack_state
 VOCABULARY, DEPTH = 3, 3
 WARM_UPS = (0, 1, 4, 12, 40)  # rounds before each state that is checked
 TOLERANCE = 1e-9
+TARGET, DRAFTER, FILTERED = range(3)  # the toy's models
 
 Tokens = tuple[int, ...]
 
@@ -36,6 +38,8 @@ def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = ("match", "ratio"
     one that is not repeatable, as one is that reads the clock, or keeps on `self` what its
     `state_dict` leaves out. The gate keeps nothing that it learns here.
     """
+    if not isinstance(gate, Gate) or isinstance(rules, str | AcceptRule):
+        raise SpecdecError("Give check_gate a specdec.Gate object, and any rules as a list.")
     for rule in map(find_rule, rules):
         first = _choices(gate, rule, stored=False)
         if first != _choices(gate, rule, stored=False):
@@ -49,15 +53,19 @@ def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = ("match", "ratio"
                 f"The gate {gate.name} chose differently after a resume. "
                 "Load all that `state_dict` gives. Its dicts come back as plain ones."
             )
+        if (error := _rule_error(rule)) > TOLERANCE:
+            advice = "" if rule.lossy else " Correct it, or give it `lossy = True`."
+            raise SpecdecError(
+                f"accept={rule.name} moves the chance of a text by {error:.2g}.{advice}"
+            )
         for rounds in WARM_UPS:
             with restoring(gate):
                 (toy := ToySequence(gate, rule)).run(rounds)
-                error = _largest_error(toy)
+                error = _gate_error(toy)
             if error > TOLERANCE:
                 raise SpecdecError(
                     f"Under accept={rule.name}, the gate {gate.name} moves the chance of a text by "
-                    f"{error:.2g}. Use only what the gate's methods are given, and a lossless "
-                    "rule. A rule that is meant to be lossy says so with `lossy = True`."
+                    f"{error:.2g}. Use only what the gate's methods are given."
                 )
         if rule.when_greedy and not _keeps_greedy_text(rule):
             raise SpecdecError(
@@ -83,7 +91,8 @@ class ToySequence:
     rng: Rng  # of the round
 
     def __init__(self, gate: Gate, rule: AcceptRule) -> None:
-        self.gate, self.rule, self._tokens, self._entropy = gate, rule, [0, 1], 1.0
+        self.gate, self.rule, self._entropy = gate, rule, 1.0
+        self._tokens = [position % VOCABULARY for position in range(self.context + 1)]
         self._speculator = Speculator(gate, _toy_drafts, "toy", ToyPrices())
         self._goes_on: GoesOn | None = self._speculator.start(self)
 
@@ -103,8 +112,8 @@ class ToySequence:
             emitted = _verify(self.rule, draft := self.draft(rng), rng)
             history.append((self._speculator.width(self), draft))
             self._speculator.settle(self, emitted)
-            self._tokens += emitted
-            self._entropy = _entropy(_probs(0, emitted[:-1]))
+            self._tokens = [*self._tokens[len(emitted) :], *emitted]
+            self._entropy = _entropy(_probs(TARGET, emitted[:-1]))
         return history
 
     def draft(self, rng: Rng) -> Tokens:
@@ -118,7 +127,7 @@ class ToySequence:
         while len(draft.tokens) < width:
             if draft.tokens and self._goes_on and not self._goes_on(copy.deepcopy(draft.features)):
                 break
-            q = _probs(1, tuple(draft.tokens))
+            q = _probs(DRAFTER, tuple(draft.tokens))
             draft.tokens.append(token := self.rng.pick(q))
             for name, values in draft.features.items():  # all but the entropy give the token away
                 values.append(_entropy(q) if name == "entropy" else float(q[token]))
@@ -133,22 +142,27 @@ def _toy_drafts(sizes: Mapping[ToySequence, DraftSize]) -> dict[ToySequence, Dra
 
 @functools.cache
 def _probs(model: int, text: Tokens) -> np.ndarray:
-    """The target's (0) or the drafter's (1), which are like them."""
+    """The drafter is like the target. The filtered target lacks a token, as under top-k."""
     own = np.random.default_rng([model, len(text), *text]).dirichlet(np.ones(VOCABULARY))
-    return (own + _probs(0, text)) / 2 if model else own
+    if model == FILTERED:
+        own[own.argmin()] = 0
+    return (own + _probs(TARGET, text)) / 2 if model == DRAFTER else own / own.sum()
 
 
 def _entropy(p: np.ndarray) -> float:
     return float(-p @ np.log(p))
 
 
-def _verify(rule: AcceptRule, draft: Tokens, rng: Rng, greedy: bool = False) -> Tokens:
-    p, q = (np.array([_probs(m, draft[:i]) for i in range(len(draft) + 1)]) for m in (0, 1))
+def _verify(
+    rule: AcceptRule, draft: Tokens, rng: Rng, target: int = TARGET, certain: bool = False
+) -> Tokens:
+    """A `certain` draft is one that was not sampled, as a lookup's is."""
+    texts = [draft[:i] for i in range(len(draft) + 1)]
+    p, q = (np.array([_probs(model, text) for text in texts]) for model in (target, DRAFTER))
     if not draft:  # the engine asks no rule
         return (rng.pick(p[0]),)
-    return tuple(
-        apply_rule(rule, p, np.eye(VOCABULARY)[list(draft)] if greedy else q[:-1], draft, rng)
-    )
+    q = np.eye(VOCABULARY)[list(draft)] if certain else q[:-1]
+    return tuple(apply_rule(rule, p, q, draft, rng))
 
 
 def _choices(gate: Gate, rule: AcceptRule, stored: bool) -> list[object]:
@@ -160,9 +174,7 @@ def _choices(gate: Gate, rule: AcceptRule, stored: bool) -> list[object]:
         return history + ToySequence(gate, rule).run(max(WARM_UPS))
 
 
-def _largest_error(toy: ToySequence) -> float:
-    """In the chance of any text that is one token longer than a draft can be."""
-
+def _gate_error(toy: ToySequence) -> float:
     def draft(rng: Rng) -> Tokens:
         with restoring(toy.gate):
             return copy.deepcopy(toy, {id(toy.gate): toy.gate, id(toy.rule): toy.rule}).draft(rng)
@@ -170,25 +182,45 @@ def _largest_error(toy: ToySequence) -> float:
     drafts: dict[Tokens, float] = defaultdict(float)
     for chance, kept in outcomes(draft):
         drafts[kept] += chance
+    return _error(toy.rule, drafts)
+
+
+def _rule_error(rule: AcceptRule) -> float:
+    """With sampled drafts and with each certain one, on a target with and without zeros."""
+    drafts = list(itertools.product(range(VOCABULARY), repeat=DEPTH))
+    sampled = {draft: _chance(DRAFTER, draft) for draft in drafts}
+    cases = [(sampled, False), *(({draft: 1.0}, True) for draft in drafts)]
+    return max(_error(rule, own, t, certain) for own, certain in cases for t in (TARGET, FILTERED))
+
+
+def _error(
+    rule: AcceptRule, drafts: Mapping[Tokens, float], target: int = TARGET, certain: bool = False
+) -> float:
+    """The largest, in the chance of any text that is one token longer than a draft can be."""
     emitted: dict[Tokens, float] = defaultdict(float)
-    for kept, drafting in drafts.items():
-        for chance, tokens in outcomes(functools.partial(_verify, toy.rule, kept)):
+    for draft, drafting in drafts.items():
+        verify = functools.partial(_verify, rule, draft, target=target, certain=certain)
+        for chance, tokens in outcomes(verify):
             emitted[tokens] += drafting * chance
 
     def error(text: Tokens) -> float:
-        steps = [float(_probs(0, text[:i])[token]) for i, token in enumerate(text)]
-        found = sum(emitted[text[:i]] * np.prod(steps[i:]) for i in range(1, len(text) + 1))
-        return abs(found - np.prod(steps))
+        ends = range(1, len(text) + 1)
+        found = sum(emitted[text[:end]] * _chance(target, text, end) for end in ends)
+        return abs(found - _chance(target, text))
 
     return max(map(error, itertools.product(range(VOCABULARY), repeat=DEPTH + 1)))
 
 
+@functools.cache
+def _chance(model: int, text: Tokens, given: int = 0) -> float:
+    """Of the text, given so many of its tokens."""
+    return math.prod(float(_probs(model, text[:i])[text[i]]) for i in range(given, len(text)))
+
+
 def _keeps_greedy_text(rule: AcceptRule) -> bool:
     return all(
-        token == _probs(0, emitted[:i]).argmax()
+        token == _probs(TARGET, emitted[:i]).argmax()
         for draft in itertools.product(range(VOCABULARY), repeat=DEPTH)
-        for _, emitted in outcomes(
-            functools.partial(_verify, rule, draft, greedy=True), greedy=True
-        )
+        for _, emitted in outcomes(functools.partial(_verify, rule, draft, certain=True), True)
         for i, token in enumerate(emitted)
     )

@@ -13,7 +13,6 @@ import mlx.core as mx
 
 from specdec.costs import CostTable
 from specdec.engine import Engine, Request
-from specdec.run_files import LEARNED
 from specdec.runs.compare import Answers, check_lengths, compare
 from specdec.runs.cores import timed_job
 from specdec.runs.folder import RunFolder
@@ -66,7 +65,7 @@ def run_experiment(
         skip_finished: otherwise a finished run is set aside, and measured again.
     """
     settings = _as_options(request, gate, accept, batch_size)
-    grammar = {"grammar": request.constraint and request.constraint.name}
+    grammar = {"grammar": None if request.constraint is None else request.constraint.name}
     with ExitStack() as stack:
         folders = [
             stack.enter_context(RunFolder(arm.folder, arm.options or _naming(arm) | settings))
@@ -97,7 +96,7 @@ def run_experiment(
         ]
         if earlier := _answered_by_all(writers):
             resumed = make_engines(CostTable.load(arms[0].folder / "costs.json"))
-            kept = LearnedState(arms[0].folder / LEARNED, resumed).restore(len(earlier))
+            kept = _learned(writers, resumed).restore(len(earlier))
             earlier, engines = dict(list(earlier.items())[:kept]), resumed if kept else engines
         if earlier:
             log.info("Resuming after %d outputs.", len(earlier))
@@ -109,6 +108,10 @@ def run_experiment(
 def _own(gate: Gate | None) -> Gate | None:
     """A gate that learns must not learn from another arm's drafter."""
     return copy.deepcopy(gate) if gate and overrides(gate, Gate.state_dict) else gate
+
+
+def _learned(writers: Sequence[RunWriter], engines: Sequence[Engine]) -> LearnedState:
+    return LearnedState({w.folder.path: e for w, e in zip(writers, engines, strict=True)})
 
 
 def _naming(arm: Arm) -> dict[str, Any]:
@@ -141,7 +144,7 @@ def _measure(
     request: Request,
     earlier: Answers,
 ) -> list[dict[str, Any]]:
-    learned = LearnedState(writers[0].folder.path / LEARNED, engines)
+    learned = _learned(writers, engines)
     gc.collect()  # what an earlier job of the sweep left must not count as this one's
     mx.clear_cache()
     mx.reset_peak_memory()

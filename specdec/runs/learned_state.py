@@ -1,6 +1,7 @@
 """What a run's drafters and gates have learned so far, kept until it ends so that it can resume."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors
@@ -10,6 +11,7 @@ from specdec.engine import Engine
 from specdec.errors import SpecdecError, first_line
 from specdec.file_format import FileFormat
 from specdec.files import write_bytes
+from specdec.run_files import LEARNED
 from specdec.speculation.state import pack_state, unpack_state
 
 FORMAT = FileFormat(1)
@@ -19,13 +21,21 @@ ADVICE = "Delete it, and the run starts again."
 class LearnedState:
     """One file holds every arm's state, so that a crash never leaves them at different outputs."""
 
-    def __init__(self, path: Path, engines: Sequence[Engine]) -> None:
-        self._path = path
-        self._learners = [part for e in engines if e.drafter for part in (e.drafter, e.gate)]
+    def __init__(self, engines: Mapping[Path, Engine]) -> None:
+        """By each arm's folder. The file is in the first."""
+        first = next(iter(engines))
+        self._path = first / LEARNED
+        self._learners = {
+            (os.path.relpath(folder, first), role): learner
+            for folder, engine in engines.items()
+            for role, learner in [("drafter", engine.drafter), ("gate", engine.gate)]
+            if engine.drafter is not None and learner is not None
+        }
 
     def save(self, outputs: int) -> None:
         """After exactly so many outputs."""
-        if any(states := [learner.state_dict() for learner in self._learners]):
+        states = {name: learner.state_dict() for name, learner in self._learners.items()}
+        if any(states.values()):
             text, arrays = pack_state(FORMAT.versioned({"outputs": outputs, "states": states}))
             write_bytes(self._path, safetensors.numpy.save(arrays, {"state": text}))
 
@@ -33,7 +43,7 @@ class LearnedState:
         """Returns how many of the `recorded` outputs stand. Any that came after the saved state are
         decoded again, and none is decoded by a drafter that has learned it already."""
         if not self._path.exists():
-            return 0 if any(learner.state_dict() for learner in self._learners) else recorded
+            return 0 if any(own.state_dict() for own in self._learners.values()) else recorded
         try:
             with safetensors.safe_open(self._path, "numpy") as file:
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -43,8 +53,8 @@ class LearnedState:
                 f"{self._path} is damaged ({first_line(error)}). {ADVICE}"
             ) from error
         saved = FORMAT.parse(saved, self._path, ADVICE)
-        if saved["outputs"] > recorded:
+        if saved["outputs"] > recorded or self._learners.keys() - saved["states"].keys():
             return 0
-        for learner, state in zip(self._learners, saved["states"], strict=True):
-            learner.load_state_dict(state)
+        for name, learner in self._learners.items():
+            learner.load_state_dict(saved["states"][name])
         return int(saved["outputs"])

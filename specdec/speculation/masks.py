@@ -18,19 +18,24 @@ class MaskedDraft(NamedTuple):
 
 
 def constrain(
-    draft: DraftTree, constraint: Constraint, mask: np.ndarray, depth: int, ends: Collection[int]
+    draft: DraftTree,
+    constraint: Constraint,
+    mask: np.ndarray,
+    depth: int,
+    ends: Collection[int],
+    lossy: bool,
 ) -> MaskedDraft:
     """Walks the draft depth first from the anchor, whose `mask` is given, and rolls back.
 
     A token that the constraint forces takes the drafter's place, and lengthens the main path up
-    to `depth`. A forbidden token is dropped with all below it, unless it has a distribution: such
-    a token must be verified and rejected, since dropping it would bias the output.
+    to `depth`. A forbidden token is dropped with all below it, unless it has a distribution: a
+    lossless rule must then reject it, since dropping it would bias the output.
     """
     children: dict[int | None, dict[int, int | None]] = {}  # {parent: {token: node}}
     for node, (parent, token) in enumerate(zip(draft.parent_nodes, draft.tokens, strict=True)):
         children.setdefault(parent, {})[token] = node
     tokens, parents, probs = list[int](), list[int](), list[Any]()
-    masks, forced = [mask], list[bool]()
+    masks, forced = list[Any]([mask]), list[bool]()
 
     def visit(node: int | None, row: int, room: int, on_main_path: bool) -> None:
         """`node` is in `draft`, or None past its end. `row` is that node's in the result."""
@@ -40,23 +45,23 @@ def constrain(
             offered = {only: offered.get(only)} if only in offered or is_added else {}
         for token, child in offered.items():
             q = draft.probs[child] if draft.probs and only is None and child is not None else None
-            goes_on = masks[row][token] and token not in ends
-            if not masks[row][token] and q is None:
+            if not masks[row][token] and (q is None or lossy):
                 continue
-            if goes_on:
+            advances = masks[row][token] and token not in ends
+            if advances:
                 constraint.advance(token)
-            own = np.array(constraint.mask()) if goes_on else mask  # nothing is drawn after an end
-            if own.any():  # the next round meets a dead end, just as plain decoding would
-                tokens.append(token)
-                parents.append(row - 1)
-                probs.append(q)
-                masks.append(own)
-                forced.append(only is not None)
-                if goes_on:
-                    visit(child, len(tokens), room - 1, on_main_path)
-                on_main_path = False
+            own = np.array(constraint.mask()) if advances else None
+            goes_on = own is not None and own.any()
+            tokens.append(token)
+            parents.append(row - 1)
+            probs.append(q)
+            forced.append(only is not None)
+            masks.append(own if goes_on else mask)  # after an end or a dead end, nothing is emitted
             if goes_on:
+                visit(child, len(tokens), room - 1, on_main_path)
+            if advances:
                 constraint.rollback(1)
+            on_main_path = False
 
     visit(-1, 0, min(depth, draft.depth + MOST_FORCED), on_main_path=True)
     is_chain = parents == list(range(-1, len(tokens) - 1))

@@ -129,7 +129,7 @@ class Drafter(Stateful, ABC):
         return self.propose_batch(states, depths)
 
     def on_verify(self, state: Any, verification: Verification) -> None:
-        """Hears of every pass that emitted a token, once the context has that token.
+        """Hears of every pass from `start` on, once the context has its tokens.
 
         That includes plain steps, and the prompt's last row. It is timed as drafting.
         """

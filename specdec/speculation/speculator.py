@@ -1,14 +1,17 @@
 """Every call to a gate. The engine, replay and `check_gate` all go through here."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from specdec.errors import SpecdecError
 from specdec.speculation.draft import DraftTree
 from specdec.speculation.protocols import (
     Candidate,
+    Features,
     Gate,
     GoesOn,
     Prices,
@@ -106,12 +109,20 @@ class GateState:
     kept: DraftTree | None = None  # what the gate kept of that round's draft
 
 
+def _goes_on(gate: Gate, state: Any, sequence: Callable[[], Any], features: Features) -> bool:
+    with failing(sequence()):
+        return gate.goes_on(state, features)
+    return False
+
+
 class Speculator(Generic[S]):
     """A round calls `plan`, `draft` and `settle`, in that order."""
 
     def __init__(
         self, gate: Gate, source: DraftSource[S], drafter: str, prices: Prices | None
     ) -> None:
+        if not hasattr(gate, "width"):
+            raise SpecdecError(f"The gate {gate.name} has no width. Call super().__init__(width).")
         self._gate, self._source, self._drafter, self._prices = gate, source, drafter, prices
         self.features, self._said_chains = tuple(gate.needs_features), False
         self.states: dict[S, GateState] = {}
@@ -120,8 +131,10 @@ class Speculator(Generic[S]):
         """Returns the question for a drafter to ask between its steps. Each costs a wait, so there
         is none unless the gate has its own answer."""
         state = self.states[sequence] = GateState(self._gate.start())
-        asks = overrides(self._gate, Gate.goes_on)
-        return partial(self._gate.goes_on, state.own) if asks else None
+        if not overrides(self._gate, Gate.goes_on):
+            return None
+        # The sequence will hold this, and a cycle would keep its cache alive.
+        return partial(_goes_on, self._gate, state.own, weakref.ref(sequence))
 
     def forget(self, sequence: S) -> None:
         self.states.pop(sequence, None)
@@ -136,6 +149,10 @@ class Speculator(Generic[S]):
             Candidate(state.own, s.context, min(cap, s.max_width), s) for s, state in states.items()
         ]
         widths = self._gate.plan(Situation(candidates, prompt_rows, self._prices, self._drafter))
+        if not isinstance(widths, Sized) or len(widths) != len(candidates):
+            raise SpecdecError(
+                f"The gate {self._gate.name} planned {widths!r}. Give a width for each candidate."
+            )
         for state, candidate, width in zip(states.values(), candidates, widths, strict=True):
             state.width = max(0, min(int(width), candidate.limit))
 

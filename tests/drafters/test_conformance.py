@@ -71,9 +71,16 @@ def appends_its_draft(self, state, width):
     return Draft([1])
 
 
+def learns_from_rejected_rows(self, state, verification):
+    rejects = len(verification.path) < len(verification.tokens)
+    self.rejected = getattr(self, "rejected", False) or rejects
+    state["sum"] += self.rejected
+
+
 @pytest.mark.parametrize(
     ("drafter", "cause"),
     [
+        (broken(on_verify=learns_from_rejected_rows), "ran in the engine"),
         (broken(start=keeps_its_sum), "came again"),
         (broken(start=shares_one_state), "beside another"),
         (broken(commit=hears_only_the_last_row), "after skips"),

@@ -91,6 +91,9 @@ class Automaton(Constraint):
     def rollback(self, count):
         del self.tokens[-count:]
 
+    def __len__(self):  # which must not make it count as absent
+        return len(self.tokens) - 1
+
 
 class Enumerated:
     """Sends every draw of the real engine through one `Rng`, so that all can be gone through."""
@@ -106,7 +109,8 @@ class Enumerated:
     def distribution(self, engine, request):
         def run(rng):
             self.rng = rng
-            return tuple(engine.generate([request])[0].tokens)
+            id = engine.add(request)
+            return tuple(drain(engine)[id].result.tokens)
 
         found = defaultdict(float)
         for chance, tokens in outcomes(run):
@@ -146,6 +150,27 @@ def test_each_rule_samples_the_masked_distribution_exactly(tmp_path, monkeypatch
     )
 
 
+def test_a_drawn_token_that_leads_to_a_dead_end_is_still_verified(tmp_path, monkeypatch):
+    class Trap(Automaton):
+        def mask(self):
+            return super().mask() & (self.tokens[-2:] != [2, 0])
+
+    folder = write_checkpoint(tmp_path, vocab_size=3, num_hidden_layers=1)
+    target = specdec.load_target(folder, weights="f32", threads=1)
+    request = Request([0], 3, Sampling(1.5), end_tokens=[], constraint=Trap())
+    engines = [Engine(target, own, FixedGate(3), accept="ratio") for own in (None, Unaware())]
+    plain, drafted = (Enumerated(monkeypatch).distribution(e, request) for e in engines)
+    assert (2, 0) in plain
+    assert drafted == pytest.approx(plain, abs=1e-5)
+
+
+def test_an_end_token_that_is_also_text_cannot_cut_the_output_short(target):
+    ends = [0, *target.tokenizer.encode(":")]
+    for seed in range(8):
+        options = {"end_tokens": ends, "temperature": 50.0, "seed": seed}
+        assert decode(target, [1], regex="a[:b]c", **options).text == "abc"
+
+
 def test_a_dead_end_fails_one_request_and_only_if_it_is_reached(target):
     class Trap(Automaton):
         def mask(self):
@@ -179,10 +204,12 @@ def test_a_dead_end_fails_one_request_and_only_if_it_is_reached(target):
         ({"json_schema": "schema.json"}, "must be an object"),
         ({"regex": "(a$"}, r"unclosed group, in \(a"),
         ({"regex": "(?<=a)b"}, "look-around"),
+        ({"json_schema": {"enum": [1, 2**63 + 1]}}, "past 2"),
+        ({"regex": "\ud800"}, "Unicode"),
         ({"regex": ""}, "not empty"),
         ({"regex": "a", "json_schema": {}}, "exactly one"),
     ],
-    ids=str,
+    ids=ascii,
 )
 def test_a_bad_grammar_gets_one_line_that_names_the_fault(grammar, fault):
     with pytest.raises(SpecdecError, match=fault) as refusal:

@@ -11,12 +11,13 @@ from tiny import oracle_logits, random_tokens
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import AcceptRule, FixedGate, Gate, SpecdecError, check_gate
+from specdec.sampling import find_rule
 from specdec.speculation.state import pack_state, unpack_state
 
 PROMPT, TREE = random_tokens(7), FixedGate(3, nodes=8, beam=2)
 
 
-@pytest.mark.parametrize("gate", [TREE, ScriptedGate([2, 0, 0, 0])], ids=["tree", "pipelined"])
+@pytest.mark.parametrize("gate", [TREE, ScriptedGate([2, 0, 0, 0])], ids=["tree", "idle"])
 @pytest.mark.parametrize("mixed", [False, True])
 def test_on_verify_shows_every_row_with_its_logits_and_taps(target, llama, relative, gate, mixed):
     class Observer(ModelDrafter):
@@ -108,15 +109,37 @@ def test_check_gate_proves_or_refutes_a_users_rule():
         """Sampling, it ignores the draft. Greedy, it is `Top`."""
 
         def accept(self, p, q, draft, rng):
-            return (
-                super().accept(p, q, draft, rng) if (q.max(axis=1) == 1).all() else [rng.pick(p[0])]
-            )
+            is_greedy = getattr(rng, "_greedy", False)
+            return super().accept(p, q, draft, rng) if is_greedy else [rng.pick(p[0])]
 
     check_gate(FixedGate(3), [Redraws(1)])
     with pytest.raises(SpecdecError, match="Redraws changes the text at temperature 0"):
         check_gate(FixedGate(3), [Redraws(2)])
     with pytest.raises(SpecdecError, match="accept=Top"):
         check_gate(FixedGate(3), [Top(1)])
+
+
+def test_check_gate_also_tries_drafts_that_were_not_sampled():
+    class Hasty(AcceptRule):
+        def accept(self, p, q, draft, rng):
+            if q[0].max() == 1 and draft[0] == p[0].argmax():
+                return [draft[0], rng.pick(p[1])]
+            return find_rule("ratio").accept(p, q, draft, rng)
+
+    with pytest.raises(SpecdecError, match="Hasty moves the chance"):
+        check_gate(FixedGate(3), [Hasty()])
+
+
+@pytest.mark.parametrize("planned", [[], 3])
+def test_a_gate_that_plans_no_list_of_widths_is_named(planned):
+    with pytest.raises(SpecdecError, match="a width for each"):
+        check_gate(type("Broken", (Gate,), {"plan": lambda *_: planned})(3))
+
+
+def test_a_lossy_rule_is_never_shown_a_token_that_the_grammar_forbids(target, relative):
+    options = {"regex": "[ab]{8}", "temperature": 0.8, "end_tokens": None, "accept": Top(3)}
+    text = decode(target, PROMPT, ModelDrafter(relative), **options).text
+    assert (len(text), text.strip("ab")) == (8, "")
 
 
 @pytest.mark.parametrize("emitted", [[], [64], [1.5], [-1, 3], [0] * 9])

@@ -46,7 +46,7 @@ def test_cancelling_frees_a_request_at_any_stage(target, steps):
     requests = [request(random_tokens(6, seed), 20) for seed in range(3)]
     ids = list(map(engine.add, requests))
     streamed = [t for _ in range(steps) for c in engine.step() if c.id == ids[0] for t in c.tokens]
-    for id in (ids[0], ids[2], ids[0], 99):
+    for id in (ids[0], ids[2], ids[0], 99, None):
         engine.cancel(id)
     ended = {chunk.id: chunk.result for chunk in engine.step() if chunk.result}
     assert {id: result.finish_reason for id, result in ended.items()} == dict.fromkeys(
@@ -101,6 +101,9 @@ class Fragile(NgramDrafter):
     def on_verify(self, state, verification):
         self.visit("on_verify", state.tokens)
 
+    def propose_trees(self, states, depths, beams):  # which shares no call for chains
+        return []
+
     def propose(self, state, width):
         self.visit("propose", state.tokens)
         if self.where == "shape" and state.tokens[0] == POISON:
@@ -154,6 +157,20 @@ def test_a_fault_in_a_shared_call_ends_its_sequences_and_the_engine_lives_on(tar
             (id, ZeroDivisionError) for id in ids[:2]
         ]
     assert [drain(engine)[ids[2]].result.tokens] == alone(target, requests[2])
+
+
+def test_a_fault_in_goes_on_spares_those_that_share_the_drafters_pass(target, relative):
+    gate = type("Asked", (FragileGate,), {"goes_on": lambda _, state, f: not check(state)})("")
+    engine = Engine(target, ModelDrafter(relative), gate)
+    for first in (1, POISON):
+        engine.add(request([first, 2, 3]))
+    reasons = {id: chunk.result.finish_reason for id, chunk in drain(engine).items()}
+    assert reasons == {0: "max_tokens", 1: "error"}
+
+
+def test_a_stream_that_is_closed_unread_frees_the_engine(target):
+    (engine := Engine(target)).stream([request([1])]).close()
+    assert not engine.busy
 
 
 def test_ctrl_c_is_raised_and_leaves_the_engine_usable(target):
