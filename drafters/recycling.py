@@ -1,7 +1,9 @@
 """Token Recycling (Luo et al., 2024): drafts from what the target last ranked after each token."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -40,6 +42,21 @@ class RecyclingDrafter(Drafter):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._fits, self._tokens, self._chances = saved["target"], saved["tokens"], saved["chances"]
 
+    def start(self, context: DraftContext) -> DraftContext:
+        """A prefill scores only its last row, so the prompt's own next tokens stand in for the
+        logits of the rest. They get half of each entry's chance."""
+        prompt, successors = context.tokens[: context.prompt_length], defaultdict(list)
+        for token, following in pairwise(prompt):
+            successors[token].append(following)
+        for token, seen in successors.items():
+            chances = defaultdict(float, self._entry(token))
+            for following in seen:
+                chances[following] += 1 / len(seen)
+            ranked = sorted(chances, key=chances.__getitem__, reverse=True)[: self._top_k]
+            self._tokens[token, : len(ranked)] = ranked
+            self._chances[token, : len(ranked)] = [chances[own] / 2 for own in ranked]
+        return context
+
     def on_verify(self, state: DraftContext, verification: Verification) -> None:
         logits, path = verification.logits, verification.path
         best = self._kernels.top_k(logits, self._tokens.shape[1])  # (rows, top_k), in no order
@@ -61,18 +78,20 @@ class RecyclingDrafter(Drafter):
         pairs = zip(states, depths, strict=True)
         return [self._grow(state.tokens[-1], depth, self._nodes) for state, depth in pairs]
 
+    def _entry(self, token: int) -> list[tuple[int, float]]:
+        choices = zip(self._tokens[token].tolist(), self._chances[token].tolist(), strict=True)
+        return [(choice, chance) for choice, chance in choices if chance > 0]
+
     def _grow(self, anchor: int, depth: int, branches: int) -> Draft:
         tokens, confidence, parents = list[int](), list[float](), list[int]()
         # (is a branch, -chance of its path, parent, depth, token, chance): the first choices first
         frontier: list[tuple[bool, float, int, int, int, float]] = []
 
         def offer(node: int, token: int, level: int, reach: float, is_branch: bool) -> None:
-            choices = zip(self._tokens[token].tolist(), self._chances[token].tolist(), strict=True)
-            for rank, (child, prob) in enumerate(choices if level < depth else ()):
-                if prob > 0:
-                    chance = _confidence(prob, rank)
-                    order = is_branch or rank > 0, -reach * chance
-                    heapq.heappush(frontier, (*order, node, level + 1, child, chance))
+            for rank, (child, prob) in enumerate(self._entry(token) if level < depth else ()):
+                chance = _confidence(prob, rank)
+                order = is_branch or rank > 0, -reach * chance
+                heapq.heappush(frontier, (*order, node, level + 1, child, chance))
 
         offer(-1, anchor, 0, 1.0, False)
         while frontier and (branches or not frontier[0][0]):

@@ -61,6 +61,12 @@ def test_recycling_ranks_as_the_target_last_did_and_learns_from_rejected_rows(ta
     assert tree.parents.count(-1) == 3
 
 
+def test_recycling_starts_from_the_prompts_commonest_next_tokens(target):
+    (drafter := RecyclingDrafter(top_k=2)).attach(target)
+    state = drafter.start(DraftContext([5, 9, 5, 8, 7, 5, 8, 7, 5, 6, 5], 10, None))
+    assert drafter.propose(state, 4).tokens == [8, 7, 5, 8]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_suffix_draft_is_the_commonest_continuation_of_some_match(seed):
     tokens, drafter = random_tokens(60, seed, vocab_size=5), SuffixDrafter()
