@@ -1,11 +1,15 @@
 """Turns tokens into text as they come, and watches for stop strings."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from specdec.engine.outputs import Piece
+
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class TextStream:
@@ -16,8 +20,10 @@ class TextStream:
         self._ends: list[int] = []  # the text's length after each token
         self._kinds: list[str] = []
         self._decode, self._stops = _decoder(tokenizer), stops
+        self._mend = _mender(tokenizer)
         # A token's text can depend on the one before it, so each is decoded after its neighbour.
-        self._before = [] if "\ufffd" in self._decode(prompt[-1:]) else list(prompt[-1:])
+        ends = (list(prompt[-n:]) for n in range(1, 5))  # a character has up to 4 bytes
+        self._before = next((end for end in ends if "\ufffd" not in self._decode(end)), [])
         self._waiting: list[int] = []  # the bytes of a character that is not whole yet
         self._taken = 0
 
@@ -48,6 +54,9 @@ class TextStream:
 
     def _settle(self, final: bool) -> None:
         new = self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
+        if "\ufffd" in new and self._mend:
+            start = len(self._decode(self._mend(self._before)))
+            new = self._decode(self._mend(self._before + self._waiting))[start:]
         whole = final or not new.endswith("\ufffd")
         text = self.text + (new if whole else new.rstrip("\ufffd"))
         found = [text.find(stop, max(0, len(self.text) - len(stop))) for stop in self._stops]
@@ -62,3 +71,24 @@ def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
     if tokenizer.is_fast:
         return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
     return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+
+
+def _mender(tokenizer: Any) -> Callable[[list[int]], list[int]] | None:
+    """Under byte fallback, one bad byte makes `tokenizers` decode its whole run as U+FFFD. This
+    respells each run as valid UTF-8, with U+FFFD for the bad bytes alone."""
+    backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+    if backend is None or backend.token_to_id("<0xEF>") is None:
+        return None
+
+    def is_byte(token: int) -> bool:
+        return bool(BYTE_TOKEN.fullmatch(backend.id_to_token(token) or ""))
+
+    def respell(run: Iterable[int]) -> list[int]:
+        data = bytes(int(backend.id_to_token(token)[3:5], 16) for token in run)
+        return [backend.token_to_id(f"<0x{b:02X}>") for b in data.decode(errors="replace").encode()]
+
+    return lambda tokens: [
+        token
+        for bytewise, run in groupby(tokens, is_byte)
+        for token in (respell(run) if bytewise else run)
+    ]
