@@ -25,7 +25,11 @@ data:
   split: null
   column: null
   template: null
+  ignore: [] # fields to leave out
+  skip_unusable: false
   tasks: {}
+chat:
+  template_kwargs: {} # variables for the chat template
 
 max_tokens: 128
 batch_size: 1

@@ -32,6 +32,7 @@ class DecodingOptions(TypedDict, total=False):
     regex: str | None
     constraint: Constraint | None
     logprobs: int | None
+    template_kwargs: Mapping[str, Any] | None
 
 
 ENGINE_OPTIONS = ("drafter", "gate", "costs", "accept", "prefix_cache")
@@ -62,7 +63,7 @@ def generate_batch(
     **options: Unpack[DecodingOptions],
 ) -> list[Any]:
     """Decodes `batch_size` sequences at a time, and returns what `generate` would for each."""
-    if isinstance(prompts, str):
+    if isinstance(prompts, str | Mapping):
         raise SpecdecError("generate_batch takes a list of prompts. For one, use generate.")
     engine, requests = _prepare(target, prompts, batch_size, n, options)
     results = engine.generate(requests)
@@ -75,7 +76,8 @@ def stream(
     """Yields a chunk after each round. The last one holds the whole `result`.
 
     Args:
-        prompt: text, chat messages or token ids.
+        prompt: text, chat messages or token ids. A last assistant message is continued.
+        template_kwargs: variables for the chat template, such as `enable_thinking` or `tools`.
         drafter: by default none, which decodes plainly.
         gate: by default `CostGate`.
         costs: by default the cached table, which is measured on first use.
@@ -114,5 +116,6 @@ def _prepare(
             raise SpecdecError("Both a grammar and a constraint are given. Leave one out.")
         rest["constraint"] = Grammar(**grammar)
     rest |= {"sampling": Sampling(**sampling), "n": 1 if n is None else n}
-    requests = [Request(target.encode(prompt), **rest) for prompt in prompts]
+    variables = rest.pop("template_kwargs", None)
+    requests = [Request(target.encode(prompt, variables), **rest) for prompt in prompts]
     return Engine(target, batch_size=batch_size, **engine), requests

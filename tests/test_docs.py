@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 FROZEN = "\n".join(file.read_text() for file in EXAMPLES.glob("*.*"))
 # What each page's examples must print on a tiny random model.
 PAGES = {
-    "python": [r"Logprobs\(token=", r"^4 samples"],
+    "python": [r"Logprobs\(token=", r"^4 samples", r"a:I choose the$"],
     "engine": [r"^0 cancelled", r"^1 (max_tokens|end_token)", r"^[1-9]\d+ of \d+ tokens were"],
     "grammars": [r'^\{"animal": ".*", "legs": [024]\}$', r"^\d{4}\n(.*\n)*\d{4}$"],
     "your-own-drafter": [r"^[1-9]\d* tokens have a successor", r"RecycleDrafter .* 3/3"],

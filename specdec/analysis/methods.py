@@ -18,13 +18,13 @@ from specdec.errors import SpecdecError
 MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
 FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "costs", "grammar")
 PARTS = ("drafter.", "gate.", "accept.")
-FROM_CONFIG = (*PARTS, "sampling.", "max_tokens", "stop")
+FROM_CONFIG = (*PARTS, "sampling.", "chat.", "max_tokens", "stop")
 FLAGS = {
     "synthetic": "not a real drafter",
     "lossy": "lossy",
     "weights_expanded": "expanded weights",
 }
-SHORT_NAMES = {"sampling.": "", "drafter.acceptance": "acceptance"}
+SHORT_NAMES = {"sampling.": "", "chat.template_kwargs.": "", "drafter.acceptance": "acceptance"}
 OTHER = "other"  # the task of prompts with no category, beside some that have one
 
 Settings = dict[str, Any]

@@ -129,6 +129,8 @@ def _settle_groups(arguments: Arguments) -> None:
 def _may_add(key: str, saved: bool) -> bool:
     """Whether an option is to be set if the config has it, and added if not."""
     group, dot, name = key.lstrip("+").partition(".")
+    if group == "chat" and name.partition(".")[0] == "template_kwargs":
+        return True
     if dot and group in CLASS_GROUPS:
         is_implied = any(name.rpartition(".")[2] in own for own in IMPLIED_ARGUMENTS.values())
         return key.startswith("+") or name == "_target_" or (saved and is_implied)

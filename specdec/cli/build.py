@@ -15,14 +15,14 @@ from specdec.engine import Request
 from specdec.errors import SpecdecError, first_line
 from specdec.gates import FixedGate, check_gate
 from specdec.grammar import Grammar, read_schema
-from specdec.runs import Conversation, LazyTarget, read_prompts, select_prompts
+from specdec.runs import Conversation, LazyTarget, check_lengths, read_prompts, select_prompts
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.speculation import Drafter, Gate
-from specdec.target import Target, load_target
+from specdec.target import Target, load_target, prompt_encoder
 
 T = TypeVar("T")
 
-REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop")  # that `build_request` reads
+REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop", "chat")  # read by all that decode
 
 _loaded: dict[tuple[object, ...], Target] = {}  # a sweep's jobs share their target
 
@@ -42,27 +42,33 @@ def lazy_target(config: Config) -> LazyTarget:
 
 
 def read_conversations(config: Config) -> list[Conversation]:
+    """With the chat template's variables, which are thereby part of the prompts' hash."""
     if config.prompt is None:
-        return read_data(config.data)
-    if (config.data.path or config.data.name) is not None:
+        found = read_data(config.data)
+    elif (config.data.path or config.data.name) is None:
+        found = [Conversation("prompt", "", (config.prompt,))]
+    else:
         raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
-    return [Conversation("prompt", "", (config.prompt,))]
+    found = [replace(c, variables={**c.variables, **config.chat.template_kwargs}) for c in found]
+    if config.data.skip_unusable:
+        return check_lengths(found, prompt_encoder(config.target.path), skip=True)
+    return found
 
 
 def read_data(data: DataConfig) -> list[Conversation]:
     if data.path is None and data.name is None and (data.tasks or data.split or data.subset):
         raise SpecdecError("These prompts are not on the hub. Give a local copy as data.path=FILE.")
-    if data.template is not None and "{prompt}" not in data.template:
-        raise SpecdecError("data.template has no {prompt}. Put that where each prompt goes.")
     found = read_prompts(
-        data.path, name=data.name, subset=data.subset, split=data.split, column=data.column
+        data.path,
+        name=data.name,
+        subset=data.subset,
+        split=data.split,
+        column=data.column,
+        template=data.template,
+        ignore=data.ignore,
+        skip_unusable=data.skip_unusable,
     )
-    chosen, template = select_prompts(found, data.categories, data.limit, data.seed), data.template
-    if template is None:
-        return chosen
-    return [
-        replace(c, turns=(template.replace("{prompt}", c.turns[0]), *c.turns[1:])) for c in chosen
-    ]
+    return select_prompts(found, data.categories, data.limit, data.seed)
 
 
 def build_drafter(node: dict[str, Any]) -> Drafter | None:

@@ -12,7 +12,7 @@ from specdec.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.file_format import FileFormat
 from specdec.gates import FixedGate
-from specdec.runs import compare
+from specdec.runs import check_lengths, compare
 from specdec.runs.checks import plain_speeds, width_noise
 from specdec.runs.inputs import fitting_costs
 
@@ -37,6 +37,7 @@ def main(config: Config, job: Job) -> None:
     config.data = replace(config.data, limit=config.data.limit or PROMPTS)
     prompts = build.read_conversations(config)
     target = build.build_target(config)
+    check_lengths(prompts, target.encode)
     costs = fitting_costs(given, target, [drafter])
     here = cost_key(target)
     source = "" if given else " (the cached table; `specdec tune` measures it again)"

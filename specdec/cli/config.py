@@ -34,7 +34,14 @@ class DataConfig:
     split: str | None = None
     column: str | None = None
     template: str | None = None
+    ignore: Any = None  # a field's name or a list of them
+    skip_unusable: bool = False
     tasks: dict[str, list[str]] = field(default_factory=dict)  # a report's columns' categories
+
+
+@dataclass
+class ChatConfig:
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -79,6 +86,7 @@ class Config:
     batch_size: int = 1
     prompt: str | None = None
     stop: Any = None  # a string or a list of them
+    chat: ChatConfig = field(default_factory=ChatConfig)
     grammar: GrammarConfig = field(default_factory=GrammarConfig)
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training
@@ -106,6 +114,7 @@ def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
     config.also = with_implied_arguments(config.also)
     config.stop = _strings(config.stop)
     config.data.categories = _strings(config.data.categories)
+    config.data.ignore = _strings(config.data.ignore)
     config.report.seen = _strings(config.report.seen)
     if config.logger not in (None, "none", "wandb"):
         raise SpecdecError(f"Unknown logger {config.logger!r}. Choose wandb, or leave it out.")

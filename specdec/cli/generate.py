@@ -31,7 +31,8 @@ def main(config: Config, job: Job) -> None:
     drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
     rule, costs = build.build_rule(config), build.given_costs(config)
     request = build.with_grammar(build.build_request(config), config)
-    request = replace(request, prompt=prompt_encoder(config.target.path)(config.prompt))
+    encode = prompt_encoder(config.target.path)
+    request = replace(request, prompt=encode(config.prompt, config.chat.template_kwargs))
 
     target = build.build_target(config)
     log.info(target.describe())

@@ -34,10 +34,10 @@ def main(config: Config, job: Job) -> None:
     request = build.build_request(config)
     if (data.path or data.name) is None or config.prompt is not None:
         raise SpecdecError("Training needs a file of prompts. Give data.path=FILE, and no prompt=.")
-    conversations = build.read_data(data)
+    conversations = build.read_conversations(config)
     check_lengths(conversations, prompt_encoder(config.target.path))
 
-    prompts = [(c.category, c.messages() if c.history else c.turns[0]) for c in conversations]
+    prompts = [(c.category, c.prompt()) for c in conversations]
     run = Run(drafter, build.build_target(config), prompts, folder, request, options)
     batch_size = config.batch_size if config.batch_size > 1 else ANSWER_BATCH
     with run.holding_folder():

@@ -79,7 +79,7 @@ class Engine:
         """Queues a request, and returns the id of its chunks. A bad one raises, and harms none."""
         if not isinstance(request, Request):
             raise SpecdecError("Engine.add takes a specdec.Request. Give it Request(prompt).")
-        id, prompt = next(self._ids), self.target.encode(request.prompt)
+        id, prompt = next(self._ids), self.target.encode(request.prompt, request.template_kwargs)
         samples = [
             Sequence(self.target, self.rule, request, prompt, id, sample)
             for sample in range(request.n)

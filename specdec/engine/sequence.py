@@ -35,6 +35,7 @@ class Request:
     constraint: Constraint | None = None  # such as a `Grammar`
     logprobs: int | None = None
     n: int = 1
+    template_kwargs: abc.Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 0)

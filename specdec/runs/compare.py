@@ -2,15 +2,17 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
-from specdec.runs.prompt_rows import Conversation, sequence_id
+from specdec.runs.prompt_rows import Conversation, Unusable, sequence_id
 from specdec.speculation import restoring
-from specdec.target import Prompt, Target
+from specdec.target import Target
+from specdec.target.chat import FIXED_DAY
+from specdec.target.text import Encoder
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def compare(
     """
     target, batch_size, earlier = engines[0].target, engines[0].batch_size, earlier or {}
     arms = [Engine(target, batch_size=batch_size), *engines]
-    warm_up = target.encode(conversations[0].turns[0])[-32:]
+    warm_up = _encode(conversations[0], [], target.encode)[-32:]
     for arm in arms:
         with restoring(arm.drafter, arm.gate):
             arm.generate([replace(settings, prompt=warm_up, max_tokens=WARM_UP_TOKENS)])
@@ -121,11 +123,19 @@ def _next_prompt(conversation: Conversation, answers: list[str], target: Target)
 
 
 def check_lengths(
-    conversations: Sequence[Conversation], encode: Callable[[Prompt], list[int]]
-) -> None:
-    """Refuses a conversation that would not fit the context even with empty answers."""
+    conversations: Sequence[Conversation], encode: Encoder, skip: bool = False
+) -> list[Conversation]:
+    """Refuses or skips those that the template cannot write, or that would not fit the context
+    even with empty answers."""
+    usable, unusable = [], Unusable()
     for conversation in conversations:
-        _encode(conversation, [""] * (len(conversation.turns) - 1), encode)
+        try:
+            _encode(conversation, [""] * (len(conversation.turns) - 1), encode)
+            usable.append(conversation)
+        except SpecdecError as error:
+            unusable.add(repr(conversation.prompt_id), error)
+    unusable.settle(len(usable), skip)
+    return usable
 
 
 def find_divergence(
@@ -139,10 +149,8 @@ def find_divergence(
     return None
 
 
-def _encode(
-    conversation: Conversation, answers: list[str], encode: Callable[[Prompt], list[int]]
-) -> list[int]:
+def _encode(conversation: Conversation, answers: list[str], encode: Encoder) -> list[int]:
     try:
-        return encode(conversation.messages(answers))
+        return encode(conversation.prompt(answers), FIXED_DAY)
     except SpecdecError as error:
         raise SpecdecError(f"Prompt {conversation.prompt_id!r}: {error}") from error

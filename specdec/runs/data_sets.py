@@ -1,41 +1,94 @@
 """The rows of a data set on the hub or in a folder, through `datasets`."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
 from specdec.errors import SpecdecError, first_line
-from specdec.runs.prompt_rows import Columns, Row, check_count, limited
+from specdec.runs.prompt_rows import (
+    MOST_BYTES,
+    Columns,
+    Row,
+    check_count,
+    limited,
+    without_padding,
+)
+
+MOST_DOWNLOADED, MOST_STREAMED = MOST_BYTES, 4 * MOST_BYTES  # of a whole set; of a whole split
+SLICE = re.compile(r"([\w.]+)(?:\[(\d*):(\d+)\])?")
 
 
 def data_set_rows(
     name: str, subset: str | None, split: str | None, columns: Columns
 ) -> Iterator[Row]:
-    data = _open(name, subset, split)
-    check_count(len(data), name)
-    rows = enumerate(data.select_columns(columns.worth_reading(data.column_names)), start=1)
-    return limited(((row, f"{name}, row {number}") for number, row in rows), name)
+    try:
+        data = _open(name, subset, split)
+        if data.features is not None:  # a stream of JSON has none before it is read
+            data = data.select_columns(columns.read_from(data.features.arrow_schema))
+        rows = enumerate(map(without_padding, data), start=1)
+        yield from limited(((row, f"{name}, row {number}") for number, row in rows), name)
+    except SpecdecError:
+        raise
+    except Exception as error:  # it lets its HTTP client's and its readers' errors through
+        fix = "its files" if Path(name).is_dir() else "the name and the network"
+        raise SpecdecError(
+            f"Cannot load the data set {name} ({first_line(error)}). "
+            f"Check {fix}, data.subset and data.split, or give a copy of its file as data.path."
+        ) from error
 
 
 def _open(name: str, subset: str | None, split: str | None) -> Any:
     import datasets  # which takes a second, and most runs read a file
 
     logging.getLogger("datasets").setLevel(logging.CRITICAL)
-    folder = Path(name)
-    try:
-        if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
-            data = datasets.load_from_disk(name)
-        else:
-            data = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # it lets its HTTP client's and its readers' errors through
-        fix = "its files" if folder.is_dir() else "the name and the network"
+    if any((Path(name) / file).is_file() for file in ("dataset_dict.json", "state.json")):
+        data = datasets.load_from_disk(name)
+    else:
+        builder = datasets.load_dataset_builder(name, subset)  # lists the files, and fetches none
+        files = builder.config.data_files or {}
+        if _exceed((file for own in files.values() for file in own), MOST_DOWNLOADED):
+            return _stream(builder, name, split)
+        data = datasets.load_dataset(name, subset, split=split)
+    if isinstance(data, dict):
+        data = data[_chosen_split(data, name, split)]
+    check_count(len(data), name)
+    return data
+
+
+def _stream(builder: Any, name: str, split: str | None) -> Any:
+    files = builder.config.data_files
+    if not (parts := SLICE.fullmatch(split or _chosen_split(files, name, None))):
         raise SpecdecError(
-            f"Cannot load the data set {name} ({first_line(error)}). "
-            f"Check {fix}, data.subset and data.split, or give a copy of its file as data.path."
-        ) from error
-    if not isinstance(data, dict):
-        return data
-    if split in data or (split is None and len(data) == 1):
-        return data[split or next(iter(data))]
-    raise SpecdecError(f"{name} has the splits {', '.join(data)}. Choose one with data.split.")
+            f"{name} is too large to download, and {split!r} cannot be streamed. "
+            "Give a range of rows, as in data.split='train[:1000]'."
+        )
+    split, start, end = _chosen_split(files, name, parts[1]), int(parts[2] or 0), parts[3]
+    if end is None:
+        if _exceed(files[split], MOST_STREAMED):
+            raise SpecdecError(
+                f"The split {split} of {name} is over {MOST_STREAMED >> 20:,} MB. "
+                f"Stream its first rows, as in data.split='{split}[:1000]'."
+            )
+        return builder.as_streaming_dataset(split)
+    check_count(int(end), name)
+    return builder.as_streaming_dataset(split).take(int(end)).skip(start)
+
+
+def _chosen_split(splits: Mapping[str, Any], name: str, split: str | None) -> str:
+    if split in splits or (split is None and len(splits) == 1):
+        return str(split or next(iter(splits)))
+    known = ", ".join(map(str, splits))
+    raise SpecdecError(f"{name} has the splits {known}. Choose one with data.split.")
+
+
+def _exceed(files: Iterable[str], most_bytes: int) -> bool:
+    """Asks for no more sizes than it needs, since a set may have thousands of files."""
+    for file in files:
+        system, path = fsspec.url_to_fs(file)
+        if (most_bytes := most_bytes - system.size(path)) < 0:
+            return True
+    return False

@@ -10,8 +10,9 @@ from specdec.costs import CostTable, cost_key, find_costs
 from specdec.runs.manifest import prompt_hash
 from specdec.runs.prompt_rows import Conversation
 from specdec.speculation import Drafter
-from specdec.target import Prompt, Target, prompt_encoder
+from specdec.target import Target, prompt_encoder
 from specdec.target.checkpoint import find_checkpoint
+from specdec.target.text import Encoder
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def loaded(target: Target | LazyTarget) -> Target:
     return target.load() if isinstance(target, LazyTarget) else target
 
 
-def encoder_of(target: Target | LazyTarget) -> Callable[[Prompt], list[int]]:
+def encoder_of(target: Target | LazyTarget) -> Encoder:
     return prompt_encoder(target.path) if isinstance(target, LazyTarget) else target.encode
 
 

@@ -46,7 +46,7 @@ def make_manifest(
 
 
 def prompt_hash(conversations: Sequence[Conversation]) -> str:
-    prompts = [[c.prompt_id, c.category, c.turns, *c.history] for c in conversations]
+    prompts = [[c.prompt_id, c.category, *c.contents()] for c in conversations]
     return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
 
 

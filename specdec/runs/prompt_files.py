@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from specdec.errors import SpecdecError, first_line
 from specdec.runs.prompt_csv import TITLE_LINES, csv_rows
-from specdec.runs.prompt_rows import MOST_BYTES, Columns, Row, check_count, limited
+from specdec.runs.prompt_rows import MOST_BYTES, Columns, Row, check_count, limited, without_padding
 
 MOST_LEVELS = 100  # of nesting
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -143,10 +143,10 @@ def _parquet_rows(data: bytes, path: Path, columns: Columns) -> Iterator[Row]:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > 4 * MOST_BYTES:
             raise SpecdecError(f"{path} expands to over {MOST_BYTES >> 18:,} MB. Take a sample.")
-        batches = file.iter_batches(32, columns=columns.worth_reading(file.schema_arrow.names))
+        batches = file.iter_batches(32, columns=columns.read_from(file.schema_arrow))
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             if any(value is not None for value in row.values()):
-                yield row, f"{path}, row {number}"
+                yield without_padding(row), f"{path}, row {number}"
     except (pa.ArrowException, OSError) as error:
         raise SpecdecError(
             f"{path} is not whole Parquet ({first_line(error)}). Save it again."

@@ -1,18 +1,22 @@
-"""From a row of any source to a conversation."""
+"""What every source of prompts shares: a conversation, the fields' names, and the limits."""
 
-import hashlib
-import json
+import logging
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import pyarrow as pa
 
 from specdec.errors import SpecdecError
+
+log = logging.getLogger(__name__)
 
 MOST_BYTES, MOST_ROWS, MOST_CHARACTERS = 256 << 20, 1_000_000, 16 << 20
 ID_FIELDS = ("prompt_id", "question_id", "task_id", "id")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
-LIST_FIELDS = ("turns", *CHAT_FIELDS)
+LIST_FIELDS = ("turns", "history", "tools", "choices", *CHAT_FIELDS)
 PROMPT_FIELDS = (  # the first group that a row has wins
     ("prompt", "turns"),
     ("question", "instruction"),
@@ -20,7 +24,17 @@ PROMPT_FIELDS = (  # the first group that a row has wins
     ("query", "problem", "prompt_text", "user_prompt"),
     ("text", "input"),
 )
-ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+CONTEXT_FIELDS = ("context", "contexts", "passage", "article", "document", "documents")
+CHOICE_FIELDS = ("choices", "options", "choice_a", "choice_b", "choice_c", "choice_d")
+MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+FURTHER_FIELDS = (  # that are read beside the prompt
+    *(*ID_FIELDS, *SYSTEM_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *MEDIA_FIELDS),
+    *("category", "input", "history", "tools", "functions"),
+    *("chat_template_kwargs", "continue_final_message"),
+)
+PLACE = re.compile(r"\{prompt\}|\{row\.([\w -]+)\}")  # in data.template; other braces are text
+MOST_NAMED = 5  # unusable rows, in a message
 
 Row = tuple[Any, str]  # with its place in the source
 
@@ -30,14 +44,37 @@ class Conversation:
     prompt_id: str
     category: str
     turns: tuple[str, ...]  # the user's messages, which the target answers one after another
-    history: tuple[tuple[str, str], ...] = ()  # the roles and texts that come before them
+    # The whole chat of the first turn, if it is more than the text of `turns[0]`.
+    opening: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    variables: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for the chat template
 
-    def messages(self, answers: Iterable[str] = ()) -> list[dict[str, str]]:
+    @classmethod
+    def of_chat(
+        cls, chat: list[dict[str, Any]], later_turns: list[str], variables: Mapping[str, Any]
+    ) -> Self:
+        text = next(message["content"] for message in reversed(chat) if message["role"] == "user")
+        is_bare = chat == [{"role": "user", "content": text}]
+        return cls("", "", (text, *later_turns), () if is_bare else tuple(chat), variables)
+
+    def messages(self, answers: Iterable[str] = ()) -> list[dict[str, Any]]:
         """The chat up to the turn that follows `answers`."""
-        chat = [*self.history, ("user", self.turns[0])]
+        chat = list(self.opening) or [{"role": "user", "content": self.turns[0]}]
         for answer, turn in zip(answers, self.turns[1:], strict=False):
-            chat += [("assistant", answer), ("user", turn)]
-        return [{"role": role, "content": text} for role, text in chat]
+            chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
+        return chat
+
+    def prompt(self, answers: Sequence[str] = ()) -> Any:
+        """In the plainest form that holds it all. Stored answers have a hash of that form."""
+        if self.variables:
+            return {**self.variables, "messages": self.messages(answers)}
+        return self.messages(answers) if self.opening or answers else self.turns[0]
+
+    def contents(self) -> list[Any]:
+        """All that goes into its prompts, as JSON data. Stored runs have a hash of this form."""
+        chat = self.messages()
+        if self.variables or chat[-1]["role"] != "user" or any(len(m) > 2 for m in chat):
+            return [self.turns, chat, sorted(self.variables.items())]
+        return [self.turns, *((m["role"], m["content"]) for m in chat[:-1])]
 
 
 def sequence_id(prompt_id: str, turn: int) -> str:
@@ -52,6 +89,13 @@ def plain_name(name: object) -> str:
 @dataclass(frozen=True)
 class Columns:
     chosen: str | None = None  # holds the prompts; by default one of the usual names does
+    ignored: Collection[str] = ()  # by their plain names
+    template: str | None = None  # round each first turn, with places for fields
+    unread: dict[str, None] = field(default_factory=dict)  # an ordered set, filled as rows are read
+
+    def __post_init__(self) -> None:
+        if self.template is not None and not PLACE.search(self.template):
+            raise SpecdecError("data.template has no {prompt}. Put that where each prompt goes.")
 
     def are_among(self, names: Iterable[str]) -> bool:
         return bool(self.group(set(map(plain_name, names))))
@@ -63,8 +107,71 @@ class Columns:
     def worth_reading(self, names: list[str]) -> list[str]:
         """All of them if none holds prompts, so that the error can list them."""
         group = self.group(set(map(plain_name, names)))
-        wanted = {*group, *ID_FIELDS, "category", "input"}
+        wanted = {*group, *FURTHER_FIELDS, *self.places}.difference(self.ignored)
         return [name for name in names if not group or plain_name(name) in wanted]
+
+    def read_from(self, schema: pa.Schema) -> list[str]:
+        """The columns of a table that are worth reading. Any others with text are noted."""
+        names = self.worth_reading(schema.names)
+        texts = {c.name: c.name for c in schema if c.name not in names and "string" in str(c.type)}
+        self.note_unread(self.fields_of(texts))
+        return names
+
+    @cached_property
+    def places(self) -> list[str]:
+        """The fields that the template has a place for."""
+        return [plain_name(name) for name in PLACE.findall(self.template or "") if name]
+
+    def fields_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        named = ((plain_name(name), value) for name, value in row.items() if value is not None)
+        return {name: value for name, value in named if name not in self.ignored}
+
+    def note_unread(self, fields: Mapping[str, Any], owner: str = "") -> None:
+        self.unread.update({owner + repr(k[:40]): None for k, v in fields.items() if _has_text(v)})
+
+
+def _has_text(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and any(map(str.isalpha, value))
+
+
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
+
+    def bare(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: bare(item) for key, item in value.items() if item is not None}
+        return list(map(bare, value)) if isinstance(value, list) else value
+
+    return {name: bare(value) for name, value in row.items()}
+
+
+@dataclass
+class Unusable:
+    """Counts the rows that give no prompt, and names the first few."""
+
+    count: int = 0
+    names: list[str] = field(default_factory=list)
+    first_cause: str = ""
+
+    def add(self, name: str, cause: object) -> None:
+        self.count, self.first_cause = self.count + 1, self.first_cause or str(cause)
+        if self.count <= MOST_NAMED:
+            self.names.append(name)
+
+    def settle(self, usable: int, skip: bool) -> None:
+        """Refuses them, or says that they are left out."""
+        if not self.count:
+            return
+        total, more = self.count + usable, " and more" if self.count > MOST_NAMED else ""
+        which = f"{self.count:,} of {total:,} rows ({', '.join(self.names)}{more})"
+        if not usable:
+            others = f" None of the {total:,} rows is usable." if total > 1 else ""
+            raise SpecdecError(self.first_cause + others)
+        if not skip:
+            raise SpecdecError(f"{self.first_cause} data.skip_unusable=true leaves out {which}.")
+        log.warning("Left out %s as unusable. The first: %s", which, self.first_cause)
 
 
 def check_count(rows: int, source: object) -> None:
@@ -81,69 +188,3 @@ def limited(rows: Iterable[Row], source: object) -> Iterator[Row]:
         if size > 2 * MOST_BYTES:
             raise SpecdecError(f"{source} holds over {MOST_BYTES >> 19} MB of text. Take a sample.")
         yield row, where
-
-
-def parse_row(row: object, where: str, columns: Columns) -> Conversation:
-    if not isinstance(row, dict):
-        raise SpecdecError(f'{where} is not an object. Write one a line, as in {{"prompt": "Hi"}}.')
-    fields: dict[str, Any] = {plain_name(k): v for k, v in row.items() if v is not None}
-    group = columns.group(set(map(plain_name, row)))
-    given = [v for k, v in row.items() if v is not None and plain_name(k) in group]
-    if not group or len(given) > 1:
-        has = ", ".join(map(repr, list(row)[:8])) or "no fields"
-        usual = 'either "prompt", "turns", "question" or "messages"'
-        raise SpecdecError(
-            f"{where} needs {repr(columns.chosen) if columns.chosen else usual}, but has {has}. "
-            "Name the one that holds the prompts with data.column."
-        )
-    prompt = given[0] if given else ""
-    extra = str(fields.get("input", "")) if "instruction" in group else ""
-    if extra.strip() and isinstance(prompt, str) and prompt.strip():
-        prompt = f"{prompt}\n\n{extra}"
-    history, turns = _read_chat(prompt, where)
-
-    name = next((fields[field] for field in ID_FIELDS if field in fields), None)
-    if name is None:  # from the text, so that it survives a reordering of the file
-        name = hashlib.sha256(json.dumps([*history, *turns]).encode()).hexdigest()[:12]
-    elif isinstance(name, float) and name.is_integer():  # as a spreadsheet saves 12
-        name = int(name)
-    category = str(fields.get("category", "")).strip()
-    conversation = Conversation(str(name).strip(), category, tuple(turns), tuple(history))
-    text = "".join([*turns, *(text for _, text in history)])
-    if len(text) > MOST_CHARACTERS:
-        raise SpecdecError(f"{where} has over {MOST_CHARACTERS:,} characters. Shorten it.")
-    try:
-        (conversation.prompt_id + category + text).encode()
-    except UnicodeEncodeError:
-        raise SpecdecError(f"{where} has half of a \\u surrogate pair. Remove it.") from None
-    return conversation
-
-
-def _read_chat(prompt: Any, where: str) -> tuple[list[tuple[str, str]], list[str]]:
-    """The history and the turns. Of messages, the last from the user is the one to answer."""
-    history, turns = list[tuple[str, str]](), prompt if isinstance(prompt, list) else [prompt]
-    if turns and all(isinstance(turn, dict) for turn in turns):
-        history = [_read_message(message, where) for message in turns]
-        while history and history[-1][0] != "user":
-            history.pop()
-        if not history:
-            raise SpecdecError(f"{where} has no message from the user. Add one.")
-        turns = [history.pop()[1]]
-    if not all(isinstance(turn, str) for turn in turns):
-        raise SpecdecError(
-            f"{where} has a prompt that is not text. Give a string, or a list of them."
-        )
-    if not turns or not all(turn.strip() for turn in turns):
-        raise SpecdecError(f"{where} has an empty prompt. Fill it in, or remove the line.")
-    return history, turns
-
-
-def _read_message(message: dict[str, Any], where: str) -> tuple[str, str]:
-    fields = {plain_name(key): value for key, value in message.items()}
-    role, text = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if isinstance(text, list) and all(isinstance(part, dict) for part in text):
-        parts = [part.get("text") for part in text]
-        text = "".join(parts) if all(isinstance(part, str) for part in parts) else None
-    if not (isinstance(role, str) and isinstance(text, str)):
-        raise SpecdecError(f'{where} has a message that is not text. Give "role" and "content".')
-    return ROLES.get(plain_name(role), plain_name(role)), text

@@ -1,18 +1,24 @@
 """Reads prompts from a file or a data set, and picks among them."""
 
+import logging
 import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from specdec.errors import SpecdecError
 from specdec.runs.data_sets import data_set_rows
+from specdec.runs.prompt_fields import parse_row
 from specdec.runs.prompt_files import file_rows
-from specdec.runs.prompt_rows import Columns, Conversation, Row, parse_row
+from specdec.runs.prompt_rows import Columns, Conversation, Row, Unusable, plain_name
+
+log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+MOST_FIELDS_NAMED = 30
 
 
 def read_prompts(
@@ -22,25 +28,37 @@ def read_prompts(
     subset: str | None = None,
     split: str | None = None,
     column: str | None = None,
+    template: str | None = None,
+    ignore: Iterable[str] = (),
+    skip_unusable: bool = False,
 ) -> list[Conversation]:
     """From a file or a data set's folder, or else the hub's `name`, or else the built-in ones."""
-    columns = Columns(column)
+    if path is None and name is None:
+        ignore = [*ignore, "source"]  # the built-in prompts' credit
+    columns = Columns(column, set(map(plain_name, ignore)), template)
+    read = partial(_conversations, columns=columns, skip=skip_unusable)
     if path is None and name is not None:
-        return _conversations(data_set_rows(name, subset, split, columns), name, columns)
+        return read(data_set_rows(name, subset, split, columns), name)
     path = BUILT_IN if path is None else Path(os.path.expanduser(path))
     if path.is_dir():
-        return _conversations(data_set_rows(str(path), subset, split, columns), path, columns)
+        return read(data_set_rows(str(path), subset, split, columns), path)
     if split is not None and "[" in split:
         raise SpecdecError(f"{path} is a file, so it has no splits to slice. Use data.limit.")
-    return _conversations(file_rows(path, columns), path, columns)
+    return read(file_rows(path, columns), path)
 
 
-def _conversations(rows: Iterable[Row], source: object, columns: Columns) -> list[Conversation]:
-    conversations = []
+def _conversations(
+    rows: Iterable[Row], source: object, columns: Columns, skip: bool
+) -> list[Conversation]:
+    conversations, unusable = [], Unusable()
     uses: Counter[str] = Counter()
     taken: set[str] = set()
     for row, where in rows:
-        conversation = parse_row(row, where, columns)
+        try:
+            conversation = parse_row(row, where, columns)
+        except SpecdecError as error:
+            unusable.add(where.removeprefix(f"{source}, "), error)
+            continue
         # Ids key the draws and the bootstrap, so repeats must differ.
         unique = name = conversation.prompt_id
         while unique in taken:
@@ -48,8 +66,16 @@ def _conversations(rows: Iterable[Row], source: object, columns: Columns) -> lis
             unique = f"{name}#{uses[name] + 1}"
         taken.add(unique)
         conversations.append(replace(conversation, prompt_id=unique))
+    unusable.settle(len(conversations), skip)
     if not conversations:
         raise SpecdecError(f'{source} has no prompts. Write one a line, as in {{"prompt": "Hi"}}.')
+    if unread := list(columns.unread):
+        names = ", ".join(unread[:MOST_FIELDS_NAMED]) + " and more" * (
+            len(unread) > MOST_FIELDS_NAMED
+        )
+        log.warning(
+            "Not in the prompts: %s. To add a field, put {row.NAME} in data.template.", names
+        )
     return conversations
 
 

@@ -14,6 +14,7 @@ from huggingface_hub import errors as hub_errors
 from mlx_lm import utils as mlx_lm_utils
 
 from specdec.errors import SpecdecError, first_line
+from specdec.target.chat import find_template
 from specdec.target.compat import load_options
 from specdec.target.saved_model import MARK, RECORD, Record
 
@@ -55,7 +56,9 @@ class Checkpoint:
 
     def open_tokenizer(self) -> Any:
         try:
-            return mlx_lm_utils.load_tokenizer(self.folder, {"trust_remote_code": False})
+            tokenizer = mlx_lm_utils.load_tokenizer(self.folder, {"trust_remote_code": False})
+            find_template(tokenizer, self.folder)
+            return tokenizer
         except Exception as error:
             raise SpecdecError(
                 f"Cannot load the tokenizer of {self.name} ({first_line(error)}). "

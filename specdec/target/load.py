@@ -1,7 +1,6 @@
 """From a name to a `Target`."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from specdec.target.families import Builder, find_family
 from specdec.target.generic import GenericNetwork
 from specdec.target.model import Target
 from specdec.target.network import Network
-from specdec.target.text import Prompt, encode_prompt
+from specdec.target.text import Encoder, encode_prompt
 from specdec.weights import Converter
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -75,7 +74,7 @@ def encoder_threads(kernels: Kernels, asked: int | None) -> int:
     return kernels.threads if kernels.native else asked or os.cpu_count() or 1
 
 
-def prompt_encoder(path: str | os.PathLike[str]) -> Callable[[Prompt], list[int]]:
+def prompt_encoder(path: str | os.PathLike[str]) -> Encoder:
     """`Target.encode` without the weights, so that a bad prompt is refused before they load."""
     checkpoint = find_checkpoint(path)
     context_length = _context_length(checkpoint.read_config())

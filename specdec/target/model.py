@@ -12,6 +12,7 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels
 from specdec.target.cache import Cache
+from specdec.target.chat import Variables
 from specdec.target.network import Network, Tap
 from specdec.target.text import Prompt, encode_prompt
 
@@ -91,9 +92,11 @@ class Target:
         cache = f", {self.kv_bits}-bit cache" if self.kv_bits else ""
         return f"{self.name}, {self.weights} weights{expanded}{cache}, {where}{path}"
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, template_kwargs: Variables | None = None) -> list[int]:
         """Applies the chat template. Refuses a prompt that is empty or fills the context."""
-        tokens = encode_prompt(self.tokenizer, prompt, self.context_length)
+        tokens = encode_prompt(
+            self.tokenizer, prompt, template_kwargs, context_length=self.context_length
+        )
         self._check_ids(tokens)
         return tokens
 

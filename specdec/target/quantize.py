@@ -31,7 +31,10 @@ from specdec.weights.formats import matrix_type
 
 log = logging.getLogger(__name__)
 
-COPIED = r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|generation_config).*"
+COPIED = (
+    r"(tokenizer|vocab|merges|special_tokens|added_tokens|(additional_)?chat_template"
+    r"|generation_config|processor_config).*"
+)
 
 
 class ModelFolder(JobFolder):
@@ -123,12 +126,14 @@ def _tensors(
 
 
 def _write_the_rest(checkpoint: Checkpoint, folder: Path, record: Record) -> None:
-    for file in checkpoint.folder.iterdir():
-        is_data = file.suffix in (".json", ".txt", ".jinja") and re.fullmatch(COPIED, file.name)
+    named_templates = checkpoint.folder.glob("additional_chat_templates/*.jinja")
+    for file in (*checkpoint.folder.iterdir(), *named_templates):
+        name = file.relative_to(checkpoint.folder).as_posix()
+        is_data = file.suffix in (".json", ".txt", ".jinja") and re.fullmatch(COPIED, name)
         if is_data or file.suffix in (".model", ".tiktoken"):
-            with replacing(folder / file.name) as scratch:
+            with replacing(folder / name) as scratch:
                 shutil.copyfile(file, scratch)
-            record.files[file.name] = checksum(file) or ""
+            record.files[name] = checksum(file) or ""
     config: dict[str, Any] = checkpoint.read_config() | {MARK: FORMAT.version}
     for section in (config, config.get("text_config") or {}):
         for key in ("quantization", "quantization_config", "_name_or_path"):

@@ -2,33 +2,45 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-import jinja2
+from specdec.errors import SpecdecError
+from specdec.target.chat import Message, Variables, uses_template, write_chat
 
-from specdec.errors import SpecdecError, first_line
-
-# Text (one user message, if the model has a chat template), chat messages, or token ids.
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+# Text (one user message, if the model has a chat template), chat messages, token ids, or a mapping
+# of "messages" and this chat's own variables for the template, such as "tools".
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 
 # Text with more characters than this for each token of context is refused without tokenising.
 MOST_CHARACTERS_A_TOKEN = 64
 
 
-def encode_prompt(tokenizer: Any, prompt: Prompt, context_length: int) -> list[int]:
+class Encoder(Protocol):
+    def __call__(self, prompt: Prompt, template_kwargs: Variables | None = None) -> list[int]: ...
+
+
+def encode_prompt(
+    tokenizer: Any, prompt: Prompt, template_kwargs: Variables | None = None, *, context_length: int
+) -> list[int]:
+    if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
+        raise SpecdecError("template_kwargs must be a dict, as in {'enable_thinking': False}.")
+    variables = dict(template_kwargs or {})
     items: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if isinstance(items, Mapping):
+        variables |= items
+        items = variables.pop("messages", None)
     if hasattr(items, "tolist"):
         items = items.tolist()
     if isinstance(items, bytes | bytearray):
         raise SpecdecError("The prompt is bytes. Decode it to text first.")
-    if isinstance(items, Sequence) and all(isinstance(i, numbers.Integral) for i in items):
+    if not isinstance(items, Sequence):
+        raise _not_a_prompt()
+    if all(isinstance(i, numbers.Integral) for i in items):
+        if items and variables.keys() - {"now"}:
+            raise SpecdecError("Token ids go through no template. Leave template_kwargs out.")
         tokens = [int(token) for token in items]
-    elif isinstance(items, Sequence) and all(map(_is_message, items)):
-        tokens = _encode_messages(tokenizer, items, context_length)
     else:
-        raise SpecdecError(
-            "A prompt must be text, token ids, or messages with a role and a text content each."
-        )
+        tokens = _encode_chat(tokenizer, list(map(_message, items)), variables, context_length)
     if not tokens:
         raise SpecdecError("The prompt is empty. Give some text.")
     if len(tokens) >= context_length:
@@ -36,33 +48,50 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, context_length: int) -> list[i
     return tokens
 
 
-def _is_message(item: object) -> bool:
-    return isinstance(item, Mapping) and "role" in item and isinstance(item.get("content"), str)
+def text_of(content: object) -> str | None:
+    """Of a message's content, which may be a list of parts. None if any of it is not text."""
+    if isinstance(content, list):
+        parts: list[Any] = [p.get("text") if isinstance(p, Mapping) else None for p in content]
+        return "".join(parts) if all(isinstance(part, str) for part in parts) else None
+    return content if isinstance(content, str) else None
 
 
-def _encode_messages(
-    tokenizer: Any, messages: Sequence[Mapping[str, Any]], context_length: int
+def _message(item: object) -> Message:
+    if not (isinstance(item, Mapping) and isinstance(item.get("role"), str)):
+        raise _not_a_prompt()
+    content, calls = item.get("content"), item.get("tool_calls") or []
+    if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
+        raise SpecdecError("A message's tool_calls must be a list, with a dict for each call.")
+    if (text := "" if calls and content is None else text_of(content)) is None:
+        raise _not_a_prompt()
+    return {**item, "content": text}
+
+
+def _encode_chat(
+    tokenizer: Any, messages: list[Message], variables: Variables, context_length: int
 ) -> list[int]:
-    text = "\n\n".join(message["content"] for message in messages)
-    if not text.strip():
+    contents = "".join(message["content"] for message in messages)
+    if not contents.strip():
         return []
-    if len(text) > MOST_CHARACTERS_A_TOKEN * context_length:
-        raise _too_long(f"{len(text):,} characters", context_length)
+    _check_size(contents, context_length)
+    _check_size(text := write_chat(tokenizer, messages, variables), context_length)
     try:
         text.encode()
     except UnicodeEncodeError:
         raise SpecdecError("The prompt is not valid Unicode. Give it as UTF-8.") from None
-    if not tokenizer.has_chat_template:
-        return tokenizer.encode(text, verbose=False)
-    try:
-        chat = tokenizer.apply_chat_template(
-            [dict(message) for message in messages], add_generation_prompt=True, tokenize=False
-        )
-    except jinja2.TemplateError as error:
-        raise SpecdecError(
-            f"The model's chat template refuses these messages: {first_line(error)}"
-        ) from error
-    return tokenizer.encode(chat, add_special_tokens=False, verbose=False)
+    is_bare = not uses_template(tokenizer, variables)  # a template writes its own special tokens
+    return tokenizer.encode(text, add_special_tokens=is_bare, verbose=False)
+
+
+def _check_size(text: str, context_length: int) -> None:
+    if len(text) > MOST_CHARACTERS_A_TOKEN * context_length:
+        raise _too_long(f"{len(text):,} characters", context_length)
+
+
+def _not_a_prompt() -> SpecdecError:
+    return SpecdecError(
+        "A prompt must be text, token ids, or messages with a role and a text content each."
+    )
 
 
 def _too_long(size: str, context_length: int) -> SpecdecError:

@@ -12,9 +12,11 @@ from pathlib import Path
 import mlx.core as mx
 
 from specdec.engine import Engine, Request
+from specdec.errors import SpecdecError
 from specdec.learned.batch import Example
 from specdec.progress import progress_bar
 from specdec.target import Prompt, Tap, Target
+from specdec.target.chat import FIXED_DAY
 from specdec.training.shards import AnswersFolder, StoredAnswers
 
 SHARD_PROMPTS = 64
@@ -76,8 +78,21 @@ def describe_origin(
         "max_tokens": request.max_tokens,
         "stop": list(request.stops),
         **asdict(request.sampling),
+        **(
+            {"template_kwargs": _as_data(request.template_kwargs)}
+            if request.template_kwargs
+            else {}
+        ),
         **({"kv_bits": target.kv_bits} if target.kv_bits else {}),
     }
+
+
+def _as_data(variables: object) -> object:
+    """As it would be read back from the answers' index."""
+    try:
+        return json.loads(json.dumps(variables))
+    except TypeError as error:
+        raise SpecdecError(f"Training saves template_kwargs ({error}). Give plain data.") from None
 
 
 def answer_groups(
@@ -91,12 +106,12 @@ def answer_groups(
     engine, prompts = Engine(target, batch_size=batch_size, taps=taps), chain(*groups)
     categories: list[str] = []  # by request id
     done: dict[int, Example] = {}
-    first, running = 0, 0
+    first, running, variables = 0, 0, {**FIXED_DAY, **(request.template_kwargs or {})}
     for group in groups:
         wanted = range(first, first := first + len(group))
         while not all(id in done for id in wanted):
             for category, prompt in islice(prompts, batch_size - running):
-                engine.add(replace(request, prompt=prompt))
+                engine.add(replace(request, prompt=prompt, template_kwargs=variables))
                 categories.append(category)
                 running += 1
             for chunk in engine.step():

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -45,6 +45,7 @@ def train(
     max_tokens: int = 128,
     batch_size: int = 32,
     seed: int = 0,
+    template_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
     """Trains `drafter` on the target's greedy answers, saves it, and leaves it ready for use.
@@ -55,7 +56,7 @@ def train(
     if isinstance(prompts, str) or len(categories or prompts) != len(prompts):
         raise SpecdecError("train takes a list of prompts, and a category for each or for none.")
     labelled = list(zip(categories or [""] * len(prompts), prompts, strict=True))
-    request = Request([], max_tokens, Sampling(), seed)
+    request = Request([], max_tokens, Sampling(), seed, template_kwargs=template_kwargs)
     folder = Path(output_dir).expanduser()
     run = Run(drafter, target, labelled, folder, request, TrainingOptions(**options))
     with run.holding_folder():
