@@ -55,10 +55,11 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
         fields[name] = prompt
     _check_turns([asked["content"] + "".join(placed.values()), *later_turns], chat, where)
 
-    prompt_id = _prompt_id(ids, Conversation.of_chat(chat, later_turns, variables), placed, where)
+    conversation = Conversation.of_chat(chat, later_turns, variables)
+    prompt_id = _prompt_id(ids, conversation, placed, where)
     if columns.template is not None:
         asked["content"] = _fill(columns.template, asked["content"], placed)
-    conversation = Conversation.of_chat(chat, later_turns, variables)
+        conversation = Conversation.of_chat(chat, later_turns, variables)
     _check_text(prompt_id + category + _as_json(conversation.contents(), where, False), where)
     columns.note_unread(fields)
     return replace(conversation, prompt_id=prompt_id, category=category)

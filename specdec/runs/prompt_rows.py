@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import pyarrow as pa
@@ -83,7 +83,12 @@ def sequence_id(prompt_id: str, turn: int) -> str:
 
 
 def plain_name(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+    return _plain(str(name))
+
+
+@lru_cache(maxsize=1024)  # every row has the same few
+def _plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,9 @@ def _conversations(
             uses[name] += 1
             unique = f"{name}#{uses[name] + 1}"
         taken.add(unique)
-        conversations.append(replace(conversation, prompt_id=unique))
+        conversations.append(
+            conversation if unique == name else replace(conversation, prompt_id=unique)
+        )
     unusable.settle(len(conversations), skip)
     if not conversations:
         raise SpecdecError(f'{source} has no prompts. Write one a line, as in {{"prompt": "Hi"}}.')

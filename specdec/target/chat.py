@@ -107,11 +107,30 @@ def _render(tokenizer: Any, messages: list[Message], variables: Variables) -> st
             options["date_codes"] = {code: now.strftime(code) for code in codes}
             options["chat_template"] = STOPPED_CLOCK + source
         # Not through mlx-lm's wrapper, which overrides the template's own default for thinking.
-        return str(tokenizer._tokenizer.apply_chat_template(messages, **options))
+        apply = tokenizer._tokenizer.apply_chat_template
+        return str(
+            apply(_in_parts(messages) if _needs_parts(apply, source) else messages, **options)
+        )
     except Exception as error:  # a template is a program, and can raise anything
         raise SpecdecError(
             f"The model's chat template refuses these messages: {first_line(error)}"
         ) from error
+
+
+def _needs_parts(apply: Callable[..., str], source: str) -> bool:
+    """Some vision models' templates read only a list of parts, and make nothing of plain text."""
+    probe = [{"role": "user", "content": "<probe>"}]
+
+    def writes(messages: list[Message]) -> bool:
+        with suppress(jinja2.TemplateError, TypeError):
+            return "<probe>" in apply(messages, chat_template=source, tokenize=False)
+        return False
+
+    return "text" in source and not writes(probe) and writes(_in_parts(probe))
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
 
 def _attempt(write: Callable[..., str], messages: list[Message], variables: Variables) -> str:

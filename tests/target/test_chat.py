@@ -80,6 +80,13 @@ def test_arguments_are_given_as_the_template_expects_them(model, folder, use):
     assert model.encode(chat) == oracle(folder, chat, chat_template=verbatim)
 
 
+def test_a_template_that_reads_only_parts_is_given_them(model, folder, use):
+    use(template := "User:{% for part in messages[0].content %}{{ part.text }}{% endfor %}")
+    parts = [ASK | {"content": [{"type": "text", "text": ASK["content"]}]}]
+    expected = oracle(folder, parts, chat_template=template)
+    assert model.encode([ASK]) == model.encode(parts) == expected
+
+
 def test_the_date_can_be_set_and_is_otherwise_today(model, folder, use):
     format = "%-d %B %Y, 100%%d %H:%M"
     use(f"\n{{{{ strftime_now('{format}') }}}}!")
