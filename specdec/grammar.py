@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,8 +15,12 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from specdec.errors import SpecdecError, first_line
+from specdec.parsers import parse_json
 from specdec.speculation import Constraint
 from specdec.target import Target
+from specdec.text_files import read_text
+
+MOST_SCHEMA_BYTES = 1 << 20
 
 # One line, spaced as json.dumps does. Free whitespace lets a model pad without end, and would
 # leave few tokens forced. A schema's own "x-guidance" overrides this.
@@ -91,13 +96,15 @@ class Grammar(Constraint):
 
 def read_schema(path: str) -> Any:
     try:
-        return json.loads(Path(path).expanduser().read_bytes())
+        return parse_json(read_text(Path(os.path.expanduser(path)), MOST_SCHEMA_BYTES))
     except OSError as error:
         raise SpecdecError(
             f"Cannot read {path[:200]}: {error.strerror}. Give grammar.json_schema= a JSON file."
         ) from error
-    except (ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise SpecdecError(f"{path} is not JSON: {first_line(error)}. Fix it.") from error
+    except ValueError as error:
+        raise SpecdecError(f"Cannot use {path}: {first_line(error)}. Fix it.") from error
 
 
 def _compile_schema(schema: object) -> str:

@@ -2,30 +2,52 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 Curves = dict[int, dict[int, float]]  # {context length: {rows or width: milliseconds}}
+MOST_SIZE = 1 << 30  # of rows, a width or a context
 
 
-def read_curves(data: Mapping[Any, Any], allows_zero: bool = False) -> Curves:
+def read_curves(data: Any, allows_zero: bool = False) -> Curves:
     """By context length, or one curve for any."""
-    if not data:
-        raise ValueError("a curve is empty")
-    if not any(isinstance(value, dict) for value in data.values()):
+    if not any(isinstance(value, dict) for value in _by_size(data, 0).values()):
         data = {0: data}
-    return {whole_number(context, 0): read_curve(own, allows_zero) for context, own in data.items()}
+    return {context: read_curve(own, allows_zero) for context, own in _by_size(data, 0).items()}
 
 
-def read_curve(data: Mapping[Any, Any], allows_zero: bool = False) -> dict[int, float]:
-    curve = {whole_number(size, 1): float(value) for size, value in data.items()}
-    if not curve:
-        raise ValueError("a curve is empty")
+def read_curve(data: Any, allows_zero: bool = False) -> dict[int, float]:
+    curve = {size: _number(value) for size, value in _by_size(data, 1).items()}
     if not all(0 < value < math.inf or (allows_zero and value == 0) for value in curve.values()):
         raise ValueError("its times must be above 0")
     return curve
 
 
 def whole_number(value: Any, low: int) -> int:
-    if float(value) < low or not float(value).is_integer():
-        raise ValueError(f"rows and contexts must be whole numbers above 0, not {value}")
-    return int(float(value))
+    if not low <= (number := _number(value)) <= MOST_SIZE or not number.is_integer():
+        raise ValueError(
+            f"rows and contexts must be whole numbers from 1 to {MOST_SIZE:,}, not {value}"
+        )
+    return int(number)
+
+
+def _by_size(data: Any, low: int) -> dict[int, Any]:
+    if not isinstance(data, Mapping):
+        raise ValueError("a curve must map rows to times, as in {1: 20, 4: 24}")
+    if not data:
+        raise ValueError("a curve is empty")
+    found = {}
+    for key, value in data.items():
+        if (size := whole_number(key, low)) in found:
+            raise ValueError(f"a curve gives {size} a second time")
+        found[size] = value
+    return found
+
+
+def _number(value: Any) -> float:
+    if value is None:
+        raise ValueError("a time is missing. Write decimals with a point, not a comma")
+    if not isinstance(value, bool):
+        with suppress(TypeError, ValueError):
+            return float(value)
+    raise ValueError(f"{str(value)[:20]!r} is no number")

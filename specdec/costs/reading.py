@@ -1,18 +1,17 @@
 """Reads cost tables: those that specdec saved, those that ship, and those written by hand."""
 
 import csv
-import json
 import os
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from specdec.costs.csv_table import from_csv
 from specdec.costs.curves import Curves, read_curve, read_curves
 from specdec.costs.roofline import roofline
 from specdec.errors import SpecdecError, first_line
 from specdec.file_format import Fields, FileFormat, filling
+from specdec.parsers import parse_json, parse_yaml
+from specdec.text_files import read_text
 
 ANY_DRAFTER = "any"
 KINDS = ("measured", "foreign", "published", "estimate", "written")
@@ -42,13 +41,11 @@ def read_fields(path: str | os.PathLike[str]) -> Fields:
         file = SHIPPED / f"{path}.yaml"
     try:
         is_yaml = file.suffix.lower() in (".yaml", ".yml")
-        if file.stat().st_size > (most := MOST_YAML_BYTES if is_yaml else MOST_BYTES):
-            raise ValueError(f"it is over {most >> 10:,} KB")
-        text = _decode(file.read_bytes())
+        text = read_text(file, MOST_YAML_BYTES if is_yaml else MOST_BYTES)
         if file.suffix.lower() in (".csv", ".tsv", ".txt"):
             data = from_csv(text)
         else:
-            data = yaml.safe_load(text) if is_yaml else json.loads(text)
+            data = parse_yaml(text) if is_yaml else parse_json(text)
         if not isinstance(data, dict):
             raise ValueError("it holds no mapping of names to values")
         # One that was written by hand need not give a version.
@@ -60,20 +57,13 @@ def read_fields(path: str | os.PathLike[str]) -> Fields:
         ) from None
     except (
         *(OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError),
-        *(yaml.YAMLError, csv.Error),
+        csv.Error,
     ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise SpecdecError(
             f"Cannot read the cost table {path}: {cause.rstrip('.')}. "
             "See docs/costs.md, or make one with `specdec tune`."
         ) from error
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))  # UTF-16, and a byte-order mark
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _checked(data: Fields) -> Fields:
@@ -86,6 +76,8 @@ def _checked(data: Fields) -> Fields:
     if not all(isinstance(flag, bool) for flag in flags.values()):
         raise ValueError(f"{', '.join(flags)} must be true or false")
 
+    if "roofline" in data and "verify_ms" in data:
+        raise ValueError("it has both verify_ms and a roofline. Keep one")
     if "roofline" in data:
         kind, verify = "estimate", _estimate(**data["roofline"])
     else:
@@ -93,6 +85,8 @@ def _checked(data: Fields) -> Fields:
     if kind != "measured" and not flags["buckets"] and any(1 not in c for c in verify.values()):
         raise ValueError("it has no time for 1 row, which is a plain step")
     drafts = data["draft_ms"] or {}
+    if not isinstance(drafts, dict):
+        raise ValueError("draft_ms must map widths to times, as in {1: 2, 8: 16}")
     if drafts and all(str(name).isdigit() for name in drafts):
         drafts = {ANY_DRAFTER: drafts}
     if drafts and flags["whole_rounds"]:
@@ -118,5 +112,7 @@ def _estimate(model: Any, bandwidth_gb_s: float, tflops: float, bits: float = 16
             from specdec.target.checkpoint import download  # which loads MLX
 
             place = download(model, ["config.json"], lambda f: (f / "config.json").is_file())
-        model = json.loads((place if place.is_file() else place / "config.json").read_bytes())
+        model = parse_json(
+            read_text(place if place.is_file() else place / "config.json", MOST_BYTES)
+        )
     return roofline(model, bandwidth_gb_s, tflops, bits)

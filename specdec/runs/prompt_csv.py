@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from specdec.runs.prompt_rows import LIST_FIELDS, MOST_BYTES, Columns, Row, plai
 
 TITLE_LINES = 50  # that may come before the header
 IS_DATA = re.compile(r"\s*[\d.]+\s*|.*\?\s*|\s*(\S+\s+){4}\S.*")  # a number, or a sentence
+IS_NAME = re.compile(r"\s*(?:[\w-]+(?::? \w+)?\s*)?")  # of one or two words
 OPENS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 # A string or a mapping's end, and any gap before the next: NumPy prints a list with no commas.
 ITEM_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(\s+(?=["'{]))?""")
@@ -26,12 +27,14 @@ def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(MOST_BYTES)
     found = _prompts_header(text, path, columns)
     skipped, delimiter, header = found.line, found.delimiter, found.cells
-    names, lines = list(map(plain_name, header)), islice(io.StringIO(text), skipped, None)
+    names = list(map(plain_name, header))
     if repeated := [name for name in columns.worth_reading(names) if names.count(name) > 1]:
         raise SpecdecError(f"{path}, line {skipped} has two columns {repeated[0]!r}. Rename one.")
+    lines, raw = tee(islice(io.StringIO(text), skipped, None))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        where = f"{path}, line {skipped + reader.line_num + 1}"
+        done = reader.line_num
+        where = f"{path}, line {skipped + done + 1}"
         try:
             cells = next(reader, None)
         except csv.Error:
@@ -41,8 +44,13 @@ def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
             ) from None
         if cells is None:
             return
-        is_comment = len(cells) == 1 < len(header) and cells[0].startswith("#")
-        if is_comment or not "".join(cells).strip(DELIMITERS + " \n\x1a\xa0"):
+        opening, *_ = islice(raw, reader.line_num - done)
+        if opening.startswith("#") and len(cells) < len(header):
+            raise SpecdecError(
+                f"{where} starts with # and is short of cells, so it may be a comment or a row. "
+                "Remove it, or put its text in quotes."
+            )
+        if not "".join(cells).strip(DELIMITERS + " \n\x1a\xa0"):
             continue
         if cells[0][:200].strip(" \ufeff") == header[0].strip() and cells[1:] == header[1:]:
             continue  # files that were joined
@@ -53,6 +61,16 @@ def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
             )
         row = dict.fromkeys(header) | dict(zip(header, cells, strict=False))
         yield {name: _value(name, cell, where) for name, cell in row.items()}, where
+
+
+def opening_header(text: str, columns: Columns) -> Header | None:
+    """The first line, if it holds nothing but names of columns, and one is for prompts."""
+
+    def is_header(line: Header) -> bool:
+        are_names = all(IS_NAME.fullmatch(cell) for cell in line.cells)
+        return are_names and not line.under_title and columns.are_among(line.cells)
+
+    return find_header(text, is_header, TITLE_LINES)
 
 
 def _prompts_header(text: str, path: Path, columns: Columns) -> Header:

@@ -2,33 +2,40 @@
 
 import gzip
 import io
-import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.errors import SpecdecError, first_line
-from specdec.runs.prompt_csv import TITLE_LINES, csv_rows
+from specdec.runs.prompt_csv import TITLE_LINES, csv_rows, opening_header
+from specdec.runs.prompt_json import json_rows, numbered_lines, yaml_rows
 from specdec.runs.prompt_rows import MOST_BYTES, Columns, Row, check_count, limited, without_padding
+from specdec.text_files import decode
 
-MOST_LEVELS = 100  # of nesting
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-OTHER_PROGRAMS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF", b"{\\rtf")  # Office, PDF, RTF
+JSON_LINES = (".jsonl", ".ndjson")
+OPENS_JSON = ('{"', '[{"', '["', "{'", "[{'")  # the last two are Python's, and get JSON's error
+OPENS_YAML = re.compile(r"\s*(?:---\s+)?(?:- +(\w+): .*\n(?:- +\1|  +\w+):|(\w+):\n\s*- )")
+OPENS_MARKUP = ("{\\rtf", "<?xml", "<!doctype html")
+OTHER_FORMATS = (".xml", ".html", ".htm", ".toml", ".ini")
 
 
-def file_rows(path: Path, columns: Columns) -> Iterator[Row]:
+def file_rows(path: Path, columns: Columns, encoding: str | None = None) -> Iterator[Row]:
     data, suffix = _read_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix
     if data.startswith(b"PAR1") or suffix == ".parquet":
         return limited(_parquet_rows(data, path, columns), path)
-    text = _decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
-    if suffix in JSON_SUFFIXES or _is_json(text):
-        return _json_rows(text, path)
+    text = _text(data, path, encoding)
+    if suffix in OTHER_FORMATS or text[:20].lower().startswith(OPENS_MARKUP):
+        raise SpecdecError(f"{path} is not plain text. Save it as CSV, JSON Lines or Parquet.")
+    if suffix in (".yaml", ".yml"):
+        return yaml_rows(text, path, columns)
+    if suffix in (".json", *JSON_LINES) or "".join(text[:4096].split()).startswith(OPENS_JSON):
+        return json_rows(text, path, columns, by_lines=suffix in JSON_LINES)
     if suffix in (".csv", ".tsv", ".tab"):
         return limited(csv_rows(text, path, columns), path)
     return _text_rows(text, path, columns)
@@ -53,87 +60,40 @@ def _read_bytes(path: Path) -> bytes:
     return data
 
 
-def _decode(data: bytes, path: Path) -> str:
-    encoding = json.detect_encoding(data)
-    if data.startswith(OTHER_PROGRAMS) or (encoding == "utf-8" and b"\0" in data[:1024]):
-        raise SpecdecError(f"{path} is not plain text. Save it as CSV, JSON Lines or Parquet.")
+def _text(data: bytes, path: Path, encoding: str | None) -> str:
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Windows-1252, unless some of the file is plainly UTF-8 or UTF-16 and so is damaged.
-        if encoding == "utf-8" and data.decode(errors="ignore").isascii():
-            return data.decode("cp1252", errors="replace")
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SpecdecError(f"{path}, line {line} is not {encoding}. Save it as UTF-8.") from error
-
-
-def _is_json(text: str) -> bool:
-    """Whether it opens an object, or an array of objects. A prompt may start with a bracket too."""
-    return "".join(text[:4096].split()).lstrip("\ufeff").startswith(('{"', '[{"'))
-
-
-def _lines(text: str, path: Path) -> Iterator[tuple[str, str]]:
-    # Not splitlines(): a prompt may hold characters that it takes for line ends.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
-            yield line, f"{path}, line {number}"
+        text = decode(data, path, encoding, "give data.encoding=")
+    except LookupError:
+        raise SpecdecError(
+            f"Unknown data.encoding {encoding!r}. Give one such as utf-8, cp1250 or gb18030."
+        ) from None
+    except ValueError as error:
+        raise SpecdecError(
+            f"Cannot read {path}: {error}. "
+            "Save it as CSV, JSON Lines or Parquet, or give its data.encoding=."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
 
 
 def _text_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
+    """A prompt a line, unless the text shows that the file's name is wrong."""
     check_count(text.count("\n"), path)
-    first = islice(io.StringIO(text[: 1 << 16]), TITLE_LINES)
-    if any("\t" in line and columns.are_among(line.split("\t")) for line in first):  # from Excel
+    start = text[: 1 << 16]
+    header, first = opening_header(start, columns), islice(io.StringIO(start), TITLE_LINES)
+    from_excel = any("\t" in line and columns.are_among(line.split("\t")) for line in first)
+    if from_excel or (header and len(header.cells) > 1):
         return limited(csv_rows(text, path, columns), path)
-    return (({columns.chosen or "prompt": line}, where) for line, where in _lines(text, path))
-
-
-def _json_rows(text: str, path: Path) -> Iterator[Row]:
-    start = text.lstrip().partition("\n")[0].strip()
-    if start.startswith("[") or start == "{" or (start[:1] == "{" and start.endswith("[")):
-        whole = _parse(text, str(path), "Write one array of objects.")
-    elif "\n" not in text.strip() and start:
-        whole = _parse(start, next(_lines(text, path))[1], "Write one object a line.")
-    else:
-        for line, where in _lines(text, path):
-            yield _shallow(_parse(line, where, "Write one object a line."), where), where
-        return
-    if isinstance(whole, dict) and not Columns().are_among(whole):
-        lists = [value for value in whole.values() if isinstance(value, list)]
-        if len(lists) == 1 and whole.keys() & {"data", "rows", "prompts", "examples", "items"}:
-            whole = lists[0]
-    if not isinstance(whole, list):
-        where = next(_lines(text, path))[1]
-        yield _shallow(whole, where), where
-        return
-    for number, item in enumerate(whole, start=1):
-        where = f"{path}, item {number}"
-        yield {"prompt": item} if isinstance(item, str) else _shallow(item, where), where
-
-
-def _parse(text: str, where: str, advice: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except RecursionError:
-        raise _too_deep(where) from None
-    except ValueError as error:
-        cause = first_line(error) if "\n" in text else getattr(error, "msg", first_line(error))
-        raise SpecdecError(f"{where} is not JSON ({cause}). {advice}") from error
-
-
-def _shallow(row: Any, where: str) -> Any:
-    level = [row]
-    for _ in range(MOST_LEVELS + 1):
-        level = [value for value in level if isinstance(value, dict | list)]
-        if not level:
-            return row
-        level = [
-            x for value in level for x in (value.values() if isinstance(value, dict) else value)
-        ]
-    raise _too_deep(where)
-
-
-def _too_deep(where: str) -> SpecdecError:
-    return SpecdecError(f"{where} is nested over {MOST_LEVELS} levels deep. Flatten it.")
+    if header:
+        raise SpecdecError(
+            f"{path}, line {header.line} may be a header or a prompt. "
+            "Remove it, or give the file a name that ends in .csv."
+        )
+    if OPENS_YAML.match(start):
+        raise SpecdecError(
+            f"{path} may be YAML or a prompt a line. End its name in .yaml, or save it as CSV."
+        )
+    name = columns.chosen or "prompt"
+    return (({name: line}, where) for line, where in numbered_lines(text, path))
 
 
 def _parquet_rows(data: bytes, path: Path, columns: Columns) -> Iterator[Row]:

@@ -31,6 +31,7 @@ def read_prompts(
     template: str | None = None,
     ignore: Iterable[str] = (),
     skip_unusable: bool = False,
+    encoding: str | None = None,
 ) -> list[Conversation]:
     """From a file or a data set's folder, or else the hub's `name`, or else the built-in ones."""
     if path is None and name is None:
@@ -44,7 +45,7 @@ def read_prompts(
         return read(data_set_rows(str(path), subset, split, columns), path)
     if split is not None and "[" in split:
         raise SpecdecError(f"{path} is a file, so it has no splits to slice. Use data.limit.")
-    return read(file_rows(path, columns), path)
+    return read(file_rows(path, columns, encoding), path)
 
 
 def _conversations(

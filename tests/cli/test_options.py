@@ -83,6 +83,7 @@ def test_an_edited_schema_is_another_job_and_a_bad_one_gets_a_line(cli):
         ('{"type": "nmber"}', "nmber"),
         ('{"type": ', "not JSON"),
         ("[]", "object"),
+        ('{"type": "string", "type": "integer"}', "'type' twice"),
     ]:
         Path("s.json").write_text(text)
         done = cli("generate", *words[:2])

@@ -57,8 +57,27 @@ def test_a_written_table_reads_the_same_in_every_form(tmp_path, name, text):
         ("t.yaml", "verify_ms: {1: 1}\nwhole_rounds: true\ndraft_ms: {1: 1}", "count it twice"),
         ("t.yaml", "roofline: {model: {}, bandwidth_gb_s: 1, tflops: 1}", "hidden_size"),
         ("t.yaml", "#" * 300_000, "over 256 KB"),
+        ("t.csv", "rows;verify_ms\n1;310,5\n16;1.250", "line 3, verify_ms .* 1250 or 1.2500"),
+        ("t.csv", "rows;verify_ms\n1;310\n16;1.250", "two readings"),
+        ("t.csv", 'rows,verify_ms\n1,"310,5"\n16,1.250', "two readings"),
+        ("t.csv", "rows,verify_ms\n1,1 2", "no number"),
+        ("t.csv", CSV.replace("draft_ms", "Draft"), "unknown column 'Draft'"),
+        ("t.csv", CSV.replace("draft_ms", ""), "unknown column ''"),
+        ("t.csv", CSV + "2,11,3", "line 5 gives 2 rows a second time"),
+        ("t.csv", CSV.replace("10.5,", "10.5,1"), "1 row has no draft"),
+        ("t.yaml", "verify_ms:\n  1: 2\n  4: 3\n  4: 9", "line 4 gives the key '4' a second"),
+        ("t.yaml", "verify_ms: {1: 2, '1': 3}", "gives 1 a second time"),
+        ("t.json", '{"verify_ms": {"1": 2, "1": 3}}', "key '1' twice"),
+        ("t.yaml", "verify_ms: {1: 2, 016: 3}", "base 8"),
+        ("t.yaml", "verify_ms: {1: 1:30}", "base 8 or 60"),
+        ("t.yaml", "verify_ms: {1: 20,5}", "not a comma"),
+        ("t.yaml", "verify_ms: {1: yes}", "no number"),
+        ("t.yaml", "verify_ms: [20, 24]", "must map rows to times"),
+        ("t.yaml", "verify_ms: {1: 1, 1e12: 2}", "whole numbers from 1 to"),
+        ("t.yaml", "verify_ms: {1: 1}\nroofline: {}", "Keep one"),
+        ("t.yaml", "verify_ms: {1: 1}\nnote: &a [*a]", "alias"),
     ],
-    ids=range(12),
+    ids=range(31),
 )
 def test_a_bad_one_is_named(tmp_path, name, text, cause):
     with pytest.raises(SpecdecError, match=cause):
@@ -68,6 +87,18 @@ def test_a_bad_one_is_named(tmp_path, name, text, cause):
 @pytest.mark.parametrize("cell", ["1,060.5", "1.060,5", "1\xa0060,5", "1060.5 ms", "1.0605E+3"])
 def test_numbers_as_spreadsheets_write_them(tmp_path, cell):
     assert load(tmp_path, "t.csv", f"rows;verify_ms\n1;{cell}").step_ms == 1060.5
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",rows,verify_ms,Notes\n0,1,1.250,cold\n1,2,3,",
+        "rows\tverify_ms\n1\t1.250\n2\t3.0",
+        "rows;verify_ms\n1;1,250\n2;3,0",
+    ],
+)
+def test_the_rest_of_a_table_may_settle_a_decimal_mark(tmp_path, text):
+    assert load(tmp_path, "t.csv", text).verify_ms == {0: {1: 1.25, 2: 3}}
 
 
 def test_a_published_table_prices_whole_rounds_once():

@@ -5,6 +5,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 from specdec import SpecdecError
 from specdec.runs import Conversation, read_prompts
@@ -25,7 +26,36 @@ def read(tmp_path, name, data, **options):
 def test_spreadsheets_as_people_save_them(tmp_path, name, delimiter, encoding, title):
     text = FRAME.rename(columns={"prompt": " PROMPT"}).to_csv(sep=delimiter, index=False)
     text = (title + text + f"{delimiter * 2}\n\n").replace("\n", "\r\n")
-    assert read(tmp_path, name, text.encode(encoding)) == EXPECTED
+    given = encoding if encoding == "cp1252" else None  # four such letters are too few to tell by
+    assert read(tmp_path, name, text.encode(encoding), encoding=given) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1252", "Où est la bibliothèque, et à quelle heure ferme-t-elle ?"),
+        ("cp1251", "Почему небо голубое?"),
+        ("cp1253", "Γιατί είναι μπλε η θάλασσα;"),
+        ("gb18030", "天空为什么是蓝色的"),
+        ("cp932", "空が青い理由を、子供にも分かるように説明してください。"),
+        ("cp949", "하늘은 왜 파란가요?"),
+    ],
+)
+def test_a_code_page_is_detected_and_named(tmp_path, caplog, encoding, prompt):
+    text = f'id,prompt\r\n1,"{prompt}"\r\n'
+    assert read(tmp_path, "p.csv", text)[0].turns == (prompt,)
+    assert read(tmp_path, "p.csv", "prompt\nBMW?")[0].turns == ("BMW?",)
+    assert caplog.text == ""
+    assert read(tmp_path, "p.csv", text.encode(encoding))[0].turns == (prompt,)
+    assert f"read as {encoding}" in caplog.text
+
+
+def test_a_given_encoding_is_obeyed(tmp_path):
+    data = "Hi\nZażółć gęślą jaźń".encode("cp1250")
+    assert read(tmp_path, "p.txt", data, encoding="cp1250")[1].turns == ("Zażółć gęślą jaźń",)
+    for encoding, cause in [("utf-8", "line 2 is not utf-8"), ("zip", "Unknown data.encoding")]:
+        with pytest.raises(SpecdecError, match=cause):
+            read(tmp_path, "p.txt", data, encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +68,11 @@ def test_spreadsheets_as_people_save_them(tmp_path, name, delimiter, encoding, t
         ("p.txt", FRAME.to_json(orient="records", lines=True)),
         ("p.txt", ("Title\n" + FRAME.to_csv(sep="\t", index=False)).encode("utf-16")),
         ("p.csv", FRAME.to_csv() + FRAME[:0].to_csv()),
+        ("p.txt", FRAME.to_csv()),
+        ("p.json", FRAME.to_json()),
+        ("p.jsonl", json.dumps(FRAME.to_dict("list"))),
+        ("p.yaml", yaml.safe_dump(FRAME.to_dict("records"))),
+        ("p.yml", yaml.safe_dump({"prompts": FRAME.to_dict("records")})),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
@@ -51,6 +86,8 @@ def test_every_format_gives_the_same_prompts(tmp_path, name, data):
         ("p.txt", "\ufeff[INST] a, b\r\n\r\nMore\r\n"),
         ("p.csv", "Question\n[INST] a, b\nMore\n"),
         ("p.json", '["[INST] a, b", "More"]'),
+        ("p.txt", '[\n "[INST] a, b",\n "More"\n]'),
+        ("p.json", '{"question": ["[INST] a, b", "More"], "answer": [1, 2]}'),
     ],
 )
 def test_bare_prompts_keep_their_commas_and_brackets(tmp_path, name, data):
@@ -84,12 +121,46 @@ def test_messages_become_a_history_and_the_last_user_turn(tmp_path):
         ("\nWhy?,Because\n", "line 2: no header"),
         ("id,type,content\n1,code,a\n2,question,b\n3,code,c\n", "line 1: no header"),
         ("turns\n['a' b]\n", "line 2 has a list in 'turns'"),
+        ("prompt,category\na,b\n# c\n", "line 3 starts with #"),
         ("PK\x03\x04rest", "not plain text"),
     ],
 )
 def test_an_ambiguous_spreadsheet_gets_its_line_and_cause(tmp_path, data, cause):
     with pytest.raises(SpecdecError, match=cause):
         read(tmp_path, "p.csv", data)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("p.json", '{"prompt": ["a", "b"]}', "may be prompts or the turns of one"),
+        ("p.json", '{"id": [1], "prompt": ["a", "b"]}', "may be prompts or the turns of one"),
+        ("p.txt", "Prompt\nWhy?\n", "line 1 may be a header"),
+        ("p.txt", "- prompt: a\n  category: b\n", "may be YAML"),
+        ("p.txt", "{'prompt': 'a'}\n", "not JSON"),
+        ("p.xml", "<prompt>a</prompt>", "not plain text"),
+        ("p.yaml", "- prompt: a\n  prompt: b", "line 2 gives the key 'prompt' a second time"),
+        ("p.yaml", "- {id: 010, prompt: a}", "base 8"),
+    ],
+)
+def test_a_file_with_two_readings_is_refused(tmp_path, name, data, cause):
+    with pytest.raises(SpecdecError, match=cause):
+        read(tmp_path, name, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "turns"),
+    [
+        ("p.csv", 'prompt,category\n"a\n#b",c\n"#d"\n#e,f', [("a\n#b",), ("#d",), ("#e",)]),
+        ("p.json", '{"turns": ["a", "b"], "reference": ["c", "d"]}', [("a", "b")]),
+        ("p.json", '{"id": 1, "prompt": ["a", "b"]}', [("a", "b")]),
+        ("p.jsonl", '{"prompt": ["a", "b"]}', [("a", "b")]),
+        ("p.json", '{"turns": [["a", "b"], ["c"]], "id": [1, 2]}', [("a", "b"), ("c",)]),
+        ("p.txt", "Question, then answer.\ntext", [("Question, then answer.",), ("text",)]),
+    ],
+)
+def test_a_file_with_one_reading_is_not(tmp_path, name, data, turns):
+    assert [c.turns for c in read(tmp_path, name, data)] == turns
 
 
 def test_turns_as_numpy_prints_them(tmp_path):

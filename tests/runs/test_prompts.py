@@ -76,7 +76,7 @@ def test_ids_survive_reordering_and_stay_unique(tmp_path):
         (b'{"prompt": 5}', "has a prompt that is not text"),
         (b'{"turns": ["a", " "]}', "has an empty prompt"),
         (b'{"prompt": "\\ud83d"}', "has half"),
-        (b'{"prompt": "\xff"}', "is not utf-8"),
+        (b'{"prompt": "a", "prompt": "b"}', "is not JSON .it gives the key 'prompt' twice"),
     ],
     ids=lambda value: str(value)[:24],
 )
