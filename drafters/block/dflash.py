@@ -74,7 +74,7 @@ class DFlashDrafter(BlockDrafter):
             "sliding_window": window or None,
             "is_causal": True,
             "dflash_config": {
-                "block_size": recipe.integer("block_size"),
+                "block_size": recipe.integer("block_size", high=256),
                 "mask_token_id": min(target.end_tokens, default=0),  # never an anchor
                 "target_layer_ids": recipe.items("taps", int, taps),
                 "input_embedding_scale": float(f"{0.25 / size:.2g}"),

@@ -81,7 +81,10 @@ class MtpDrafter(StepDrafter[MtpModel]):
             **{key: recipe.integer(key, size) for key, size in sizes.items()},
             "rms_norm_eps": 1e-6,
             "rope_theta": 1e4,
-            "recipe": {"depth": recipe.integer("depth"), "regression": recipe.number("regression")},
+            "recipe": {
+                "depth": recipe.integer("depth", high=255),
+                "regression": recipe.number("regression"),
+            },
         }
 
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:

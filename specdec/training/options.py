@@ -31,9 +31,10 @@ class TrainingOptions:
     checkpoint_seconds: float = 120.0
 
     def __post_init__(self) -> None:
-        for name in ("held_out", "batch_tokens", "evaluations", "tokens", "vocabulary"):
+        for name in ("held_out", "batch_tokens", "tokens", "vocabulary"):
             if getattr(self, name) is not None or name not in ("tokens", "vocabulary"):
                 check_integer(f"train.{name}", getattr(self, name), 1)
+        check_integer("train.evaluations", self.evaluations, 1, 1000)
         check_integer("train.width", self.width, 1, MAX_WIDTH)
         check_number("train.epochs", self.epochs, 1e-4, 1e4)
         check_number("train.learning_rate", self.learning_rate, 1e-9, 1)

@@ -1,5 +1,6 @@
 """The tensors under training, handed to a drafter's `build` as a checkpoint's would be."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from specdec.learned import Head, Settings, Weights
 from specdec.learned.head import head_rows
 from specdec.target import Tap, Target
 from specdec.weights import Converter
+
+MOST_PARAMETERS = 4_000_000_000
 
 
 @dataclass
@@ -122,5 +125,10 @@ class Parameters(Weights):
 
     def _value(self, name: str, shape: Sequence[int], start: Callable[[], Any]) -> mx.array:
         if name not in self.values:
+            if math.prod(shape) + sum(own.size for own in self.values.values()) > MOST_PARAMETERS:
+                raise SpecdecError(
+                    f"The drafter would have over {MOST_PARAMETERS:,} parameters. "
+                    "Make the sizes in drafter.recipe smaller."
+                )
             self.values[name] = mx.full(shape, start(), mx.float32)
         return self.values[name]
