@@ -24,6 +24,7 @@ data:
   subset: null
   split: null
   column: null
+  encoding: null # detected
   template: null
   ignore: [] # fields to leave out
   skip_unusable: false

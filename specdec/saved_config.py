@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from specdec.files import write_text
+from specdec.parsers import TAG, parse_yaml
 
 CONFIG = "config.yaml"
 # They are no part of what a job measures, and a rerun must never upload unasked.
@@ -21,17 +22,29 @@ IMPLIED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "drafters.ModelDrafter": {"prompt_tokens": None},
     "drafters.MixDrafter": {"enough": None},
 }
+# A number to Hydra, but text to PyYAML, such as 1e-3.
+EXPONENT = re.compile(r"[-+]?\d+(_\d+)*(\.[\d_]*)?[eE][-+]?\d+\Z", re.ASCII)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> yaml.Node:
+        # Only double quotes keep every kind of line end, and text that looks like a number.
+        if isinstance(data, str) and (not data.isprintable() or EXPONENT.match(data)):
+            return self.represent_scalar(f"{TAG}str", data, style='"')
+        return super().represent_data(data)
 
 
 def write_config(folder: Path, options: Mapping[str, Any]) -> None:
-    text = yaml.safe_dump(escape_interpolation(options), sort_keys=False, allow_unicode=True)
-    write_text(folder / CONFIG, text)
+    escaped = escape_interpolation(options)
+    write_text(
+        folder / CONFIG, yaml.dump(escaped, None, _Dumper, sort_keys=False, allow_unicode=True)
+    )
 
 
 def read_saved_config(folder: Path) -> dict[str, Any]:
     """The options that were written, and the default of each that is newer than the file."""
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return with_defaults(_unescaped(dict(yaml.load((folder / CONFIG).read_bytes(), loader))))
+    text = (folder / CONFIG).read_text(encoding="utf-8")
+    return with_defaults(_unescaped(dict(parse_yaml(text))))
 
 
 def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from specdec.cli.config import CLASS_GROUPS
+from specdec.cli.config import CLASS_GROUPS, QUESTION_MARKS
 from specdec.errors import SpecdecError
 from specdec.saved_config import IMPLIED_ARGUMENTS, escape_interpolation
 
@@ -51,6 +51,7 @@ HYDRA_SETTINGS = (
     "hydra.output_subdir=null",
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
+    "++hydra.callbacks.check._target_=specdec.cli.sweep_check.SweepCheck",
 )
 
 
@@ -66,6 +67,10 @@ class Arguments:
         return "-m" in self.flags or "--multirun" in self.flags
 
     @property
+    def has_config_file(self) -> bool:
+        return "--config-path" in self.flags or "-cp" in self.flags
+
+    @property
     def names(self) -> list[str]:
         """Of the options that were typed. One such as drafter@also.b goes by its place, also.b."""
         keys = [word.partition("=")[0] for word in self.overrides if word not in CHOSEN_CUSTOM]
@@ -77,6 +82,9 @@ def split_arguments(words: list[str]) -> Arguments:
     arguments, rest = Arguments([], []), iter(words)
     for word in rest:
         key, equals, value = word.partition("=")
+        if key.lstrip("+") in ("prompt", "grammar.regex", *TEXT_OPTIONS):
+            value = _as_unicode(key, value)
+            word = key + equals + value
         if key in FLAGS_WITH_VALUE:
             value = value if equals else next(rest, "")
             is_folder = key in ("--config-path", "-cp")  # Hydra would look beside its caller
@@ -103,9 +111,19 @@ def split_arguments(words: list[str]) -> Arguments:
     return arguments
 
 
+def _as_unicode(key: str, text: str) -> str:
+    """Bytes that the locale could not decode arrive as surrogates. They are taken for UTF-8."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise SpecdecError(
+            f"{key}= is neither UTF-8 nor in the locale's encoding. Set LANG to the terminal's."
+        ) from None
+
+
 def _settle_groups(arguments: Arguments) -> None:
     given = dict(word.partition("=")[::2] for word in arguments.overrides)
-    saved = "--config-path" in arguments.flags or "-cp" in arguments.flags
+    saved = arguments.has_config_file
     for group in given.keys() & GROUPS:
         if group == "data" and given[group].startswith("{"):
             continue  # its options, not its name
@@ -141,25 +159,23 @@ def _may_add(key: str, saved: bool) -> bool:
 def _saved_config(path: Path) -> list[str]:
     if not path.is_file():
         raise SpecdecError(f"There is no config file {path}. Check the path.")
-    try:
-        path.read_text(encoding="utf-8")
-    except UnicodeDecodeError:
-        raise SpecdecError(f"{path} is not UTF-8. Save it as that.") from None
     return ["--config-path", str(path.parent.absolute()), "--config-name", path.name]
 
 
 def _quote(override: str, sweeps: bool) -> str:
     """Takes paths and text as they were typed. In a sweep, commas keep their meaning."""
     key, _, value = override.partition("=")
-    if key == "grammar.regex" and value != "null":  # its quotes, brackets and commas are its own
-        return f"{key}={QuotedString(escape_interpolation(value), Quote.single).with_quotes()}"
-    is_path = key.lstrip("+") in PATH_OPTIONS
-    is_text = key in TEXT_OPTIONS and not (value.startswith("[") and value.endswith("]"))
-    if not (is_path or is_text) or value == "null" or value[:1] in ("'", '"'):
+    name = key.lstrip("+")
+    is_regex, is_path = name == "grammar.regex", name in PATH_OPTIONS
+    is_text = name in TEXT_OPTIONS and not (value.startswith("[") and value.endswith("]"))
+    if not (is_regex or is_path or is_text) or value == "null":
         return override
-    if sweeps and key not in ("output_dir", "data.template") and "," in value and _parses(override):
-        return override
+    if not is_regex:  # whose quotes and commas are its own
+        is_swept = sweeps and name not in ("output_dir", "data.template") and "," in value
+        if value[:1] in ("'", '"') or (is_swept and _parses(override)):
+            return override
     text = os.path.expanduser(value) if is_path else escape_interpolation(value)
+    text = QUESTION_MARKS if text == "???" and not is_path else text
     return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
 
 

@@ -1,26 +1,20 @@
 """Makes the library's objects from a config."""
 
 import gc
-import os
-import sys
 from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from typing import Any
 
-import hydra
-from hydra.errors import HydraException
-
+from specdec.cli.classes import make
 from specdec.cli.config import Config, DataConfig
 from specdec.costs import CostTable
 from specdec.engine import Request
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import SpecdecError
 from specdec.gates import FixedGate, check_gate
 from specdec.grammar import Grammar, read_schema
 from specdec.runs import Conversation, LazyTarget, check_lengths, read_prompts, select_prompts
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.speculation import Drafter, Gate
 from specdec.target import Target, load_target, prompt_encoder
-
-T = TypeVar("T")
 
 REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop", "chat")  # read by all that decode
 
@@ -67,22 +61,23 @@ def read_data(data: DataConfig) -> list[Conversation]:
         template=data.template,
         ignore=data.ignore,
         skip_unusable=data.skip_unusable,
+        encoding=data.encoding,
     )
     return select_prompts(found, data.categories, data.limit, data.seed)
 
 
 def build_drafter(node: dict[str, Any]) -> Drafter | None:
-    return _instantiate(node, Drafter) if node.get("_target_") else None  # type: ignore[type-abstract]
+    return make(node, Drafter) if node.get("_target_") else None  # type: ignore[type-abstract]
 
 
 def build_gate(config: Config) -> Gate:
-    return _instantiate(config.gate, Gate)  # type: ignore[type-abstract]
+    return make(config.gate, Gate)  # type: ignore[type-abstract]
 
 
 def build_rule(config: Config) -> AcceptRule:
     node = config.accept
     if "_target_" in node:
-        rule = _instantiate(node, AcceptRule)  # type: ignore[type-abstract]
+        rule = make(node, AcceptRule)  # type: ignore[type-abstract]
         if not rule.lossy:  # its records will say that it is lossless, so that is proved first
             check_gate(FixedGate(), [rule])
         return rule
@@ -110,21 +105,3 @@ def with_grammar(request: Request, config: Config) -> Request:
 def given_costs(config: Config) -> CostTable | None:
     table = None if config.costs is None else CostTable.load(config.costs)
     return table.as_foreign() if table and config.foreign_costs else table
-
-
-def _instantiate(node: dict[str, Any], kind: type[T]) -> T:
-    name = node.get("_target_")
-    if os.getcwd() not in sys.path:  # as `python -m` would, but behind the installed packages
-        sys.path.append(os.getcwd())
-    try:
-        made = hydra.utils.instantiate(node, _convert_="all")
-    except HydraException as error:
-        cause = error.__cause__ or error
-        if isinstance(cause, SpecdecError):
-            raise cause from None
-        raise SpecdecError(
-            f"Cannot make {name}: {first_line(cause)}. Check its options."
-        ) from error
-    if not isinstance(made, kind):
-        raise SpecdecError(f"{name} is no {kind.__name__}. Derive it from specdec.{kind.__name__}.")
-    return made

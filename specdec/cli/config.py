@@ -1,7 +1,7 @@
 """The options: their types, and reading and saving them. Their defaults are in configs/."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -10,6 +10,9 @@ from specdec.errors import SpecdecError, check_integer
 from specdec.saved_config import IMPLIED_ARGUMENTS, UNSAVED, with_implied_arguments
 
 CLASS_GROUPS = ("drafter", "gate", "accept")  # in which `_target_` may name a user's class
+# OmegaConf takes the text ??? for a missing value, and has no escape for it. This stands for it
+# until `read_config`, behind a code point that Unicode keeps for such uses.
+QUESTION_MARKS = "\ufdd0???"
 
 
 @dataclass
@@ -33,6 +36,7 @@ class DataConfig:
     subset: str | None = None
     split: str | None = None
     column: str | None = None
+    encoding: str | None = None
     template: str | None = None
     ignore: Any = None  # a field's name or a list of them
     skip_unusable: bool = False
@@ -105,6 +109,7 @@ class Config:
 
 def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
     """Resolves and type-checks what Hydra composed. `typed` names the command line's options."""
+    OmegaConf.to_container(composed, throw_on_missing=True)  # or the merge would fill in a default
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
     for group in CLASS_GROUPS:
         node = getattr(config, group)
@@ -116,6 +121,7 @@ def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
     config.data.categories = _strings(config.data.categories)
     config.data.ignore = _strings(config.data.ignore)
     config.report.seen = _strings(config.report.seen)
+    _restore_question_marks(config)
     if config.logger not in (None, "none", "wandb"):
         raise SpecdecError(f"Unknown logger {config.logger!r}. Choose wandb, or leave it out.")
     if config.wandb.mode not in (None, "online", "offline", "disabled"):
@@ -143,7 +149,20 @@ def _without_inherited(node: dict[str, Any], group: str, typed: Collection[str])
     return node
 
 
+def _restore_question_marks(section: Any) -> None:
+    for name, value in vars(section).items():
+        if is_dataclass(value):
+            _restore_question_marks(value)
+        elif isinstance(value, list):
+            value[:] = ["???" if item == QUESTION_MARKS else item for item in value]
+        elif value == QUESTION_MARKS:
+            setattr(section, name, "???")
+
+
 def _strings(value: object) -> list[str]:
-    if value is None:
-        return []
-    return [str(item) for item in value] if isinstance(value, list) else [str(value)]
+    items = [] if value is None else value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise SpecdecError(
+            f"{str(value)[:60]} is neither text nor a list of it. Put each in quotes."
+        )
+    return [str(item) for item in items]

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from specdec.cli import build
 from specdec.cli.config import Config
 from specdec.cli.job import Job
+from specdec.cli.terminal import visible, write_raw
 from specdec.engine import Engine, Generation
 from specdec.errors import SpecdecError
 from specdec.file_format import FileFormat
@@ -40,10 +41,13 @@ def main(config: Config, job: Job) -> None:
     shows_colour = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
     coloured = bool(drafter and shows_colour) and not os.environ.get("NO_COLOR")
     for chunk in engine.stream([request]):
-        text = "".join(_paint(*piece) for piece in chunk.pieces) if coloured else chunk.text
-        print(text, end="\n" if chunk.result else "", flush=True)
+        if coloured:
+            write_raw("".join(_paint(*piece) for piece in chunk.pieces))
+        else:  # a file or a pipe gets the text exactly
+            write_raw(visible(chunk.text) if sys.stdout.isatty() else chunk.text)
         if chunk.result:
-            log.info(_footer(chunk.result, _labels(drafter, coloured, rule.lossy)))
+            write_raw("\n")
+            print(_footer(chunk.result, _labels(drafter, coloured, rule.lossy)), file=sys.stderr)
             if config.output_dir is not None:
                 fields = {k: v for k, v in asdict(chunk.result).items() if k not in PYTHON_ONLY}
                 record = {"lossy": rule.lossy, **fields}
@@ -62,7 +66,7 @@ def _labels(drafter: Drafter | None, coloured: bool, lossy: bool) -> list[str]:
 
 
 def _paint(text: str, kind: str) -> str:
-    return f"\x1b[{COLOURS[kind]}m{text}\x1b[39m"
+    return f"\x1b[{COLOURS[kind]}m{visible(text)}\x1b[39m"
 
 
 def _footer(result: Generation, labels: list[str]) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,10 +17,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, split_arguments
-from specdec.cli.config import read_config
+from specdec.cli.classes import check_named_classes
+from specdec.cli.config import Config, read_config
+from specdec.cli.config_files import files_as_data
 from specdec.cli.default_folder import RESUMABLE, default_folder
 from specdec.cli.job import Job
 from specdec.cli.messages import describe, fail
+from specdec.cli.sweep_check import BadSweep
+from specdec.cli.terminal import VisibleFormatter, guarded_output, visible
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
 from specdec.files import check_is_folder, write_bytes
@@ -36,7 +40,7 @@ def run_command(command: str, words: list[str]) -> int:
     _set_up_logging()
     try:
         arguments = split_arguments(words)
-        with default_folder(command, words, arguments) as folder:
+        with guarded_output(), default_folder(command, words, arguments) as folder:
             _run_under_hydra(Task(command, arguments, folder))
     except KeyboardInterrupt:
         advice = " The same command resumes it." if command in RESUMABLE else ""
@@ -65,7 +69,8 @@ class Task:
 
     def __call__(self, composed: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            return self._run_in_sweep(composed)
+            with guarded_output():  # again, for a launcher's process
+                return self._run_in_sweep(composed)
         try:
             self._run(composed, None)
         except Exception as error:
@@ -81,7 +86,7 @@ class Task:
             self._run(composed, Path(settings.runtime.output_dir))
         except Exception as error:  # even a bug must not stop the other jobs
             if (message := describe(error)) is None:
-                traceback.print_exc()
+                print(visible(traceback.format_exc()), end="", file=sys.stderr)
                 message = f"{type(error).__name__}: {first_line(error)}"
             fail(message)
             self.failed.append(settings.job.num)
@@ -94,6 +99,7 @@ class Task:
         config = read_config(composed, self.arguments.names)
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt
+        self._check_what_it_calls(config)
         home = Path(config.output_dir or self.default_folder)
         check_is_folder(folder := sweep_job or home)
         with tracking(config, self.command, folder, home) as tracker:
@@ -101,6 +107,17 @@ class Task:
             module = importlib.import_module(f"specdec.cli.{self.command}")
             module.main(config, Job(folder, sweep_job is not None, tracker))
         self._warn_of_unread((*module.READS, *ALWAYS_READ))
+
+    def _check_what_it_calls(self, config: Config) -> None:
+        arguments = self.arguments
+        nodes = [config.drafter, config.gate, config.accept, config.also]
+        check_named_classes(nodes, arguments.overrides)
+        is_from_file = arguments.has_config_file and "logger" not in arguments.names
+        if config.logger == "wandb" and is_from_file:
+            raise SpecdecError(
+                "The config file would upload the results. Confirm that with logger=wandb, "
+                "or give logger=none."
+            )
 
     def _warn_of_unread(self, read: tuple[str, ...]) -> None:
         """After the job, so that the line stays in view and an error is the only line."""
@@ -123,7 +140,7 @@ def _run_under_hydra(task: Task) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     try:
         with _keeping_sweep_record(arguments):
-            hydra.main("pkg://specdec.configs", "config", version_base="1.3")(job)()
+            _call_hydra(job)
             if task.error:
                 raise task.error
             if task.failed:
@@ -131,6 +148,18 @@ def _run_under_hydra(task: Task) -> None:
                 raise SpecdecError(f"These jobs failed, for the reasons above: {jobs}.")
     finally:
         sys.argv = argv
+
+
+def _call_hydra(job: Callable[[DictConfig], None]) -> None:
+    try:
+        with files_as_data():
+            hydra.main("pkg://specdec.configs", "config", version_base="1.3")(job)()
+    except BadSweep as error:
+        raise SpecdecError(str(error)) from None
+    except RecursionError:  # Hydra's own, since `Task` keeps those of a job
+        raise SpecdecError(
+            "The options are nested too deeply, or a config includes itself. Flatten them."
+        ) from None
 
 
 @contextmanager
@@ -150,4 +179,5 @@ def _set_up_logging() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     root = logging.getLogger("specdec")
     root.handlers, root.propagate = [logging.StreamHandler()], False
+    root.handlers[0].setFormatter(VisibleFormatter())
     root.setLevel(logging.INFO)

@@ -10,11 +10,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from specdec.cli.arguments import option_names
 from specdec.cli.config import CLASS_GROUPS
+from specdec.cli.terminal import visible
 from specdec.errors import SpecdecError, first_line
 
 
 def fail(message: str, status: int = 1) -> int:
-    print(f"specdec: {' '.join(message.splitlines())}", file=sys.stderr)
+    print(visible(f"specdec: {' '.join(message.splitlines())}"), file=sys.stderr)
     return status
 
 
@@ -26,6 +27,8 @@ def describe(error: Exception) -> str | None:
         return explain(error)
     if isinstance(error, yaml.YAMLError):
         return f"Fix the config's YAML: {first_line(error)}"
+    if isinstance(error, ValueError) and "integer string conversion" in str(error):
+        return f"A number has over {sys.get_int_max_str_digits():,} digits. Shorten it."
     if isinstance(error, OSError):
         return f"{first_line(error)}. Check the path, its permissions and the free space."
     if type(error).__module__.startswith("submitit"):

@@ -1,0 +1,92 @@
+"""Makes the drafters, gates and acceptance rules that a config names, and calls nothing else."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import specdec
+from specdec.cli.class_source import is_declared
+from specdec.errors import SpecdecError, first_line
+
+T = TypeVar("T")
+
+CLASS_NAME = re.compile(r"(?:(?!__)[^\W\d]\w*\.)+(?!__)\w+")
+HYDRA_KEYS = ("_args_", "_partial_", "_recursive_", "_convert_")
+
+
+def check_named_classes(node: Any, typed: list[str]) -> None:
+    """Before anything is imported. The user vouches for a class that is in the `typed` words."""
+    vouched = set(re.findall(r"[\w.]+", " ".join(word for word in typed if "_target_" in word)))
+    _search_current_folder()
+    for name in _named_classes(node):
+        try:
+            is_known = name in vouched or is_declared(name)
+        except (SyntaxError, ImportError, ValueError) as error:
+            raise SpecdecError(f"Cannot read {name}: {first_line(error)}. Fix it.") from error
+        if not is_known:
+            raise SpecdecError(
+                f"The config names {name}, but no source here shows that to be a drafter, a gate "
+                "or an acceptance rule. If it is one, give its _target_= on the command line."
+            )
+
+
+def make(node: dict[str, Any], kind: type[T]) -> T:
+    """Every class in `node` is checked before the first is called."""
+    _search_current_folder()
+    classes = {name: _find_class(name) for name in _named_classes(node)}
+    if not issubclass(classes.get(name := node.get("_target_", ""), object), kind):
+        raise SpecdecError(f"{name} is no {kind.__name__}. Derive it from specdec.{kind.__name__}.")
+    return _made(node, classes)
+
+
+def _search_current_folder() -> None:
+    if os.getcwd() not in sys.path:  # as `python -m` would, but behind the installed packages
+        sys.path.append(os.getcwd())
+
+
+def _named_classes(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        if key := next((key for key in HYDRA_KEYS if key in node), None):
+            raise SpecdecError(f"A class takes its arguments by name alone. Remove {key}.")
+        if (name := node.get("_target_")) is not None:
+            if not (isinstance(name, str) and CLASS_NAME.fullmatch(name)):
+                raise SpecdecError(f"{str(name)[:80]!r} names no class. Write MODULE.CLASS.")
+            yield name
+        node = list(node.values())
+    for inner in node if isinstance(node, list) else ():
+        yield from _named_classes(inner)
+
+
+def _find_class(name: str) -> type:
+    module, _, attribute = name.rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except Exception as error:  # a user's module may raise anything
+        raise SpecdecError(f"Cannot import {name}: {first_line(error)}. Check it.") from error
+    kinds = specdec.Drafter, specdec.Gate, specdec.AcceptRule
+    if not (isinstance(found, type) and issubclass(found, kinds)):
+        raise SpecdecError(
+            f"{name} is no Drafter, Gate or AcceptRule, and a config calls nothing else. "
+            "Name a class that derives from one."
+        )
+    return found
+
+
+def _made(node: Any, classes: dict[str, type]) -> Any:
+    if isinstance(node, list):
+        return [_made(item, classes) for item in node]
+    if not isinstance(node, dict):
+        return node
+    arguments = {key: _made(value, classes) for key, value in node.items() if key != "_target_"}
+    if (name := node.get("_target_")) is None:
+        return None if "_target_" in node else arguments
+    try:
+        return classes[name](**arguments)
+    except SpecdecError:
+        raise
+    except Exception as error:
+        message = f"Cannot make {name}: {first_line(error)}. Check its options."
+        raise SpecdecError(message) from error
