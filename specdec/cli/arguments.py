@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -85,6 +86,10 @@ def split_arguments(words: list[str]) -> Arguments:
         if key.lstrip("+") in ("prompt", "grammar.regex", *TEXT_OPTIONS):
             value = _as_unicode(key, value)
             word = key + equals + value
+        elif re.search("[\udc80-\udcff]", word):  # the records could not hold such a path
+            raise SpecdecError(
+                f"{word[:60]} is not in the locale's encoding. Set LANG to match, or rename it."
+            )
         if key in FLAGS_WITH_VALUE:
             value = value if equals else next(rest, "")
             is_folder = key in ("--config-path", "-cp")  # Hydra would look beside its caller

@@ -32,7 +32,7 @@ options:
   accept=NAME           match (default), ratio, block, or the lossy typical
   grammar.regex=TEXT    hold the output to a pattern, or to grammar.json_schema=FILE
   data=NAME             spec-bench, mt-bench, gsm8k, humaneval, mbpp; or any hub data.name=
-  data.path=FILE        JSON Lines, JSON, CSV, TSV, Parquet or text; data.limit=N samples it
+  data.path=FILE        JSON Lines, JSON, YAML, CSV, TSV, Parquet or text; data.limit=N samples it
   logger=wandb          also log to Weights & Biases
   max_tokens=N  seed=N  sampling.temperature=T  batch_size=N  output_dir=DIR  experiment=NAME
 

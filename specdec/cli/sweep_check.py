@@ -43,5 +43,5 @@ def _count(override: Override) -> int:
         with suppress(ValueError, ArithmeticError, HydraException):  # a step of 0, or NaN
             if count := len(list(islice(sweep.range(), MOST_JOBS + 1))):
                 return count
-        raise BadSweep(f"{override.input_line[:80]} gives no values. Check its ends and its step.")
+        raise BadSweep(f"{override.key_or_group}'s range gives no values. Check its ends and step.")
     return len(list(override.sweep_iterator())) if override.is_discrete_sweep() else 1

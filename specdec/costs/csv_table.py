@@ -9,8 +9,9 @@ from specdec.costs.curves import Curves, whole_number
 from specdec.csv_header import Header, find_header
 
 COLUMNS = ("rows", "verify_ms", "draft_ms", "context")
-REMARKS = ("note", "notes", "comment", "comments")
+REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks")
 INDEX = ("", "unnamed_0")  # as pandas names a first column that only counts the lines
+COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+$)")  # not a spreadsheet's error, such as #REF!
 TWO_READINGS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # the mark may be for thousands
 GROUPED = re.compile(r"\d{1,3}([.,\s'\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 NUMBER = re.compile(r"-?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
@@ -53,7 +54,11 @@ def _rows(header: Header, lines: Iterable[list[str]]) -> Iterator[tuple[int, dic
     if repeated := [name for name in COLUMNS if names.count(name) > 1]:
         raise ValueError(f"it has two columns named {repeated[0]}")
     for line, cells in enumerate(lines, start=header.line + 1):
-        if not "".join(cells).strip() or list(map(_column, cells)) == names or cells[0][:1] == "#":
+        if (
+            not "".join(cells).strip()
+            or list(map(_column, cells)) == names
+            or COMMENT.match(cells[0])
+        ):
             continue
         if "".join(cells[len(names) :]).strip():
             raise ValueError(f"line {line} has more cells than the header")

@@ -99,7 +99,7 @@ def _checked(data: Fields) -> Fields:
             name: read_curve(c) for name, c in data["draft_batch_factor"].items()
         },
         "kind": kind,
-        "note": str(data["note"]),
+        "note": str(data["note"] or ""),
         **flags,
     }
 

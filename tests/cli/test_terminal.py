@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from specdec import SpecdecError
 from specdec.cli.arguments import split_arguments
 from specdec.cli.terminal import guarded_output, visible
 from specdec.engine import Engine
@@ -28,6 +29,8 @@ def test_utf8_that_an_ascii_locale_could_not_decode():
     typed = "é天".encode().decode("ascii", "surrogateescape")
     arguments = split_arguments([f"prompt={typed}", f"stop={typed}"])
     assert (arguments.prompt, arguments.overrides) == ("é天", ["stop='é天'"])
+    with pytest.raises(SpecdecError, match="Set LANG"):
+        split_arguments([f"output_dir={typed}"])
 
 
 def test_warnings_and_errors_spell_controls_out(cli):

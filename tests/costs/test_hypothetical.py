@@ -63,6 +63,7 @@ def test_a_written_table_reads_the_same_in_every_form(tmp_path, name, text):
         ("t.csv", "rows,verify_ms\n1,1 2", "no number"),
         ("t.csv", CSV.replace("draft_ms", "Draft"), "unknown column 'Draft'"),
         ("t.csv", CSV.replace("draft_ms", ""), "unknown column ''"),
+        ("t.csv", CSV + "# a comment\n#REF!,12,1", "line 6, rows is '#REF!'"),
         ("t.csv", CSV + "2,11,3", "line 5 gives 2 rows a second time"),
         ("t.csv", CSV.replace("10.5,", "10.5,1"), "1 row has no draft"),
         ("t.yaml", "verify_ms:\n  1: 2\n  4: 3\n  4: 9", "line 4 gives the key '4' a second"),
@@ -77,7 +78,7 @@ def test_a_written_table_reads_the_same_in_every_form(tmp_path, name, text):
         ("t.yaml", "verify_ms: {1: 1}\nroofline: {}", "Keep one"),
         ("t.yaml", "verify_ms: {1: 1}\nnote: &a [*a]", "alias"),
     ],
-    ids=range(31),
+    ids=range(32),
 )
 def test_a_bad_one_is_named(tmp_path, name, text, cause):
     with pytest.raises(SpecdecError, match=cause):
