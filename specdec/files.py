@@ -66,6 +66,12 @@ def locking(path: Path, waits: bool = False) -> Iterator[bool]:
         yield is_held
 
 
+def keep_out_of_git(folder: Path) -> None:
+    """For another program's logs, which name the user's folders and host."""
+    if not (folder / ".gitignore").exists():
+        write_text(folder / ".gitignore", "*\n")
+
+
 def check_is_folder(folder: Path, option: str = "output_dir") -> None:
     if folder.exists() and not folder.is_dir():
         raise SpecdecError(f"{folder} is a file. Choose a folder for {option}.")

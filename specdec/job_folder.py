@@ -4,18 +4,27 @@ import logging
 import os
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from specdec.checksums import (
+    CHECKSUMS,
+    changed_files,
+    checksums_of,
+    read_checksums,
+    write_checksums,
+)
 from specdec.errors import SpecdecError
+from specdec.file_format import FileFormat
 from specdec.files import check_is_folder, locking
 
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
+INPUTS, INPUTS_FORMAT = "inputs.json", FileFormat(1)
 
 
 class JobFolder(ABC):
@@ -28,7 +37,8 @@ class JobFolder(ABC):
 
     holds: ClassVar[str]  # for messages, as "a run"
     option: ClassVar[str] = "output_dir"  # that names the folder
-    files: ClassVar[tuple[str, ...]]  # that the job writes, in order; they may be patterns
+    files: tuple[str, ...]  # that the job writes, in order; they may be patterns
+    results: tuple[str, ...] = ()  # those of them that must be unchanged for it to be skipped
     temporary: ClassVar[tuple[str, ...]] = ()  # that only an unfinished job needs
     rivals: ClassVar[tuple[str, ...]] = ()  # that mark another kind of job with the same files
     starts_empty: ClassVar[bool] = False  # whether any other file bars a new job
@@ -42,8 +52,16 @@ class JobFolder(ABC):
         """None if no job of this kind has begun here."""
 
     def saved_inputs(self) -> Mapping[str, Any] | None:
-        """None if they cannot be known."""
-        return {}
+        """None if they cannot be known. An older job recorded none."""
+        with suppress(SpecdecError):
+            return INPUTS_FORMAT.read(self.path / INPUTS) if (self.path / INPUTS).exists() else {}
+        return None
+
+    def save_inputs(self, inputs: Mapping[str, Any]) -> None:
+        INPUTS_FORMAT.write(self.path / INPUTS, inputs)
+
+    def check_results(self) -> None:  # noqa: B027
+        """For a job with no checksums: raises SpecdecError unless its results can be read."""
 
     @property
     def is_finished(self) -> bool:
@@ -53,6 +71,20 @@ class JobFolder(ABC):
         """One that an older record lacks is taken to be unchanged."""
         saved = self.saved_inputs()
         return saved is not None and all(saved.get(k, v) == v for k, v in inputs.items())
+
+    def is_current(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether the job has finished on these inputs, and its results are as it left them."""
+        if not (self.is_finished and self.has_inputs(inputs)):
+            return False
+        try:
+            if not (self.path / CHECKSUMS).exists():
+                self.check_results()
+            elif changed := changed_files(self.path, read_checksums(self.path / CHECKSUMS)):
+                raise SpecdecError(f"{changed[0]} is missing, or has changed.")
+        except SpecdecError as error:
+            log.info("The finished job in %s cannot be used: %s", self.path, error)
+            return False
+        return True
 
     def __enter__(self) -> Self:
         self._check_owner()  # before the lock too, so that a refusal writes nothing
@@ -71,18 +103,30 @@ class JobFolder(ABC):
 
     def set_aside(self) -> None:
         """Moves the job's files to earlier-1, earlier-2, ..., to make room for a new attempt."""
-        spare = next(p for n in count(1) if not (p := self.path / f"earlier-{n}").exists())
-        spare.mkdir()
-        log.info("Measuring again. The earlier records move to %s.", spare)
-        # The last goes first, so that a crash here never leaves what looks like a finished job.
-        for file in list(self._matching(*self.temporary, *reversed(self.files))):
-            file.rename(spare / file.name)
+        # In this order, a crash here never leaves what looks like a whole job, or another's files.
+        self._move_aside(list(self._matching(*self._own_files)), "Starting again.")
 
     def finish(self) -> None:
-        """After the job's last file: removes its temporary ones, and scratch that a kill left."""
-        scratch = self._matching(*(f".{name}.*" for name in (*self.files, *self.temporary)))
+        """After the job's last file: lists its results, and removes what only a resume needs."""
+        if self.results:
+            checksums = checksums_of(self.path, self._matching(*self.results))
+            write_checksums(self.path / CHECKSUMS, checksums)
+        scratch = self._matching(*(f".{name}.*" for name in self._own_files))
         for file in {*self._matching(*self.temporary), *filter(_ends_in_pid, scratch)}:
             file.unlink()
+
+    @property
+    def _own_files(self) -> tuple[str, ...]:
+        """With the last to be written first, and last the one that marks the folder as ours."""
+        first, *rest = self.files
+        return (*self.temporary, *reversed(rest), *([CHECKSUMS] if self.results else []), first)
+
+    def _move_aside(self, files: Iterable[Path], cause: str) -> None:
+        spare = next(p for n in count(1) if not (p := self.path / f"earlier-{n}").exists())
+        log.info("%s The earlier files move to %s.", cause, spare)
+        for file in files:
+            (place := spare / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(place)
 
     def _lock(self, stack: ExitStack) -> None:
         lock = self.path / LOCK
@@ -97,7 +141,7 @@ class JobFolder(ABC):
         check_is_folder(self.path, self.option)
         if any(self._matching(*self.rivals)):
             raise self._refusal(f"{self.path} holds another kind of job, not {self.holds}")
-        present = self._matching("[!.]*") if self.starts_empty else self._matching(*self.files)
+        present = self._matching(*(("[!.]*",) if self.starts_empty else self._own_files))
         taken, saved = min(present, default=None), self.saved_options()
         if saved is None:
             if taken:

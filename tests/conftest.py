@@ -39,6 +39,12 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def calm_machine(monkeypatch):
+    """Other tests load the cores, and must not decide whether costs are measured again."""
+    monkeypatch.setattr("specdec.costs.disturbance.free_share", lambda kernels, seconds: 1.0)
+
+
 @pytest.fixture(params=ISAS)
 def native(request):
     """Each instruction set, forced."""

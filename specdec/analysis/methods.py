@@ -17,6 +17,9 @@ from specdec.errors import SpecdecError
 
 MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
 FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "costs", "grammar")
+# What else a method's runs must share. A label shows one only if nothing else tells it apart.
+MADE_FROM = {"commit": "commit", "source_digest": "source", "code_digest": "code"}
+MADE_FROM |= {"model_digest": "model", "data_digest": "data", "costs_digest": "table"}
 PARTS = ("drafter.", "gate.", "accept.")
 FROM_CONFIG = (*PARTS, "sampling.", "chat.", "max_tokens", "stop")
 FLAGS = {
@@ -122,7 +125,7 @@ def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
         if own["accept"] != "match":
             parts.append(str(own["accept"]))
         for key in sorted(
-            own.keys() - {"drafter", "gate", "accept", "flags", "revision", *without}
+            own.keys() - {"drafter", "gate", "accept", "flags", "revision", *MADE_FROM, *without}
         ):
             # The options of a drafter, a gate or a rule count only against the same one's.
             part = key.partition(".")[0] if key.startswith(PARTS) else None
@@ -130,6 +133,14 @@ def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
             if any(other.get(key) != own[key] for other in peers):
                 parts.append(f"{_short(key)}={own[key]}")
         found.append(", ".join(parts) + str(own["flags"]))
+    for key, name in MADE_FROM.items():
+        values = [own.get(key) for own in settings]
+        pairs = set(zip(found, values, strict=True))
+        mixed = {text for text, value in pairs if any(t == text and v != value for t, v in pairs)}
+        found = [
+            f"{text}, {name} {str(value or 'unknown')[:7]}" if text in mixed else text
+            for text, value in zip(found, values, strict=True)
+        ]
     if without:
         return found
     return [
@@ -163,7 +174,7 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
         "flags": f" ({', '.join(flags)})" if flags else "",
         "revision": given.get("drafter_key"),  # differs once a drafter is retrained
     }
-    settings |= {key: _plain(given[key]) for key in FROM_MANIFEST if key in given}
+    settings |= {key: _plain(given[key]) for key in (*FROM_MANIFEST, *MADE_FROM) if key in given}
     for key, value in given.items():
         name = key.removeprefix("config.")
         unused = name.startswith("drafter.recipe.") or (drafter == "none" and name[:5] == "gate.")

@@ -1,6 +1,7 @@
 """Makes the library's objects from a config."""
 
 import gc
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from specdec.engine import Request
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate, check_gate
 from specdec.grammar import Grammar, read_schema
+from specdec.kernels import select_kernels
+from specdec.kernels.cores import taking_turn
 from specdec.runs import Conversation, LazyTarget, check_lengths, read_prompts, select_prompts
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.speculation import Drafter, Gate
@@ -32,7 +35,13 @@ def build_target(config: Config) -> Target:
 
 
 def lazy_target(config: Config) -> LazyTarget:
-    return LazyTarget(config.target.path, config.target.adapter, lambda: build_target(config))
+    own = config.target
+    return LazyTarget(own.path, own.adapter, lambda: build_target(config), own.kernels, own.threads)
+
+
+def cores_turn(config: Config) -> AbstractContextManager[None]:
+    """Waits for the cores that the target will use, before it is loaded."""
+    return taking_turn(select_kernels(config.target.kernels, config.target.threads))
 
 
 def read_conversations(config: Config) -> list[Conversation]:

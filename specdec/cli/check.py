@@ -7,6 +7,7 @@ from specdec.analysis import format_curves
 from specdec.cli import build
 from specdec.cli.config import Config
 from specdec.cli.job import Job
+from specdec.cli.record_folder import RecordFolder, Save
 from specdec.costs import cost_key
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
@@ -27,6 +28,12 @@ PROMPTS, WIDTH, MOST_TOKENS = 3, 4, 48
 
 
 def main(config: Config, job: Job) -> None:
+    folder = RecordFolder(job.folder, "check.json", FORMAT, "mlx_lm_tokens_per_second")
+    with folder.saving(config) as save, build.cores_turn(config):
+        _check(config, save)
+
+
+def _check(config: Config, save: Save) -> None:
     drafter, given = build.build_drafter(config.drafter), build.given_costs(config)
     if drafter is None:
         raise SpecdecError("There is nothing to check without a drafter. Try drafter=synthetic.")
@@ -68,17 +75,16 @@ def main(config: Config, job: Job) -> None:
     ours, theirs = plain_speeds(target, config.target.adapter, prompt, config.max_tokens)
     print(f"Plain decoding: {ours:.3g} tokens/s; mlx-lm: {theirs:.3g}; ratio {ours / theirs:.2f}")
 
-    if config.output_dir is not None:
-        report = {
-            **here,
-            "identical": 1 - len(forks) / len(pairs),
-            "divergences": [{"prompt_id": p.conversation.prompt_id, **fork} for p, fork in forks],
-            "costs": costs.kind,
-            "verify_ms": costs.verify_ms,
-            "plain_tokens_per_second": ours,
-            "mlx_lm_tokens_per_second": theirs,
-        }
-        FORMAT.write(job.folder / "check.json", report)
+    report = {
+        **here,
+        "identical": 1 - len(forks) / len(pairs),
+        "divergences": [{"prompt_id": p.conversation.prompt_id, **fork} for p, fork in forks],
+        "costs": costs.kind,
+        "verify_ms": costs.verify_ms,
+        "plain_tokens_per_second": ours,
+        "mlx_lm_tokens_per_second": theirs,
+    }
+    save(report)
     if unexplained:
         raise SpecdecError(
             "The check failed: outputs differ by more than rounding. Please report it."

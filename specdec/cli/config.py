@@ -7,6 +7,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from specdec.errors import SpecdecError, check_integer
+from specdec.home import with_full_paths, with_short_paths
 from specdec.saved_config import IMPLIED_ARGUMENTS, UNSAVED, with_implied_arguments
 
 CLASS_GROUPS = ("drafter", "gate", "accept")  # in which `_target_` may name a user's class
@@ -111,6 +112,7 @@ def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
     """Resolves and type-checks what Hydra composed. `typed` names the command line's options."""
     OmegaConf.to_container(composed, throw_on_missing=True)  # or the merge would fill in a default
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, composed)))
+    config = _with_full_paths(config)
     for group in CLASS_GROUPS:
         node = getattr(config, group)
         if f"{group}._target_" in typed:
@@ -136,7 +138,16 @@ def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
 def saved_options(config: Config, training: bool = False) -> dict[str, Any]:
     """They name no output folder, so a rerun gets its own."""
     left_out = UNSAVED if training else (*UNSAVED, "train")
-    return {k: v for k, v in asdict(config).items() if k not in left_out} | {"output_dir": None}
+    options = {k: v for k, v in asdict(config).items() if k not in left_out}
+    return with_short_paths(options) | {"output_dir": None}
+
+
+def _with_full_paths(section: Any, at: str = "") -> Any:
+    """A saved config has ~ for the home folder."""
+    for name, value in vars(section).items():
+        change = _with_full_paths if is_dataclass(value) else with_full_paths
+        setattr(section, name, change(value, f"{at}{name}."))
+    return section
 
 
 def _without_inherited(node: dict[str, Any], group: str, typed: Collection[str]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from hydra import compose, initialize_config_module
 from specdec.cli.arguments import CHOSEN_CUSTOM, Arguments
 from specdec.cli.config import read_config, saved_options
 from specdec.files import locking
+from specdec.home import with_short_paths
 from specdec.saved_config import read_saved_config
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def _holds(folder: Path, command: str, arguments: Arguments) -> bool:
                 saved = Path(source["model"]).name, source["weights"]
                 return saved == (Path(config.target.path).name, config.target.weights)
             config = replace(config, prompt=arguments.prompt or config.prompt)
-            return read_saved_config(folder) == saved_options(config)
+            return with_short_paths(read_saved_config(folder)) == saved_options(config)
     return False
 
 

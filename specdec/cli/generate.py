@@ -3,11 +3,13 @@
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 
 from specdec.cli import build
 from specdec.cli.config import Config
 from specdec.cli.job import Job
+from specdec.cli.record_folder import RecordFolder, Save
 from specdec.cli.terminal import visible, write_raw
 from specdec.engine import Engine, Generation
 from specdec.errors import SpecdecError
@@ -27,6 +29,13 @@ COLOURS = {"accepted": 36, "corrected": 33, "plain": 39}  # cyan, yellow, the de
 
 
 def main(config: Config, job: Job) -> None:
+    folder = RecordFolder(job.folder, "generation.json", FORMAT, "prompt_tokens")
+    turn = nullcontext() if config.output_dir is None else build.cores_turn(config)
+    with folder.saving(config) as save, turn:  # only times that are kept are worth waiting for
+        _generate(config, save)
+
+
+def _generate(config: Config, save: Save) -> None:
     if config.prompt is None or not config.prompt.strip():
         raise SpecdecError('The prompt is empty. Give one, as in prompt="Why is the sky blue?".')
     drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
@@ -48,10 +57,8 @@ def main(config: Config, job: Job) -> None:
         if chunk.result:
             write_raw("\n")
             print(_footer(chunk.result, _labels(drafter, coloured, rule.lossy)), file=sys.stderr)
-            if config.output_dir is not None:
-                fields = {k: v for k, v in asdict(chunk.result).items() if k not in PYTHON_ONLY}
-                record = {"lossy": rule.lossy, **fields}
-                FORMAT.write(job.folder / "generation.json", record)
+            fields = {k: v for k, v in asdict(chunk.result).items() if k not in PYTHON_ONLY}
+            save({"lossy": rule.lossy, **fields})
 
 
 def _labels(drafter: Drafter | None, coloured: bool, lossy: bool) -> list[str]:

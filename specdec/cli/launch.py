@@ -6,8 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,10 +23,11 @@ from specdec.cli.default_folder import RESUMABLE, default_folder
 from specdec.cli.job import Job
 from specdec.cli.messages import describe, fail
 from specdec.cli.sweep_check import BadSweep
+from specdec.cli.sweep_record import keeping_sweep_record
 from specdec.cli.terminal import VisibleFormatter, guarded_output, visible
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
-from specdec.files import check_is_folder, write_bytes
+from specdec.files import check_is_folder
 
 log = logging.getLogger(__name__)
 
@@ -135,11 +135,11 @@ def _run_under_hydra(task: Task) -> None:
         task(composed)
 
     default, arguments, argv = str(task.default_folder), task.arguments, sys.argv
-    OmegaConf.register_new_resolver("output_folder", lambda given: given or default, replace=True)
     sys.argv = [f"specdec {task.command}", *arguments.flags, *HYDRA_SETTINGS, *arguments.overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     try:
-        with _keeping_sweep_record(arguments):
+        with keeping_sweep_record(default) as resolve:
+            OmegaConf.register_new_resolver("output_folder", resolve, replace=True)
             _call_hydra(job)
             if task.error:
                 raise task.error
@@ -160,19 +160,6 @@ def _call_hydra(job: Callable[[DictConfig], None]) -> None:
         raise SpecdecError(
             "The options are nested too deeply, or a config includes itself. Flatten them."
         ) from None
-
-
-@contextmanager
-def _keeping_sweep_record(arguments: Arguments) -> Iterator[None]:
-    """Hydra rewrites multirun.yaml before any job can refuse a folder that holds another sweep."""
-    record = Path(arguments.output_dir or os.devnull, "multirun.yaml")
-    before = record.read_bytes() if record.is_file() else None
-    try:
-        yield
-    except SpecdecError:
-        if before is not None:
-            write_bytes(record, before)
-        raise
 
 
 def _set_up_logging() -> None:

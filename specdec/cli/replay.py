@@ -27,7 +27,7 @@ def main(config: Config, job: Job) -> None:
 
     with ReplayFolder(job.folder, saved_options(config)) as folder:
         result = replay(trace, gate, costs)
-        folder.save_options()
+        folder.start()
         result.costs.save(job.folder / "costs.json")
         pairs = zip(trace.outputs, result.rounds, strict=True)
         rows = [row for o, rounds in pairs for row in round_rows(o.prompt_id, o.turn, rounds)]

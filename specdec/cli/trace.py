@@ -6,8 +6,9 @@ from specdec.cli import build
 from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError, check_integer
+from specdec.kernels.cores import taking_turn
 from specdec.runs import check_lengths
-from specdec.runs.inputs import encoder_of, fingerprint, fitting_costs
+from specdec.runs.inputs import encoder_of, fingerprint, fitting_costs, kernels_of
 from specdec.traces.folder import TraceFolder
 from specdec.traces.record import check_traceable, record_trace
 
@@ -39,17 +40,20 @@ def main(config: Config, job: Job) -> None:
         if folder.is_finished and not job.skips_finished(config):
             raise SpecdecError(f"{job.folder} holds a trace already. Choose another output_dir.")
         check_lengths(conversations, encoder_of(source))
-        inputs = fingerprint(source, drafter, conversations, folder.options)
-        if folder.is_finished and folder.has_inputs(inputs):
+        inputs = fingerprint(source, drafter, conversations, folder.options, given)
+        inputs |= {"width": width, "features": list(gate.needs_features)}  # all that a gate decides
+        if folder.is_current(inputs):
             print("Finished before, so skipped.")
             return
-        target = source.load()
-        costs = fitting_costs(given, target, [drafter])
-        costs.prices(drafter.cost_key)  # refuses a table that lacks it, before the long part
-        trace = record_trace(
-            target, drafter, conversations, request, width, costs, gate.needs_features
-        )
-        folder.start(inputs)
+        with taking_turn(kernels_of(source)):
+            target = source.load()
+            costs = fitting_costs(given, target, [drafter])
+            costs.prices(drafter.cost_key)  # refuses a table that lacks it, before the long part
+            trace = record_trace(
+                target, drafter, conversations, request, width, costs, gate.needs_features
+            )
+        # Its files may have changed since a sweep loaded it.
+        folder.start(inputs | {"model_revision": target.revision, "model_digest": target.digest})
         trace.save(job.folder)
         folder.finish()
     positions = sum(len(output.drafts) for output in trace.outputs)

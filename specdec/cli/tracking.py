@@ -13,10 +13,18 @@ from urllib.parse import urlparse
 
 from specdec.cli.config import Config, saved_options
 from specdec.errors import first_line
-from specdec.files import write_json
+from specdec.files import keep_out_of_git, write_json
 from specdec.run_files import RECEIPT, RUN_FILES
 
 log = logging.getLogger(__name__)
+
+# Left to itself, wandb also sends the host's name, paths, the git remote, code and packages.
+PRIVATE: dict[str, Any] = {
+    **dict.fromkeys(["x_disable_stats", "x_disable_meta", "x_disable_machine_info"], True),
+    **dict.fromkeys(["disable_git", "disable_code", "disable_job_creation"], True),
+    **dict.fromkeys(["save_code", "x_save_requirements"], False),
+    **dict.fromkeys(["host", "program", "docker"], ""),
+}
 
 
 class Tracker:
@@ -83,13 +91,14 @@ class WandbTracker(Tracker):
         import wandb
 
         given, home = self._config.wandb, self._home.absolute()
+        own = wandb.setup().settings  # from the environment, `wandb login` and `wandb offline`
         mode: Any = given.mode or os.environ.get("WANDB_MODE")
-        mode = mode or ("online" if _is_logged_in() else "offline")
+        mode = mode or (own.mode if _is_logged_in(own) else "offline")
         place = Path(os.environ.get("WANDB_DIR") or home)
         place.mkdir(parents=True, exist_ok=True)
         sweep = f"{home.name}-{hashlib.sha256(os.fsencode(home)).hexdigest()[:6]}"
         run = wandb.init(
-            project=given.project or os.environ.get("WANDB_PROJECT") or "specdec",
+            project=given.project or own.project or "specdec",
             entity=given.entity,
             group=given.group or os.environ.get("WANDB_RUN_GROUP") or sweep,
             name=os.path.relpath(self._folder, home.parent),
@@ -99,8 +108,10 @@ class WandbTracker(Tracker):
             mode=mode,
             dir=place,
             reinit="create_new",
-            settings=wandb.Settings(console="off", silent=True, x_disable_stats=True),
+            settings=wandb.Settings(console="off", silent=True, **PRIVATE),
         )
+        if (place / "wandb").is_dir():
+            keep_out_of_git(place / "wandb")
         if mode == "offline":
             log.info("Logging offline. Upload it with: wandb sync %s", Path(run.dir).parent)
         elif mode == "online":
@@ -129,10 +140,11 @@ class WandbTracker(Tracker):
         self._published += [] if run.disabled else [folder]
 
 
-def _is_logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+def _is_logged_in(settings: Any) -> bool:
+    """`wandb.login` would tell, but it also rewrites the user's settings."""
+    if settings.api_key or settings.identity_token_file:
         return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "")).netloc or "api.wandb.ai"
+    host = urlparse(settings.base_url).netloc
     with suppress(OSError, netrc.NetrcParseError):
         return host in netrc.netrc(os.environ.get("NETRC")).hosts
     return False

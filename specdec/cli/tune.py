@@ -13,7 +13,7 @@ READS = ("target", "drafter", "also")
 def main(config: Config, job: Job) -> None:
     nodes = [config.drafter, *config.also.values()]
     drafters = [drafter for drafter in map(build.build_drafter, nodes) if drafter]
-    with TuneFolder(job.folder) as folder:
+    with TuneFolder(job.folder) as folder, build.cores_turn(config):
         target = build.build_target(config)
         table = tune(target, *drafters)
         table.save(job.folder / "costs.json")

@@ -22,18 +22,21 @@ SWEEPS = 9
 WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
 BATCHES, BATCH_CONTEXT = (1, 2, 4, 16), 8
 VERIFY_SECONDS, DRAFT_SECONDS, BATCH_SECONDS = 24.0, 12.0, 2.0
+# Timed however long they take. A curve without them would price a draft as so many plain steps.
+NEEDED, NEEDED_SWEEPS = (1, 2, 4, 8), 2
 
+Pause = Callable[[], None]  # called after each sweep
 Point = tuple[int, int]  # (context, rows or width)
 REFERENCE: Point = (0, 1)  # stands for the plain step that is timed beside a drafter
 
 
-def measure_verify(target: Target) -> Curves:
+def measure_verify(target: Target, pause: Pause = lambda: None) -> Curves:
     probe = VerifyProbe(target)
     jobs = {(c, rows): partial(probe, c, rows) for c in _contexts(target) for rows in ROWS}
-    return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS))
+    return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS, pause))
 
 
-def measure_draft(target: Target, drafter: Drafter, verify_ms: Curves) -> Curves:
+def measure_draft(target: Target, drafter: Drafter, verify_ms: Curves, pause: Pause) -> Curves:
     """The machine may be busier or calmer than when `verify_ms` was measured. So a plain step is
     timed alongside, and the drafter's times are scaled to make that step agree with the table."""
     drafter.attach(target)
@@ -42,24 +45,24 @@ def measure_draft(target: Target, drafter: Drafter, verify_ms: Curves) -> Curves
     jobs = {REFERENCE: partial(verify, shortest, 1)}
     jobs |= {(c, w): partial(draft, c, w) for c in _contexts(target) for w in WIDTHS}
     with restoring(drafter):
-        times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS)
+        times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS, pause)
     scale = verify_ms[shortest][1] / times.pop(REFERENCE)
     return _as_curves({point: ms * scale for point, ms in times.items()})
 
 
-def measure_batching(target: Target, drafter: Drafter) -> dict[int, float]:
+def measure_batching(target: Target, drafter: Drafter, pause: Pause) -> dict[int, float]:
     """{sequences: the time to draft a token for them together, over the time for one}"""
     probe = DraftProbe(target, drafter)
     jobs = {(BATCH_CONTEXT, n): partial(probe, BATCH_CONTEXT, 1, n) for n in BATCHES}
     with restoring(drafter):
-        times = _sweep(f"Timing batches of {drafter.name}", jobs, BATCH_SECONDS)
+        times = _sweep(f"Timing batches of {drafter.name}", jobs, BATCH_SECONDS, pause)
     return {n: round(ms / times[BATCH_CONTEXT, 1], 3) for (_, n), ms in sorted(times.items())}
 
 
 def _sweep(
-    label: str, jobs: Mapping[Point, Callable[[], float]], seconds: float
+    label: str, jobs: Mapping[Point, Callable[[], float]], seconds: float, pause: Pause
 ) -> dict[Point, float]:
-    """Milliseconds. On a slow machine, points that do not fit in the time are left out.
+    """Milliseconds. On a slow machine, points that are not needed and do not fit are left out.
 
     Each context has its own share of the time, so that a slow one cannot starve the others.
     """
@@ -67,19 +70,21 @@ def _sweep(
     left = dict.fromkeys(contexts, seconds / len(contexts - {REFERENCE[0]}))
     per_row = dict.fromkeys(contexts, 0.0)  # what the latest job suggests that the next will take
     samples: dict[Point, list[float]] = {}
-    order, shuffler = sorted(jobs, key=lambda point: point[::-1]), random.Random(0)
+    order, shuffler = sorted(jobs, key=lambda p: (p[1] not in NEEDED, p[::-1])), random.Random(0)
     with progress_bar(label, "sweeps") as progress:
         for sweep in range(SWEEPS):
             for point in order:
                 context, size = point
                 expected = samples[point][0] if point in samples else per_row[context] * size
-                if expected > left[context] or (sweep >= WIDE_SWEEPS and size > WIDE):
+                fits = expected <= left[context] and (sweep < WIDE_SWEEPS or size <= WIDE)
+                if not (fits or (size in NEEDED and sweep < NEEDED_SWEEPS)):
                     continue
                 started = perf_counter()
                 samples.setdefault(point, []).append(jobs[point]())
                 left[context] -= perf_counter() - started
                 per_row[context] = samples[point][-1] / size
             order = shuffler.sample(sorted(samples), len(samples))
+            pause()
             progress(sweep + 1, SWEEPS)
     return {point: 1000 * sorted(times)[len(times) // 4] for point, times in samples.items()}
 

@@ -4,30 +4,42 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from specdec.costs.disturbance import Watch, is_calm
 from specdec.costs.measure import measure_batching, measure_draft, measure_verify
 from specdec.costs.table import CostTable
 from specdec.errors import SpecdecError, first_line
-from specdec.files import cache_folder
-from specdec.kernels import KERNEL_VERSION, MLX_VERSION
+from specdec.files import cache_folder, write_text
+from specdec.kernels import KERNEL_VERSION, MLX_VERSION, Kernels
+from specdec.kernels.cores import cores_for, taking_turn
 from specdec.kernels.schedules import tune_schedules
 from specdec.machine import describe_hardware
+from specdec.sources import short_hash
 from specdec.speculation import Drafter
+from specdec.speculation.identity import code_of
 from specdec.target import Target
 
 log = logging.getLogger(__name__)
 
+BUSY = "Measured while other programs were using the cores."
+CACHE_VERSION = 2  # a table of version 1 may be from a busy or a cramped machine
+# Tables that this process keeps to, even if they are BUSY, so that a sweep's jobs share one.
+_accepted: set[Path] = set()
+
 
 def cost_key(target: Target) -> dict[str, Any]:
     """All that a table must share with a run. The revision stands for the model, wherever it is."""
-    on_gpu = mx.default_device() == mx.gpu
+    on_gpu, cores = mx.default_device() == mx.gpu, cores_for(target.kernels)
+    short = f", of which {cores} usable" if cores < target.kernels.threads else ""
     return {
-        "hardware": describe_hardware(),
+        "hardware": describe_hardware() + short,
         "device": mx.device_info().get("device_name", "gpu") if on_gpu else "cpu",
         "mlx": MLX_VERSION,
         "kernels": target.kernels.name,
@@ -40,42 +52,74 @@ def cost_key(target: Target) -> dict[str, Any]:
 
 
 def find_costs(target: Target, *drafters: Drafter) -> CostTable:
-    """The cached table, after measuring whatever it lacks."""
+    """The cached table, after measuring whatever it lacks or has from other code."""
     for drafter in drafters:
         drafter.attach(target)
-    table = _read_cached(cost_key(target))
-    if table is None:
-        return tune(target, *drafters)
-    return _add_drafters(table, target, [d for d in drafters if d.cost_key not in table.draft_ms])
+    key = cost_key(target)
+    table = _read_cached(key)
+    if table and not _is_in_doubt(table) and not _unpriced(table, drafters):
+        return table
+    with taking_turn(target.kernels):
+        table = _read_cached(key)  # the job that this one waited for may have measured it
+        if table is None or (_is_in_doubt(table) and is_calm(target.kernels)):
+            return tune(target, *drafters)
+        _accepted.add(_cache_path(key))
+        return _add_drafters(table, target, _unpriced(table, drafters))
 
 
 def tune(target: Target, *drafters: Drafter) -> CostTable:
     """Measures afresh, and caches the table for later runs."""
     for drafter in drafters:
         drafter.attach(target)  # refuse a misfit before the long part
-    log.info("Measuring this machine's costs for %s. They are cached for later.", target.name)
-    tune_schedules(target.kernels, afresh=True)
-    table = CostTable(cost_key(target), measure_verify(target))
-    _write_cached(table)
-    return _add_drafters(table, target, list(drafters))
+    with taking_turn(target.kernels):
+        log.info("Measuring this machine's costs for %s. They are cached for later.", target.name)
+        _choose_schedules(target.kernels, afresh=True)
+        watch = Watch(target.kernels)
+        table = _kept(CostTable(cost_key(target), measure_verify(target, watch)), watch)
+        return _add_drafters(table, target, list(drafters))
 
 
 def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> CostTable:
     for drafter in drafters:
-        tune_schedules(target.kernels, afresh=False)
-        curves = {drafter.cost_key: measure_draft(target, drafter, table.verify_ms)}
-        factors = {drafter.cost_key: measure_batching(target, drafter)}
+        _choose_schedules(target.kernels, afresh=False)
+        watch = Watch(target.kernels)
+        curves = {drafter.cost_key: measure_draft(target, drafter, table.verify_ms, watch)}
+        factors = {drafter.cost_key: measure_batching(target, drafter, watch)}
         table = replace(
             table,
             draft_ms=table.draft_ms | curves,
             draft_batch_factor=table.draft_batch_factor | factors,
         )
-        _write_cached(table)
+        table = _kept(table, watch, drafter)
     return table
 
 
+def _choose_schedules(kernels: Kernels, afresh: bool) -> None:
+    if cores_for(kernels) == kernels.threads:  # they are cached by the number of threads alone
+        tune_schedules(kernels, afresh)
+
+
+def _is_in_doubt(table: CostTable) -> bool:
+    return table.note == BUSY and _cache_path(table.key) not in _accepted
+
+
+def _unpriced(table: CostTable, drafters: Sequence[Drafter]) -> list[Drafter]:
+    def is_priced(drafter: Drafter) -> bool:
+        with suppress(OSError, ValueError):
+            timed = _code_path(table.key, drafter).read_text()
+            return drafter.cost_key in table.draft_ms and timed == code_of(drafter)
+        return False
+
+    return [drafter for drafter in drafters if not is_priced(drafter)]
+
+
+def _code_path(key: dict[str, Any], drafter: Drafter) -> Path:
+    """Holds the digest of the code whose curves the cached table has under the drafter's key."""
+    return _cache_path(key).with_suffix(f".{short_hash(drafter.cost_key)}.code")
+
+
 def _cache_path(key: dict[str, Any]) -> Path:
-    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([CACHE_VERSION, key], sort_keys=True).encode()).hexdigest()
     return cache_folder("costs") / f"{digest[:20]}.json"
 
 
@@ -92,8 +136,16 @@ def _read_cached(key: dict[str, Any]) -> CostTable | None:
     return table
 
 
-def _write_cached(table: CostTable) -> None:
+def _kept(table: CostTable, watch: Watch, drafter: Drafter | None = None) -> CostTable:
+    """Caches the table that was just measured, or that has just gained this drafter."""
+    if watch.was_disturbed and table.note != BUSY:
+        log.info("The machine is busy, so its costs will be measured again when it is calm.")
+        table = replace(table, note=BUSY)
+    _accepted.add(path := _cache_path(table.key))
     try:
-        table.save(_cache_path(table.key))
+        table.save(path)
+        if drafter is not None:
+            write_text(_code_path(table.key, drafter), code_of(drafter))
     except OSError as error:
         log.warning("Cannot cache the cost table (%s). Set XDG_CACHE_HOME.", first_line(error))
+    return table

@@ -13,6 +13,7 @@ from specdec.learned.batch import Batch
 from specdec.learned.loading import StoredWeights
 from specdec.learned.stored import Stored, read_json, read_stored, read_vocabulary, stamp_fits
 from specdec.learned.weights import Weights
+from specdec.sources import short_hash
 from specdec.speculation import Drafter
 from specdec.target import Target
 from specdec.weights import Converter
@@ -34,6 +35,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
     tensor_prefix = ""  # set if its tensors can lie among a whole model's
     shipped: tuple[Path, ...] = ()  # trained folders, of which one that fits serves as `path`
     model: Model  # once attached
+    checkpoint_digest = ""  # likewise
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
         weights.check_all_used()
         target.check_taps(self.taps)
         self.expanded = self._converter.coded and not target.kernels.native
+        self.checkpoint_digest = short_hash([stored.digest, stored.vocabulary])
         tokens = len(stored.vocabulary) if stored.vocabulary else "all"
         self._target, self._key = target, f"{self.weights}, {tokens} ids, {stored.revision}"
 

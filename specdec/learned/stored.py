@@ -10,6 +10,7 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
+from specdec.digests import digest_of
 from specdec.errors import SpecdecError, first_line
 from specdec.file_format import FileFormat
 from specdec.files import replacing, write_json, write_text
@@ -28,7 +29,8 @@ class Stored:
     config: dict[str, Any]
     tensors: dict[str, mx.array]  # read from disk when they are evaluated
     vocabulary: list[int] | None = None  # the target's ids that it drafts; by default all
-    revision: str = ""
+    revision: str = ""  # from samples of its weights
+    digest: str = ""  # of every byte of its files
 
     def save(self, folder: Path, tensor_file: str) -> None:
         with replacing(folder / tensor_file) as scratch, scratch.open("wb") as file:
@@ -70,6 +72,7 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
         tensors,
         read_vocabulary(listed) if listed.is_file() else None,
         fingerprint(config.read_bytes() if config.is_file() else b"", files),
+        digest_of([*filter(Path.is_file, (config, listed)), *files]),
     )
 
 

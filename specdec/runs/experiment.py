@@ -13,15 +13,23 @@ import mlx.core as mx
 
 from specdec.costs import CostTable
 from specdec.engine import Engine, Request
+from specdec.gates import CostGate
+from specdec.kernels.cores import taking_turn
 from specdec.runs.compare import Answers, check_lengths, compare
-from specdec.runs.cores import timed_job
 from specdec.runs.folder import RunFolder
-from specdec.runs.inputs import LazyTarget, encoder_of, fingerprint, fitting_costs, loaded
+from specdec.runs.inputs import (
+    LazyTarget,
+    encoder_of,
+    fingerprint,
+    fitting_costs,
+    kernels_of,
+    loaded,
+)
 from specdec.runs.learned_state import LearnedState
 from specdec.runs.manifest import make_manifest
 from specdec.runs.prompt_rows import Conversation
 from specdec.runs.writer import RunWriter
-from specdec.sampling import AcceptRule
+from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate
 from specdec.speculation.protocols import overrides
 from specdec.target import Target
@@ -65,22 +73,25 @@ def run_experiment(
         skip_finished: otherwise a finished run is set aside, and measured again.
     """
     settings = _as_options(request, gate, accept, batch_size)
-    grammar = {"grammar": None if request.constraint is None else request.constraint.name}
+    given, others = costs, (gate or CostGate(), find_rule(accept), request.constraint)
+
+    def inputs(arm: Arm, folder: RunFolder) -> dict[str, Any]:
+        found = fingerprint(target, arm.drafter, conversations, folder.options, given, others)
+        return found | {"grammar": None if request.constraint is None else request.constraint.name}
+
     with ExitStack() as stack:
         folders = [
             stack.enter_context(RunFolder(arm.folder, arm.options or _naming(arm) | settings))
             for arm in arms
         ]
         if skip_finished and all(
-            folder.is_finished
-            and folder.has_inputs(
-                fingerprint(target, arm.drafter, conversations, folder.options) | grammar
-            )
+            folder.is_finished and folder.is_current(inputs(arm, folder))
             for folder, arm in zip(folders, arms, strict=True)
         ):
             return Outcome([folder.summary() or {} for folder in folders], skipped=True)
         check_lengths(conversations, encoder_of(target))
-        model = loaded(target)
+        stack.enter_context(taking_turn(kernels_of(target)))
+        target = model = loaded(target)  # its files may have changed since a sweep loaded it
 
         def make_engines(table: CostTable) -> list[Engine]:
             return [
@@ -91,8 +102,8 @@ def run_experiment(
         costs = fitting_costs(costs, model, [arm.drafter for arm in arms if arm.drafter])
         engines = make_engines(costs)
         writers = [
-            RunWriter(folder, make_manifest(engine, conversations, costs) | grammar)
-            for folder, engine in zip(folders, engines, strict=True)
+            RunWriter(folder, make_manifest(engine, conversations, costs) | inputs(arm, folder))
+            for arm, folder, engine in zip(arms, folders, engines, strict=True)
         ]
         if earlier := _answered_by_all(writers):
             resumed = make_engines(CostTable.load(arms[0].folder / "costs.json"))
@@ -149,16 +160,12 @@ def _measure(
     mx.clear_cache()
     mx.reset_peak_memory()
     try:
-        with timed_job(engines[0].target.kernels) as shares_cores:
-            shared_before = shares_cores()
-            turns = compare(engines, conversations, request, earlier)
-            for outputs, pairs in enumerate(turns, start=len(earlier) + 1):
-                shared = shares_cores()
-                for writer, pair in zip(writers, pairs, strict=True):
-                    writer.add(pair, shared_before or shared)
-                if pairs[0].ends_batch:
-                    learned.save(outputs)
-                shared_before = shared
+        turns = compare(engines, conversations, request, earlier)
+        for outputs, pairs in enumerate(turns, start=len(earlier) + 1):
+            for writer, pair in zip(writers, pairs, strict=True):
+                writer.add(pair)
+            if pairs[0].ends_batch:
+                learned.save(outputs)
     except BaseException:
         for writer in writers:
             with suppress(OSError):  # the journal has them too

@@ -7,24 +7,29 @@ from typing import Any
 
 import yaml
 
+from specdec.analysis.records import load_runs
+from specdec.costs import CostTable
 from specdec.errors import SpecdecError
+from specdec.home import with_short_paths
 from specdec.job_folder import JobFolder
 from specdec.run_files import JOURNAL, LEARNED, MANIFEST, RECEIPT, RUN_FILES, SUMMARY
-from specdec.saved_config import read_saved_config, with_defaults, write_config
+from specdec.saved_config import CONFIG, read_saved_config, with_defaults, write_config
 
 
 class ConfiguredFolder(JobFolder):
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
-        super().__init__(path, with_defaults(options))
-        self._given = options
+        self._given = with_short_paths(options)
+        super().__init__(path, with_defaults(self._given))
 
     def saved_options(self) -> Mapping[str, Any] | None:
         with suppress(FileNotFoundError, ValueError, TypeError, RecursionError, yaml.YAMLError):
-            return read_saved_config(self.path)
+            return with_short_paths(read_saved_config(self.path))
         return None
 
     def save_options(self) -> None:
-        write_config(self.path, self._given)
+        """One that is there has the same options, and may be the user's own."""
+        if not (self.path / CONFIG).exists():
+            write_config(self.path, self._given)
 
 
 class RunFolder(ConfiguredFolder):
@@ -32,6 +37,7 @@ class RunFolder(ConfiguredFolder):
 
     holds = "a run"
     files = (*RUN_FILES, RECEIPT)
+    results = RUN_FILES[1:]  # config.yaml is compared by its options
     temporary = (JOURNAL, LEARNED)
     rivals = ("trace.json", "inputs.json")
 
@@ -39,6 +45,11 @@ class RunFolder(ConfiguredFolder):
         with suppress(SpecdecError):
             return MANIFEST.read(self.path / "manifest.json")
         return None
+
+    def check_results(self) -> None:
+        CostTable.load(self.path / "costs.json")
+        if load_runs(self.path, outputs=False).generations.shared_cores.any():
+            raise SpecdecError("It was timed while another job shared its cores.")
 
     def summary(self) -> dict[str, Any] | None:
         with suppress(SpecdecError):

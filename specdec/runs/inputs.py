@@ -1,18 +1,29 @@
 """What a job's options name: its target and its costs, and a fingerprint of its inputs."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from specdec.costs import CostTable, cost_key, find_costs
+from specdec.digests import digest_of
+from specdec.home import full_path
+from specdec.kernels import Kernels, select_kernels
+from specdec.kernels.cores import taking_turn
 from specdec.runs.manifest import prompt_hash
 from specdec.runs.prompt_rows import Conversation
+from specdec.sources import short_hash
 from specdec.speculation import Drafter
+from specdec.speculation.identity import code_of, weights_of
+from specdec.speculation.protocols import overrides
 from specdec.target import Target, prompt_encoder
+from specdec.target.adapter import adapted_digest
 from specdec.target.checkpoint import find_checkpoint
 from specdec.target.text import Encoder
+
+JOB_MARKS = {"manifest.json", "trace.json", "multirun.yaml"}
 
 
 @dataclass(frozen=True)
@@ -22,10 +33,21 @@ class LazyTarget:
     path: str
     adapter: str | None
     load: Callable[[], Target]  # gives the same target each time
+    kernels: str = "auto"
+    threads: int | None = None
+
+
+def kernels_of(target: Target | LazyTarget) -> Kernels:
+    if isinstance(target, LazyTarget):
+        return select_kernels(target.kernels, target.threads)
+    return target.kernels
 
 
 def loaded(target: Target | LazyTarget) -> Target:
-    return target.load() if isinstance(target, LazyTarget) else target
+    if not isinstance(target, LazyTarget):
+        return target
+    with taking_turn(kernels_of(target)):  # or converting the weights would slow a timed job
+        return target.load()
 
 
 def encoder_of(target: Target | LazyTarget) -> Encoder:
@@ -37,18 +59,35 @@ def fingerprint(
     drafter: Drafter | None,
     conversations: Sequence[Conversation],
     options: Mapping[str, Any],
+    costs: CostTable | None,
+    others: Sequence[object] = (),
 ) -> dict[str, Any]:
-    """The inputs that can change while the options stay the same, by their names in a manifest."""
-    inputs = {"prompt_hash": prompt_hash(conversations)}
-    # Only an adapter or a local drafter needs the weights to be told from its earlier self.
-    if isinstance(target, LazyTarget) and not (
-        target.adapter or _names_a_file(options.get("drafter"))
-    ):
-        return inputs | {"model_revision": find_checkpoint(target.path).revision}
-    target = loaded(target)
-    if drafter is not None:
-        drafter.attach(target)
-    return inputs | {"model_revision": target.revision, "drafter_key": drafter and drafter.cost_key}
+    """The inputs that can change while the options stay the same, by their names in a manifest.
+
+    Args:
+        costs: the table that was given, if any.
+        others: the gate, the rule and whatever else has code that decides the result.
+    """
+    inputs: dict[str, Any] = {"prompt_hash": prompt_hash(conversations)}
+    attaches = drafter is not None and overrides(drafter, Drafter.attach)
+    if isinstance(target, LazyTarget) and not (target.adapter or attaches):
+        checkpoint = find_checkpoint(target.path)
+        revision, digest = checkpoint.revision, adapted_digest(checkpoint, None)
+    else:
+        target = loaded(target)
+        revision, digest = target.revision, target.digest
+        if drafter is not None:
+            drafter.attach(target)
+    named = [digest_of([file]) for file in _named_files(options)]
+    weights = weights_of(drafter, *others)
+    return inputs | {
+        "model_revision": revision,
+        "model_digest": digest,
+        "drafter_key": drafter.cost_key if drafter else None,
+        "data_digest": short_hash([weights, named]) if weights or named else None,
+        "code_digest": code_of(drafter, *others),
+        "costs_digest": short_hash(asdict(costs)) if costs else None,
+    }
 
 
 def fitting_costs(
@@ -64,7 +103,24 @@ def fitting_costs(
     return given
 
 
-def _names_a_file(node: object) -> bool:
+def _named_files(options: Mapping[str, Any]) -> Iterator[Path]:
+    """That the arguments of a user's own classes name, or that lie in a folder that they name."""
+    for text in _arguments([options.get(group) for group in ("drafter", "gate", "accept")]):
+        if os.path.isfile(path := full_path(text)):
+            yield Path(path)
+        elif os.path.isdir(path):
+            files = sorted(filter(Path.is_file, Path(path).glob("[!.]*")))
+            if JOB_MARKS.isdisjoint(file.name for file in files):  # as output_dir=q8 may be
+                yield from files
+
+
+def _arguments(node: object, is_users: bool = False) -> Iterator[str]:
     if isinstance(node, dict):
-        return any(map(_names_a_file, node.values()))
-    return isinstance(node, str) and os.path.exists(node)
+        if "_target_" in node:
+            is_users = not str(node["_target_"]).startswith(("specdec.", "drafters."))
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            yield from _arguments(item, is_users)
+    elif isinstance(node, str) and is_users:
+        yield node

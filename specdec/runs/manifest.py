@@ -1,5 +1,6 @@
 """Says what a run was made with."""
 
+import functools
 import hashlib
 import json
 import platform
@@ -12,8 +13,10 @@ from typing import Any
 
 from specdec.costs import CostTable, cost_key
 from specdec.engine import Engine
+from specdec.home import short_path
 from specdec.run_files import FORMAT_VERSION
 from specdec.runs.prompts import Conversation
+from specdec.sources import package_digest
 
 PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")
 
@@ -28,7 +31,8 @@ def make_manifest(
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **versions},
         "commit": _commit(),
-        "model": engine.target.name,
+        "source_digest": package_digest(),
+        "model": short_path(engine.target.name),
         **cost_key(engine.target),
         "tuned_path": engine.target.network.tuned,
         "weights_expanded": engine.target.expanded or bool(drafter and drafter.expanded),
@@ -50,6 +54,7 @@ def prompt_hash(conversations: Sequence[Conversation]) -> str:
     return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
 
 
+@functools.cache
 def _commit() -> str | None:
     """Of specdec itself: from its checkout, or from the git URL that it was installed by."""
     root = Path(__file__).parents[2]

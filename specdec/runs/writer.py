@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.analysis import summarise
+from specdec.checksums import CHECKSUMS
 from specdec.costs import CostTable
 from specdec.engine import Round
 from specdec.errors import SpecdecError
@@ -18,7 +19,7 @@ from specdec.run_files import JOURNAL, LEARNED
 from specdec.runs.compare import Answers, Pair
 from specdec.runs.folder import RunFolder
 
-# Of the manifest, between a stop and a resume.
+# Of the manifest, between a stop and a resume. Its `source_digest` holds the code still.
 FREE_TO_CHANGE = {"format_version", "created", "commit", "model"}
 ROUND_COLUMNS = [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.int32())] + [
     (f.name, pa.int32() if f.type is int else pa.float64())
@@ -63,15 +64,20 @@ class RunWriter:
         inputs = {k: v for k, v in self._manifest.items() if k not in FREE_TO_CHANGE}
         if not self.folder.has_inputs(inputs):
             return {}
-        recorded = set(map(_turn, read_lines(self._path / "generations.jsonl")))
+        lines = list(read_lines(self._path / "generations.jsonl"))
+        if any(line.get("shared_cores") for line in lines):  # release 0.1 kept such times
+            return {}
+        recorded = set(map(_turn, lines))
         entries = read_lines(self._path / JOURNAL)
         return {_turn(entry): entry["answer"] for entry in entries if _turn(entry) in recorded}
 
     def start(self, costs: CostTable) -> None:
         """Any outputs that an earlier attempt measured are set aside."""
-        if any(read_lines(self._path / "generations.jsonl")):
+        if (self._path / "summary.json").exists() or any(
+            read_lines(self._path / "generations.jsonl")
+        ):
             self.folder.set_aside()
-        for name in ("summary.json", "generations.jsonl", JOURNAL, LEARNED):
+        for name in ("generations.jsonl", JOURNAL, LEARNED, CHECKSUMS):
             (self._path / name).unlink(missing_ok=True)
         self.folder.save_options()
         write_json(self._path / "manifest.json", self._manifest)
@@ -83,7 +89,7 @@ class RunWriter:
         entries = self._keep_only(kept, JOURNAL)
         self._rounds = [row for entry in entries for row in entry["rounds"]]
 
-    def add(self, pair: Pair, shared_cores: bool = False) -> None:
+    def add(self, pair: Pair) -> None:
         plain, drafted = pair.plain, pair.drafted
         name = {"prompt_id": pair.conversation.prompt_id, "turn": pair.turn}
         generation = {
@@ -96,7 +102,6 @@ class RunWriter:
             "finish_reason": drafted.finish_reason,
             "divergence": pair.divergence,
             "comparable": pair.comparable,
-            "shared_cores": shared_cores,
             "prefill_seconds": drafted.prefill_seconds,
             "first_token_seconds": drafted.first_token_seconds,
             "decode_seconds": drafted.decode_seconds,

@@ -9,6 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_unflatten
 from mlx_lm.utils import load_adapters
 
+from specdec.digests import digest_of
 from specdec.errors import SpecdecError, first_line
 from specdec.target.checkpoint import Checkpoint, check_whole
 
@@ -24,13 +25,18 @@ def open_adapted(
     return model, config, checkpoint.revision + suffix
 
 
+def adapted_digest(checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None) -> str:
+    """What `Target.digest` will be, found without loading the model."""
+    if adapter is None:
+        return checkpoint.digest
+    folder = _find_adapter(adapter)
+    return f"{checkpoint.digest}+{digest_of(folder / name for name in FILES)}"
+
+
 def merge_adapter(model: nn.Module, path: str | os.PathLike[str]) -> str:
     """Returns the adapter's fingerprint. Adapted matrices come out unquantised, since rounding
     them to the base's few bits would lose much of the change."""
-    folder = Path(os.path.expanduser(path))
-    for name in FILES:
-        if not (folder / name).is_file():
-            raise SpecdecError(f"{path} has no {name}. Give the folder that mlx_lm.lora wrote.")
+    folder = _find_adapter(path)
     check_whole(folder / FILES[1])
     try:
         load_adapters(model, str(folder))
@@ -44,3 +50,11 @@ def merge_adapter(model: nn.Module, path: str | os.PathLike[str]) -> str:
         model.update_modules(tree_unflatten(merged))
     model.eval()
     return hashlib.sha256(b"".join((folder / name).read_bytes() for name in FILES)).hexdigest()[:16]
+
+
+def _find_adapter(path: str | os.PathLike[str]) -> Path:
+    folder = Path(os.path.expanduser(path))
+    for name in FILES:
+        if not (folder / name).is_file():
+            raise SpecdecError(f"{path} has no {name}. Give the folder that mlx_lm.lora wrote.")
+    return folder

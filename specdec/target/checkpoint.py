@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import safetensors
 from huggingface_hub import errors as hub_errors
 from mlx_lm import utils as mlx_lm_utils
 
+from specdec.digests import digest_of
 from specdec.errors import SpecdecError, first_line
 from specdec.target.chat import find_template
 from specdec.target.compat import load_options
@@ -20,13 +23,25 @@ from specdec.target.saved_model import MARK, RECORD, Record
 
 # No Python and no pickles: a checkpoint is data.
 FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+# All but the weights that decides what a model answers: its configs, tokenizer and templates.
+SETTINGS = re.compile(
+    r"(.*config|tokenizer.*|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template.*)"
+    r"\.(json|txt)|.*\.(jinja|model|tiktoken)"
+)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     folder: Path
-    revision: str  # the hub's commit, or a fingerprint of a folder's files
+    revision: str  # the hub's commit, or a hash of samples of a folder's files
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with any byte of the weights, configs, tokenizer or chat templates."""
+        settings = [f for f in self.folder.iterdir() if SETTINGS.fullmatch(f.name) and f.is_file()]
+        templates = self.folder.glob("additional_chat_templates/*.jinja")
+        return digest_of([*sorted(settings), *sorted(templates), *_weight_files(self.folder)])
 
     def read_config(self) -> dict[str, Any]:
         try:

@@ -11,7 +11,7 @@ from mlx_lm.utils import maybe_set_recommended_wired_limit
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels, select_kernels
 from specdec.progress import progress_bar
-from specdec.target.adapter import open_adapted
+from specdec.target.adapter import adapted_digest, open_adapted
 from specdec.target.checkpoint import find_checkpoint
 from specdec.target.families import Builder, find_family
 from specdec.target.generic import GenericNetwork
@@ -58,6 +58,7 @@ def load_target(
     return Target(
         name=checkpoint.name,
         revision=revision,
+        digest=adapted_digest(checkpoint, adapter),
         weights=weights,
         context_length=_context_length(config),
         end_tokens=_end_tokens(config, tokenizer),

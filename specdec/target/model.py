@@ -46,6 +46,7 @@ class Target:
 
     name: str
     revision: str
+    digest: str  # of every byte of the weights, adapter, configs, tokenizer and chat templates
     weights: str
     context_length: int
     end_tokens: frozenset[int]
@@ -119,7 +120,11 @@ class Target:
         suffix = f"[{_as_ranges(kept)}]"
         network = self.network.with_layers(kept)
         return replace(
-            self, name=self.name + suffix, revision=self.revision + suffix, network=network
+            self,
+            name=self.name + suffix,
+            revision=self.revision + suffix,
+            digest=self.digest + suffix,
+            network=network,
         )
 
     def new_cache(self) -> Cache:

@@ -18,9 +18,10 @@ from mlx.utils import tree_flatten
 from specdec.errors import SpecdecError
 from specdec.files import replacing, write_bytes
 from specdec.job_folder import JobFolder
-from specdec.kernels import Matrix
+from specdec.kernels import Matrix, available_kernels, select_kernels
+from specdec.kernels.cores import taking_turn
 from specdec.progress import progress_bar
-from specdec.target.adapter import open_adapted
+from specdec.target.adapter import adapted_digest, open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
 from specdec.target.families import find_family
 from specdec.target.generic.modules import STAND_INS
@@ -45,7 +46,7 @@ class ModelFolder(JobFolder):
     def saved_options(self) -> dict[str, Any] | None:
         if not (self.path / RECORD).exists():
             return None
-        source = Record.load(self.path).source
+        source = {"digest": self.options["digest"]} | Record.load(self.path).source  # 0.1 has none
         return {name: source.get(name) for name in self.options}
 
     def resume(self, model: str) -> Record:
@@ -66,7 +67,10 @@ def quantize(
     converter.meet(model)
     name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
 
-    with ModelFolder(folder, {"revision": revision, "weights": weights}) as job:
+    options = {"revision": revision, "weights": weights}
+    options["digest"] = adapted_digest(checkpoint, adapter)
+    encoder = select_kernels(available_kernels()[0], threads)
+    with ModelFolder(folder, options) as job, taking_turn(encoder):
         record = job.resume(name)
         _write_shards(model, converter, folder, record)
         _write_the_rest(checkpoint, folder, record)

@@ -1,34 +1,50 @@
 """The folders of a trace and of a replay."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from specdec.file_format import FileFormat
+from specdec.checksums import CHECKSUMS
+from specdec.errors import SpecdecError
+from specdec.job_folder import INPUTS
 from specdec.run_files import RECEIPT
 from specdec.runs.folder import ConfiguredFolder
 from specdec.saved_config import CONFIG
-
-INPUTS, INPUTS_FORMAT = "inputs.json", FileFormat(1)
+from specdec.traces.store import load_trace
 
 
 class TraceFolder(ConfiguredFolder):
     holds = "a trace"
     files = (CONFIG, INPUTS, "trace.parquet", "costs.json", "trace.json")
+    results = files[1:]
     rivals = ("manifest.json", "summary.json")
 
-    def saved_inputs(self) -> Mapping[str, Any]:
-        """An older trace recorded none."""
-        file = self.path / INPUTS
-        return INPUTS_FORMAT.read(file) if file.exists() else {}
+    def saved_inputs(self) -> Mapping[str, Any] | None:
+        """An older trace has only those that its other files name."""
+        if (self.path / INPUTS).exists():
+            return super().saved_inputs()
+        with suppress(SpecdecError):
+            trace = load_trace(self.path)
+            revision = trace.costs.key.get("model_revision")
+            return {"model_revision": revision, "drafter_key": trace.about.drafter_key}
+        return None
+
+    def check_results(self) -> None:
+        load_trace(self.path)
 
     def start(self, inputs: Mapping[str, Any]) -> None:
-        if self.is_finished:
+        if self.is_finished or (self.path / CHECKSUMS).exists():
             self.set_aside()
         self.save_options()
-        INPUTS_FORMAT.write(self.path / INPUTS, inputs)
+        self.save_inputs(inputs)
 
 
 class ReplayFolder(ConfiguredFolder):
     holds = "a replay"
     files = (CONFIG, "costs.json", "rounds.parquet", RECEIPT, "summary.json")
     rivals = ("manifest.json", "trace.json", INPUTS)
+
+    def start(self) -> None:
+        """An earlier summary must never stand beside new rounds."""
+        (self.path / "summary.json").unlink(missing_ok=True)
+        self.save_options()

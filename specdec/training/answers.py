@@ -52,11 +52,13 @@ def collect_answers(
         absent = [group for group, shard in zip(groups, shards, strict=True) if not shard.exists]
         fresh = answer_groups(target, absent, taps, request, batch_size)
         for shard in shards:
-            if not shard.exists:
+            if is_new := not shard.exists:
                 shard.write(next(fresh))
             examples = shard.read()
             if missing := shard.missing(taps):
                 shard.write_taps([_with_taps(target, example, missing) for example in examples])
+            if is_new or missing:
+                job.record(shard)
             used.append(shard)
             total += sum(len(example.tokens) for example in examples)
             progress(*((min(total, tokens), tokens) if tokens else (len(used), len(shards))))
@@ -70,6 +72,7 @@ def describe_origin(
 ) -> dict[str, object]:
     return {
         "model_revision": target.revision,
+        "model_digest": target.digest,
         "weights": target.weights,
         "seed": request.seed,
         "prompt_hash": hashlib.sha256(

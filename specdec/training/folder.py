@@ -12,8 +12,10 @@ import mlx.core as mx
 from specdec.errors import SpecdecError
 from specdec.file_format import FileFormat
 from specdec.files import replacing, write_text
-from specdec.job_folder import JobFolder
+from specdec.job_folder import INPUTS, JobFolder
+from specdec.learned.stored import VOCABULARY, read_json
 from specdec.target.checkpoint import check_whole
+from specdec.training.shards import with_digest
 
 FORMAT = FileFormat(1)  # of training.json and checkpoint.safetensors
 RECORD, CHECKPOINT = "training.json", "checkpoint.safetensors"
@@ -38,27 +40,39 @@ class TrainingFolder(JobFolder):
     """Its options are the report's `setup`."""
 
     holds = "a training run"
-    files = (RECORD, "config.yaml", "*.safetensors", "config.json", "README.md")
     temporary = (CHECKPOINT,)
 
-    def __init__(self, path: Path, setup: dict[str, Any]) -> None:
+    def __init__(self, path: Path, setup: dict[str, Any], tensor_file: str) -> None:
         super().__init__(path, json.loads(json.dumps(setup)))  # as it would be read back
-        self._checkpoint = path / CHECKPOINT
+        self._checkpoint, self._tensors = path / CHECKPOINT, path / tensor_file
+        self.results = (tensor_file, "config.json", VOCABULARY)  # the card is the user's to edit
+        self.files = (RECORD, "config.yaml", INPUTS, *self.results, "README.md")
 
     def saved_options(self) -> Mapping[str, Any] | None:
         """A run that stopped before its first checkpoint gives way to any other."""
         if (report := self._saved_report()) is None:
             return None
-        return report.setup if report.finished or self._checkpoint.exists() else self.options
+        if not (report.finished or self._checkpoint.exists()):
+            return self.options
+        answers = with_digest(report.setup.get("answers", {}), self.options["answers"])
+        return report.setup | {"answers": answers}
 
     @property
     def is_finished(self) -> bool:
         return bool((report := self._saved_report()) and report.finished)
 
-    def start(self) -> Report:
+    def check_results(self) -> None:
+        check_whole(self._tensors)
+        read_json(self.path / "config.json")
+
+    def start(self, inputs: Mapping[str, Any]) -> Report:
         """The finished run's report, or a new one. A checkpoint holds its own."""
-        if (report := self._saved_report()) is None or not report.finished:
-            self.write_record(report := Report(dict(self.options)))
+        if (report := self._saved_report()) and self.is_current(inputs):
+            return report
+        if self.is_finished or (self._checkpoint.exists() and not self.has_inputs(inputs)):
+            self.set_aside()
+        self.write_record(report := Report(dict(self.options)))
+        self.save_inputs(inputs)
         return report
 
     def write_record(self, report: Report) -> None:

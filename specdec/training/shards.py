@@ -1,7 +1,8 @@
 """A target's answers and hidden states on disk, in shards that are read a sequence at a time."""
 
 import json
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,21 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from specdec.checksums import (
+    CHECKSUMS,
+    changed_files,
+    checksums_of,
+    read_checksums,
+    write_checksums,
+)
 from specdec.errors import SpecdecError, first_line
 from specdec.file_format import FileFormat
-from specdec.files import replacing
+from specdec.files import write_bytes
 from specdec.job_folder import JobFolder
 from specdec.learned.batch import Example
 from specdec.target import Tap
+
+log = logging.getLogger(__name__)
 
 INDEX, FORMAT = "answers.json", FileFormat(1)
 
@@ -44,15 +54,15 @@ class Shard:
             "prompt_lengths": np.array([e.prompt_length for e in examples], np.int32),
         }
         categories = json.dumps([e.category for e in examples])
-        with replacing(self.folder / "tokens.safetensors") as scratch:
-            safetensors.numpy.save_file(arrays, scratch, {"categories": categories})
+        data = safetensors.numpy.save(arrays, {"categories": categories})
+        write_bytes(self.folder / "tokens.safetensors", data)
 
     def write_taps(self, examples: Sequence[Example]) -> None:
         for tap in examples[0].taps:
             # bfloat16, since a few activations of most models are beyond float16's range.
             rows = mx.concatenate([e.taps[tap].astype(mx.bfloat16) for e in examples])
-            with replacing(self._tap_file(tap)) as scratch:
-                safetensors.numpy.save_file({"bfloat16": np.asarray(rows.view(mx.uint16))}, scratch)
+            data = safetensors.numpy.save({"bfloat16": np.asarray(rows.view(mx.uint16))})
+            write_bytes(self._tap_file(tap), data)
 
     def read(self) -> list[Example]:
         """Its examples, without their taps."""
@@ -117,11 +127,29 @@ class AnswersFolder(JobFolder):
     waits = True
 
     def saved_options(self) -> dict[str, Any] | None:
-        index = self.path / INDEX
-        return FORMAT.read(index, "Choose another train.answers.") if index.is_file() else None
+        if not (index := self.path / INDEX).is_file():
+            return None
+        return with_digest(FORMAT.read(index, "Choose another train.answers."), self.options)
 
     def shards(self, count: int) -> list[Shard]:
-        """Some may exist already."""
+        """Some may exist already. A file that has changed is removed, to be made again."""
+        listing = self.path / CHECKSUMS
         if not (self.path / INDEX).is_file():
             FORMAT.write(self.path / INDEX, self.options)
+            write_checksums(listing, {})
+        for file in changed_files(self.path, read_checksums(listing) if listing.exists() else {}):
+            if file.suffix == ".safetensors" and file.is_file():
+                log.info("%s is damaged, so it is made again.", file)
+                file.unlink()
         return [Shard(self.path / f"{number:05}") for number in range(count)]
+
+    def record(self, shard: Shard) -> None:
+        """After a shard is written to. Answers from release 0.1 have no checksums."""
+        if (listing := self.path / CHECKSUMS).exists():
+            own = checksums_of(self.path, shard.folder.glob("[!.]*.safetensors"))
+            write_checksums(listing, read_checksums(listing) | own)
+
+
+def with_digest(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1 knew the target of its answers by the revision alone."""
+    return {"model_digest": ours["model_digest"], **saved}

@@ -15,11 +15,13 @@ import numpy as np
 
 from specdec.engine import Request
 from specdec.errors import SpecdecError, check_integer
+from specdec.kernels.cores import taking_turn
 from specdec.kernels.gradients import with_gradients
 from specdec.learned import Batch, LearnedDrafter
 from specdec.learned.stored import Stored, stamp
 from specdec.progress import progress_bar
 from specdec.sampling import Sampling
+from specdec.speculation.identity import code_of
 from specdec.target import Prompt, Target
 from specdec.training.acceptance import measure_acceptance
 from specdec.training.answers import collect_answers, describe_origin
@@ -111,12 +113,12 @@ class Run:
         settings["vocabulary"] = drafter.vocabulary or options.vocabulary
         setup = {"drafter": drafter.name, "config": config, "train": settings}
         setup["answers"] = describe_origin(target, prompts, request)
-        self._folder = TrainingFolder(output_dir, setup)
+        self._folder = TrainingFolder(output_dir, setup, drafter.tensor_files[0])
 
     @contextmanager
     def holding_folder(self) -> Iterator[None]:
-        with self._folder:
-            self.report = self._folder.start()
+        with self._folder, taking_turn(self._target.kernels):
+            self.report = self._folder.start({"code_digest": code_of(self._drafter)})
             yield
 
     def finish(self, batch_size: int, listen: Listener = lambda step, values: None) -> Report:

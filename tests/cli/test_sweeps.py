@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -13,9 +12,7 @@ from tiny import write_checkpoint
 
 import specdec
 from specdec.files import locking
-from specdec.kernels import select_kernels
 from specdec.runs import writer
-from specdec.runs.cores import timed_job
 
 TURNS = "".join(json.dumps({"id": i, "turns": [f"ab{i} ab", "again"]}) + "\n" for i in range(3))
 SWEEP = ("run", "-m", "data.path=p.jsonl", "seed=0,1", "sampling.temperature=1")
@@ -181,19 +178,6 @@ def test_a_sweep_through_submitit(cli):
     assert done.status == 1
     assert "first job to fail was 0: Choose 1 <= min_n" in done.err
     assert list(specdec.load_runs("a").runs["config.prompt"]) == ["it's a, b"]
-
-
-def test_jobs_that_share_cores_are_warned_and_marked(cli, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("specdec.runs.cores.os", SimpleNamespace(**vars(os) | {"getpid": lambda: 1}))
-        other = timed_job(select_kernels())
-        other.__enter__()
-    crowded = cli("run", "data.limit=2", "output_dir=runs/a")
-    other.__exit__(None, None, None)
-    assert crowded.err.count("shares this one's cores") == 1
-    assert "shared the cores" in crowded.out
-    assert "cores" not in cli("run", "data.limit=2", "output_dir=runs/b").err.replace("2 cores", "")
-    assert list(specdec.load_runs("runs").runs.shared_cores) == [True, False]
 
 
 def test_a_named_data_set_takes_a_local_copy(cli):

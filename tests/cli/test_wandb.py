@@ -64,6 +64,10 @@ def logged(folder):
                 "config": {i.key: json.loads(i.value_json) for i in run.config.update},
                 "exit": of("exit")[0].exit_code,
                 "history": history,
+                "host": run.host,
+                "git": str(run.git),
+                "environment": of("environment"),
+                "saved": [f.path for r in of("files") for f in r.files if "media" not in f.path],
                 "files": {entry.path for a in of("artifact") for entry in a.manifest.contents},
             }
         )
@@ -71,6 +75,8 @@ def logged(folder):
 
 
 def test_a_sweep_whose_last_job_fails(cli):
+    for words in (["init"], ["remote", "add", "origin", "https://example.invalid/private.git"]):
+        subprocess.run(["git", *words], check=True, capture_output=True)
     words = "-m", "drafter=synthetic", "drafter.acceptance=0.5,1,7", "gate=fixed", "data.limit=2"
     assert cli("run", *words, "logger=wandb", "output_dir=a").status == 1
     runs = logged("a")
@@ -85,6 +91,8 @@ def test_a_sweep_whose_last_job_fails(cli):
         run["config"].pop("_wandb", None)
         assert run["config"] == OmegaConf.to_object(OmegaConf.load(f"{run['name']}/config.yaml"))
         assert not any(mark in json.dumps(run["config"]) for mark in ("${", "???", "wandb"))
+        assert (run["host"], run["git"], run["environment"], run["saved"]) == ("", "", [], [])
+    assert Path("a/wandb/.gitignore").read_text() == "*\n"
 
     cli("run", *words, "logger=wandb", "output_dir=a")  # the finished jobs are not logged twice
     assert [run["name"] for run in logged("a")] == ["a/0", "a/1", "a/2", "a/2"]
@@ -108,9 +116,28 @@ def test_a_fault_in_wandb_loses_nothing(cli, monkeypatch, part):
         patch.setattr(wandb, part, lambda *args, **options: 1 / 0)
         done = cli(*words)
     assert (done.status, done.err.count("wandb failed")) == (0, 1)
-    assert len(list(Path("a/0").iterdir())) == 6
+    assert len(list(Path("a/0").iterdir())) == 7
     assert "skipped" in cli(*words).out
     assert any("summary.json" in run["files"] for run in logged("a"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "mode"),
+    [
+        ("base_url = https://own.invalid", "online"),
+        ("base_url = https://other.invalid", "offline"),
+        ("base_url = https://own.invalid\nmode = offline", "offline"),  # after `wandb offline`
+    ],
+)
+def test_it_is_online_if_logged_in_to_its_own_host(cli, tmp_path, monkeypatch, settings, mode):
+    (tmp_path / "NETRC").write_text(f"machine own.invalid login user password {'0' * 40}\n")
+    (tmp_path / "WANDB_CONFIG_DIR").mkdir()
+    (tmp_path / "WANDB_CONFIG_DIR/settings").write_text(f"[default]\n{settings}\n")
+    asked = {}
+    monkeypatch.setattr(wandb, "init", lambda **options: asked.update(options) or 1 / 0)
+    monkeypatch.setattr(wandb, "setup", wandb.sdk.wandb_setup.singleton)  # starts no service
+    cli("run", "drafter.min_n=0", "logger=wandb", "output_dir=a")
+    assert asked["mode"] == mode
 
 
 def test_wandb_is_not_even_imported_unless_asked_for(llama, tmp_path):

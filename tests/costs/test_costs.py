@@ -117,11 +117,15 @@ def test_bursts_of_noise_do_not_reach_the_table(target, monkeypatch):
         assert curve == {rows: 10 + rows for rows in measure.ROWS}
 
 
-def test_a_slow_machine_gets_a_smaller_table_in_the_same_time(target, monkeypatch):
-    clock = fake_machine(monkeypatch, lambda _, rows: 1.5 * rows)
+@pytest.mark.parametrize(("step", "most_seconds"), [(0.1, 30), (30, 1800)])
+def test_a_slow_machine_gets_a_smaller_table(target, monkeypatch, step, most_seconds):
+    clock = fake_machine(monkeypatch, lambda _, rows: step * rows)
     curves = measure.measure_verify(target)
-    assert clock[0] <= measure.VERIFY_SECONDS
-    assert curves[128][2] == 3000
+    assert clock[0] <= most_seconds
+    assert len(curves) == 2
+    for curve in curves.values():
+        assert {1, 2, 4, 8} <= curve.keys() < set(measure.ROWS)
+        assert curve[8] == pytest.approx(8000 * step)
 
 
 def test_a_drafter_is_timed_on_taps_of_the_models_own_type(llama, path):

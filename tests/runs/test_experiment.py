@@ -25,7 +25,7 @@ def test_it_runs_skips_and_refuses_with_no_config(llama, tmp_path, monkeypatch):
     assert list(specdec.load_runs(tmp_path / "runs").runs["config.gate.width"]) == [2, 2]
 
     never_loaded = LazyTarget(str(llama), None, pytest.fail)
-    again = run(never_loaded)
+    again = run(specdec.load_target(llama))
     assert (first.skipped, again.skipped, again.summaries) == (False, True, first.summaries)
     with pytest.raises(specdec.SpecdecError, match="max_tokens=7 there, and 8 here"):
         run(never_loaded, max_tokens=8)

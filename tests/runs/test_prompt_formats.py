@@ -50,6 +50,18 @@ def test_a_code_page_is_detected_and_named(tmp_path, caplog, encoding, prompt):
     assert f"read as {encoding}" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (TEXTS[0].encode("cp1252"), "too few letters"),
+        ("prompt\nCafé\nIt".encode() + b"\x92s", "line 3 is not utf-8"),
+    ],
+)
+def test_an_unclear_encoding_is_refused(tmp_path, data, cause):
+    with pytest.raises(SpecdecError, match=f"{cause}.*data.encoding"):
+        read(tmp_path, "p.csv", data)
+
+
 def test_a_given_encoding_is_obeyed(tmp_path):
     data = "Hi\nZażółć gęślą jaźń".encode("cp1250")
     assert read(tmp_path, "p.txt", data, encoding="cp1250")[1].turns == ("Zażółć gęślą jaźń",)

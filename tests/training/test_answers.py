@@ -72,13 +72,15 @@ def test_a_shard_that_is_answered_again_drops_its_old_taps(teacher, tmp_path):
     assert not (tmp_path / "00001/tap_0.safetensors").exists()
 
 
-def test_a_damaged_file_is_named_and_can_be_made_again(teacher, tmp_path):
+def test_a_damaged_file_is_made_again_or_named(teacher, tmp_path):
     collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST)
     file = tmp_path / "00001/tap_0.safetensors"
     whole = file.read_bytes()
     file.write_bytes(whole[:-9])
-    with pytest.raises(SpecdecError, match=r"tap_0\.safetensors is damaged"):
-        list(collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST))
-    file.unlink()
     collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST)
     assert len(file.read_bytes()) == len(whole)
+
+    (tmp_path / "checksums.json").unlink()  # as release 0.1 left them
+    file.write_bytes(whole[:-9])
+    with pytest.raises(SpecdecError, match=r"tap_0\.safetensors is damaged"):
+        list(collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST))

@@ -1,0 +1,38 @@
+"""The folder of a command that leaves one file, and only if it is given an output_dir."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from specdec.cli.config import Config
+from specdec.errors import SpecdecError
+from specdec.file_format import FileFormat
+from specdec.job_folder import JobFolder
+
+Save = Callable[[Mapping[str, Any]], None]
+
+
+class RecordFolder(JobFolder):
+    """A job replaces an earlier record, which it knows by its version and one of its fields."""
+
+    holds = "a record"
+
+    def __init__(self, path: Path, name: str, format: FileFormat, field: str) -> None:
+        super().__init__(path, {})
+        self.files, self._file, self._format, self._field = (name,), path / name, format, field
+
+    def saved_options(self) -> Mapping[str, Any] | None:
+        with suppress(SpecdecError):
+            return {} if self._field in self._format.read(self._file) else None
+        return None
+
+    @contextmanager
+    def saving(self, config: Config) -> Iterator[Save]:
+        """Yields the function that writes the record."""
+        if config.output_dir is None:
+            yield lambda fields: None
+            return
+        with self:
+            yield lambda fields: self._format.write(self._file, fields)
+            self.finish()
