@@ -1,4 +1,7 @@
-"""Tiny configs for the tuned families and for the generic path."""
+"""Tiny configs for the tuned families and for the generic path.
+
+mlx-lm is their oracle, so they state each field whose default differs in transformers.
+"""
 
 from tiny import LLAMA
 
@@ -31,7 +34,7 @@ QWEN3_5_TEXT = LLAMA | {
 QWEN3 = LLAMA | {"model_type": "qwen3", "head_dim": 32, "rope_theta": 1e6}
 
 TUNED = {
-    "qwen2": LLAMA | {"model_type": "qwen2"},
+    "qwen2": LLAMA | {"model_type": "qwen2", "rope_theta": 1e6},
     "qwen3": QWEN3,
     "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN3_5_TEXT},
     "gemma4": {"model_type": "gemma4", "vocab_size": 64, "text_config": GEMMA4_TEXT},
@@ -73,10 +76,11 @@ GENERIC = {
         "layer_norm_eps": 1e-5,
         "rotary_emb_base": 10000,
         "rotary_pct": 0.25,
+        "hidden_act": "gelu_fast",
         "num_key_value_heads": 4,
     },
     "phi3": LLAMA | {"pad_token_id": 0},
-    "starcoder2": LLAMA,
+    "starcoder2": LLAMA | {"rope_theta": 1e5, "hidden_act": "gelu"},
     "olmo2": LLAMA,
     "granite": LLAMA
     | {
@@ -88,20 +92,25 @@ GENERIC = {
         "mlp_bias": False,
         "rope_theta": 1e4,
     },
-    "gemma2": LLAMA | {"head_dim": 16},
+    "gemma2": LLAMA | {"head_dim": 16, "query_pre_attn_scalar": 144},
     "gemma3_text": LLAMA | {"head_dim": 16, "sliding_window": 8, "sliding_window_pattern": 2},
-    "cohere2": LLAMA | {"head_dim": 16, "sliding_window": 8, "sliding_window_pattern": 2},
+    "cohere2": LLAMA
+    | {"rope_theta": 5e4, "head_dim": 16, "sliding_window": 8, "sliding_window_pattern": 2},
     "mixtral": LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": QWEN3
     | MOE
     | {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True},
     "gpt_oss": LLAMA
-    | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+    | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1.5e5}},
     "deepseek_v3": LLAMA
     | MOE
     | {
         "n_routed_experts": 4,
         "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.0,
         "kv_lora_rank": 32,
         "q_lora_rank": 32,
         "qk_rope_head_dim": 8,
@@ -143,6 +152,14 @@ GENERIC = {
         "mamba_n_heads": 4,
         "mamba_d_head": 32,
         "mamba_d_state": 8,
+        "mamba_norm_before_gate": False,
+        "rope_theta": 1e4,
+        "mlp_multipliers": [0.9, 0.6],
+        "ssm_multipliers": [0.4, 0.3, 0.4, 0.5, 0.4],
+        **{
+            f"{part}_multiplier": 0.9
+            for part in ("attention_out", "embedding", "key", "lm_head", "ssm_in", "ssm_out")
+        },
     },
     "lfm2": LLAMA
     | {

@@ -7,7 +7,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Rope
-from specdec.target.families.rope import read_rope
+from specdec.target.rotary import read_rope
 
 REQUIRED: Any = object()
 

@@ -80,8 +80,8 @@ class Cache:
             raise ValueError(f"A cache of {self.length} tokens cannot fork at {length}.")
         if length < self.length and not self.is_trimmable:
             raise ValueError(
-                "A cache with a sliding window or a recurrent layer forks only at its own "
-                f"length, {self.length}, not at {length}."
+                "A cache with a sliding window, a recurrent layer or longrope forks only at its "
+                f"own length, {self.length}, not at {length}."
             )
         mx.eval(self.state)
         forked = Cache([layer.fork(length) for layer in self.layers])

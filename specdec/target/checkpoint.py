@@ -1,11 +1,12 @@
 """Finds a checkpoint, checks its files, and opens it with mlx-lm."""
 
+import glob
 import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,18 @@ from mlx_lm import utils as mlx_lm_utils
 
 from specdec.digests import digest_of
 from specdec.errors import SpecdecError, first_line
+from specdec.target.architecture import Architecture
 from specdec.target.chat import find_template
-from specdec.target.compat import load_options
-from specdec.target.saved_model import MARK, RECORD, Record
+from specdec.target.compat import load_model
+from specdec.target.saved_model import MARK, RECORD, REPAIR, Record
+from specdec.target.weight_files import UNINDEXED, read_index, read_tensors, weight_files
 
 # No Python and no pickles: a checkpoint is data.
-FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 # All but the weights that decides what a model answers: its configs, tokenizer and templates.
 SETTINGS = re.compile(
     r"(.*config|tokenizer.*|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template.*)"
-    r"\.(json|txt)|.*\.(jinja|model|tiktoken)"
+    r"\.(json|txt)|.*\.(jinja|model|tiktoken|index\.json)"
 )
 
 
@@ -41,7 +44,7 @@ class Checkpoint:
         """Changes with any byte of the weights, configs, tokenizer or chat templates."""
         settings = [f for f in self.folder.iterdir() if SETTINGS.fullmatch(f.name) and f.is_file()]
         templates = self.folder.glob("additional_chat_templates/*.jinja")
-        return digest_of([*sorted(settings), *sorted(templates), *_weight_files(self.folder)])
+        return digest_of([*sorted(settings), *sorted(templates), *weight_files(self.folder)])
 
     def read_config(self) -> dict[str, Any]:
         try:
@@ -52,22 +55,31 @@ class Checkpoint:
                 f"({first_line(error)}). Copy it again."
             ) from error
 
+    def read_architecture(self) -> Architecture:
+        return Architecture(self.name, self.read_config())
+
     def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
         """mlx-lm's model with its config. No weight is read until it is evaluated."""
-        config = self.read_config()
-        if record := Record.load(self.folder) if MARK in config else None:
+        architecture, files = self.read_architecture(), weight_files(self.folder)
+        if record := Record.load(self.folder) if MARK in architecture.config else None:
             record.check(self.folder)
-        for file in _weight_files(self.folder):
+        for file in files:
             check_whole(file)
         try:
-            if record:
-                return record.open_model(self.folder, load_options(config))
-            return mlx_lm_utils.load_model(self.folder, lazy=True, **load_options(config))
-        except Exception as error:  # a bad config can raise anything inside a model's code
+            tensors = read_tensors(self.folder, files)
+            load = partial(load_model, self.folder, files, tensors, architecture)
+            model, quantization = record.open_model(load) if record else load()
+        except SpecdecError:
+            raise
+        except (
+            Exception,
+            SystemExit,
+        ) as error:  # a bad config can raise anything in a model's code
             raise SpecdecError(
                 f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "
                 "Check that config.json and the weights are whole and belong together."
             ) from error
+        return model, architecture.config | quantization
 
     def open_tokenizer(self) -> Any:
         try:
@@ -91,12 +103,12 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         raise SpecdecError(f"{name} is a file. Give the model's folder, which has config.json.")
     on_hub = not folder.is_dir()
     if on_hub:
-        folder = download(name, FILES, lambda folder: bool(_weight_files(folder)))
+        folder = _download_model(name)
     if not (folder / "config.json").is_file():
         if (folder / RECORD).is_file():
             raise SpecdecError(f"{name} is unfinished. Run the same `specdec quantize` again.")
         raise SpecdecError(f"{name} has no config.json. Give the folder of a language model.")
-    if not _weight_files(folder):
+    if not (files := weight_files(folder)):
         if (folder / "training.json").is_file():
             raise SpecdecError(
                 f"{name} is a trained drafter, not a language model. "
@@ -105,10 +117,29 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         raise SpecdecError(
             f"{name} has no model*.safetensors. Convert its weights; pickles are never loaded."
         )
+    if missing := [file for file in files if not file.is_file()]:
+        others = f", as are {len(missing) - 1} more of its {len(files)} shards" * (len(missing) > 1)
+        advice = REPAIR if (folder / RECORD).is_file() else "Download or copy the model again."
+        raise SpecdecError(f"{missing[0]} is missing{others}. {advice}")
     if on_hub:
         return Checkpoint(name, folder, folder.name)
-    digest = fingerprint((folder / "config.json").read_bytes(), _weight_files(folder))
-    return Checkpoint(name, folder, f"local-{digest}")
+    sampled = fingerprint((folder / "config.json").read_bytes(), files)
+    return Checkpoint(name, folder, f"local-{sampled}")
+
+
+def _download_model(name: str) -> Path:
+    """Fetches the index first, and then only the weights that it names."""
+
+    def is_whole(folder: Path) -> bool:
+        files = weight_files(folder)
+        return bool(files) and all(file.is_file() for file in files)
+
+    folder = download(name, FILES, is_whole)
+    if not is_whole(folder) and (listed := sorted(set(read_index(folder).values()))):
+        folder = download(name, [*FILES, *map(glob.escape, listed)], is_whole)
+    if not is_whole(folder):  # the hub has no index, or a stale one
+        folder = download(name, [*FILES, UNINDEXED], is_whole)
+    return folder
 
 
 def download(name: str, files: list[str], is_whole: Callable[[Path], bool]) -> Path:
@@ -142,10 +173,6 @@ def _download_advice(name: str, error: BaseException) -> str:
         f"{name} is no folder, and the hub did not answer ({type(error).__name__}). "
         "Check the network, or the path."
     )
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors"))
 
 
 def check_whole(file: Path, advice: str = "Download or copy it again.") -> None:

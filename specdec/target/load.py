@@ -20,9 +20,6 @@ from specdec.target.network import Network
 from specdec.target.text import Encoder, encode_prompt
 from specdec.weights import Converter
 
-CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-NO_CONTEXT_LIMIT = 1 << 24
-
 
 def load_target(
     path: str | os.PathLike[str],
@@ -60,7 +57,7 @@ def load_target(
         revision=revision,
         digest=adapted_digest(checkpoint, adapter),
         weights=weights,
-        context_length=_context_length(config),
+        context_length=checkpoint.read_architecture().context_length,
         end_tokens=_end_tokens(config, tokenizer),
         tokenizer=tokenizer,
         network=network,
@@ -78,7 +75,7 @@ def encoder_threads(kernels: Kernels, asked: int | None) -> int:
 def prompt_encoder(path: str | os.PathLike[str]) -> Encoder:
     """`Target.encode` without the weights, so that a bad prompt is refused before they load."""
     checkpoint = find_checkpoint(path)
-    context_length = _context_length(checkpoint.read_config())
+    context_length = checkpoint.read_architecture().context_length
     return partial(encode_prompt, checkpoint.open_tokenizer(), context_length=context_length)
 
 
@@ -103,10 +100,6 @@ def _build(model: nn.Module, builder: Builder, name: str) -> Network:
 def _text_setting(config: dict[str, Any], key: str) -> Any:
     value = config.get(key)
     return (config.get("text_config") or {}).get(key) if value is None else value
-
-
-def _context_length(config: dict[str, Any]) -> int:
-    return next(filter(None, (_text_setting(config, k) for k in CONTEXT_KEYS)), NO_CONTEXT_LIMIT)
 
 
 def _end_tokens(config: dict[str, Any], tokenizer: Any) -> frozenset[int]:

@@ -18,8 +18,7 @@ from mlx.utils import tree_flatten
 from specdec.errors import SpecdecError
 from specdec.files import replacing, write_bytes
 from specdec.job_folder import JobFolder
-from specdec.kernels import Matrix, available_kernels, select_kernels
-from specdec.kernels.cores import taking_turn
+from specdec.kernels import Matrix
 from specdec.progress import progress_bar
 from specdec.target.adapter import adapted_digest, open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
@@ -46,7 +45,8 @@ class ModelFolder(JobFolder):
     def saved_options(self) -> dict[str, Any] | None:
         if not (self.path / RECORD).exists():
             return None
-        source = {"digest": self.options["digest"]} | Record.load(self.path).source  # 0.1 has none
+        # An older record has no digest, and is known by its revision alone.
+        source = {"digest": self.options["digest"]} | Record.load(self.path).source
         return {name: source.get(name) for name in self.options}
 
     def resume(self, model: str) -> Record:
@@ -67,10 +67,8 @@ def quantize(
     converter.meet(model)
     name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
 
-    options = {"revision": revision, "weights": weights}
-    options["digest"] = adapted_digest(checkpoint, adapter)
-    encoder = select_kernels(available_kernels()[0], threads)
-    with ModelFolder(folder, options) as job, taking_turn(encoder):
+    source = {"revision": revision, "digest": adapted_digest(checkpoint, adapter)}
+    with ModelFolder(folder, source | {"weights": weights}) as job:
         record = job.resume(name)
         _write_shards(model, converter, folder, record)
         _write_the_rest(checkpoint, folder, record)

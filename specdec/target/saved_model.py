@@ -1,13 +1,12 @@
 """The record of a folder that `specdec quantize` wrote, and the checks on loading one."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm import utils
 
 from specdec.errors import SpecdecError, first_line
 from specdec.file_format import FileFormat
@@ -19,10 +18,15 @@ MARK = "specdec_quantized"  # in config.json, so that a lost record is noticed
 CODED = ".coded."  # in the names of tensors that mlx-lm must not take for its own
 REPAIR = "Copy it again, or run `specdec quantize` again to repair it."
 
+Expand = Callable[[dict[str, mx.array]], dict[str, mx.array]]
+Loaded = tuple[nn.Module, dict[str, Any]]
+
 
 @dataclass
 class Record:
-    source: dict[str, str]  # the model, its revision and the weights that were asked for
+    source: dict[
+        str, str
+    ]  # the model, its revision and digest, and the weights that were asked for
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each that is written
     matrices: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that are quantised
 
@@ -46,10 +50,10 @@ class Record:
             if checksum(folder / name) != self.files[name]:
                 raise SpecdecError(f"{folder / name} is missing or damaged. {REPAIR}")
 
-    def open_model(self, folder: Path, options: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    def open_model(self, load: Callable[[Expand], Loaded]) -> Loaded:
         """mlx-lm is shown what each coded matrix would expand to, which is never evaluated. The
         module then gets the matrix itself as `coded`."""
-        find_classes, coded = options.get("get_model_classes", utils._get_classes), {}
+        coded = {}
 
         def expand(tensors: dict[str, mx.array]) -> dict[str, mx.array]:
             for path, about in self.matrices.items():
@@ -58,19 +62,7 @@ class Record:
             plain = {name: tensor for name, tensor in tensors.items() if CODED not in name}
             return plain | {f"{path}.weight": matrix.dense() for path, matrix in coded.items()}
 
-        def make(model_class: Any, args: Any) -> nn.Module:
-            model = model_class(args)
-            sanitize = getattr(model, "sanitize", dict)
-            model.sanitize = lambda tensors: sanitize(expand(tensors))  # on this instance alone
-            return model
-
-        def classes(config: dict[str, Any]) -> Any:
-            model_class, args_class = find_classes(config=config)
-            return partial(make, model_class), args_class
-
-        options = options | {"get_model_classes": classes}
-        model, config = utils.load_model(folder, lazy=True, **options)
-        del vars(model)["sanitize"]
+        model, config = load(expand)
         modules = dict(model.named_modules())
         while coded:
             path, matrix = coded.popitem()

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from architectures import GEMMA4_TEXT, QWEN3, QWEN3_5_TEXT, TUNED
+from config_cases import CASES, FIXTURE, logits_in_transformers, write_case
+from safetensors.numpy import load_file
 from tiny import LLAMA, random_tokens, write_tokenizer
 
 from specdec import load_target
@@ -49,3 +51,9 @@ def test_logits_match_transformers(tmp_path, path, name):
     write_tokenizer(tmp_path)
     logits = load_target(tmp_path, weights="f32", kernels=path).logits(tokens)
     np.testing.assert_allclose(logits, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_stored_logits_are_those_of_transformers(tmp_path, name):
+    expected = logits_in_transformers(write_case(tmp_path, *CASES[name]))
+    np.testing.assert_allclose(load_file(FIXTURE)[name], expected, atol=1e-4)

@@ -25,7 +25,9 @@ VARIANTS = {
     "traditional rope": {"rope_traditional": True},
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 3.0}},
     "llama3 rope": {"rope_scaling": LLAMA3_ROPE},
-    "yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+    "yarn": {
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    },
     "dynamic rope": {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
     "sliding": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
 }

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 import mlx.nn as nn
 
+from specdec.target.amend import Mlp
 from specdec.target.families.builder import Builder
 from specdec.target.families.gemma4 import GemmaStack
 from specdec.target.families.llama import build_llama
 from specdec.target.families.qwen3_5 import build_qwen3_5
 from specdec.target.network import Network
+from specdec.target.rotary import LongRotary
 
 __all__ = ["Builder", "find_family"]
 
@@ -17,6 +19,8 @@ Build = Callable[[nn.Module, Builder], Network]
 
 def find_family(text_model: nn.Module) -> Build | None:
     """None sends the model down the generic path, as it does any mixture of experts."""
+    if any(isinstance(part, Mlp | LongRotary) for part in text_model.modules()):
+        return None  # the fused layers have one activation, and one set of frequencies
     module = type(text_model).__module__.removeprefix("mlx_lm.models.")
     args = getattr(text_model, "args", None)
     if module in ("llama", "qwen2", "qwen3"):

@@ -12,8 +12,8 @@ import mlx.nn as nn
 
 from specdec.kernels import Activation, Attention, AttentionSpec, Kernels, Matrix, Norm, Projection
 from specdec.progress import Progress
-from specdec.target.families.rope import read_rope
 from specdec.target.layer import GatedMlp, Mixer
+from specdec.target.rotary import read_rope
 from specdec.weights import Converter
 
 L = TypeVar("L")
@@ -47,6 +47,7 @@ class Builder:
     def attention(
         self, module: nn.Module, heads: int, kv_heads: int, head_dim: int, **options: Any
     ) -> Attention:
+        options.setdefault("window", getattr(module, "window", 0))  # as `amend` set it
         spec = AttentionSpec(
             heads,
             kv_heads,

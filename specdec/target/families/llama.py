@@ -15,7 +15,6 @@ def build_llama(model: nn.Module, builder: Builder) -> PreNormStack:
             heads,
             module.self_attn.n_kv_heads,
             head_dim=len(m["self_attn.q_proj"].weight) // heads,
-            window=model.args.sliding_window if getattr(module, "use_sliding", False) else 0,
         )
         mixer = builder.mixer(module, m, attention)
         return Layer(builder.kernels, mixer, builder.mlp(module.post_attention_layernorm, m))

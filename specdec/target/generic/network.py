@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NoReturn, cast
 
 import mlx.core as mx
@@ -11,8 +12,10 @@ from specdec.errors import SpecdecError
 from specdec.kernels import LayerCache, Projection, Span
 from specdec.target.families import Builder
 from specdec.target.generic.cache import GenericCache
+from specdec.target.generic.long_rope import LongRopeCache
 from specdec.target.generic.modules import Embedding, Linear, swap_matrices, watch
 from specdec.target.network import Tap
+from specdec.target.rotary import LongRotary
 
 
 class Observer:
@@ -38,6 +41,8 @@ class GenericNetwork:
 
     def __init__(self, model: nn.Module, builder: Builder) -> None:
         self.kernels, self._model, self._observer = builder.kernels, model, Observer()
+        self._long_ropes = [m for m in model.modules() if isinstance(m, LongRotary)]
+        self._switch = self._long_ropes[0].switch if self._long_ropes else 0
         self.new_caches()  # refuses a cache that we do not know, before the slow part
         self.nbytes = swap_matrices(model, builder)
         self.depth = len(model.layers)
@@ -65,7 +70,7 @@ class GenericNetwork:
         return self._table(untied) if untied else self.embedding
 
     def new_caches(self) -> list[LayerCache]:
-        return [self._new_cache()]
+        return [LongRopeCache(self._new_cache, self._switch) if self._switch else self._new_cache()]
 
     def with_layers(self, kept: Sequence[int]) -> NoReturn:
         raise SpecdecError(
@@ -83,10 +88,16 @@ class GenericNetwork:
     ) -> tuple[mx.array, dict[Tap, mx.array]]:
         logits, states, start = [], [], 0
         for span, (cache,), count in zip(spans, caches, scored, strict=True):
-            self._observer.scored = max(count, 1)
-            rows = cast(GenericCache, cache).feed(tokens[start : start + span.rows])
-            logits.append(rows[-count:] if count else mx.zeros((0, self.vocab_size), rows.dtype))
-            states.append({tap: self._tap(tap, span.rows) for tap in taps})
+            # No pass has rows on both sides of longrope's switch.
+            before = self._switch - (span.committed + len(span.parents) - span.rows)
+            cuts = [0, before, span.rows] if 0 < before < span.rows else [0, span.rows]
+            for first, end in pairwise(cuts):
+                wanted = max(0, end - max(first, span.rows - count))
+                self._observer.scored = max(wanted, 1)
+                rows = cast(GenericCache, cache).feed(tokens[start + first : start + end])
+                none = mx.zeros((0, self.vocab_size), rows.dtype)
+                logits.append(rows[-wanted:] if wanted else none)
+                states.append({tap: self._tap(tap, end - first) for tap in taps})
             start += span.rows
         self._observer.states = {}
         return mx.concatenate(logits), {t: mx.concatenate([s[t] for s in states]) for t in taps}
@@ -100,9 +111,15 @@ class GenericNetwork:
             )
         return found[0].projection
 
-    def _new_cache(self) -> GenericCache:
-        model = self._model
-        return GenericCache(model, lambda tokens, cache: model(tokens[None], cache=cache)[0])
+    def _new_cache(self, is_long: bool = False) -> GenericCache:
+        model, long_ropes = self._model, self._long_ropes
+
+        def run(tokens: mx.array, cache: list[Any]) -> mx.array:
+            for rope in long_ropes:
+                rope.is_long = is_long
+            return model(tokens[None], cache=cache)[0]
+
+        return GenericCache(model, run)
 
     def _tap(self, tap: Tap, rows: int) -> mx.array:
         state = self._observer.states.get(tap)
