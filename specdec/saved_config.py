@@ -1,8 +1,10 @@
 """A job's config.yaml, as plain data. Nothing in it is resolved or run here."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from specdec.parsers import TAG, parse_yaml
 CONFIG = "config.yaml"
 # They are no part of what a job measures, and a rerun must never upload unasked.
 UNSAVED = ("skip_finished", "logger", "wandb", "runs", "baseline", "report")
+# The options that a replay chooses. All others are its trace's.
+REPLAY_OPTIONS = ("gate", "accept", "batch_size", "costs", "foreign_costs", "trace", "repeat")
 # Arguments that older configs hold only where they were given, and what their absence stood for.
 IMPLIED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "specdec.CostGate": {"nodes": 31, "beam": 1},
@@ -45,6 +49,14 @@ def read_saved_config(folder: Path) -> dict[str, Any]:
     """The options that were written, and the default of each that is newer than the file."""
     text = (folder / CONFIG).read_text(encoding="utf-8")
     return with_defaults(_unescaped(dict(parse_yaml(text))))
+
+
+def replay_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What ran in a replay: its own options, and its trace's, if that kept them."""
+    traced: dict[str, Any] = {}
+    with suppress(OSError, ValueError, TypeError, RecursionError, yaml.YAMLError):
+        traced = read_saved_config(Path(given["trace"] or os.devnull).expanduser())
+    return traced | {name: given[name] for name in (*REPLAY_OPTIONS, "output_dir")}
 
 
 def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:

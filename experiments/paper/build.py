@@ -13,7 +13,8 @@ from experiments.peers.results import decoding_totals, peer_tables, rate
 from specdec.analysis import figures
 from specdec.analysis.markup import Table, latex_document
 from specdec.analysis.methods import find_methods
-from specdec.analysis.results import find_results, replay_table, run_tables
+from specdec.analysis.replays import replay_table
+from specdec.analysis.results import find_results, run_tables
 from specdec.files import write_text
 
 EXPERIMENTS = Path(__file__).parents[1]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from specdec.analysis.markup import Table
-from specdec.analysis.statistics import ratio_interval
+from specdec.analysis.statistics import infer_ratio
 
 
 def peer_tables(results: dict[str, Any]) -> list[Table]:
@@ -33,8 +33,8 @@ def _decoding(results: dict[str, Any]) -> Table:
     )
 
     def over(name: str, other: str) -> str:
-        low, high = ratio_interval(np.vstack([totals[name], totals[other]])) or (0, 0)
-        interval = f" ({low:.2f}\N{EN DASH}{high:.2f})" * (name != other)
+        found = infer_ratio(np.vstack([totals[name], totals[other]]))
+        interval = f" ({found.low:.2f}\N{EN DASH}{found.high:.2f})" if found else ""
         return f"{rate(totals[name]) / rate(totals[other]):.2f}{interval}"
 
     rows = []

@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from specdec.analysis.methods import Method, fixed_depth, labels
-from specdec.analysis.metrics import acceptance_counts
+from specdec.analysis.metrics import acceptance_counts, note
 from specdec.costs import CostTable
 from specdec.costs.closed_form import expected_speedup
 from specdec.files import replacing
@@ -110,10 +110,14 @@ def speedup_by_depth(methods: list[Method], results: pd.DataFrame) -> Figure | N
     series = {name: own for name, own in _by_depth(methods).items() if len(own) > 1}
     figure, axes = new_axes("Draft depth", "Speed-up over plain decoding")
     entries: list[tuple[Any, str]] = []
-    for (name, own), colour in zip(series.items(), COLOURS, strict=False):
+    shown = min(len(series), MOST_LINES)
+    shifts = 0.08 * (np.arange(shown) - (shown - 1) / 2)  # so that no interval hides another
+    for (name, own), colour, shift in zip(series.items(), COLOURS, shifts, strict=False):
         found = results.loc[[own[depth].label for depth in own]]
         gaps = [found.speedup - found.speedup_low, found.speedup_high - found.speedup]
-        bars = axes.errorbar(list(own), found.speedup, np.abs(gaps), fmt="o", color=colour)
+        bars = axes.errorbar(
+            np.add(list(own), shift), found.speedup, np.abs(gaps), fmt="o", color=colour
+        )
         entries.append((bars, name))
         if predicted := _closed_form(list(own.values()), range(min(own), max(own) + 1)):
             axes.plot(list(predicted), list(predicted.values()), "--", color=colour, marker="")
@@ -160,7 +164,8 @@ def gate_width(methods: list[Method], results: pd.DataFrame) -> Figure | None:
     figure, axes = new_axes("Round of the output", "Mean depth verified")
     entries = []
     for method in drafting[:MOST_LINES]:
-        by_round = method.rounds.groupby("round").drafted.agg(["mean", "size"])
+        depths = method.rounds.drafted - note(method.rounds, "forced")
+        by_round = depths.groupby(method.rounds["round"]).agg(["mean", "size"])
         shown = by_round[2 * by_round["size"] >= by_round["size"].max()]  # most outputs still go on
         (line,) = axes.plot(shown.index + 1, shown["mean"], markevery=max(1, len(shown) // 8))
         entries.append((line, method.label))
@@ -212,7 +217,7 @@ def _by_depth(methods: list[Method]) -> dict[str, dict[int, Method]]:
 def _widest(methods: list[Method]) -> list[Method]:
     """Those that drafted, less any that a deeper one of the same series would only repeat."""
     narrower = {m.label for own in _by_depth(methods).values() for m in list(own.values())[:-1]}
-    return [m for m in methods if m.label not in narrower and m.rounds.drafted.any()]
+    return [m for m in methods if m.label not in narrower and len(acceptance_counts(m.rounds)[0])]
 
 
 def _acceptance(series: list[Method]) -> float:
@@ -223,10 +228,11 @@ def _acceptance(series: list[Method]) -> float:
 
 
 def _closed_form(series: list[Method], depths: range) -> dict[int, float]:
-    """Only for one sequence at a time, on this machine's own table."""
+    """Only for one sequence at a time, with no grammar, on this machine's own table."""
     last, table = series[-1], _costs(series[-1])
     priced = table.kind == "measured" and last.first.drafter_key in table.draft_ms
-    if last.settings.get("batch_size", 1) > 1 or not priced or last.rounds.empty:
+    is_simple = last.settings.get("batch_size", 1) == 1 and "grammar" not in last.settings
+    if not (priced and is_simple) or last.rounds.empty:
         return {}
     prices, acceptance = table.prices(last.first.drafter_key), _acceptance(series)
     context = int(last.rounds.context.mean())

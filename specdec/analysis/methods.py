@@ -22,6 +22,9 @@ MADE_FROM = {"commit": "commit", "source_digest": "source", "code_digest": "code
 MADE_FROM |= {"model_digest": "model", "data_digest": "data", "costs_digest": "table"}
 PARTS = ("drafter.", "gate.", "accept.")
 FROM_CONFIG = (*PARTS, "sampling.", "chat.", "max_tokens", "stop")
+# The settings on which the speed of plain decoding depends.
+OF_PLAIN = {"weights", "kv_bits", "kernels", "threads", "batch_size", "grammar", "commit"}
+OF_PLAIN |= {"sampling", "chat", "max_tokens", "stop", "source_digest", "model_digest"}
 FLAGS = {
     "synthetic": "not a real drafter",
     "lossy": "lossy",
@@ -44,6 +47,10 @@ class Method:
     @property
     def first(self) -> pd.Series:
         return self.runs.iloc[0]
+
+    @property
+    def plain_settings(self) -> Settings:
+        return {k: v for k, v in self.settings.items() if k.partition(".")[0] in OF_PLAIN}
 
     @cached_property
     def tasks(self) -> dict[str, pd.DataFrame]:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from specdec.analysis.statistics import ratio_interval
+from specdec.analysis.speedups import over_plain, with_timed_groups
 from specdec.run_files import migrate_generation
 
 Records = Sequence[Mapping[str, Any]]
@@ -19,18 +19,20 @@ Records = Sequence[Mapping[str, Any]]
 CUT_OFF = ("max_tokens", "context")  # reasons to finish
 LOOP_TOKENS, LOOP_REPEATS = 24, 3  # an output that ends in at least this much repetition loops
 ROUND_FIELDS = ["prompt_id", "turn", "round", "width", "drafted", "rows", "accepted", "emitted"]
+GRAMMAR_NOTES = ["forced", "forbidden"]
+OUTPUT = ["prompt_id", "turn"]
 
 
-def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
+def summarise(generations: Records, rounds: Records, batch_size: int = 1) -> dict[str, Any]:
     """A run's summary, from the lines of generations.jsonl and the rows of rounds.parquet."""
-    r = pd.DataFrame(rounds, columns=[*ROUND_FIELDS, "departure"])
-    g = generation_frame(generations, r, outputs=False)
+    r = pd.DataFrame(rounds, columns=[*ROUND_FIELDS, *GRAMMAR_NOTES, "departure"])
+    g = generation_frame(generations, r, batch_size, outputs=False)
     forks = (
         {"prompt_id": line["prompt_id"], "turn": line["turn"], **line["divergence"]}
         for line in generations
         if line["divergence"]
     )
-    return measure(g) | {
+    return measure(g, over_plain(g)) | {
         "departure": departure(r),
         "first_divergence": next(forks, None),
         "acceptance_by_position": acceptance_by_position(r),
@@ -39,7 +41,7 @@ def summarise(generations: Records, rounds: Records) -> dict[str, Any]:
 
 
 def generation_frame(
-    lines: Iterable[Mapping[str, Any]], rounds: pd.DataFrame, outputs: bool = True
+    lines: Iterable[Mapping[str, Any]], rounds: pd.DataFrame, batch_size: int, outputs: bool = True
 ) -> pd.DataFrame:
     """One run's generations, with the counts that the metrics need.
 
@@ -57,24 +59,29 @@ def generation_frame(
             "looped": ends_in_loop(tokens),
         }
         rows.append(row | own if outputs else row)
-    frame, turn = pd.DataFrame(rows), ["prompt_id", "turn"]
-    totals = rounds.groupby(turn, observed=True).emitted.agg(["size", "sum"])
-    counts = totals.reindex(pd.MultiIndex.from_frame(frame[turn]), fill_value=0)
-    return frame.assign(rounds=counts["size"].to_numpy(), emitted=counts["sum"].to_numpy())
+    frame = with_timed_groups(pd.DataFrame(rows), batch_size)
+    counts = output_counts(rounds).reindex(pd.MultiIndex.from_frame(frame[OUTPUT]), fill_value=0)
+    return frame.assign(**{name: counts[name].to_numpy() for name in counts})
 
 
-def measure(g: pd.DataFrame, baseline: pd.DataFrame | None = None) -> dict[str, Any]:
-    """Against plain decoding in the same runs, or against the `baseline` method's generations."""
-    totals = paired_totals(g, baseline)
-    tokens, seconds, baseline_tokens, baseline_seconds = totals.sum(axis=1).tolist()
-    rate, baseline_rate = _ratio(tokens, seconds), _ratio(baseline_tokens, baseline_seconds)
+def output_counts(rounds: pd.DataFrame) -> pd.DataFrame:
+    """Each output's rounds, the tokens that they emitted, and those that a grammar forced."""
+    counts = rounds[[*OUTPUT, "emitted"]].assign(rounds=1, forced=note(rounds, "forced"))
+    return counts.groupby(OUTPUT, observed=True).sum()
+
+
+def note(rounds: pd.DataFrame, name: str) -> np.ndarray:
+    """A count that only rounds under a grammar have."""
+    counts = rounds[name].astype(float).fillna(0) if name in rounds else np.zeros(len(rounds))
+    return np.asarray(counts, int)
+
+
+def measure(g: pd.DataFrame, speedup: Mapping[str, Any]) -> dict[str, Any]:
+    """`speedup` is from `over_plain` or `over_method`."""
     return {
-        "prompts": totals.shape[1],
+        "prompts": len(g.filter(["prompt_hash", "prompt_id"]).drop_duplicates()),
         "outputs": len(g),
-        "tokens_per_second": rate,
-        "baseline_tokens_per_second": baseline_rate,
-        "speedup": rate / baseline_rate if rate and baseline_rate else None,
-        "speedup_ci": ratio_interval(totals),
+        **speedup,
         "tokens_per_round": tokens_per_round(g),
         "identical": _ratio(g.identical.sum(), g.identical.count()),
         "time_to_first_token": time_to_first_token(g),
@@ -85,15 +92,9 @@ def measure(g: pd.DataFrame, baseline: pd.DataFrame | None = None) -> dict[str, 
     }
 
 
-def paired_totals(g: pd.DataFrame, baseline: pd.DataFrame | None = None) -> np.ndarray:
-    """(4, conversations): tokens and seconds, then the baseline's."""
-    own = _timed(g)
-    other = _timed(g, "baseline_") if baseline is None else _timed(baseline)
-    return np.asfortranarray(np.vstack([own.to_numpy().T, other.loc[own.index].to_numpy().T]))
-
-
-def tokens_per_round(g: pd.DataFrame) -> float | None:
-    return _ratio(g.emitted.sum(), g.rounds.sum())
+def tokens_per_round(counts: pd.DataFrame) -> float | None:
+    """Plain decoding gets forced tokens for nothing too, so they are left out."""
+    return _ratio((counts.emitted - counts.forced).sum(), counts.rounds.sum())
 
 
 def time_to_first_token(g: pd.DataFrame, arm: str = "") -> float:
@@ -118,14 +119,19 @@ def acceptance_by_position(rounds: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def acceptance_counts(rounds: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """For each position from 1: the rounds that tried it, and those that accepted it."""
+    """For each position from 1: the rounds that tried it, and those that accepted it.
+
+    A token that a grammar forced has no position, and one that it forbade is a miss.
+    """
 
     def at_least(depths: ArrayLike, length: int = 0) -> np.ndarray:
         return np.bincount(np.asarray(depths, int), minlength=length + 1)[::-1].cumsum()[::-1][1:]
 
+    right = rounds.accepted - note(rounds, "forced")
+    has_more = (rounds.drafted > rounds.accepted) | (note(rounds, "forbidden") > 0)
     # A round that ended its sequence on a draft token never tried the next position.
-    tried = at_least(np.minimum(rounds.drafted, rounds.emitted))
-    return tried, at_least(rounds.accepted, len(tried))[: len(tried)]
+    tried = at_least(right + (has_more & (rounds.emitted > rounds.accepted)))
+    return tried, at_least(right, len(tried))
 
 
 def ends_in_loop(tokens: Sequence[int]) -> bool:
@@ -153,16 +159,8 @@ def peers_definitions(g: pd.DataFrame) -> dict[str, float | None]:
         "Spec-Bench speed-up": _ratio(question_rate(""), question_rate("baseline_")),
         "Spec-Bench mean accepted": tokens_per_round(g),
         "DFlash speed-up": _ratio(time_a_token("baseline_"), time_a_token("")),
-        "DFlash acceptance length": (g.emitted / g.rounds).mean(),
+        "DFlash acceptance length": ((g.emitted - g.forced) / g.rounds).mean(),
     }
-
-
-def _timed(g: pd.DataFrame, arm: str = "") -> pd.DataFrame:
-    """Timed tokens and seconds. A conversation's turns, repeats and seeds stay together."""
-    tokens = (g[f"{arm}new_tokens"] - 1).clip(lower=0)  # the first comes with the prefill
-    timed = pd.DataFrame({"tokens": tokens, "seconds": g[f"{arm}decode_seconds"]})
-    conversation = [g[name] for name in ("prompt_hash", "prompt_id") if name in g]
-    return timed.groupby(conversation, sort=False).sum()
 
 
 def _ratio(amount: float, per: float) -> float | None:

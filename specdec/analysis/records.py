@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from specdec.analysis.metrics import ROUND_FIELDS, generation_frame
+from specdec.analysis.metrics import OUTPUT, ROUND_FIELDS, generation_frame
+from specdec.analysis.speedups import over_plain
 from specdec.errors import SpecdecError, first_line
 from specdec.run_files import MANIFEST, SUMMARY
-from specdec.saved_config import read_saved_config
+from specdec.saved_config import REPLAY_OPTIONS, read_saved_config
 
 log = logging.getLogger(__name__)
 
@@ -58,26 +60,23 @@ def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:
         name = place.relative_to(root).as_posix()
         if place == root and not (root / root.resolve().name).exists():
             name = root.resolve().name
-        try:
+        with _naming_damage(place):
             summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
             config = read_saved_config(place)
+            if summary.get("replayed") and "path" not in config["target"]:  # its trace kept none
+                config = {key: config[key] for key in REPLAY_OPTIONS if key in config}
             row = {"run": name, "folder": str(place), **_flat(summary), **_flat(config, "config.")}
             if summary.get("replayed"):
                 replays.append(row)
                 continue
             manifest = MANIFEST.read(place / "manifest.json", ADVICE)
-            runs.append(row | _flat(manifest) | {key: manifest[key] for key in MANIFEST_FIELDS})
-            own = _read_rounds(place, name)
-            tasks = config["data"]["tasks"] or {}
-            generations.append(_read_generations(place, tasks, own, outputs).assign(run=name))
-            rounds.append(own)
-            if len(generations[-1]) != summary["outputs"]:
+            rounds.append(_read_rounds(place, name))
+            g = _read_generations(place, manifest, rounds[-1], outputs)
+            if len(g) != summary["outputs"]:
                 raise ValueError(f"generations.jsonl should have {summary['outputs']} lines")
-        except SpecdecError:
-            raise
-        except DAMAGE as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            raise SpecdecError(f"Cannot read the run {place}: {cause}. {ADVICE}") from error
+            row |= _new_interval(summary, g) | _flat(manifest)
+            runs.append(row | {key: manifest[key] for key in MANIFEST_FIELDS})
+            generations.append(g.assign(task=_tasks(g, config["data"]["tasks"] or {}), run=name))
     if not runs and not replays:
         raise SpecdecError(f"{folder} holds no finished run. Give the output_dir of one.")
     return Runs(
@@ -87,6 +86,36 @@ def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:
         pa.concat_tables(rounds, promote_options="default").to_pandas() if runs else pd.DataFrame(),
         pd.DataFrame(replays),
     )
+
+
+def read_summary(place: Path) -> dict[str, Any]:
+    """Of a run or a replay. Whatever shows a stored interval must read it here."""
+    summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
+    if summary.get("replayed") or "timed_units" in summary:
+        return summary
+    with _naming_damage(place):
+        manifest = MANIFEST.read(place / "manifest.json", ADVICE)
+        g = _read_generations(place, manifest, _read_rounds(place, ""), outputs=False)
+    return summary | _new_interval(summary, g)
+
+
+def _new_interval(summary: Mapping[str, Any], g: pd.DataFrame) -> dict[str, Any]:
+    """A summary that names no units has a bootstrap's interval, which is too narrow."""
+    if "timed_units" in summary:
+        return {}
+    found = over_plain(g)
+    return {key: found[key] for key in ("speedup_ci", "speedup_p", "timed_units")}
+
+
+@contextmanager
+def _naming_damage(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except SpecdecError:
+        raise
+    except DAMAGE as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise SpecdecError(f"Cannot read the run {place}: {cause}. {ADVICE}") from error
 
 
 def _folders(root: Path) -> Iterator[Path]:
@@ -120,12 +149,16 @@ def _read_rounds(place: Path, name: str) -> pa.Table:
 
 
 def _read_generations(
-    place: Path, tasks: Mapping[str, list[str]], rounds: pa.Table, outputs: bool
+    place: Path, manifest: Mapping[str, Any], rounds: pa.Table, outputs: bool
 ) -> pd.DataFrame:
+    counted = [name for name in (*OUTPUT, "emitted", "forced") if name in rounds.column_names]
+    lines, counts = _lines(place / "generations.jsonl"), rounds.select(counted).to_pandas()
+    return generation_frame(lines, counts, manifest.get("batch_size", 1), outputs)
+
+
+def _tasks(g: pd.DataFrame, tasks: Mapping[str, list[str]]) -> list[str]:
     task_of = {category: task for task, categories in tasks.items() for category in categories}
-    counts = rounds.select(["prompt_id", "turn", "emitted"]).to_pandas()
-    frame = generation_frame(_lines(place / "generations.jsonl"), counts, outputs)
-    return frame.assign(task=[task_of.get(category, category) for category in frame.category])
+    return [task_of.get(category, category) for category in g.category]
 
 
 def _lines(path: Path) -> Iterator[dict[str, Any]]:

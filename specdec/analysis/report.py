@@ -9,7 +9,8 @@ from specdec.analysis import figures
 from specdec.analysis.markup import Table, csv_text, latex_document
 from specdec.analysis.methods import find_baseline, find_methods
 from specdec.analysis.records import Runs
-from specdec.analysis.results import find_results, replay_table, run_tables
+from specdec.analysis.replays import replay_table
+from specdec.analysis.results import find_results, run_tables
 from specdec.files import write_text
 
 

@@ -8,18 +8,17 @@ import numpy as np
 import pandas as pd
 
 from specdec.analysis.markup import Table
-from specdec.analysis.methods import Method, fixed_depth, short_names
+from specdec.analysis.methods import Method
 from specdec.analysis.metrics import (
     acceptance_counts,
     departure,
     measure,
-    paired_totals,
     peers_definitions,
     time_to_first_token,
     width_zero_share,
 )
-from specdec.analysis.statistics import adjust, signed_rank_test, timed_only
-from specdec.analysis.tables import drafter_label
+from specdec.analysis.speedups import over_method, over_plain
+from specdec.analysis.statistics import FEWEST_UNITS, adjust
 from specdec.errors import SpecdecError
 
 ALL = "All"
@@ -27,7 +26,7 @@ MOST_POSITIONS = 8
 COLUMNS = (  # of results.csv
     *("conversations", "outputs", "tokens_per_second", "baseline_tokens_per_second"),
     *("speedup", "speedup_low", "speedup_high", "p", "tokens_per_round", "identical"),
-    *("cut_off", "looped"),
+    *("cut_off", "looped", "timed_units"),
 )
 
 
@@ -35,23 +34,28 @@ def find_results(methods: list[Method], baseline: Method | None) -> pd.DataFrame
     """A row for each method and task, and one for each method over all its tasks."""
     rows = []
     for method in methods:
-        for task, own in method.tasks.items() if len(method.tasks) > 1 else ():
-            other = None if baseline is None else baseline.tasks[task]
-            rows.append(
-                {"method": method.label, "task": task, "pooled": False} | _result(own, other)
-            )
-        whole = _result(method.generations, None if baseline is None else baseline.generations)
+        for task in method.tasks if len(method.tasks) > 1 else ():
+            own = _result(method, baseline, task)
+            rows.append({"method": method.label, "task": task, "pooled": False} | own)
+        whole = _result(method, baseline, None)
         task = ALL if len(method.tasks) > 1 else next(iter(method.tasks)) or ALL
         rows.append({"method": method.label, "task": task, "pooled": True} | whole)
     results = pd.DataFrame(rows)
     return results.assign(adjusted_p=adjust(results.p))
 
 
-def _result(generations: pd.DataFrame, baseline: pd.DataFrame | None) -> dict[str, Any]:
-    found, totals = measure(generations, baseline), paired_totals(generations, baseline)
-    low, high = found["speedup_ci"] if timed_only(totals).shape[1] > 1 else (None, None)
-    found |= {"conversations": found["prompts"], "speedup_low": low, "speedup_high": high}
-    found["p"] = signed_rank_test(totals)
+def _result(method: Method, baseline: Method | None, task: str | None) -> dict[str, Any]:
+    def part(whole: Method) -> pd.DataFrame:
+        return whole.generations if task is None else whole.tasks[task]
+
+    if baseline is None:
+        speedup = over_plain(part(method))
+    else:
+        same_plain = method.plain_settings == baseline.plain_settings
+        speedup = over_method(part(method), part(baseline), same_plain)
+    found = measure(part(method), speedup)
+    found["speedup_low"], found["speedup_high"] = found["speedup_ci"] or (None, None)
+    found |= {"conversations": found["prompts"], "p": found["speedup_p"]}
     return {name: np.nan if found[name] is None else found[name] for name in COLUMNS}
 
 
@@ -64,13 +68,14 @@ def run_tables(
     results = results.assign(task=[f"{task}†" if task in seen else task for task in results.task])
     against = "plain decoding" if baseline is None else baseline.label
     marks = ["† resembles a drafter's training data."] if seen else []
+    how = _how_compared(methods, results, baseline)
     return [
         _by_task(
             "speedup",
             f"Speed-up over {against}, with its paired 95% interval.",
             results,
             _speedup,
-            [_setting(methods), *marks, *_warnings(methods)],
+            [_setting(methods), *marks, *how, *_warnings(methods)],
         ),
         _by_task(
             "tokens_per_round",
@@ -79,51 +84,11 @@ def run_tables(
             lambda r: f"{_number(r.tokens_per_round)} ({_identical(r)})",
             marks,
         ),
-        _overview(methods, results[results.pooled], against),
-        _tests(results, against, marks),
+        _overview(methods, results[results.pooled], against, baseline),
+        _tests(results, against, [*marks, *how]),
         _acceptance(methods),
         _definitions(methods),
     ]
-
-
-def replay_table(replays: pd.DataFrame) -> Table:
-    """Each gate's speed-up, and the best of the fixed widths, for each trace and cost table."""
-    names = short_names(list(replays["config.costs"]))
-    tables = [
-        f"measured {name}".strip() if kind == "measured" else f"{name} (hypothetical)"
-        for kind, name in zip(replays.costs, names, strict=True)
-    ]
-    options = replays.filter(regex=r"^config\.gate\.").astype(str).fillna("")
-    depths = pd.Series(map(fixed_depth, replays.to_dict("records")), replays.index, dtype=float)
-    gates, is_fixed = replays.gate.copy(), depths.notna()
-    for _, own in options.groupby(replays.gate):  # one name may stand for several settings
-        for column in own.columns[own.nunique() > 1]:
-            gates[own.index] += f", {column.removeprefix('config.gate.')}=" + own[column]
-    traces = pd.Series(short_names(list(replays["config.trace"])), replays.index)
-    several = traces.groupby(replays.drafter).transform("nunique") > 1
-    drafters = replays.drafter.mask(several, replays.drafter + ", " + traces)
-    replays = replays.assign(table=tables, gate=gates, drafter=drafters)
-    others = list(replays.gate[~is_fixed].unique())
-
-    def cell(own: pd.DataFrame) -> str:
-        if own.empty:
-            return "-"
-        inexact = "" if own.exact.all() else ", inexact"
-        return f"{own.speedup.mean():.2f} ({own.share_of_oracle.mean():.0%}{inexact})"
-
-    rows = []
-    for _, own in replays.groupby(["config.trace", "table"], sort=False):
-        first, fixed = own.iloc[0], own[is_fixed[own.index]]
-        best = fixed.nlargest(1, "speedup")
-        cells = [cell(own[own.gate == gate]) for gate in others]
-        if is_fixed.any():
-            cells.insert(0, cell(best) + "".join(f" at {d:.0f}" for d in depths[best.index]))
-        drafter = drafter_label(first.drafter, first.synthetic)
-        rows.append([drafter, first.table, f"{first.oracle_speedup:.2f}", *cells])
-    header = ["Drafter", "Costs", "Oracle", *(["Best fixed"] if is_fixed.any() else []), *others]
-    caption = "Replayed, not timed: each gate's speed-up, with its share of the oracle's."
-    note = "The oracle drafts chains, so a gate with trees can beat it."
-    return Table("replays", caption, header, rows, 2, [note])
 
 
 def _by_task(
@@ -135,7 +100,9 @@ def _by_task(
     return Table(name, caption, ["Method", *(str(task) for task, _ in columns)], rows, notes=notes)
 
 
-def _overview(methods: list[Method], pooled: pd.DataFrame, against: str) -> Table:
+def _overview(
+    methods: list[Method], pooled: pd.DataFrame, against: str, baseline: Method | None
+) -> Table:
     header = ["Method", "Runs", "Tokens/s", "Baseline", "Speed-up", "Tokens/round", "Identical"]
     header += ["Width 0", "Cut off", "Looped", "First token, s"]
     rows = [
@@ -154,7 +121,7 @@ def _overview(methods: list[Method], pooled: pd.DataFrame, against: str) -> Tabl
         ]
         for method, r in zip(methods, pooled.itertuples(), strict=True)
     ]
-    notes = [
+    notes = _how_compared(methods, pooled, baseline) + [
         f"{m.label}: each token's distribution is {departure(m.rounds):.3f} from the target's "
         "in total variation."
         for m in methods
@@ -166,15 +133,13 @@ def _overview(methods: list[Method], pooled: pd.DataFrame, against: str) -> Tabl
 
 
 def _tests(results: pd.DataFrame, against: str, notes: list[str]) -> Table:
-    header = ["Method", "Task", "Conversations", "Ratio", "p", "Adjusted p"]
+    header = ["Method", "Task", "Conversations", "Units", "Ratio", "p", "Adjusted p"]
     rows = [
-        [str(r.method), str(r.task), str(r.conversations), _speedup(r)]
+        [str(r.method), str(r.task), str(r.conversations), str(r.timed_units), _speedup(r)]
         + [_number(p, ".2g") for p in (r.p, r.adjusted_p)]
         for r in results.itertuples()
     ]
-    caption = (
-        f"Paired ratios against {against}, and Wilcoxon's signed-rank test over conversations."
-    )
+    caption = f"Paired ratios against {against}, and the t test of each over its timed units."
     note = "The adjustment is Benjamini and Hochberg's, over all the rows."
     return Table("significance", caption, header, rows, 2, [note, *notes])
 
@@ -214,6 +179,23 @@ def _setting(methods: list[Method]) -> str:
         if key in methods[0].settings and len({m.settings.get(key) for m in methods}) == 1
     ]
     return f"{Path(first.get('model', '')).name} on {first.hardware}; {', '.join(shared)}."
+
+
+def _how_compared(
+    methods: list[Method], results: pd.DataFrame, baseline: Method | None
+) -> list[str]:
+    """What a ratio is of, and why one has no interval."""
+    notes = []
+    if (results.timed_units < FEWEST_UNITS).any():
+        notes.append(f"An interval needs {FEWEST_UNITS} conversations, or groups of batches.")
+    if baseline is not None:
+        notes.append("A ratio is of the two speed-ups, each over its own plain decoding.")
+        if unlike := [m.label for m in methods if m.plain_settings != baseline.plain_settings]:
+            notes.append(
+                "Where plain decoding differs too, it is of tokens a second, and has no interval, "
+                f"since nothing measured the machine's drift: {'; '.join(unlike)}."
+            )
+    return notes
 
 
 def _warnings(methods: list[Method]) -> list[str]:

@@ -1,47 +1,68 @@
-"""Intervals and tests. `totals` is (4, conversations): tokens and seconds, then the baseline's."""
+"""Intervals and tests for a ratio of rates.
+
+`totals` is (2 * arms, units): each arm's tokens and seconds, in units that share no noise.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from numpy.typing import ArrayLike
+from scipy import sparse, stats
 
-RESAMPLES = 4000
-
-
-def timed_only(totals: np.ndarray) -> np.ndarray:
-    """An output of one token has no rate."""
-    return np.ascontiguousarray(totals[:, totals.all(axis=0)])
+FEWEST_UNITS = 4  # on real prompts, an interval from fewer can cover under 90%
+NO_SPREAD = 1e-12  # of a log ratio: rounding, and no measurement
 
 
-def ratio_interval(totals: np.ndarray) -> list[float] | None:
-    """A paired 95% percentile bootstrap over prompts, of the speed-up."""
+class Inference(NamedTuple):
+    """A 95% interval, and the two-sided p for a ratio of 1. p < 0.05 just where 1 is left out."""
 
-    def speedup(prompts: np.ndarray, axis: int = -1) -> np.ndarray:
-        tokens, seconds, baseline_tokens, baseline_seconds = (c[prompts].sum(axis) for c in totals)
-        return (tokens / seconds) / (baseline_tokens / baseline_seconds)
-
-    totals = timed_only(totals)
-    prompts = np.arange(totals.shape[1])
-    if len(prompts) < 2:
-        return [float(speedup(prompts))] * 2 if totals.size else None
-    interval = stats.bootstrap(
-        (prompts,),
-        speedup,
-        n_resamples=RESAMPLES,
-        batch=max(1, 200_000 // len(prompts)),
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return [float(interval.low), float(interval.high)]
+    low: float
+    high: float
+    p: float
 
 
-def signed_rank_test(totals: np.ndarray) -> float:
-    """Wilcoxon's, two-sided, on the logarithms of the conversations' ratios."""
-    tokens, seconds, other_tokens, other_seconds = timed_only(totals)
-    gains = np.log(tokens / seconds) - np.log(other_tokens / other_seconds)
-    gains = gains[gains != 0]
-    if len(gains) < 2:
-        return np.nan
-    return float(stats.wilcoxon(gains, method="exact" if len(gains) <= 50 else "asymptotic").pvalue)
+def infer_ratio(totals: np.ndarray, powers: ArrayLike = (1, -1)) -> Inference | None:
+    """Of the product of the arms' pooled rates, each to its power: the first over the second.
+
+    A t interval on its logarithm, with the jackknife's standard error. None if the units are too
+    few to estimate one.
+    """
+    if totals.all(axis=0).sum() < FEWEST_UNITS:  # an output of one token has no rate
+        return None
+
+    def log_ratio(sums: np.ndarray) -> np.ndarray:
+        return np.asarray(powers) @ np.log(sums[::2] / sums[1::2])
+
+    totals = totals[:, totals.any(axis=0)]
+    sums = totals.sum(axis=1, keepdims=True)
+    error = np.sqrt((totals.shape[1] - 1) * log_ratio(sums - totals).var())
+    if not error > NO_SPREAD:
+        return None
+    # A long unit outweighs short ones, so the error rests on fewer than their number. This is
+    # Satterthwaite's count, from each unit's share of the time.
+    weights = (totals / sums)[1::2].sum(axis=0) ** 2
+    freedom = max(1.0, weights.sum() ** 2 / (weights**2).sum() - 1)
+    centre, reach = log_ratio(sums).item(), error * stats.t.ppf(0.975, freedom)
+    p = 2 * stats.t.sf(abs(centre) / error, freedom)
+    return Inference(float(np.exp(centre - reach)), float(np.exp(centre + reach)), float(p))
+
+
+def either(one: Inference | None, other: Inference | None) -> Inference | None:
+    """Holds if the truth is what either estimates, or anything between the two."""
+    if one is None or other is None:
+        return None
+    agree = (one.low * one.high > 1) == (other.low * other.high > 1)  # on the side of 1
+    p = max(one.p, other.p) if agree else 1.0
+    return Inference(min(one.low, other.low), max(one.high, other.high), p)
+
+
+def linked(first: ArrayLike, second: ArrayLike) -> np.ndarray:
+    """Numbers the rows, alike for any that a chain of shared `first` or `second` labels joins."""
+    rows, columns = np.asarray(first), np.asarray(second) + np.max(first) + 1
+    size = columns.max() + 1
+    graph = sparse.coo_array((np.ones(len(rows)), (rows, columns)), shape=(size, size))
+    return sparse.csgraph.connected_components(graph, directed=False)[1][rows]
 
 
 def adjust(p: pd.Series) -> pd.Series:

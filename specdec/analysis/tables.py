@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-FEW_PROMPTS = 6  # below this, even their whole range covers the median under 95% of the time
+from specdec.analysis.statistics import FEWEST_UNITS
 
 
 def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
@@ -19,8 +19,11 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
         f"Of {first['outputs']} outputs, {first['cut_off']} reached the token limit "
         f"and {first['looped']} ended in a loop."
     ]
-    if 1 < first.get("prompts", 0) < FEW_PROMPTS:
-        notes.append(f"With only {first['prompts']} prompts, the interval is too narrow.")
+    if (units := first["timed_units"]) < FEWEST_UNITS:
+        notes.append(
+            f"An interval needs {FEWEST_UNITS} prompts, or groups of batches, that were timed "
+            f"apart. This run has {units}."
+        )
     if first.get("costs", "measured") != "measured":
         notes.append(f"The gate's cost table is hypothetical ({first['costs']}). Times are real.")
     if first.get("shared_cores"):
@@ -65,13 +68,12 @@ def _row(s: Mapping[str, Any]) -> list[str]:
     name = s["drafter"] or "none (plain again)"
     rule = "" if s.get("accept", "match") == "match" else f", {s['accept']}"
     rule += " (lossy)" if s.get("lossy") else ""
-    low, high = s["speedup_ci"] or (0, 0)  # equal if there was only one prompt to resample
     return [
         drafter_label(name, s["synthetic"]),
         (s["gate"] or "") + rule,
         _number(s["tokens_per_second"], ".1f"),
         _number(s["speedup"], ".2f", "x"),
-        f"{low:.2f} to {high:.2f}" if low < high else "-",
+        "{:.2f} to {:.2f}".format(*s["speedup_ci"]) if s["speedup_ci"] else "-",
         _number(s["tokens_per_round"], ".2f"),
         "-" if s["identical"] is None else f"{round(s['identical'] * s['outputs'])}/{s['outputs']}",
         _number(s["width_zero_share"], ".0%"),

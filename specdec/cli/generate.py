@@ -80,9 +80,10 @@ def _footer(result: Generation, labels: list[str]) -> str:
     parts = [f"{len(result.tokens)} tokens", f"ended by {result.finish_reason}"]
     if result.rounds:
         decoded = len(result.tokens) - 1
+        forced = sum(round.notes.get("forced", 0) for round in result.rounds)
         parts += [
             f"{decoded / result.decode_seconds:.1f} tokens a second",
-            f"{decoded / len(result.rounds):.2f} a round",
+            f"{(decoded - forced) / len(result.rounds):.2f} a round",
             f"first after {result.first_token_seconds:.2f} s",
         ]
     return f"[{'; '.join([', '.join(parts), *labels])}]"

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -28,6 +29,7 @@ from specdec.cli.terminal import VisibleFormatter, guarded_output, visible
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
 from specdec.files import check_is_folder
+from specdec.saved_config import with_defaults
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +98,9 @@ class Task:
                 ) from None
 
     def _run(self, composed: DictConfig, sweep_job: Path | None) -> None:
+        if self.command == "replay":  # its saved config may lack those that it does not read
+            unread = with_defaults({"target": {"path": ""}, "drafter": {}})
+            composed = cast(DictConfig, OmegaConf.merge(unread, composed))
         config = read_config(composed, self.arguments.names)
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt

@@ -9,9 +9,11 @@ from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.run_files import SUMMARY
-from specdec.runs.writer import round_rows, write_rounds
+from specdec.runs.writer import write_rounds
+from specdec.saved_config import replay_options
 from specdec.traces import Replay, Trace, load_trace, replay
 from specdec.traces.folder import ReplayFolder
+from specdec.traces.record import NO_GRAMMAR
 
 READS = ("trace", "gate", "accept", "costs", "foreign_costs", "batch_size", "logger", "wandb")
 
@@ -21,17 +23,17 @@ def main(config: Config, job: Job) -> None:
         raise SpecdecError("There is no trace to replay. Give trace=DIR, from `specdec trace`.")
     if build.build_rule(config).compares_probs(greedy=False) or config.batch_size > 1:
         raise SpecdecError("Replay is of one sequence at a time under accept=match. Use `run`.")
+    if config.grammar.json_schema is not None or config.grammar.regex is not None:
+        raise SpecdecError(NO_GRAMMAR)
     gate, costs = build.build_gate(config), build.given_costs(config)
     index = Path(config.trace, "trace.json")
     trace = _load(index.parent.absolute(), index.stat().st_mtime_ns if index.is_file() else 0)
 
-    with ReplayFolder(job.folder, saved_options(config)) as folder:
+    with ReplayFolder(job.folder, replay_options(saved_options(config))) as folder:
         result = replay(trace, gate, costs)
         folder.start()
         result.costs.save(job.folder / "costs.json")
-        pairs = zip(trace.outputs, result.rounds, strict=True)
-        rows = [row for o, rounds in pairs for row in round_rows(o.prompt_id, o.turn, rounds)]
-        write_rounds(job.folder / "rounds.parquet", rows)
+        write_rounds(job.folder / "rounds.parquet", result.round_rows)
         SUMMARY.write(job.folder / "summary.json", result.summary())
         folder.finish()
     job.tracker.publish(job.folder)

@@ -58,4 +58,5 @@ def main(config: Config, job: Job) -> None:
         folder.finish()
     positions = sum(len(output.drafts) for output in trace.outputs)
     print(f"\nTraced {drafter.name} at {positions:,} positions, {width} tokens deep.")
-    print(f"Replay it with: specdec replay trace={shlex.quote(str(job.folder))}")
+    command = f"specdec replay trace={shlex.quote(str(job.folder))}"
+    print(trace.about.refusal or f"Replay it with: {command}")

@@ -1,7 +1,6 @@
 """Logs a job to Weights & Biases, if that was asked for. No fault here can fail the job."""
 
 import hashlib
-import json
 import logging
 import netrc
 import os
@@ -15,6 +14,7 @@ from specdec.cli.config import Config, saved_options
 from specdec.errors import first_line
 from specdec.files import keep_out_of_git, write_json
 from specdec.run_files import RECEIPT, RUN_FILES
+from specdec.saved_config import replay_options
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class WandbTracker(Tracker):
             name=os.path.relpath(self._folder, home.parent),
             id=os.urandom(6).hex(),  # its own, even if WANDB_RUN_ID is set
             job_type=self._command,
-            config=saved_options(self._config, training=self._command == "train"),
+            config=self._options(),
             mode=mode,
             dir=place,
             reinit="create_new",
@@ -118,12 +118,18 @@ class WandbTracker(Tracker):
             log.info("Logging to %s", run.url)
         return run
 
+    def _options(self) -> dict[str, Any]:
+        options = saved_options(self._config, training=self._command == "train")
+        return replay_options(options) if self._command == "replay" else options
+
     def _publish(self, run: Any, folder: Path) -> None:
         import wandb
 
+        from specdec.analysis import read_summary  # which loads pandas
+
         part = "" if folder == self._folder else folder.name  # a drafter under `also`
         if (folder / "summary.json").exists():
-            summary = json.loads((folder / "summary.json").read_bytes())
+            summary = read_summary(folder)
             positions = summary.pop("acceptance_by_position", [])
             summary["speedup_low"], summary["speedup_high"] = (
                 summary.get("speedup_ci") or [None] * 2

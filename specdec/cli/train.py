@@ -49,17 +49,18 @@ def main(config: Config, job: Job) -> None:
         report = run.finish(batch_size, job.tracker.log)
     job.tracker.publish(folder)
 
-    last, rate = report.evaluations[-1], report.anchors / max(report.seconds, 1e-9)
+    rate = report.anchors / max(report.seconds, 1e-9)
     print(
         f"\nTrained {drafter.name} ({report.parameters:,} parameters) on "
         f"{report.data['answer_tokens']:,} tokens of answers: {report.steps:,} steps in "
         f"{report.seconds:,.0f} s, or {rate:,.0f} tokens a second."
     )
-    parts = ", ".join(f"{name} {rate:.2f}" for name, rate in last["by_category"].items() if name)
-    print(
-        f"Held-out tokens a round at width {options.width}: {last['tokens_per_round']:.2f}"
-        + (f" ({parts})" if parts else "")
-    )
+    for last in report.evaluations[-1:]:
+        parts = ", ".join(f"{name} {own:.2f}" for name, own in last["by_category"].items() if name)
+        print(
+            f"Held-out tokens a round at width {options.width}: {last['tokens_per_round']:.2f}"
+            + (f" ({parts})" if parts else "")
+        )
     print(f"\nTime it with: specdec run {shlex.join(_naming_options(config, folder))}")
 
 

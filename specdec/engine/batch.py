@@ -39,6 +39,7 @@ class ScheduledRows:
         self.is_committed = False
         self.notes: dict[str, float] = {}
         self._forced: list[bool] = []
+        self._forbidden: abc.Collection[int] = ()  # rows
 
     @classmethod
     def for_step(cls, sequence: Sequence, width: int) -> "ScheduledRows":
@@ -71,7 +72,7 @@ class ScheduledRows:
         sequence, self.draft = self.sequence, draft or NO_DRAFT
         if sequence.constraint is not None and self.emits and not sequence.finish_reason:
             depth = 0 if self.is_prompt else sequence.room - 1
-            self.draft, self.masks, self._forced = constrain(
+            self.draft, self.masks, self._forced, self._forbidden = constrain(
                 self.draft,
                 sequence.constraint,
                 sequence.mask,
@@ -96,7 +97,10 @@ class ScheduledRows:
             self.path = [0, *(node + 1 for node in self.accepted[: len(emitted) - 1])]
         self.notes |= self.verdict.notes
         if self.masks is not None:
-            self.notes["forced"] = sum(self._forced[node] for node in self.accepted)
+            self.sequence.forced = [i for i, node in enumerate(self.accepted) if self._forced[node]]
+            self.notes["forced"] = len(self.sequence.forced)
+            goes_past = len(emitted) > len(self.accepted)
+            self.notes["forbidden"] = int(goes_past and self.path[-1] in self._forbidden)
 
     def kept_taps(self) -> dict[Tap, mx.array]:
         path, taps = self.path, self.output.taps

@@ -101,6 +101,7 @@ class Sequence:
         self.continuation: abc.Sequence[int] = ()
 
         self.rounds: list[Round] = []
+        self.forced: list[int] = []  # the places of a grammar's tokens among the last round's
         self.logprobs: list[Logprobs] = []
         self.taps: list[Taps] = []  # of the kept rows, for as long as anything needs them
         self.cached_tokens = 0
@@ -180,6 +181,8 @@ class Sequence:
         )
         round = self.rounds[-1] if has_round else None
         kinds = round.kinds if round else ["plain"] * len(tokens)
+        for place in self.forced if round else ():
+            kinds[place] = "plain"
         pieces = self._text.take(kinds, final=bool(self.finish_reason))
         error, self.error = self.error, None  # its traceback holds this sequence
         return Chunk(

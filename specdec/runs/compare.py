@@ -33,6 +33,7 @@ class Pair:
     divergence: dict[str, float] | None  # where the two first differ, if they do
     comparable: bool  # whether they should be the same text, and not only of the same distribution
     ends_batch: bool  # whether the engines have decoded no turn that is still to come
+    timed_group: int  # numbers the conversations that were decoded together, and so share noise
 
 
 def compare(
@@ -59,7 +60,7 @@ def compare(
     with progress_bar("Decoding", "prompts") as progress:
         for start in range(0, len(conversations), size):
             group = conversations[start : start + size]
-            for pairs in _compare_group(arms, group, settings, firsts, earlier):
+            for pairs in _compare_group(arms, group, start // size, settings, firsts, earlier):
                 yield pairs
                 done += 1
                 progress(done, total)
@@ -68,6 +69,7 @@ def compare(
 def _compare_group(
     arms: list[Engine],
     group: Sequence[Conversation],
+    index: int,
     settings: Request,
     firsts: Iterator[int],
     earlier: Answers,
@@ -92,7 +94,9 @@ def _compare_group(
             answers[conversation].append(plain.text)  # every arm continues from the same history
             forks = [find_divergence(target, plain, own) if comparable else None for own in drafted]
             yield [
-                Pair(conversation, turn, plain, own, fork, comparable, number == len(prompts))
+                Pair(
+                    conversation, turn, plain, own, fork, comparable, number == len(prompts), index
+                )
                 for own, fork in zip(drafted, forks, strict=True)
             ]
 

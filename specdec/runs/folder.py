@@ -7,12 +7,13 @@ from typing import Any
 
 import yaml
 
+from specdec.analysis import read_summary
 from specdec.analysis.records import load_runs
 from specdec.costs import CostTable
 from specdec.errors import SpecdecError
 from specdec.home import with_short_paths
 from specdec.job_folder import JobFolder
-from specdec.run_files import JOURNAL, LEARNED, MANIFEST, RECEIPT, RUN_FILES, SUMMARY
+from specdec.run_files import JOURNAL, LEARNED, MANIFEST, RECEIPT, RUN_FILES
 from specdec.saved_config import CONFIG, read_saved_config, with_defaults, write_config
 
 
@@ -53,7 +54,7 @@ class RunFolder(ConfiguredFolder):
 
     def summary(self) -> dict[str, Any] | None:
         with suppress(SpecdecError):
-            return SUMMARY.versioned(SUMMARY.read(self.path / "summary.json"))
+            return read_summary(self.path)
         return None
 
     @property

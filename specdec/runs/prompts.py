@@ -60,7 +60,7 @@ def _conversations(
         except SpecdecError as error:
             unusable.add(where.removeprefix(f"{source}, "), error)
             continue
-        # Ids key the draws and the bootstrap, so repeats must differ.
+        # Ids key the draws and the records, so repeats must differ.
         unique = name = conversation.prompt_id
         while unique in taken:
             uses[name] += 1

@@ -102,6 +102,7 @@ class RunWriter:
             "finish_reason": drafted.finish_reason,
             "divergence": pair.divergence,
             "comparable": pair.comparable,
+            "timed_group": pair.timed_group,
             "prefill_seconds": drafted.prefill_seconds,
             "first_token_seconds": drafted.first_token_seconds,
             "decode_seconds": drafted.decode_seconds,
@@ -121,7 +122,7 @@ class RunWriter:
     def finish(self, **extra: object) -> dict[str, Any]:
         names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
         summary = {name: self._manifest[name] for name in names}
-        summary |= summarise(self._generations, self._rounds) | extra
+        summary |= summarise(self._generations, self._rounds, self._manifest["batch_size"]) | extra
         departs = summary["lossy"] and summary["identical"] is None
         if departs and not any("departure" in round for round in self._rounds):
             summary["departure"] = None  # a rule of the user's, which does not measure it

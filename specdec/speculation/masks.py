@@ -15,6 +15,7 @@ class MaskedDraft(NamedTuple):
     draft: DraftTree
     masks: np.ndarray  # (1 + nodes, vocabulary): the tokens that may follow each row
     forced: list[bool]  # for each node, whether the constraint left no other token
+    forbidden: set[int]  # the rows after which a token of the drafter's was dropped
 
 
 def constrain(
@@ -35,7 +36,7 @@ def constrain(
     for node, (parent, token) in enumerate(zip(draft.parent_nodes, draft.tokens, strict=True)):
         children.setdefault(parent, {})[token] = node
     tokens, parents, probs = list[int](), list[int](), list[Any]()
-    masks, forced = list[Any]([mask]), list[bool]()
+    masks, forced, forbidden = list[Any]([mask]), list[bool](), set[int]()
 
     def visit(node: int | None, row: int, room: int, on_main_path: bool) -> None:
         """`node` is in `draft`, or None past its end. `row` is that node's in the result."""
@@ -46,6 +47,7 @@ def constrain(
         for token, child in offered.items():
             q = draft.probs[child] if draft.probs and only is None and child is not None else None
             if not masks[row][token] and (q is None or lossy):
+                forbidden.add(row)
                 continue
             advances = masks[row][token] and token not in ends
             if advances:
@@ -66,7 +68,7 @@ def constrain(
     visit(-1, 0, min(depth, draft.depth + MOST_FORCED), on_main_path=True)
     is_chain = parents == list(range(-1, len(tokens) - 1))
     fitted = DraftTree(tokens, {}, None if is_chain else parents, probs if draft.probs else [])
-    return MaskedDraft(fitted, np.stack(masks), forced)
+    return MaskedDraft(fitted, np.stack(masks), forced, forbidden)
 
 
 def forced_token(mask: np.ndarray) -> int | None:

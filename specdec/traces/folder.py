@@ -9,7 +9,7 @@ from specdec.errors import SpecdecError
 from specdec.job_folder import INPUTS
 from specdec.run_files import RECEIPT
 from specdec.runs.folder import ConfiguredFolder
-from specdec.saved_config import CONFIG
+from specdec.saved_config import CONFIG, REPLAY_OPTIONS, write_config
 from specdec.traces.store import load_trace
 
 
@@ -40,9 +40,19 @@ class TraceFolder(ConfiguredFolder):
 
 
 class ReplayFolder(ConfiguredFolder):
+    """Its own options say which replay it is. It only reports those of its trace."""
+
     holds = "a replay"
     files = (CONFIG, "costs.json", "rounds.parquet", RECEIPT, "summary.json")
     rivals = ("manifest.json", "trace.json", INPUTS)
+
+    def saved_options(self) -> Mapping[str, Any] | None:
+        saved = super().saved_options()
+        return saved and {**self.options, **{name: saved.get(name) for name in REPLAY_OPTIONS}}
+
+    def save_options(self) -> None:
+        """Over any that are there, since the trace may have been made again."""
+        write_config(self.path, self._given)
 
     def start(self) -> None:
         """An earlier summary must never stand beside new rounds."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 from time import perf_counter
 
+from specdec.analysis.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES
 from specdec.costs import CostTable
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
@@ -14,12 +16,14 @@ from specdec.runs.prompt_rows import sequence_id
 from specdec.sampling import Draws, Sampler
 from specdec.speculation import Drafter, DraftTree, Features, restoring
 from specdec.speculation.cursor import propose
+from specdec.speculation.draft import as_floats
 from specdec.speculation.forcing import TeacherForcing
 from specdec.target import Target
 from specdec.traces.store import Trace, TracedOutput, TraceInfo
 
 TOGETHER = 16  # sequences
 SPOT_CHECKS = 12  # anchors at which a draft is asked for again, after skips and at another width
+NO_GRAMMAR = "A grammar changes each draft, so it cannot be replayed. Use `run`."
 
 
 def record_trace(
@@ -39,20 +43,22 @@ def record_trace(
     )
     about.features = sorted({"entropy", *features})
     if not target.exact:
-        about.doubts.append("on these kernels a pass's width can flip a near-tie")
+        about.doubts.append(NEAR_TIES)
     if drafter.learns_online:
-        about.doubts.append("the drafter learns from its passes, which depend on the gate")
+        about.doubts.append(LEARNS)
     tracer, outputs = Tracer(target, drafter, request, about), []
     with restoring(drafter), progress_bar("Tracing", "prompts") as progress:
         for first in range(0, len(conversations), TOGETHER):
             outputs += tracer.conversations(conversations[first : first + TOGETHER])
             progress(min(first + TOGETHER, len(conversations)), len(conversations))
+    if about.asks and tracer.misreports:
+        about.doubts.append(OTHER_FEATURES)
     return Trace(about, outputs, costs)
 
 
 def check_traceable(request: Request) -> None:
     if request.constraint is not None:
-        raise SpecdecError("A grammar changes each draft, so it cannot be replayed. Use `run`.")
+        raise SpecdecError(NO_GRAMMAR)
 
 
 class Tracer:
@@ -62,7 +68,9 @@ class Tracer:
         self._target, self._drafter, self._about = target, drafter, about
         self._request = replace(request, logprobs=0)  # for the entropy
         self._engine = Engine(target, batch_size=TOGETHER, taps=drafter.taps)
-        self._examined, self._asked = False, list[Features]()
+        self._examined = False
+        self._asked: dict[TeacherForcing, list[Features]] = {}  # during the latest draft
+        self.misreports = False  # whether a draft's features were ever not those it asked with
 
     def conversations(self, group: Sequence[Conversation]) -> list[TracedOutput]:
         target, request, outputs = self._target, self._request, []
@@ -95,35 +103,46 @@ class Tracer:
                 output.drafts.append(draft)
                 forced.advance(1)
         if pairs and not self._examined:
-            with restoring(self._drafter):
-                self._examine(*max(pairs, key=lambda pair: len(pair[1].tokens)))
+            self._examined, longest = True, max(pairs, key=lambda pair: len(pair[1].tokens))
+            for examine in (self._time_catch_up, self._check_widths, self._check_beam):
+                with restoring(self._drafter):
+                    examine(self._force(*longest), longest[1])
 
-    def _examine(self, result: Generation, output: TracedOutput) -> None:
-        """Replay takes a narrow draft to be the start of a wide one, whatever came before it. This
-        tries that on one output, and times the drafter's catching up."""
-        self._examined, forced, seconds = True, self._force(result, output), []
-        must_repeat = self._target.exact and not self._drafter.learns_online
-        for anchor in range(0, len(output.drafts), 3)[:SPOT_CHECKS]:
-            started, width, self._asked = perf_counter(), min(2, self._about.width), []
-            (draft,) = self._propose([forced], width)
+    def _time_catch_up(self, forced: TeacherForcing, output: TracedOutput) -> None:
+        """The first draft alone has the prompt to read."""
+        seconds = []
+        for _ in range(0, len(output.drafts), 3)[:SPOT_CHECKS]:
+            started = perf_counter()
+            self._propose([forced], min(2, self._about.width))
             seconds.append(perf_counter() - started)
-            if must_repeat and draft.tokens != output.drafts[anchor].main_path().tokens[:width]:
-                self._about.doubts.append("the drafter's tokens depend on the width or on skips")
-                break
-            asks = self._about.asks and len(draft.tokens) > 1
-            if asks and self._asked != [draft.head(1).features]:
-                self._about.doubts.append("the drafter stops by other features than it reports")
-                break
             forced.advance(3)
         self._about.catch_up_ms = 1000 * (seconds[0] - min(seconds)) / output.prompt_length
 
+    def _check_widths(self, forced: TeacherForcing, output: TracedOutput) -> None:
+        """Replay takes a narrow draft to be the start of a wide one, whatever came before it."""
+        differs, widths = [], cycle(range(1, self._about.width + 1))
+        for wide, width in zip(output.main_paths[::2][:SPOT_CHECKS], widths, strict=False):
+            (draft,) = self._propose([forced], width)
+            differs.append(draft.tokens != wide.tokens[:width])
+            forced.advance(2)
+        allowed = 0 if self._target.exact else len(differs) // 2  # for near-ties
+        if sum(differs) > allowed and not self._drafter.learns_online:
+            self._about.doubts.append(BY_WIDTH)
+
+    def _check_beam(self, forced: TeacherForcing, output: TracedOutput) -> None:
+        for _ in () if self._about.branches else output.drafts[:SPOT_CHECKS]:
+            (draft,) = self._propose([forced], self._about.width, beams=[2])
+            self._about.takes_beam |= draft.parents is not None
+            forced.advance(1)
+
     def _force(self, result: Generation, output: TracedOutput) -> TeacherForcing:
         def goes_on(features: Features) -> bool:
-            self._about.asks, self._asked = True, [features]
+            self._about.asks = True
+            self._asked[forced].append({name: as_floats(own) for name, own in features.items()})
             return True
 
         draws = Draws(self._request.seed, sequence_id(output.prompt_id, output.turn))
-        return TeacherForcing(
+        forced = TeacherForcing(
             self._drafter,
             self._target,
             result.prompt_tokens + result.tokens,
@@ -133,10 +152,18 @@ class Tracer:
             goes_on=goes_on,
             features=tuple(self._about.features),
         )
+        return forced
 
     def _propose(
         self, forced: list[TeacherForcing], width: int, beams: Sequence[int] = ()
     ) -> list[DraftTree]:
         cursors, vocab_size = [own.cursor for own in forced], self._target.vocab_size
+        self._asked = {own: [] for own in forced}
         drafts = propose(cursors, [width] * len(cursors), beams)
-        return [c.read(draft, width, vocab_size) for c, draft in zip(cursors, drafts, strict=True)]
+        trees = [c.read(draft, width, vocab_size) for c, draft in zip(cursors, drafts, strict=True)]
+        # A replay asks the gate with each start of the chain, as the drafter must have done.
+        for tree, asked in zip(trees, self._asked.values(), strict=True):
+            chain = tree.main_path()
+            starts = [chain.head(n).features for n in range(1, len(chain.tokens))]
+            self.misreports |= asked[: len(starts)] != starts
+        return trees

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from specdec.analysis.replays import NO_BEAM
 from specdec.errors import SpecdecError
 from specdec.speculation import DraftTree
 from specdec.speculation.protocols import GoesOn
@@ -19,7 +20,6 @@ class TracedSequence:
         self.chains_only = "" if about.takes_trees else "The traced target"
         self.anchor = 0  # among the output's tokens
         self.steps = 0  # that the drafter is paid for, in the latest draft
-        self.wanted_beam = False  # which a trace lacks
 
     @property
     def context(self) -> int:
@@ -43,6 +43,11 @@ class TracedSequence:
         raise error
 
     def propose(self, width: int, beam: int | None) -> DraftTree:
+        if (beam or 1) > 1 and (self._about.branches or self._about.takes_beam):
+            raise SpecdecError(
+                f"The gate asks for a beam of {beam}, but {NO_BEAM}. "
+                "Give gate.beam=1, or use `run`."
+            )
         draft, chain = self._output.drafts[self.anchor], self._output.main_paths[self.anchor]
         if self._about.asks and (goes_on := self.goes_on):
             asked = range(1, min(width, len(chain.tokens)))
@@ -50,7 +55,6 @@ class TracedSequence:
         self.steps = width
         if beam is None or draft.parents is None:
             return chain.head(width)
-        self.wanted_beam |= beam > 1
         return draft.within(width)
 
 

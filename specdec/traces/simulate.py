@@ -9,16 +9,18 @@ from itertools import chain
 from time import perf_counter
 from typing import Any
 
+import pandas as pd
+
+from specdec.analysis.metrics import output_counts, tokens_per_round, width_zero_share
 from specdec.costs import CostTable
 from specdec.engine import Round
 from specdec.errors import SpecdecError
+from specdec.runs.writer import round_rows
 from specdec.speculation import Gate, Speculator, restoring
 from specdec.speculation.speculator import NO_DRAFT
 from specdec.traces.oracle import oracle_ms
 from specdec.traces.sequence import TOO_OLD, TracedSequence, traced_drafts
 from specdec.traces.store import Trace, TracedOutput
-
-NO_BEAM = "the trace continues only the first choices"
 
 
 def replay(
@@ -35,6 +37,8 @@ def replay(
             f"The trace's drafts are {trace.about.width} tokens deep, but the gate may ask for "
             f"{gate.width}. Lower gate.width, or trace again with that gate.width."
         )
+    if refusal := trace.about.refusal:
+        raise SpecdecError(refusal)
     if not any(output.drafts for output in trace.outputs):
         raise SpecdecError("The trace has no output of two or more tokens. Trace longer answers.")
     table = CostTable.load(costs) if isinstance(costs, str | os.PathLike) else costs or trace.costs
@@ -79,24 +83,30 @@ class Replay:
         """Of the best possible widths, up to the trace's. Trees can beat it."""
         return self.plain_ms / sum(map(self._oracle_ms, self.trace.outputs))
 
+    @cached_property
+    def round_rows(self) -> list[dict[str, Any]]:
+        """As in rounds.parquet."""
+        pairs = zip(self.trace.outputs, self.rounds, strict=True)
+        return [row for o, rounds in pairs for row in round_rows(o.prompt_id, o.turn, rounds)]
+
     def summary(self) -> dict[str, Any]:
-        about, rounds = self.trace.about, [r for rounds in self.rounds for r in rounds]
+        about, rounds = self.trace.about, pd.DataFrame(self.round_rows)
         return {
             "replayed": True,
             "drafter": about.drafter,
             "synthetic": about.synthetic,
-            "tree_share": sum(r.rows > r.drafted + 1 for r in rounds) / len(rounds),
+            "tree_share": float((rounds.rows > rounds.drafted + 1).mean()),
             "gate": self.gate.name,
             "costs": self.costs.kind,
             "exact": not self.doubts,
             "doubts": self.doubts,
             "speedup": self.speedup,
-            "tokens_per_round": sum(r.emitted for r in rounds) / len(rounds),
-            "width_zero_share": sum(not r.width for r in rounds) / len(rounds),
+            "tokens_per_round": tokens_per_round(output_counts(rounds)),
+            "width_zero_share": width_zero_share(rounds),
             "oracle_speedup": self.oracle_speedup,
             "share_of_oracle": self.speedup / self.oracle_speedup,
             "regret": 1 - self.speedup / self.oracle_speedup,
-            "gate_time_share": sum(r.other_ms for r in rounds) * self.speedup / self.plain_ms,
+            "gate_time_share": float(rounds.other_ms.sum()) * self.speedup / self.plain_ms,
         }
 
     def _rounds(self, output: TracedOutput) -> Iterator[Round]:
@@ -124,8 +134,6 @@ class Replay:
             yield Round(width, kept.depth, rows, accepted, len(emitted), context, *times, notes)
             sequence.anchor += len(emitted)
         speculator.forget(sequence)
-        if sequence.wanted_beam and NO_BEAM not in self.doubts:
-            self.doubts.append(NO_BEAM)
 
     def _oracle_ms(self, output: TracedOutput) -> float:
         width, anchors = self.trace.about.width, range(len(output.drafts))

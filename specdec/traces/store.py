@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from specdec.analysis.replays import REFUSED
 from specdec.costs import CostTable
 from specdec.errors import SpecdecError, first_line
 from specdec.file_format import FileFormat, filling
@@ -59,10 +60,17 @@ class TraceInfo:
     width: int
     takes_trees: bool
     branches: bool = False  # whether the drafter offers trees
+    takes_beam: bool = False  # whether it does at a beam above 1, if at no other
     asks: bool = False  # whether it asks the gate between its steps
     catch_up_ms: float = 0.0  # for each row that it has not seen
     doubts: list[str] = field(default_factory=list)  # why a replay may differ from a live run
     features: list[str] = field(default_factory=list)  # that the drafter was asked for
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no gate can be replayed on it, if that is so."""
+        causes = (doubt for doubt in self.doubts if doubt in REFUSED)
+        return next((f"This trace cannot be replayed: {c}. Use `run`." for c in causes), None)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Splits the answers, deals them into batches, and takes their statistics."""
 
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, count
 
 import mlx.core as mx
 import numpy as np
@@ -15,18 +15,40 @@ SAMPLED = 32  # examples from which the taps' sizes are taken
 
 
 class Corpus:
-    """The first answers are held out, but never more than a fifth of them."""
+    """The first prompts are held out, but never more than a fifth of the different ones.
 
-    def __init__(self, answers: StoredAnswers, held_out: int) -> None:
+    No answer to a held-out prompt is trained on, however often the prompt occurs.
+    """
+
+    def __init__(
+        self, answers: StoredAnswers, held_out: int, begun: Mapping[str, int] | None = None
+    ) -> None:
+        """`begun` is the `sizes` of a training that is being resumed."""
         self._answers, self._texts = answers, answers.without_taps
         self._anchors = np.array([len(e.tokens) - e.prompt_length - 1 for e in self._texts])
         usable = np.flatnonzero(self._anchors > 0)
-        if len(usable) < 2:
+        prompts = [tuple(self._texts[i].tokens[: self._texts[i].prompt_length]) for i in usable]
+        first_answers: dict[tuple[int, ...], int] = {}
+        for prompt, index in zip(prompts, usable.tolist(), strict=True):
+            first_answers.setdefault(prompt, index)
+        distinct, repeats = list(first_answers), len(prompts) - len(first_answers)
+
+        # The first release split answers by their place alone, and its runs go on as they began.
+        self.splits_by_place = bool(repeats and begun and "repeats" not in begun)
+        self._repeats = {"repeats": repeats} if repeats and not self.splits_by_place else {}
+        if self.splits_by_place:
+            is_trained = np.arange(len(prompts)) >= _share(held_out, len(prompts))
+        elif len(distinct) > 1:
+            held = set(distinct[: _share(held_out, len(distinct))])
+            is_trained = np.array([prompt not in held for prompt in prompts])
+        else:
             raise SpecdecError(
-                "Training needs two or more answers of two or more tokens. "
-                "Give more prompts, or raise max_tokens."
+                "Training needs two or more different prompts, with answers of two or more "
+                "tokens. Give more prompts, or raise max_tokens."
             )
-        self._held_out, self._trained = np.split(usable, [max(1, min(held_out, len(usable) // 5))])
+        seen = set(compress(prompts, is_trained))
+        self._trained = usable[is_trained]
+        self._held_out = [i for prompt, i in first_answers.items() if prompt not in seen]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -35,10 +57,11 @@ class Corpus:
             "tokens": sum(len(self._texts[i].tokens) for i in self._trained),
             "answer_tokens": int((self._anchors[self._trained] + 1).sum()),
             "held_out_prompts": len(self._held_out),
+            **self._repeats,
         }
 
     def held_out(self) -> list[Example]:
-        return self.read(self._held_out.tolist())
+        return self.read(self._held_out)
 
     def read(self, indices: Sequence[int]) -> list[Example]:
         return [self._answers[index] for index in indices]
@@ -80,3 +103,7 @@ class Corpus:
     def _shuffled(self, seed: int) -> Iterator[int]:
         for epoch in count():
             yield from np.random.default_rng([seed, epoch]).permutation(self._trained).tolist()
+
+
+def _share(held_out: int, total: int) -> int:
+    return max(1, min(held_out, total // 5))

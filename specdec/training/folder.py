@@ -112,11 +112,8 @@ def _as_report(fields: dict[str, Any], source: Path) -> Report:
 
 
 def _card(report: Report) -> str:
-    setup, data, last = report.setup, report.data, report.evaluations[-1]
+    setup, data = report.setup, report.data
     drafter, target = _plain(setup["drafter"]), _plain(setup["config"]["specdec"]["target"])
-    rates = ", ".join("none" if r is None else f"{r:.2f}" for r in last["by_position"])
-    rows = [(_plain(name), rate) for name, rate in last["by_category"].items() if name]
-    table = "".join(f"| {n} | {r:.2f} |\n" for n, r in [*rows, ("All", last["tokens_per_round"])])
     return f"""\
 # {drafter} drafter for {target}
 
@@ -127,7 +124,15 @@ needs its target's embedding and head, and writes no text by itself. Give this f
 It was distilled from the target's own answers to {data["prompts"]:,} prompts
 ({data["answer_tokens"]:,} tokens of answers), in {report.steps:,} steps.
 training.json has the settings.
+{_held_out_figures(report) if report.evaluations else ""}"""
 
+
+def _held_out_figures(report: Report) -> str:
+    data, last = report.data, report.evaluations[-1]
+    rates = ", ".join("none" if r is None else f"{r:.2f}" for r in last["by_position"])
+    rows = [(_plain(name), rate) for name, rate in last["by_category"].items() if name]
+    table = "".join(f"| {n} | {r:.2f} |\n" for n, r in [*rows, ("All", last["tokens_per_round"])])
+    return f"""
 | {data["held_out_prompts"]} held-out prompts | Tokens a round at width {len(last["by_position"])} |
 |---|---|
 {table}

@@ -31,6 +31,7 @@ from specdec.training.memory import reusing_memory
 from specdec.training.optimizer import Optimizer, rate_at
 from specdec.training.options import TrainingOptions
 from specdec.training.parameters import Frozen, Parameters
+from specdec.training.shards import StoredAnswers
 
 log = logging.getLogger(__name__)
 
@@ -137,14 +138,15 @@ class Run:
             )
             answers.taps = self._taps
             with reusing_memory():
-                stored = self._distil(Corpus(answers, options.held_out))
+                stored = self._distil(answers)
             stored.save(folder, self._drafter.tensor_files[0])
             self._folder.finish_with(self.report)
         self._drafter.set_path(folder)
         return self.report
 
-    def _distil(self, corpus: Corpus) -> Stored:
-        options = self._options
+    def _distil(self, answers: StoredAnswers) -> Stored:
+        options, saved = self._options, self._folder.load_checkpoint()
+        corpus = Corpus(answers, options.held_out, saved[0].data if saved else None)
         vocabulary = self._drafter.vocabulary or corpus.vocabulary(
             options.vocabulary, self._target.vocab_size
         )
@@ -153,11 +155,13 @@ class Run:
         self._drafter.build(parameters)
         parameters.start_from(self._drafter.starting_values(parameters))
         optimizer = Optimizer(self._frozen.kernels, parameters.matrices, options.weight_decay)
-        if saved := self._folder.load_checkpoint():
+        if saved:
             self.report, optimizer.state = saved
             parameters.values = {name: optimizer.state.pop(name) for name in parameters.values}
             log.info("Resuming after step %d.", self.report.steps)
         report = self.report
+        if corpus.splits_by_place and report.data != corpus.sizes:
+            report.evaluations.clear()  # they were of prompts that it has trained on
         report.data = corpus.sizes
         report.parameters = sum(value.size for value in parameters.values.values())
 
@@ -215,7 +219,9 @@ class Run:
             config = config | {"quantization": {"bits": int(options.weights[1:]), "group_size": 64}}
         stored = Stored(self._drafter.name, config, tensors, frozen.vocabulary)
         self._drafter.attach_stored(stored, self._target)
-        found = measure_acceptance(self._drafter, self._target, corpus.held_out(), options.width)
+        if not (examples := corpus.held_out()):
+            return stored
+        found = measure_acceptance(self._drafter, self._target, examples, options.width)
         loss = round(float(np.mean(losses[-20:])), 4) if losses else None
         self.report.evaluations.append({"step": self.report.steps, "loss": loss, **asdict(found)})
         held_out = {

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 from specdec.analysis import format_summaries, summarise
 from specdec.analysis.metrics import ends_in_loop
@@ -39,7 +38,7 @@ def test_a_run_worked_by_hand():
     assert summary["tokens_per_second"] == 5
     assert summary["baseline_tokens_per_second"] == 2
     assert summary["speedup"] == 2.5
-    assert summary["speedup_ci"] == pytest.approx([2, 3])
+    assert (summary["speedup_ci"], summary["speedup_p"], summary["timed_units"]) == (None, None, 2)
     assert summary["tokens_per_round"] == 10 / 6
     assert (summary["identical"], summary["cut_off"], summary["width_zero_share"]) == (
         0.5,
@@ -51,23 +50,32 @@ def test_a_run_worked_by_hand():
     assert by_position == [(4, 0.75), (2, 0.5), (1, 1.0)]
 
     table = format_summaries([summary | {"drafter": "mine", "gate": "cost", "synthetic": True}])
-    for text in ("2.50x", "2.00 to 3.00", "1/2", "not a real drafter", "first differs in b"):
+    for text in ("2.50x", "This run has 2.", "1/2", "not a real drafter", "first differs in b"):
         assert text in table
 
 
 def test_the_interval_is_paired():
     seconds = np.random.default_rng(0).uniform(1, 50, 30)
-    summary = summarise([generation(i, 20, s, 1.5 * s) for i, s in enumerate(seconds)], [])
-    assert summary["speedup_ci"] == pytest.approx([1.5, 1.5])
+    lines = [generation(i, 20, s, 1.5 * s + 0.01 * (-1) ** i) for i, s in enumerate(seconds)]
+    summary = summarise(lines, [])
+    low, high = summary["speedup_ci"]
+    assert 1.499 < low < 1.5 < high < 1.501
+    labels = {"drafter": "x", "gate": "y", "synthetic": False}
+    assert "1.50 to 1.50" in format_summaries([summary | labels])
 
 
-def test_the_interval_covers_the_truth_about_95_times_in_100():
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(150):
-        times = rng.gamma(20, 1 / 20, (40, 2)) * [1, 2]
-        low, high = summarise([generation(i, 9, *t) for i, t in enumerate(times)], [])["speedup_ci"]
-        covered += low < 2 < high
-    assert 132 <= covered <= 148
+def test_a_grammars_tokens_are_not_the_drafters():
+    names = ("drafted", "accepted", "forced", "forbidden", "emitted")
+    outcomes = [
+        (5, 5, 5, 0, 6),  # all forced: the drafter was not tried
+        (4, 3, 2, 0, 4),  # one right, then a miss
+        (3, 3, 2, 1, 4),  # one right, then one that the grammar forbade
+        (2, 2, 0, 0, 3),  # two right
+    ]
+    rounds = [dict(zip(names, row, strict=True), prompt_id="a", turn=0) for row in outcomes]
+    summary = summarise([generation("a", 18, 1.0, 1.0)], rounds)
+    by_position = [(p["rounds"], p["acceptance"]) for p in summary["acceptance_by_position"]]
+    assert (by_position, summary["tokens_per_round"]) == ([(3, 1), (3, 1 / 3)], 8 / 4)
 
 
 def test_outputs_of_one_token_have_no_rate():

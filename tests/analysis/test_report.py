@@ -11,11 +11,12 @@ from made_up_runs import write_run
 from markdown_it import MarkdownIt
 
 import specdec
-from specdec.analysis import figures
+from specdec.analysis import figures, read_summary
 from specdec.analysis.markup import Table
 from specdec.analysis.methods import find_methods
 from specdec.analysis.metrics import peers_definitions
 from specdec.analysis.results import find_results
+from specdec.analysis.statistics import infer_ratio
 from specdec.cli.main import main
 
 TWICE = [(1, 2)] * 4
@@ -36,7 +37,7 @@ def report(tmp_path, capsys, monkeypatch):
     return run
 
 
-def test_repeats_are_pooled_and_resampled_by_conversation(tmp_path, report):
+def test_repeats_are_pooled_by_conversation(tmp_path, report):
     seconds = np.random.default_rng(0).uniform(1, 2, (12, 2)) * [1, 3]
     write_run(tmp_path / "runs/0", seconds)
     alone = report().loc["d, fixed 2", "All"]
@@ -46,17 +47,46 @@ def test_repeats_are_pooled_and_resampled_by_conversation(tmp_path, report):
     assert (pooled.outputs, pooled.conversations, pooled.tokens_per_round) == (36, 12, 2)
     assert pooled.speedup == pytest.approx(seconds[:, 1].sum() / seconds[:, 0].sum(), rel=1e-5)
     assert pooled.speedup_low == alone.speedup_low < alone.speedup < pooled.speedup_high
-    assert pooled.p == pytest.approx(2 / 2**12, rel=1e-5)  # all twelve are faster
+    assert (pooled.timed_units, pooled.p) == (12, alone.p)
 
 
 def test_any_run_can_be_the_baseline(tmp_path, report):
     write_run(tmp_path / "runs/slow", [(4, 5), (8, 5)], drafter="slow")
-    write_run(tmp_path / "runs/fast", [(1, 9), (4, 9)], drafter="fast")
+    write_run(tmp_path / "runs/fast", [(1, 5), (4, 5)], drafter="fast")
     for name in ("slow", tmp_path / "runs/slow", "slow, fixed 2"):
         found = report(f"baseline={name}").speedup
         assert list(found["fast, fixed 2"]) == [4, 2, 2.4]
         assert list(found["slow, fixed 2"]) == [1, 1, 1]
     assert "such as: fast, slow" in report("baseline=medium")
+
+
+def test_a_slower_machine_makes_no_difference_between_methods(tmp_path, report):
+    seconds = np.random.default_rng(0).normal([1, 1.5], 0.02, (2, 12, 2))
+    write_run(tmp_path / "runs/0", seconds[0])
+    write_run(tmp_path / "runs/1", seconds[1] * 1.2, width=3)
+    write_run(tmp_path / "runs/2", seconds[1] * [0.6, 1.2], width=4)
+    write_run(tmp_path / "runs/3", seconds[1] / 2, weights="q4")
+    itself, alike, faster, unlike = report("baseline=0").query("pooled").itertuples()
+    assert (alike.speedup, faster.speedup) == pytest.approx((1, 2), rel=0.02)
+    assert (alike.speedup_low < 1 < alike.speedup_high, alike.p > 0.05) == (True, True)
+    assert (1.5 < faster.speedup_low < 2 < faster.speedup_high, faster.p < 1e-6) == (True, True)
+    assert unlike.speedup == pytest.approx(2, rel=0.02)
+    assert np.isnan([itself.speedup_low, itself.p, unlike.speedup_low, unlike.p]).all()
+
+
+@pytest.mark.parametrize(("batch_size", "units"), [(1, 40), (2, 5), (4, 3)])
+def test_a_released_runs_interval_is_worked_out_again(tmp_path, batch_size, units):
+    seconds = np.random.default_rng(0).uniform(1, 2, (40, 2))
+    write_run(tmp_path / "a", seconds, batch_size=batch_size)
+    stored = {"format_version": 1, "outputs": 40, "speedup_ci": [7, 8], "peak_memory_mb": 9}
+    (tmp_path / "a/summary.json").write_text(json.dumps(stored))
+    size = {1: 1, 2: 8, 4: 16}[batch_size]
+    ours, plain = np.add.reduceat(seconds, range(0, 40, size)).T
+    tokens = np.add.reduceat(np.full(40, 20), range(0, 40, size))
+    found = infer_ratio(np.array([tokens, ours, tokens, plain]))
+    for summary in (specdec.load_runs(tmp_path).runs.iloc[0], read_summary(tmp_path / "a")):
+        assert (summary["timed_units"], summary["peak_memory_mb"]) == (units, 9)
+        assert summary["speedup_ci"] == (pytest.approx(found[:2]) if units > 3 else None)
 
 
 def test_the_peers_definitions_worked_by_hand(tmp_path):

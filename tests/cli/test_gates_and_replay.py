@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import specdec
+from specdec.analysis.replays import replay_table
 
 
 def summary(folder):
@@ -76,12 +77,37 @@ def test_a_file_as_output_dir_is_refused_before_the_work(cli, tmp_path, command)
     assert done.err == "specdec: notes is a file. Choose a folder for output_dir.\n"
 
 
-def test_a_mix_that_spares_its_parts_is_flagged(cli, relative, native_path, tmp_path):
+def test_a_mix_that_spares_its_parts_is_not_replayed(cli, relative, native_path, tmp_path):
     words = ["drafter=mix", "drafter@drafter.parts.second=model", "data.limit=2"]
     words += [f"drafter.parts.second.path={relative}", "drafter.parts.first.min_n=1"]
-    for name, options, doubts in [("a", [], 0), ("b", ["drafter.enough=0.3"], 1)]:
-        assert cli("trace", *words, *options, "max_tokens=40", f"output_dir={name}").status == 0
-        assert len(json.loads((tmp_path / name / "trace.json").read_text())["doubts"]) == doubts
+    for name, options, refused in [("a", [], False), ("b", ["drafter.enough=0.3"], True)]:
+        traced = cli("trace", *words, *options, "max_tokens=40", f"output_dir={name}")
+        done = cli("replay", f"trace={name}", f"output_dir={name}-replay", defaults=False)
+        assert (traced.status, done.status) == (0, refused)
+        assert ["cannot be replayed" in text for text in (traced.out, done.err)] == [refused] * 2
+
+
+def test_a_replay_records_its_traces_options_or_none(cli, llama, native_path):
+    ran = {"target.path": str(llama), "sampling.temperature": 0.5, "max_tokens": 7}
+    cli("trace", *(f"{k}={v}" for k, v in ran.items()), "prompt=Hi", "output_dir=t")
+    specdec.load_trace("t").save("bare")
+    for name in ("t", "bare"):
+        words = [f"trace={name}", "gate=fixed", "gate.width=2", "max_tokens=99"]
+        for given in (words, [f"r/{name}/config.yaml"]):
+            assert cli("replay", *given, f"output_dir=r/{name}", defaults=False).status == 0
+    bare, whole = (row.dropna() for _, row in specdec.load_runs("r").replays.iterrows())
+    assert {name: whole[f"config.{name}"] for name in ran} == ran
+    assert not {f"config.{name}" for name in ran} & set(bare.index)
+    assert bare["config.gate.width"] == whole["config.gate.width"] == 2
+
+    # As the first release left them: the default options, and a beam that was not replayed.
+    config = Path("r/t/config.yaml")
+    config.write_text(config.read_text().replace("max_tokens: 7", "max_tokens: 128"))
+    doubts = {"exact": False, "doubts": ["the trace continues only the first choices"]}
+    Path("r/t/summary.json").write_text(json.dumps(summary(Path("r/t")) | doubts))
+    assert [row[-1] == "-" for row in replay_table(specdec.load_runs("r").replays).rows] == [0, 1]
+    assert cli("replay", str(config), "output_dir=r/t", defaults=False).status == 0
+    assert "max_tokens: 7" in config.read_text()
 
 
 def test_a_lossy_rule_says_so_everywhere(cli, relative, tmp_path):
@@ -107,6 +133,7 @@ def test_a_mix_takes_its_parts_from_the_command_line(cli):
         (["replay"], "Give trace=DIR"),
         (["replay", "trace=absent"], "no finished trace"),
         (["replay", "trace=t", "accept=ratio"], "accept=match"),
+        (["replay", "trace=t", "grammar.regex=a"], "grammar"),
         (["replay", "trace=t", "costs=m2"], "m1-max"),
         (["trace", "costs=m1-max"], "to `specdec replay`"),
         (["trace", "drafter=none"], "one drafter"),

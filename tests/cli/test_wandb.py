@@ -98,6 +98,14 @@ def test_a_sweep_whose_last_job_fails(cli):
     assert [run["name"] for run in logged("a")] == ["a/0", "a/1", "a/2", "a/2"]
 
 
+def test_a_replay_logs_what_ran(cli):
+    assert cli("trace", "prompt=Hi", "output_dir=t").status == 0
+    assert cli("replay", "trace=t", "logger=wandb", "output_dir=a", defaults=False).status == 0
+    (run,) = logged("a")
+    assert run["config"]["max_tokens"] == 12
+    assert run["config"]["drafter"]["_target_"] == "drafters.NgramDrafter"
+
+
 def test_training_logs_its_loss(cli):
     Path("p.txt").write_text("\n".join(f"prompt {i}" for i in range(12)))
     words = "drafter=mtp", "data.path=p.txt", "train.batch_tokens=32", "train.epochs=1"

@@ -8,7 +8,7 @@ from collections import defaultdict
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import decode, drain
+from doubles import FunctionDrafter, decode, drain
 from scipy.special import softmax
 from tiny import oracle_logits, write_checkpoint, write_tokenizer
 
@@ -71,8 +71,17 @@ def test_forced_tokens_share_a_pass_and_need_no_drafter(target):
     for drafter in (None, never):
         result = decode(target, [1], drafter, regex="[ab]: forced", **FREE)
         assert [(r.rows, r.emitted, r.notes["forced"]) for r in result.rounds] == [(9, 9, 8)]
+        assert {piece.kind for piece in result.pieces} == {"plain"}
     cut = decode(target, [1], regex="[ab]: forced", end_tokens=None, max_tokens=5)
     assert (cut.text[1:], cut.finish_reason) == (": fo", "max_tokens")
+
+
+def test_a_forbidden_token_is_noted_as_the_drafters_miss(target):
+    (z,) = target.tokenizer.encode("z", add_special_tokens=False)
+    drafter = FunctionDrafter(lambda state, width: [z])
+    rounds = decode(target, [1], drafter, regex="[ab]{3}z[ab]{2}", **FREE).rounds
+    notes = [(r.accepted, r.notes["forced"], r.notes["forbidden"]) for r in rounds[:3]]
+    assert notes == [(0, 0, 1), (0, 0, 1), (1, 1, 0)]
 
 
 class Automaton(Constraint):

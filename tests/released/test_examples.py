@@ -26,6 +26,7 @@ from tiny import write_checkpoint
 import drafters
 import specdec
 
+INFERRED = ["speedup_low", "speedup_high", "p", "adjusted_p"]
 SHORT = "max_tokens=16"
 NO_TUNING = "costs=written.yaml"  # where measuring a table is not what the example is about
 
@@ -174,6 +175,9 @@ def test_reports_of_stored_runs_give_the_released_figures(shell, request):
     shell(against_plain)
     for file in (STORED / "report").iterdir():
         stored, found = pd.read_csv(file), pd.read_csv(f"report/{file.name}")
+        # The release's intervals and tests did not keep their level, and are worked out anew.
+        assert set(stored) <= set(found)
+        stored = stored.drop(columns=INFERRED, errors="ignore")
         pd.testing.assert_frame_equal(found[list(stored)], stored, rtol=1e-4)
     tables = "speedup tokens_per_round overview significance acceptance definitions replays"
     figures = "verify_cost round_time acceptance_by_position gate_width"

@@ -97,6 +97,8 @@ def test_load_runs_gives_all_that_the_files_hold():
             stored = {"config": yaml.safe_load((folder / "config.yaml").read_text())}
             for file in (folder / "summary.json", *folder.glob("manifest.json")):
                 stored |= read_json(file)
+            if too_narrow := stored.pop("speedup_ci", None):  # a bootstrap over five prompts
+                assert row.speedup_ci[0] < too_narrow[0] < too_narrow[1] < row.speedup_ci[1]
             assert_holds(row.to_frame().T, pd.json_normalize(stored))
     for run in records.runs.run:
         generations = pd.DataFrame(read_lines(STORED / run / "generations.jsonl"))

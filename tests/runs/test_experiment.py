@@ -1,10 +1,13 @@
 import itertools
+import json
 
+import pandas as pd
 import pytest
 from released.home import counters, rounds_of
 
 import specdec
 from drafters import RecyclingDrafter, SuffixDrafter, SyntheticDrafter
+from specdec.analysis.speedups import with_timed_groups
 from specdec.engine import Request
 from specdec.runs import Arm, Conversation, LazyTarget, run_experiment
 from specdec.runs.writer import RunWriter
@@ -29,6 +32,26 @@ def test_it_runs_skips_and_refuses_with_no_config(llama, tmp_path, monkeypatch):
     assert (first.skipped, again.skipped, again.summaries) == (False, True, first.summaries)
     with pytest.raises(specdec.SpecdecError, match="max_tokens=7 there, and 8 here"):
         run(never_loaded, max_tokens=8)
+
+
+def test_a_batch_is_one_timed_unit_even_in_a_released_run(llama, tmp_path):
+    target, arms = specdec.load_target(llama, threads=1), [Arm(None, tmp_path)]
+    prompts = [Conversation(str(i), "", ("ab", "c")[: 1 + i % 2]) for i in range(9)]
+    options = {"costs": specdec.CostTable.load("m1-max"), "batch_size": 2, "skip_finished": True}
+
+    def run():
+        return run_experiment(target, arms, prompts, Request([], 2, end_tokens=()), **options)
+
+    (summary,) = run().summaries
+    assert (summary["prompts"], summary["timed_units"], summary["speedup_ci"]) == (9, 2, None)
+    lines = list(map(json.loads, (tmp_path / "generations.jsonl").read_text().splitlines()))
+    groups = [line.pop("timed_group") for line in lines]
+    by_order = with_timed_groups(pd.DataFrame(lines), batch_size=2).timed_group
+    assert groups == list(by_order) == [0] * 12 + [1]
+
+    released = {k: v for k, v in summary.items() if k not in ("timed_units", "speedup_p")}
+    (tmp_path / "summary.json").write_text(json.dumps(released | {"speedup_ci": [0.99, 1.01]}))
+    assert run().summaries == [summary]
 
 
 @pytest.mark.parametrize(("batch_size", "stops_at"), [(1, 1), (1, 4), (1, 7), (2, 3), (2, 19)])

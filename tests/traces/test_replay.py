@@ -140,14 +140,24 @@ def test_what_cannot_be_exact_is_flagged_or_refused(llama, relative, native_path
         def propose(self, state, width):
             return Draft([width] * width)
 
+    class Bushy(NgramDrafter):
+        def propose_trees(self, states, depths, beams):
+            chains = self.propose_batch(states, depths)
+            return [Draft([1, 2], parents=[-1, -1])] if beams[0] > 1 else chains
+
     target = specdec.load_target(llama)
-    assert "width" in replay(trace_of(target, Fickle())[0], FixedGate()).doubts[0]
+    for model in (target, on_stock := specdec.load_target(llama, kernels="stock")):
+        with pytest.raises(SpecdecError, match="depend on the width"):
+            replay(trace_of(model, Fickle(), max_tokens=8)[0], FixedGate())
     learner = RecyclingDrafter()
     assert "learns" in replay(trace_of(target, learner)[0], FixedGate()).doubts[0]
     assert not learner.state_dict()["chances"].any()
     trace, _ = trace_of(target, ModelDrafter(relative), max_tokens=8)
-    assert "first choices" in replay(trace, FixedGate(3, nodes=9, beam=2)).doubts[0]
-    stock, _ = trace_of(specdec.load_target(llama, kernels="stock"), NgramDrafter(), max_tokens=4)
+    for branching in (trace, trace_of(target, Bushy(), max_tokens=4)[0]):
+        with pytest.raises(SpecdecError, match="beam of 4"):
+            replay(branching, FixedGate(3, nodes=9))
+    assert not replay(trace_of(target, NgramDrafter(), max_tokens=4)[0], FixedGate(3, 9)).doubts
+    stock, _ = trace_of(on_stock, NgramDrafter(), max_tokens=4)
     assert not replay(stock, FixedGate()).summary()["exact"]
     with pytest.raises(SpecdecError, match="8 tokens deep"):
         replay(trace, FixedGate(9))

@@ -1,0 +1,89 @@
+"""Speed-ups and their intervals, from frames of generations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from specdec.analysis.statistics import Inference, either, infer_ratio, linked
+
+ARMS = ("", "baseline_")
+RELEASED_GROUP = 4  # batches, in runs that did not record their `timed_group`
+
+
+def with_timed_groups(g: pd.DataFrame, batch_size: int) -> pd.DataFrame:
+    """One run's generations. Where they lack their group, their order gives it."""
+    size = 1 if batch_size == 1 else RELEASED_GROUP * batch_size
+    by_order = pd.Series(pd.factorize(g.prompt_id)[0] // size, g.index)
+    return g.assign(timed_group=g.get("timed_group", by_order).fillna(by_order).astype(int))
+
+
+def over_plain(g: pd.DataFrame) -> dict[str, Any]:
+    """Against the plain decoding that took turns with it."""
+    totals = timed_totals([g])
+    rate, plain = _rates(totals)
+    return _figures(totals, rate, plain, _ratio(rate, plain), infer_ratio(totals))
+
+
+def over_method(g: pd.DataFrame, other: pd.DataFrame, same_plain: bool) -> dict[str, Any]:
+    """Against another method, which may have been timed while the machine was slower or faster.
+
+    With the `same_plain` decoding in both, that measures the drift, and the ratio is of their
+    speed-ups. Drafting may feel a drift less than plain decoding does, so the interval spans the
+    ratio with and without that correction. With nothing to measure the drift, there is none.
+    """
+    totals = timed_totals([g, other])
+    rate, plain, other_rate, other_plain = _rates(totals)
+    if not same_plain:
+        return _figures(totals, rate, other_rate, _ratio(rate, other_rate), None)
+    ratio = _ratio(_ratio(rate, plain), _ratio(other_rate, other_plain))
+    found = either(infer_ratio(totals, (1, -1, -1, 1)), infer_ratio(totals, (1, 0, -1, 0)))
+    return _figures(totals, rate, other_rate, ratio, found)
+
+
+def timed_totals(frames: Sequence[pd.DataFrame]) -> np.ndarray:
+    """(4 * frames, units): each frame's tokens and seconds, then its plain decoding's.
+
+    A unit holds all that shares a conversation, as its turns and repeats do, or was timed together.
+    """
+    keys = pd.concat(
+        g.reindex(columns=["run", "timed_group", "prompt_hash", "prompt_id"]) for g in frames
+    )
+    conversations, groups = (
+        keys.groupby(names, sort=False, dropna=False).ngroup()
+        for names in (["prompt_hash", "prompt_id"], ["run", "timed_group"])
+    )
+    units, totals = linked(conversations, groups), []
+    ends = np.cumsum([len(g) for g in frames])
+    for g, own in zip(frames, np.split(units, ends[:-1]), strict=True):
+        for arm in ARMS:
+            tokens = (g[f"{arm}new_tokens"] - 1).clip(lower=0)  # the first comes with the prefill
+            for amounts in (tokens, g[f"{arm}decode_seconds"]):
+                totals.append(np.bincount(own, amounts, units.max() + 1))
+    return np.array(totals)
+
+
+def _rates(totals: np.ndarray) -> list[float | None]:
+    return [_ratio(*arm) for arm in totals.sum(axis=1).reshape(-1, 2).tolist()]
+
+
+def _figures(
+    totals: np.ndarray,
+    rate: float | None,
+    baseline_rate: float | None,
+    speedup: float | None,
+    found: Inference | None,
+) -> dict[str, Any]:
+    return {
+        "tokens_per_second": rate,
+        "baseline_tokens_per_second": baseline_rate,
+        "speedup": speedup,
+        "speedup_ci": found and [found.low, found.high],
+        "speedup_p": found and found.p,
+        "timed_units": int(totals.all(axis=0).sum()),
+    }
+
+
+def _ratio(amount: float | None, per: float | None) -> float | None:
+    return amount / per if amount and per else None
