@@ -71,7 +71,9 @@ def test_bad_options(cli, tmp_path, words, cause):
     assert (done.status, done.out) == (1, "")
     assert cause in done.err
     assert done.err.count("\n") == 1
-    assert list(tmp_path.iterdir()) == []
+    # All that may be left is the cache's folder for taking turns at the cores.
+    assert {path.name for path in tmp_path.iterdir()} <= {"cache"}
+    assert {path.name for path in tmp_path.glob("cache/*/*")} <= {"cores"}
 
 
 def ask_hub_at(port, tmp_path):

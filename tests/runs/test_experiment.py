@@ -51,6 +51,7 @@ def test_a_batch_is_one_timed_unit_even_in_a_released_run(llama, tmp_path):
 
     released = {k: v for k, v in summary.items() if k not in ("timed_units", "speedup_p")}
     (tmp_path / "summary.json").write_text(json.dumps(released | {"speedup_ci": [0.99, 1.01]}))
+    (tmp_path / "checksums.json").unlink()  # which a released run lacks too
     assert run().summaries == [summary]
 
 
