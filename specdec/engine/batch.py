@@ -21,6 +21,7 @@ class ScheduledRows:
 
     output: Output  # once it is launched
     verdict: Verdict  # and then, if it `emits`
+    overflowed: mx.array  # (scored rows,): likewise
 
     def __init__(self, sequence: Sequence, chunk: list[int] | None, width: int) -> None:
         self.sequence, self.width, self.context = sequence, width, sequence.context
@@ -64,9 +65,9 @@ class ScheduledRows:
     def work(self) -> list[Any]:
         """All that must be evaluated before it is read."""
         work: list[Any] = [self.output.taps, self.sequence.cache.state if self.is_prompt else None]
-        return (
-            [*work, self.verdict.work, self.logprobs and self.logprobs.work] if self.emits else work
-        )
+        if self.emits:
+            work += [self.verdict.work, self.overflowed, self.logprobs and self.logprobs.work]
+        return work
 
     def add_draft(self, draft: DraftTree | None) -> None:
         sequence, self.draft = self.sequence, draft or NO_DRAFT

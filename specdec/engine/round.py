@@ -1,15 +1,15 @@
 """A round: draft, verify, accept, commit."""
 
 from collections import abc
+from typing import cast
 
 import mlx.core as mx
-import numpy as np
 
 from specdec.engine.batch import Pass, ScheduledRows, live
 from specdec.engine.logprobs import LogprobReader
+from specdec.engine.overflow import tokens_before_overflow
 from specdec.engine.sequence import Sequence
 from specdec.engine.timing import Clock, share_time
-from specdec.errors import SpecdecError
 from specdec.sampling import AcceptRule
 from specdec.sampling.verdicts import MatchVerdict, RuleVerdict
 from specdec.speculation import DraftContext, DraftCursor, Drafter, Speculator
@@ -98,6 +98,7 @@ class Runner:
             return
         sequence, draft, logits = rows.sequence, rows.draft, rows.output.logits
         sampler, tokens = sequence.sampler, sequence.tokens
+        rows.overflowed = self.target.kernels.overflowed(logits)
         if sequence.request.logprobs is not None:
             rows.logprobs = LogprobReader(self.target.kernels, logits, sequence.request.logprobs)
         if rows.masks is not None:
@@ -117,12 +118,10 @@ class Runner:
         sequence = rows.sequence
         if rows.is_prompt:
             sequence.first_token_seconds = self.clock.last - sequence.admitted
-            if np.isnan(rows.output.logits.astype(mx.float32)).any():
-                raise SpecdecError(
-                    f"{self.target.name} gives logits that are not numbers. "
-                    "Check its weights, or try target.weights=f32."
-                )
-        rows.accept(sequence.emit(rows.verdict))
+        tokens: abc.Iterable[int] = rows.verdict
+        if any(cast(list[bool], rows.overflowed.tolist())):
+            tokens = tokens_before_overflow(self.target, rows, self.taps, self._judge)
+        rows.accept(sequence.emit(tokens))
         sequence.last_logits = rows.output.logits, rows.path[-1]
         if rows.logprobs is not None:
             sequence.logprobs += map(rows.logprobs.read, rows.path, rows.emitted)

@@ -252,6 +252,9 @@ class Kernels(Protocol):
     def entropy(self, logits: mx.array) -> mx.array:
         """(rows,) float32: of each row's softmax, in nats."""
 
+    def overflowed(self, logits: mx.array) -> mx.array:
+        """(rows,) bool: whether a row holds NaN or +inf, or nothing but -inf."""
+
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         """(rows, k): the columns of each row's largest values, in no set order."""
 
@@ -259,4 +262,7 @@ class Kernels(Protocol):
         """The probabilities that `sample` draws from, at a temperature above 0."""
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
-        """A token for each row. The noise depends only on the row's 64-bit key and the token."""
+        """A token for each row. The noise depends only on the row's 64-bit key and the token.
+
+        A row that has `overflowed` still gives a valid id, so that a pass can be fed it unread.
+        """

@@ -175,6 +175,9 @@ class NativeKernels:
     def entropy(self, logits: mx.array) -> mx.array:
         return self.module.entropy(self.backend, logits.astype(mx.float32))
 
+    def overflowed(self, logits: mx.array) -> mx.array:
+        return self.module.overflowed(self.backend, logits.astype(mx.float32))
+
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return self.module.top_k(self.backend, logits.astype(mx.float32), k)
 

@@ -100,7 +100,15 @@ class Sampler:
             logits = processor(history, logits)
             if getattr(logits, "shape", None) != shape:
                 raise SpecdecError(f"A logits processor must return an array of shape {shape}.")
-        return int(self._sample(logits, len(tokens)))
+        # A processor may force a token with +inf.
+        logits = mx.minimum(logits.astype(mx.float32), mx.finfo(mx.float32).max)
+        token, overflowed = self._sample(logits, len(tokens)), self._kernels.overflowed(logits)
+        mx.eval(token, overflowed)
+        if overflowed.item():
+            raise SpecdecError(
+                "A logits processor gave NaN, or left no token above -inf. Fix it, or leave it out."
+            )
+        return int(token)
 
     def _sample(self, logits: mx.array, last_position: int) -> mx.array:
         positions = range(last_position - len(logits) + 1, last_position + 1)
@@ -114,6 +122,8 @@ class Sampler:
     ) -> mx.array:
         if self._penalty == 1:
             return logits
+        if logits.dtype == mx.float16 and not 0.1 <= self._penalty <= 10:
+            logits = logits.astype(mx.float32)  # the scores could leave float16's range
         rows, vocab_size = logits.shape
         seen = [token for token in set(tokens) if token < vocab_size]
         ids = mx.concatenate([mx.array(seen, mx.int32), mx.asarray(draft, mx.int32)])

@@ -80,12 +80,16 @@ class RuleVerdict:
 
     def __iter__(self) -> Iterator[int]:
         p = np.asarray(self.work[0])
+        # No token is taken from a row that has overflowed, so any distribution can stand for it.
+        if (overflowed := np.isnan(p[:, :1])).any():
+            p = np.where(overflowed, np.float32(1 / p.shape[1]), p)
         q = np.zeros_like(p[1:])
         for row, token, probs in zip(q, self._draft, self.work[1], strict=True):
-            if probs is None:
+            # From NaNs, a drafter draws the same token whatever the noise.
+            if probs is None or np.isnan((own := np.asarray(probs))[token]):
                 row[token] = 1
             else:
-                row[: len(probs)] = np.asarray(probs)  # a drafter's vocabulary may be the shorter
+                row[: len(own)] = own  # a drafter's vocabulary may be the shorter
         emitted = apply_rule(self._rule, p, q, self._draft, self._rng)
         self.notes = {name: float(value) for name, value in self._rule.notes(p, q, emitted).items()}
         return iter(emitted)

@@ -104,11 +104,32 @@ def test_a_quantised_cache_matches_numpy(kernels, bits, dim):
     assert errors.mean() < (1e-4 if kernels.native else 0.6 / 2**bits)
 
 
-def test_the_float16_cache_is_close_and_never_overflows(native):
+def test_the_float16_cache_is_close(native):
     spec = make_spec(dim=22, half_cache=True)
     x = make_rows(spec, 150)
     np.testing.assert_allclose(Runner(native, spec).feed(x, 50), reference(spec, x), atol=3e-3)
-    assert mx.isfinite(Runner(native, spec).feed(1e6 * x)).all()
+
+
+@pytest.mark.parametrize("cache", [{}, {"half_cache": True}, {"cache_bits": 8}, {"cache_bits": 4}])
+def test_what_a_cache_cannot_hold_is_nan_for_just_the_rows_that_see_it(native, cache):
+    spec = make_spec(heads=2, kv_heads=1, dim=22, rotated=0, **cache)
+    x, parents = make_rows(spec, 9), [-1, 0, 0, 1, 2]  # row 1 is bad, and only row 3 follows it
+
+    def results(nodes):
+        runner = Runner(native, spec)
+        runner.feed(x[:3])
+        tree = np.array(runner.pend(nodes, parents))
+        runner.cache.commit([0, 2])  # which leaves stale slots behind
+        runner.cache = runner.cache.fork()
+        return np.vstack([tree, runner.feed(x[8:])])
+
+    expected = results(x[3:8])
+    expected[[1, 3]] = np.nan
+    for value in [np.nan, np.inf, -np.inf, *([7e4, -7e4] if cache else [])]:
+        for column in 44, 65, 66, 87:  # the ends of the key and of the value
+            nodes = x[3:8].copy()
+            nodes[1, column] = value
+            np.testing.assert_array_equal(results(nodes), expected)
 
 
 @pytest.mark.parametrize("window", [0, 21])

@@ -4,6 +4,7 @@ import pytest
 from scipy import special, stats
 
 from specdec.kernels import Filters, select_kernels
+from specdec.sampling import Draws, Sampler, Sampling
 
 FILTERS = [
     Filters(1.0),
@@ -57,6 +58,44 @@ def test_a_token_at_minus_infinity_is_never_drawn(kernels):
     logits = mx.array([[-np.inf, 0, -np.inf, 0]] * 500)
     for filters in (Filters(100.0), Filters(1.0, top_k=3, top_p=0.99)):
         assert set(kernels.sample(logits, random_keys(500), filters).tolist()) == {1, 3}
+
+
+@pytest.mark.parametrize("temperature", [1e-29, 1e-3, 1.0, 1e6])
+def test_extreme_filters_keep_just_the_likeliest_tokens(kernels, temperature):
+    logits = np.random.default_rng(3).permutation(257).astype(np.float32)[None] / 1024
+    for kept, filters in [
+        (1, Filters(temperature, top_k=1)),
+        (1, Filters(temperature, top_p=1e-50)),
+        (1, Filters(temperature, top_k=9, top_p=1e-50)),
+        (1, Filters(temperature, min_p=1.0)),
+        (3, Filters(temperature, top_k=3)),
+        (257, Filters(temperature, top_k=2**31 - 1, min_p=1e-300)),
+    ]:
+        weights = np.exp((logits.astype(float) - logits.max()) / temperature)
+        weights[logits < np.sort(logits)[0, -kept]] = 0
+        probs = kernels.probs(mx.array(logits), filters)
+        np.testing.assert_allclose(probs, weights / weights.sum(), rtol=1e-4, atol=1e-30)
+        drawn = kernels.sample(mx.array(logits.repeat(20, axis=0)), random_keys(20), filters)
+        assert weights[0, np.array(drawn)].all()
+
+
+@pytest.mark.parametrize("size", [2, 16, 259])
+def test_a_row_that_overflowed_is_flagged_and_still_gives_an_id(kernels, size):
+    rows = np.zeros((8, size), np.float32)
+    rows[1, :-1], rows[2, 0] = -np.inf, 3e38
+    rows[3], rows[4, 0], rows[5, -1], rows[6, -1], rows[7] = -np.inf, np.nan, np.nan, np.inf, np.nan
+    assert kernels.overflowed(mx.array(rows)).tolist() == [False] * 3 + [True] * 5
+    for filters in Filters(), Filters(1.0), FILTERS[-1]:
+        assert set(kernels.sample(mx.array(rows), random_keys(8), filters).tolist()) <= {
+            *range(size)
+        }
+
+
+@pytest.mark.parametrize("penalty", [0.001, 1e6])
+def test_an_extreme_penalty_stays_in_range_on_float16_logits(kernels, penalty):
+    logits = mx.array([[70, 90, 80, -1] if penalty < 1 else [-3, -1, -2, -np.inf]], mx.float16)
+    sampler = Sampler(kernels, Sampling(repetition_penalty=penalty), Draws(0, ""))
+    assert sampler.draw(logits, [0, 1, 2]).item() == 1
 
 
 def awkward_logits(size):

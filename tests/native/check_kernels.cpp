@@ -215,6 +215,9 @@ void check_rows() {
   isa.gate(Activation::silu, x.data(), gain.data(), kSize, found.data());
   expect(distance(found, gated) < 1e-5, "SwiGLU");
   expect(isa.argmax(x.data(), kSize) == std::ranges::max_element(x) - x.begin(), "argmax");
+  expect(isa.all_within(x.data(), kSize, -9, 9), "a range that holds");
+  found = x, found.back() = NAN;
+  expect(!isa.all_within(found.data(), kSize, -9, 9), "a NaN is in no range");
 }
 
 }  // namespace

@@ -64,6 +64,7 @@ void bind_backend(nb::module_& m) {
   bind_function(m, "softmax", softmax);
   bind_function(m, "log_softmax", log_softmax);
   bind_function(m, "entropy", entropy);
+  bind_function(m, "overflowed", overflowed);
   bind_function(m, "top_k", top_k);
   bind_function(m, "convolve", convolve);
   m.def("probs", [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k,

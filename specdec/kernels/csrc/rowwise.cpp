@@ -1,6 +1,7 @@
 #include "rowwise.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 
@@ -83,6 +84,20 @@ mx::array entropy(std::shared_ptr<Backend> backend, const mx::array& x) {
       for (int i = 0; i < n; ++i) weights[i] *= std::min(top - logits[i], kWidestGap);
       const double gaps = std::reduce(weights, weights + n, 0.0);
       static_cast<float*>(out)[row] = std::log(total) + gaps / total;
+    });
+  });
+}
+
+mx::array overflowed(std::shared_ptr<Backend> backend, const mx::array& x) {
+  require_matrix("the logits", x, -1, -1);
+  const int rows = x.shape(0), n = x.shape(1);
+  return launch("Overflowed", {rows}, mx::bool_, {x}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      auto within = [&](float low, float high) {
+        return backend->isa.all_within(in.floats(0) + row * n, n, low, high);
+      };
+      const bool all_masked = in.floats(0)[row * n] == -INFINITY && within(-INFINITY, -INFINITY);
+      static_cast<bool*>(out)[row] = all_masked || !within(-INFINITY, FLT_MAX);
     });
   });
 }

@@ -28,4 +28,7 @@ mx::array entropy(std::shared_ptr<Backend> backend, const mx::array& x);
 // (rows, k) int32: the columns of each row's largest values, the largest first.
 mx::array top_k(std::shared_ptr<Backend> backend, const mx::array& x, int k);
 
+// (rows,) bool: whether a row holds NaN or +inf, or nothing but -inf.
+mx::array overflowed(std::shared_ptr<Backend> backend, const mx::array& x);
+
 }  // namespace specdec

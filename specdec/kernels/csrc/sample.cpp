@@ -19,27 +19,36 @@ float uniform(uint64_t key, uint32_t token) {
   return ((mix(mix(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 9) + 0.5f) * 0x1p-23f;
 }
 
-// The smallest weight that the filters keep, where the largest weight is 1. Ties stay together.
-float cutoff(const float* weights, int n, float total, const Filters& filters) {
+// The lowest gap, logit - top, that the filters keep. Ties stay together. Weights cannot rank the
+// tokens: at a high temperature, different logits round to the same weight.
+float cutoff(const Isa& isa, const float* logits, float top, const float* weights, int n,
+             float total, const Filters& filters) {
   const bool top_k = filters.top_k > 0 && filters.top_k < n, top_p = filters.top_p < 1;
-  if (!top_k && !top_p) return filters.min_p;
+  const float by_min_p = filters.temperature * std::log(filters.min_p);
+  if (!top_k && !top_p) return by_min_p;
 
-  float* first = scratch<struct Candidates>(n);
-  float floor = 0;
+  float* ranked = scratch<struct Candidates>(n);
+  float floor = -INFINITY;  // of the logits
   if (top_k) {
-    floor = std::partial_sort_copy(weights, weights + n, first, first + filters.top_k,
+    floor = std::partial_sort_copy(logits, logits + n, ranked, ranked + filters.top_k,
                                    std::greater())[-1];
-  } else {
-    // All the weights below this add up to less than top-p drops, so they need no sorting.
-    floor = (1 - filters.top_p) * total / n;
   }
   if (top_p) {
-    float* last = std::copy_if(weights, weights + n, first, [=](float w) { return w >= floor; });
-    std::sort(first, last, std::greater());
-    double left = filters.top_p * (top_k ? std::accumulate(first, last, 0.0) : total);
-    for (; first < last && left > 0; ++first) left -= floor = *first;
+    // All the weights below this add up to less than top-p drops, so they need no sorting.
+    const float least = top_k ? 0 : std::min(1.0f, (1 - filters.top_p) * total / n);
+    int count = 0;
+    for (int i = 0; i < n; ++i) {
+      if (logits[i] >= floor && weights[i] >= least) ranked[count++] = logits[i];
+    }
+    std::sort(ranked, ranked + count, std::greater());
+    float* falling = scratch<struct CandidateWeights>(count);
+    isa.exp_shifted(ranked, top, 1 / filters.temperature, count, falling);
+    double left = filters.top_p * (top_k ? std::accumulate(falling, falling + count, 0.0) : total);
+    int last = 0;  // the likeliest token stays, however small top-p is
+    while (last + 1 < count && (left -= falling[last]) > 0) ++last;
+    floor = ranked[last];
   }
-  return std::max(floor, filters.min_p);
+  return std::max(floor - top, by_min_p);
 }
 
 // An exponential race: token i finishes at -log(u_i) / weight_i, and the first one wins.
@@ -47,13 +56,14 @@ int draw(const Isa& isa, const float* logits, int n, uint64_t key, const Filters
   int winner = isa.argmax(logits, n);
   if (filters.temperature == 0) return winner;
   float* weights = scratch<struct Weights>(n);
-  const float total = isa.exp_shifted(logits, logits[winner], 1 / filters.temperature, n, weights);
+  const float top = logits[winner];
+  const float total = isa.exp_shifted(logits, top, 1 / filters.temperature, n, weights);
   if (!(total >= 1)) return winner;  // NaNs, or no finite logit
-  const float floor = cutoff(weights, n, total, filters);
+  const float floor = cutoff(isa, logits, top, weights, n, total, filters);
 
   float best = -std::log(uniform(key, winner));
   for (int token = 0; token < n; ++token) {
-    if (weights[token] < floor) continue;
+    if (logits[token] - top < floor) continue;
     // -log(u) >= 1 - u, which rules out nearly every token without a logarithm.
     const float u = uniform(key, token);
     if (1 - u >= best * weights[token]) continue;
@@ -85,10 +95,12 @@ mx::array probs(std::shared_ptr<Backend> backend, const mx::array& logits, Filte
     backend->pool.run(rows, [&](size_t row) {
       const float* x = in.floats(0) + row * n;
       float* p = static_cast<float*>(out) + row * n;
-      const int best = backend->isa.argmax(x, n);
-      const float total = backend->isa.exp_shifted(x, x[best], 1 / filters.temperature, n, p);
-      const float floor = total >= 1 ? cutoff(p, n, total, filters) : INFINITY;  // as in `draw`
-      for (int i = 0; i < n; ++i) p[i] = p[i] >= floor ? p[i] : 0;
+      const Isa& isa = backend->isa;
+      const int best = isa.argmax(x, n);
+      const float top = x[best], total = isa.exp_shifted(x, top, 1 / filters.temperature, n, p);
+      // As in `draw`, a row with NaNs keeps only its best token.
+      const float floor = total >= 1 ? cutoff(isa, x, top, p, n, total, filters) : INFINITY;
+      for (int i = 0; i < n; ++i) p[i] = x[i] - top >= floor ? p[i] : 0;
       p[best] = 1;
       const float inverse = 1 / std::reduce(p, p + n, 0.0);
       for (int i = 0; i < n; ++i) p[i] *= inverse;

@@ -152,6 +152,10 @@ class StockKernels:
         surprise = mx.where(mx.isneginf(logprobs), 0, -logprobs)  # 0 * inf would be NaN
         return (mx.exp(logprobs) * surprise).sum(axis=-1)
 
+    def overflowed(self, logits: mx.array) -> mx.array:
+        top = logits.max(axis=-1)  # NaN, if any logit is
+        return mx.isnan(top - top)  # in fewer operations than mx.isfinite
+
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return mx.argpartition(-logits, k - 1, axis=-1)[:, :k].astype(mx.int32)
 

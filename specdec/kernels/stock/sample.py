@@ -1,5 +1,7 @@
 """Keyed sampling on stock MLX, with the noise of csrc/sample.cpp."""
 
+import math
+
 import mlx.core as mx
 
 from specdec.kernels.interface import Filters
@@ -20,22 +22,27 @@ def probs(logits: mx.array, filters: Filters) -> mx.array:
 
 def _weights(logits: mx.array, filters: Filters) -> mx.array:
     logits = logits.astype(mx.float32)
-    weights = mx.exp((logits - logits.max(axis=-1, keepdims=True)) / filters.temperature)
-    return mx.where(weights >= _cutoff(weights, filters), weights, 0)
+    gaps = logits - logits.max(axis=-1, keepdims=True)
+    weights = mx.exp(gaps / filters.temperature)
+    return mx.where(gaps >= _cutoff(gaps, filters), weights, 0)
 
 
-def _cutoff(weights: mx.array, filters: Filters) -> mx.array | float:
-    """The smallest weight that each row keeps, where its largest is 1."""
-    floor: mx.array | float = filters.min_p
-    if 0 < filters.top_k < weights.shape[-1]:
-        edge = mx.topk(weights, filters.top_k, axis=-1).min(axis=-1, keepdims=True)
-        weights = mx.where(weights >= edge, weights, 0)
+def _cutoff(gaps: mx.array, filters: Filters) -> mx.array | float:
+    """The lowest gap that each row keeps. Weights cannot rank the tokens: at a high temperature,
+    different logits round to the same weight."""
+    floor: mx.array | float = -math.inf
+    if filters.min_p:
+        floor = filters.temperature * math.log(filters.min_p)
+    if 0 < filters.top_k < gaps.shape[-1]:
+        edge = mx.topk(gaps, filters.top_k, axis=-1).min(axis=-1, keepdims=True)
+        gaps = mx.where(gaps >= edge, gaps, -math.inf)
         floor = mx.maximum(floor, edge)
     if filters.top_p < 1:
-        falling = mx.sort(weights, axis=-1)[:, ::-1]
-        before = mx.cumsum(falling, axis=-1, inclusive=False)
+        falling = mx.sort(gaps, axis=-1)[:, ::-1]
+        weights = mx.exp(falling / filters.temperature)
+        before = mx.cumsum(weights, axis=-1, inclusive=False)
         needed = before < filters.top_p * weights.sum(axis=-1, keepdims=True)
-        floor = mx.maximum(floor, mx.where(needed, falling, 1).min(axis=-1, keepdims=True))
+        floor = mx.maximum(floor, mx.where(needed, falling, 0).min(axis=-1, keepdims=True))
     return floor
 
 

@@ -3,6 +3,7 @@
 // A query's result does not depend on the other queries or on rows it cannot see: a score is
 // summed within one lane, hidden slots get a weight of exactly 0, values are added in the order
 // of their positions, and the softmax's sum picks its lane by position, not by slot.
+// 0 times NaN is NaN, so no stored value is ever NaN or infinite: see `spoil_slot`.
 #pragma once
 
 #include "coded_cache.h"
@@ -33,13 +34,27 @@ void store_slot(const HeadCache& cache, int slot, const float* key, const float*
   }
 }
 
+// For a key or a value that the cache cannot hold. A query that sees the slot gets a score of NaN,
+// and so a result of NaN. For any other query the mask replaces that score, and the value is 0.
+void spoil_slot(const HeadCache& cache, int slot, bool halves) {
+  constexpr uint16_t kHalfNaN = 0x7e00;
+  // A panel starts with its slots' first dimensions, or with their first scales.
+  uint8_t* first = key_panel(cache, slot) + slot % kPanel * (halves ? 2 : 4);
+  halves ? store(first, kHalfNaN) : store(first, kNaN);
+  std::memset(value_row(cache, slot), 0, cache.value_bytes);
+}
+
 void store_kv(const HeadCache& cache, int slot, const float* key, const float* value) {
-  if (cache.bits) {
+  const bool halves = cache.bits || cache.format == Format::f16;
+  const float most = halves ? 65504.0f : __FLT_MAX__;
+  if (!all_within(key, cache.dim, -most, most) || !all_within(value, cache.dim, -most, most)) {
+    spoil_slot(cache, slot, halves);
+  } else if (cache.bits) {
     store_coded(cache, key_panel(cache, slot), slot % kPanel, value_row(cache, slot), key, value);
   } else if (cache.format == Format::f32) {
     store_slot<float>(cache, slot, key, value, [](Floats x) { return x; });
   } else {
-    store_slot<uint16_t>(cache, slot, key, value, [](Floats x) { return to_half(x); });
+    store_slot<uint16_t>(cache, slot, key, value, [](Floats x) { return to_f16(x); });
   }
 }
 

@@ -18,7 +18,7 @@ inline Halves encode_group(const float* x, int n, int bits, uint8_t* codes) {
     low = min(low, some), high = max(high, some);
   }
   const float largest = (1 << bits) - 1, least = fold(low, min);
-  const Halves range = to_half(Floats{(lane_max(high) - least) / largest, least});
+  const Halves range = to_f16(Floats{(lane_max(high) - least) / largest, least});
   const Floats stored = load_f16(&range);
   const float inverse = stored[0] > 0 ? 1 / stored[0] : 0;
   for (int i = 0; i < n; i += kLanes) {

@@ -204,6 +204,7 @@ struct Isa {
   void (*attend)(const HeadCache&, const Ancestry&, const Queries&);
   // `from` and `to` may be the same state.
   void (*delta_step)(const DeltaStep&, const float* from, float* to);
+  bool (*all_within)(const float* x, int n, float low, float high);
   int (*argmax)(const float* x, int n);
   // out = exp((x - top) * scale); returns the sum.
   float (*exp_shifted)(const float* x, float top, float scale, int n, float* out);

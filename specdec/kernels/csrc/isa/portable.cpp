@@ -18,9 +18,11 @@ inline Words load_halves(const void* at) {
 }
 
 // float16's bits, moved to float32's places, read 2^112 too small; denormals included.
+// The highest exponent, which infinity has too, gives NaN.
 inline Floats load_f16(const void* at) {
-  const Words bits = load_halves(at);
-  return Floats((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+  constexpr uint32_t kExponent = 0x0f800000;
+  const Words moved = Words(Ints(load_halves(at) << 16) >> 3) & 0x8fffe000;
+  return Floats(Ints(Floats(moved) * 0x1p112f) | ((moved & kExponent) == kExponent));
 }
 inline Halves to_f16(Floats x) {
   const Words sign = Words(x) >> 16 & 0x8000, size = Words(x * 0x1p-112f) & 0x7fffffff;

@@ -6,15 +6,12 @@
 namespace specdec {
 namespace {
 
-constexpr float kInfinity = __builtin_inff();
+constexpr float kInfinity = __builtin_inff(), kNaN = __builtin_nanf("");
 // Adding 1.5 * 2^23 rounds a float to an integer, which lands in the low bits of the sum.
 constexpr float kRounder = 12582912.0f;
 
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
-
-// Anything too large for float16 becomes its largest value, not infinity.
-inline Halves to_half(Floats x) { return to_f16(min(splat(65504.0f), max(splat(-65504.0f), x))); }
 
 // Folds the lanes pairwise, in a fixed order.
 template <typename Combine>
@@ -82,7 +79,9 @@ void rms_norm(const float* x, const float* gain, float eps, int n, float* out) {
     const Floats value = load_some(x + i, n - i);
     squares = fma(value, value, squares);
   }
-  const float scale = 1.0f / __builtin_sqrtf(lane_sum(squares) / n + eps);
+  // Squares that overflow would give a row of zeros, which could pass for a result.
+  const float mean = lane_sum(squares) / n;
+  const float scale = mean < kInfinity ? 1.0f / __builtin_sqrtf(mean + eps) : kNaN;
   for (int i = 0; i < n; i += kLanes) {
     const Floats value = load_some(x + i, n - i) * scale;
     store_some(out + i, gain ? value * load_some(gain + i, n - i) : value, n - i);
@@ -93,6 +92,17 @@ float row_max(const float* x, int n) {
   Floats top = splat(-kInfinity);
   for (int i = 0; i < n; i += kLanes) top = max(load_some(x + i, n - i, -kInfinity), top);
   return lane_max(top);
+}
+
+// Whether every value is a number from `low` to `high`.
+bool all_within(const float* x, int n, float low, float high) {
+  Ints inside = ~Ints{};
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats value = load_some(x + i, n - i, high);
+    inside &= (value >= low) & (value <= high);
+  }
+  for (int lane = 1; lane < kLanes; ++lane) inside[0] &= inside[lane];
+  return inside[0];
 }
 
 // The first of the largest values. NaNs are passed over.

@@ -51,6 +51,7 @@ constexpr Isa make_isa(const char* name) {
           move_kv,
           attend,
           delta_step,
+          all_within,
           argmax,
           exp_shifted,
           matmul_block_bytes,
