@@ -14,6 +14,7 @@ from specdec.engine.scheduler import Scheduler
 from specdec.engine.sequence import Request, Sequence
 from specdec.errors import SpecdecError, check_integer
 from specdec.gates import CostGate
+from specdec.kernels import claim_stream
 from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate, Speculator
 from specdec.speculation.speculator import failing
@@ -49,6 +50,7 @@ class Engine:
         taps: abc.Sequence[Tap] = (),
         prefill_chunk: int = PREFILL_CHUNK,
     ) -> None:
+        claim_stream()
         parts = {Drafter: drafter, Gate: gate, CostTable: costs, PrefixCache: prefix_cache}
         for kind, given in parts.items():
             if given is not None and not isinstance(given, kind):
@@ -100,6 +102,7 @@ class Engine:
 
         It raises for no request: an error ends its own sequence, and goes in the last chunk.
         """
+        claim_stream()
         runner, scheduler = self._runner, self._scheduler
         now, self._ahead, idle = self._ahead, None, 0.0
         if now is None:

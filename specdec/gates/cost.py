@@ -9,7 +9,7 @@ from operator import mul
 from specdec.errors import check_integer
 from specdec.gates.budget import Budget
 from specdec.gates.estimate import Estimate
-from specdec.speculation import MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
+from specdec.speculation import MAX_BEAM, MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
 from specdec.speculation.draft import first_choices
 
 FIRST_PROBE, LAST_PROBE = 4, 32  # plain steps between probes
@@ -44,7 +44,7 @@ class CostGate(Gate):
     def __init__(self, width: int = 8, nodes: int = 31, beam: int = 1) -> None:
         super().__init__(width)
         check_integer("gate.nodes", nodes, 0, MAX_WIDTH)
-        check_integer("gate.beam", beam, 1, 64)
+        check_integer("gate.beam", beam, 1, MAX_BEAM)
         self._nodes, self._beam = nodes, beam
 
     @property

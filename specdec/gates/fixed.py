@@ -1,7 +1,7 @@
 """The same width in every round."""
 
 from specdec.errors import check_integer
-from specdec.speculation import MAX_WIDTH, Gate, Situation
+from specdec.speculation import MAX_BEAM, MAX_WIDTH, Gate, Situation
 
 
 class FixedGate(Gate):
@@ -10,7 +10,7 @@ class FixedGate(Gate):
     def __init__(self, width: int = 3, nodes: int = 0, beam: int = 4) -> None:
         super().__init__(width)
         check_integer("gate.nodes", nodes, 0, MAX_WIDTH)
-        check_integer("gate.beam", beam, 1, 64)
+        check_integer("gate.beam", beam, 1, MAX_BEAM)
         self._tree = nodes, beam
 
     @property

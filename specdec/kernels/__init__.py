@@ -19,6 +19,7 @@ from specdec.kernels.interface import (
 )
 from specdec.kernels.native import KERNEL_VERSION, MLX_VERSION
 from specdec.kernels.select import available_kernels, select_kernels
+from specdec.kernels.streams import claim_stream
 
 __all__ = [
     "KERNEL_VERSION",
@@ -39,5 +40,6 @@ __all__ = [
     "Rope",
     "Span",
     "available_kernels",
+    "claim_stream",
     "select_kernels",
 ]

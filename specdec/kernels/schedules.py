@@ -15,6 +15,7 @@ from typing import NamedTuple
 from specdec.files import cache_folder, write_json
 from specdec.kernels.interface import Kernels
 from specdec.kernels.native import KERNEL_VERSION, NativeKernels
+from specdec.kernels.streams import claim_stream
 from specdec.machine import describe_hardware
 from specdec.progress import progress_bar
 
@@ -39,6 +40,7 @@ class Schedule(NamedTuple):
 
 def tune_schedules(kernels: Kernels, afresh: bool) -> None:
     """For the shapes that are loaded: all of them, or only those that were never tuned."""
+    claim_stream()
     if not isinstance(kernels, NativeKernels):
         return
     module, backend, chosen = kernels.module, kernels.backend, apply_cached(kernels)

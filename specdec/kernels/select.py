@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
@@ -13,8 +14,12 @@ from specdec.kernels.interface import Kernels
 from specdec.kernels.native import NativeKernels, load_extension
 from specdec.kernels.schedules import apply_cached
 from specdec.kernels.stock import StockKernels
+from specdec.kernels.streams import claim_stream
 
 log = logging.getLogger(__name__)
+
+# A pool's threads end with the last model that runs on it.
+_in_use: WeakValueDictionary[tuple[str, int], Kernels] = WeakValueDictionary()
 
 
 def available_kernels() -> list[str]:
@@ -27,6 +32,7 @@ def available_kernels() -> list[str]:
 
 def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
     """Equal arguments give the same object, so a target and its drafter share one thread pool."""
+    claim_stream()
     if threads is not None:
         check_integer("threads", threads, 1, 1024)
     available = available_kernels()
@@ -56,12 +62,15 @@ def usable_cpus() -> int:
         return cpus
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)  # an encoder asks again for each matrix
 def _build(name: str, threads: int) -> Kernels:
+    if (kernels := _in_use.get((name, threads))) is not None:
+        return kernels
     if name == "stock":
-        return StockKernels()
-    apply_cached(kernels := NativeKernels(name, threads))
-    return kernels
+        kernels = StockKernels()
+    else:
+        apply_cached(kernels := NativeKernels(name, threads))
+    return _in_use.setdefault((name, threads), kernels)
 
 
 @functools.cache

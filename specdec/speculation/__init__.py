@@ -3,6 +3,7 @@
 from specdec.speculation.cursor import DraftCursor
 from specdec.speculation.draft import DraftTree
 from specdec.speculation.protocols import (
+    MAX_BEAM,
     MAX_WIDTH,
     Candidate,
     Constraint,
@@ -19,6 +20,7 @@ from specdec.speculation.speculator import Speculator
 from specdec.speculation.state import restoring
 
 __all__ = [
+    "MAX_BEAM",
     "MAX_WIDTH",
     "Candidate",
     "Constraint",

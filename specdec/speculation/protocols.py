@@ -14,7 +14,7 @@ from specdec.errors import check_integer
 from specdec.sampling import Sampler
 from specdec.target import Tap, Target
 
-MAX_WIDTH = 255
+MAX_WIDTH, MAX_BEAM = 255, 64
 
 Features = Mapping[str, Sequence[float]]  # named values for each token of a draft
 GoesOn = Callable[[Features], bool]

@@ -10,6 +10,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from specdec.errors import SpecdecError
 from specdec.speculation.draft import DraftTree
 from specdec.speculation.protocols import (
+    MAX_BEAM,
+    MAX_WIDTH,
     Candidate,
     Features,
     Gate,
@@ -190,6 +192,11 @@ class Speculator(Generic[S]):
 
     def _tree(self, sequence: S) -> tuple[int, int]:
         nodes, beam = self._gate.tree(self.states[sequence].own)
+        if nodes and not (0 < nodes <= MAX_WIDTH and 0 < beam <= MAX_BEAM):
+            raise SpecdecError(
+                f"The gate {self._gate.name} asks for {nodes} nodes and a beam of {beam}. "
+                f"Ask for up to {MAX_WIDTH} nodes, and a beam from 1 to {MAX_BEAM}."
+            )
         if not (nodes and sequence.chains_only):
             return nodes, beam
         if not self._said_chains:

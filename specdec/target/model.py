@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.kernels import Kernels
+from specdec.kernels import Kernels, claim_stream
 from specdec.target.cache import Cache
 from specdec.target.chat import Variables
 from specdec.target.network import Network, Tap
@@ -18,6 +18,7 @@ from specdec.target.text import Prompt, encode_prompt
 
 # Long inputs go through in chunks of this many rows, which bounds a pass's memory.
 PREFILL_CHUNK = 256
+MOST_PENDING = 2**15  # rows in one cache, unless the context is longer
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Target:
 
     def embed(self, tokens: Sequence[int] | np.ndarray | mx.array) -> mx.array:
         """(tokens, hidden): rows of the embedding table, unscaled."""
+        claim_stream()
         if not isinstance(tokens, mx.array) and len(tokens):
             self._check_ids(tokens)
         return self.network.embedding.lookup(mx.asarray(tokens).astype(mx.int32))
@@ -128,11 +130,16 @@ class Target:
         )
 
     def new_cache(self) -> Cache:
+        claim_stream()
         return Cache(self.network.new_caches())
 
     def forward(self, batch: Sequence[Rows], taps: Sequence[Tap] = ()) -> list[Output]:
         """Runs all the rows together, and leaves them pending in their caches."""
+        claim_stream()
         self.check_taps(taps)
+        most = max(MOST_PENDING, self.context_length)
+        if any(rows.cache.pending + len(rows.tokens) > most for rows in batch):
+            raise SpecdecError(f"A cache holds at most {most:,} pending rows. Give it fewer.")
         if len({id(rows.cache) for rows in batch}) != len(batch):
             raise ValueError("A cache can appear only once in a pass.")
         spans = [rows.cache.span(len(rows.tokens), rows.parents) for rows in batch]

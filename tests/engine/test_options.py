@@ -7,7 +7,7 @@ from doubles import decode
 from tiny import oracle_logits, random_tokens
 
 import specdec
-from drafters import ModelDrafter, SyntheticDrafter
+from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 
 PROMPT = random_tokens(7)
 
@@ -95,3 +95,18 @@ def test_bad_options_raise_before_any_decoding(target, option):
 def test_unknown_options_raise(target):
     with pytest.raises(TypeError, match="temprature"):
         specdec.generate(target, PROMPT, temprature=1.0)
+
+
+@pytest.mark.parametrize("tree", [(10**9, 4), (8, 10**9), (8, 0)])
+def test_a_gates_tree_past_the_limits_is_refused(target, tree):
+    class Huge(specdec.FixedGate):
+        def tree(self, state):
+            return tree
+
+    with pytest.raises(specdec.SpecdecError, match="up to 255 nodes"):
+        specdec.generate(target, [1, 2], drafter=NgramDrafter(), gate=Huge(), end_tokens=[])
+
+
+def test_a_pass_past_the_limit_is_refused(target):
+    with pytest.raises(specdec.SpecdecError, match="32,768 pending rows"):
+        target.forward([specdec.Rows(target.new_cache(), range(10**12))])

@@ -34,6 +34,8 @@ Pool::Pool(int threads) : shares_(threads) {
 Pool::~Pool() { stop(); }
 
 void Pool::stop() {
+  // A fork copies no thread, so the child's handles can be neither joined nor destroyed.
+  if (getpid() != process_) return void(new std::vector(std::move(workers_)));
   stopping_ = true;
   ++epoch_;
   epoch_.notify_all();

@@ -1,6 +1,8 @@
 // A fork-join thread pool for jobs of a few microseconds and up.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <exception>
 #include <functional>
@@ -33,6 +35,7 @@ class Pool {
   void serve(int self);
   void stop();
 
+  const pid_t process_ = getpid();  // that has the workers
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::mutex one_job_;
