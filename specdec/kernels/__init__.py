@@ -19,7 +19,7 @@ from specdec.kernels.interface import (
 )
 from specdec.kernels.native import KERNEL_VERSION, MLX_VERSION
 from specdec.kernels.select import available_kernels, select_kernels
-from specdec.kernels.streams import claim_stream
+from specdec.kernels.streams import borrow_streams, claim_stream
 
 __all__ = [
     "KERNEL_VERSION",
@@ -40,6 +40,7 @@ __all__ = [
     "Rope",
     "Span",
     "available_kernels",
+    "borrow_streams",
     "claim_stream",
     "select_kernels",
 ]

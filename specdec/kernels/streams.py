@@ -7,7 +7,8 @@ MLX gives each Python thread a stream with a native thread that never ends, not 
 import os
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import mlx.core as mx
 
@@ -25,8 +26,8 @@ class Loan:
 class Streams:
     def __init__(self) -> None:
         self._lock, self._own = threading.Lock(), threading.local()
-        self._free: list[mx.Stream] | None = None  # the most recently used last
-        self._used = self._forked = False
+        self._free: list[mx.Stream] = []  # the most recently used last
+        self._made = self._used = self._forked = False
         os.register_at_fork(after_in_child=self._after_fork)
 
     def claim(self) -> None:
@@ -40,22 +41,33 @@ class Streams:
         if not hasattr(self._own, "loan"):
             self._used, self._own.loan = True, Loan()
             if threading.current_thread() is not threading.main_thread():
-                self._lend(self._own.loan)
+                for stream in (taken := self._take(1)):
+                    mx.set_default_stream(stream)
+                weakref.finalize(self._own.loan, self._free.extend, taken)
 
-    def _lend(self, loan: Loan) -> None:
+    @contextmanager
+    def borrow(self, count: int) -> Iterator[list[mx.Stream]]:
+        """Up to so many further streams. Evaluate their work inside the block."""
+        taken = self._take(count) if count else []
+        try:
+            yield taken
+        finally:
+            self._free.extend(reversed(taken))
+
+    def _take(self, count: int) -> list[mx.Stream]:
         with self._lock:
-            if self._free is None:
-                self._free = [mx.new_thread_unsafe_stream(mx.cpu) for _ in range(SHARED_STREAMS)]
-            if not self._free:
-                return
-            stream = self._free.pop()
-        weakref.finalize(loan, self._free.append, stream)
-        with suppress(RuntimeError):  # an error that the last borrower never read
-            mx.synchronize(stream)
-        mx.set_default_stream(stream)
+            if not self._made:
+                self._free += [mx.new_thread_unsafe_stream(mx.cpu) for _ in range(SHARED_STREAMS)]
+                self._made = True
+            taken = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        for stream in taken:
+            with suppress(RuntimeError):  # an error that the last borrower never read
+                mx.synchronize(stream)
+        return taken
 
     def _after_fork(self) -> None:
         self._forked = self._used
 
 
-claim_stream = Streams().claim
+_streams = Streams()
+claim_stream, borrow_streams = _streams.claim, _streams.borrow

@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from specdec.errors import SpecdecError
-from specdec.kernels import Matrix
+from specdec.kernels import Matrix, borrow_streams
 from specdec.weights.cache import cached
 from specdec.weights.files import PARTS
 from specdec.weights.format import Format, row_slices
@@ -38,8 +38,7 @@ class Converter:
             int, str
         ] = {}  # by the module's id, since layers are popped off the model
         self.coded = False  # whether it has given a matrix in a format that stock MLX lacks
-        # A CPU stream is one thread, so matrices are spread over several.
-        self._streams = itertools.cycle([_stream(i) for i in range(min(threads, 8))])
+        self._spare_streams = threads - 1  # a CPU stream is one thread, so matrices use several
 
     def meet(self, model: nn.Module) -> None:
         """Records each matrix's path, by which the exceptions and some formats choose."""
@@ -60,10 +59,12 @@ class Converter:
         found = [(p, m) for p, m in module.named_modules() if isinstance(m, MATRIX_MODULES)]
         found.sort(key=lambda entry: -entry[1].weight.size)
         matrices = {}
-        for path, leaf in found:
-            with mx.stream(next(self._streams)):
-                matrices[path] = self.matrix(leaf)
-        mx.eval([matrix.arrays for matrix in matrices.values()])
+        with borrow_streams(self._spare_streams) as spare:
+            streams = itertools.cycle([mx.default_stream(mx.default_device()), *spare])
+            for (path, leaf), stream in zip(found, streams, strict=False):
+                with mx.stream(stream):
+                    matrices[path] = self.matrix(leaf)
+            mx.eval([matrix.arrays for matrix in matrices.values()])
         return matrices
 
     def vector(self, x: mx.array) -> mx.array:
@@ -153,8 +154,3 @@ def _read(leaf: nn.Module) -> Matrix:
         leaf.mode,
         leaf.get("bias"),
     )
-
-
-@functools.cache
-def _stream(index: int) -> mx.ThreadLocalStream | mx.Device:
-    return mx.new_thread_local_stream(mx.cpu) if index else mx.default_device()

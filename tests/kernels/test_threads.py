@@ -44,6 +44,21 @@ def test_python_threads_reuse_mlxs_threads(target):
     assert falls_to(before + 2)
 
 
+def test_loads_in_python_threads_leave_none_behind(llama, native_path):
+    def load():
+        thread = threading.Thread(
+            target=lambda: names.append(specdec.load_target(llama, **options).name)
+        )
+        thread.start()
+        thread.join()
+
+    names, options = [], {"weights": "bf16", "kernels": native_path, "threads": 4}
+    load()
+    before = count_threads()
+    load()
+    assert len(names) == 2 and falls_to(before)
+
+
 def test_a_pool_ends_with_its_last_user(native_path):
     kept = select_kernels(native_path, 6)
     mx.eval(kept.softmax(mx.ones((4, 4))))
