@@ -135,7 +135,7 @@ def test_the_prefix_cache_passes_on_nothing_from_a_failed_request(spoilt):
 
 def test_a_drafted_token_that_overflows_biases_no_sample(tmp_path, path):
     folder = write_checkpoint(tmp_path, vocab_size=3, num_hidden_layers=1, **SMALL)
-    sampling, count = Sampling(3.0), 120
+    sampling, count = Sampling(3.0), 200
     p = [special.softmax(oracle_logits(folder, [1, t])[-1].astype(float) / 3) for t in (0, 1)]
     target = specdec.load_target(spoil(folder, 2), weights="f32", kernels=path, threads=1)
 
@@ -143,7 +143,7 @@ def test_a_drafted_token_that_overflows_biases_no_sample(tmp_path, path):
         """Draws 0 or 2. Were a draft of 2 dropped, 0 would be emitted too often."""
 
         def propose(self, context, width):
-            logits = mx.array([[0, -mx.inf, 0]])
+            logits = mx.array([[2, -mx.inf, 0]])
             return Draft(context.sampler.draw(logits, context.tokens), drawn=True)
 
     engine = Engine(target, Drawing(), FixedGate(1), accept="block", batch_size=64)
