@@ -43,7 +43,7 @@ class Streams:
             if threading.current_thread() is not threading.main_thread():
                 for stream in (taken := self._take(1)):
                     mx.set_default_stream(stream)
-                weakref.finalize(self._own.loan, self._free.extend, taken)
+                weakref.finalize(self._own.loan, self._end_thread, threading.get_ident(), taken)
 
     @contextmanager
     def borrow(self, count: int) -> Iterator[list[mx.Stream]]:
@@ -64,6 +64,14 @@ class Streams:
             with suppress(RuntimeError):  # an error that the last borrower never read
                 mx.synchronize(stream)
         return taken
+
+    def _end_thread(self, owner: int, taken: list[mx.Stream]) -> None:
+        if threading.get_ident() == owner:  # not so at exit, or after a fork
+            # Left to MLX, the thread's compiled functions are freed after it has been joined,
+            # which aborts the process if Python is exiting by then.
+            with suppress(RuntimeError):
+                mx.clear_streams()
+        self._free += taken
 
     def _after_fork(self) -> None:
         self._forked = self._used
