@@ -8,7 +8,7 @@ from mlx_lm.utils import load_model
 import specdec
 from experiments.benchmarks.common import distance, make_parser
 from specdec.analysis.tables import format_table
-from specdec.runs import read_prompts, select_prompts
+from specdec.prompts import read_prompts, select_prompts
 from specdec.target.checkpoint import find_checkpoint
 
 

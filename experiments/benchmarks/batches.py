@@ -5,7 +5,7 @@ from functools import partial
 from experiments.benchmarks.common import interleaved, load, make_parser
 from specdec.analysis.tables import format_table
 from specdec.engine import Engine, Request
-from specdec.runs import read_prompts
+from specdec.prompts import read_prompts
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import specdec
 from drafters import NgramDrafter, RecyclingDrafter, SuffixDrafter
 from experiments.benchmarks.common import load, make_parser
 from specdec.analysis.tables import format_table
-from specdec.runs import read_prompts, select_prompts
+from specdec.prompts import read_prompts, select_prompts
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import specdec
 from drafters import ModelDrafter
 from experiments.benchmarks.common import load, make_parser
 from specdec.analysis.tables import format_table
-from specdec.runs import read_prompts
+from specdec.prompts import read_prompts
 
 
 def peak_since_last_call() -> float:

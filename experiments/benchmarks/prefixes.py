@@ -5,7 +5,7 @@ from itertools import cycle
 
 import specdec
 from experiments.benchmarks.common import interleaved, load, make_parser
-from specdec.runs import read_prompts
+from specdec.prompts import read_prompts
 
 
 def main() -> None:

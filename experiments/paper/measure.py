@@ -17,7 +17,7 @@ import yaml
 import specdec
 from experiments.paper import formats
 from specdec.files import read_lines, write_json, write_text
-from specdec.runs import read_prompts, select_prompts
+from specdec.prompts import read_prompts, select_prompts
 from specdec.target.checkpoint import find_checkpoint
 
 EXPERIMENTS = Path(__file__).parents[1]

@@ -14,7 +14,8 @@ from specdec.gates import FixedGate, check_gate
 from specdec.grammar import Grammar, read_schema
 from specdec.kernels import select_kernels
 from specdec.kernels.cores import taking_turn
-from specdec.runs import Conversation, LazyTarget, check_lengths, read_prompts, select_prompts
+from specdec.prompts import Conversation, read_prompts, select_prompts
+from specdec.runs import LazyTarget, check_lengths
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.speculation import Drafter, Gate
 from specdec.target import Target, load_target, prompt_encoder

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
-from specdec.runs.prompt_rows import Conversation, Unusable, sequence_id
+from specdec.prompts.rows import Conversation, Unusable, sequence_id
 from specdec.speculation import restoring
 from specdec.target import Target
 from specdec.target.chat import FIXED_DAY

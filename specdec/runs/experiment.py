@@ -15,6 +15,7 @@ from specdec.costs import CostTable
 from specdec.engine import Engine, Request
 from specdec.gates import CostGate
 from specdec.kernels.cores import taking_turn
+from specdec.prompts.rows import Conversation
 from specdec.runs.compare import Answers, check_lengths, compare
 from specdec.runs.folder import RunFolder
 from specdec.runs.inputs import (
@@ -27,7 +28,6 @@ from specdec.runs.inputs import (
 )
 from specdec.runs.learned_state import LearnedState
 from specdec.runs.manifest import make_manifest
-from specdec.runs.prompt_rows import Conversation
 from specdec.runs.writer import RunWriter
 from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate

@@ -12,8 +12,8 @@ from specdec.digests import digest_of
 from specdec.home import full_path
 from specdec.kernels import Kernels, select_kernels
 from specdec.kernels.cores import taking_turn
+from specdec.prompts.rows import Conversation
 from specdec.runs.manifest import prompt_hash
-from specdec.runs.prompt_rows import Conversation
 from specdec.sources import short_hash
 from specdec.speculation import Drafter
 from specdec.speculation.identity import code_of, weights_of

@@ -14,8 +14,8 @@ from typing import Any
 from specdec.costs import CostTable, cost_key
 from specdec.engine import Engine
 from specdec.home import short_path
+from specdec.prompts import Conversation
 from specdec.run_files import FORMAT_VERSION
-from specdec.runs.prompts import Conversation
 from specdec.sources import package_digest
 
 PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")

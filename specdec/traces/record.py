@@ -10,9 +10,9 @@ from specdec.costs import CostTable
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
-from specdec.runs import Conversation
+from specdec.prompts import Conversation
+from specdec.prompts.rows import sequence_id
 from specdec.runs.compare import next_prompts
-from specdec.runs.prompt_rows import sequence_id
 from specdec.sampling import Draws, Sampler
 from specdec.speculation import Drafter, DraftTree, Features, restoring
 from specdec.speculation.cursor import propose

@@ -7,7 +7,8 @@ from tiny import oracle_logits
 from drafters import NgramDrafter
 from specdec import FixedGate
 from specdec.engine import Engine, Request
-from specdec.runs import Conversation, compare
+from specdec.prompts import Conversation
+from specdec.runs import compare
 from specdec.runs.compare import find_divergence
 from specdec.sampling import Sampling
 

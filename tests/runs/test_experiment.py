@@ -9,7 +9,8 @@ import specdec
 from drafters import RecyclingDrafter, SuffixDrafter, SyntheticDrafter
 from specdec.analysis.speedups import with_timed_groups
 from specdec.engine import Request
-from specdec.runs import Arm, Conversation, LazyTarget, run_experiment
+from specdec.prompts import Conversation
+from specdec.runs import Arm, LazyTarget, run_experiment
 from specdec.runs.writer import RunWriter
 
 PROMPTS = [Conversation(name, "", (name * 3,)) for name in "ab"]

@@ -10,7 +10,8 @@ import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter, SyntheticDrafter
 from specdec import CostGate, CostTable, Draft, FixedGate, SpecdecError, load_trace, replay
 from specdec.engine import Engine, Request
-from specdec.runs import Conversation, compare
+from specdec.prompts import Conversation
+from specdec.runs import compare
 from specdec.sampling import Sampling
 from specdec.traces.oracle import oracle_ms
 from specdec.traces.record import record_trace

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from specdec.errors import SpecdecError
-from specdec.runs.data_sets import data_set_rows
-from specdec.runs.prompt_fields import parse_row
-from specdec.runs.prompt_files import file_rows
-from specdec.runs.prompt_rows import Columns, Conversation, Row, Unusable, plain_name
+from specdec.prompts.data_sets import data_set_rows
+from specdec.prompts.fields import parse_row
+from specdec.prompts.files import file_rows
+from specdec.prompts.rows import Columns, Conversation, Row, Unusable, plain_name
 
 log = logging.getLogger(__name__)
 
-BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+BUILT_IN = Path(__file__).with_name("built_in.jsonl")
 MOST_FIELDS_NAMED = 30
 
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from specdec import SpecdecError
-from specdec.runs import Conversation, read_prompts
+from specdec.prompts import Conversation, read_prompts
 
 TEXTS = ['Café, “naïve” "100%"; a\tb', "Two\nlines", "007"]
 EXPECTED = [Conversation(str(i), "chat", (text,)) for i, text in enumerate(TEXTS)]

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.errors import SpecdecError, first_line
-from specdec.runs.prompt_csv import TITLE_LINES, csv_rows, opening_header
-from specdec.runs.prompt_json import json_rows, numbered_lines, yaml_rows
-from specdec.runs.prompt_rows import MOST_BYTES, Columns, Row, check_count, limited, without_padding
+from specdec.prompts.csv_files import TITLE_LINES, csv_rows, opening_header
+from specdec.prompts.json_files import json_rows, numbered_lines, yaml_rows
+from specdec.prompts.rows import MOST_BYTES, Columns, Row, check_count, limited, without_padding
 from specdec.text_files import decode
 
 JSON_LINES = (".jsonl", ".ndjson")

@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 
 from specdec.errors import SpecdecError, first_line
-from specdec.runs.prompt_rows import (
+from specdec.prompts.rows import (
     MOST_BYTES,
     Columns,
     Row,

@@ -13,7 +13,7 @@ from typing import Any
 
 from specdec.csv_header import DELIMITERS, Header, find_header
 from specdec.errors import SpecdecError
-from specdec.runs.prompt_rows import LIST_FIELDS, MOST_BYTES, Columns, Row, plain_name
+from specdec.prompts.rows import LIST_FIELDS, MOST_BYTES, Columns, Row, plain_name
 
 TITLE_LINES = 50  # that may come before the header
 IS_DATA = re.compile(r"\s*[\d.]+\s*|.*\?\s*|\s*(\S+\s+){4}\S.*")  # a number, or a sentence

@@ -6,7 +6,7 @@ from typing import Any
 
 from specdec.errors import SpecdecError, first_line
 from specdec.parsers import parse_json, parse_yaml
-from specdec.runs.prompt_rows import ID_FIELDS, LIST_FIELDS, Columns, Row, plain_name
+from specdec.prompts.rows import ID_FIELDS, LIST_FIELDS, Columns, Row, plain_name
 
 MOST_LEVELS = 100  # of nesting
 WRAPPERS = ("data", "rows", "prompts", "examples", "items")  # keys that may hold all the rows

@@ -8,8 +8,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.runs.prompt_messages import parsed, read_functions, read_history, read_message
-from specdec.runs.prompt_rows import (
+from specdec.prompts.messages import parsed, read_functions, read_history, read_message
+from specdec.prompts.rows import (
     CHOICE_FIELDS,
     CONTEXT_FIELDS,
     ID_FIELDS,

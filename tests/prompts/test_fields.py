@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from specdec import SpecdecError
-from specdec.runs import read_prompts
+from specdec.prompts import read_prompts
 from specdec.runs.manifest import prompt_hash
 
 FUNCTION = {"name": "f", "parameters": {}}
@@ -129,7 +129,7 @@ def test_a_large_data_set_is_streamed_or_refused_but_never_fetched(tmp_path, mon
         rows = datasets.Dataset.from_dict({"prompt": [f"p{i}" for i in range(count)]})
         (rows.to_json if kind == "jsonl" else rows.to_parquet)(repo / f"{split}.{kind}")
     for limit in ("MOST_DOWNLOADED", "MOST_STREAMED"):
-        monkeypatch.setattr(f"specdec.runs.data_sets.{limit}", 4000)
+        monkeypatch.setattr(f"specdec.prompts.data_sets.{limit}", 4000)
     for split, expected in [("train[1:3]", ["p1", "p2"]), ("test", ["p0", "p1"])]:
         assert [c.prompt() for c in read_prompts(name=str(repo), split=split)] == expected
     for split, cause in [("train", "Stream its first"), ("train[:5%]", "range"), (None, "splits")]:

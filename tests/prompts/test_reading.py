@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from specdec import SpecdecError
-from specdec.runs import Conversation, read_prompts, select_prompts
+from specdec.prompts import Conversation, read_prompts, select_prompts
 
 CLEAN = (
     '{"id": 1, "category": "chat", "prompt": "Café, “naïve” 100%"}\n'

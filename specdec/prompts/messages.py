@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.runs.prompt_rows import Columns, plain_name
+from specdec.prompts.rows import Columns, plain_name
 from specdec.target.chat import Message
 from specdec.target.text import text_of
 
