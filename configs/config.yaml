@@ -13,6 +13,7 @@ target:
   threads: null
   adapter: null
   kv_bits: null
+  calibration: null # the model writes its own text
 
 prompt: null
 data:

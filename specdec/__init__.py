@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from specdec.grammar import Grammar
     from specdec.learned import LearnedDrafter
+    from specdec.load import load_target
     from specdec.sampling import AcceptRule, Sampling
     from specdec.speculation import (
         Constraint,
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
         Situation,
         Verification,
     )
-    from specdec.target import Cache, PrefixCache, Rows, Target, load_target
+    from specdec.target import Cache, PrefixCache, Rows, Target
     from specdec.traces import load_trace, replay
     from specdec.training import train
 
@@ -86,6 +87,7 @@ __all__ = [
 # Imported on first use, so that `specdec --help` need not load MLX and transformers.
 _HOMES = (
     "target",
+    "load",
     "sampling",
     "speculation",
     "costs",

@@ -1,3 +1,3 @@
 path: HuggingFaceTB/SmolLM2-1.7B-Instruct
-weights: q4
+weights: q4-calibrated
 small_model: HuggingFaceTB/SmolLM2-135M-Instruct

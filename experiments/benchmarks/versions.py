@@ -32,7 +32,7 @@ def work(case: str, costs: str) -> None:
     options: dict[str, Any] = {}
     if case == "plain":
         target = specdec.load_target(SMALL, weights="q8")
-    else:  # as configs/experiment/headline.yaml has it
+    else:  # experiment=headline, in formats that every release has
         target = specdec.load_target(LARGE, weights="q4")
         small = drafters.ModelDrafter(SMALL, "q4+embed_tokens:q6", prompt_tokens=96)
         options["drafter"] = drafters.MixDrafter([drafters.NgramDrafter(), small], enough=0.5)

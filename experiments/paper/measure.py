@@ -24,7 +24,8 @@ EXPERIMENTS = Path(__file__).parents[1]
 WORK, RECORDS = Path("outputs/experiments"), EXPERIMENTS / "records"
 HELD_OUT = f"data.path={WORK}/prompts/test.jsonl"
 SPEC_BENCH = "data.path={data}/spec_bench/question.jsonl"
-TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=96"
+Q4 = "target.weights=q4"
+TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=96", Q4
 RUNS = {
     "trained": ["experiment=trained", HELD_OUT, "data.limit=42"],
     "trained-width-4": [
@@ -41,7 +42,7 @@ RUNS = {
     ],
     "trees": [
         *("-m", "gate=fixed", "gate.width=4", "gate.nodes=0,24", HELD_OUT, "data.limit=6"),
-        "max_tokens=64",
+        *("max_tokens=64", Q4),
     ],
     "never-right": [
         *("target=smollm2-360m", "drafter=synthetic", "drafter.acceptance=0", "data.limit=10")

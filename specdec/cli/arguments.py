@@ -25,6 +25,7 @@ PATH_OPTIONS = (
     "data.path",
     "target.path",
     "target.adapter",
+    "target.calibration",
     "drafter.path",
     "drafter.draft_vocab",
     "train.answers",

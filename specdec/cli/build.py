@@ -14,11 +14,12 @@ from specdec.gates import FixedGate, check_gate
 from specdec.grammar import Grammar, read_schema
 from specdec.kernels import select_kernels
 from specdec.kernels.cores import taking_turn
+from specdec.load import load_target
 from specdec.prompts import Conversation, read_prompts, select_prompts
 from specdec.runs import LazyTarget, check_lengths
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.speculation import Drafter, Gate
-from specdec.target import Target, load_target, prompt_encoder
+from specdec.target import Target, prompt_encoder
 
 REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop", "chat")  # read by all that decode
 
@@ -37,7 +38,8 @@ def build_target(config: Config) -> Target:
 
 def lazy_target(config: Config) -> LazyTarget:
     own = config.target
-    return LazyTarget(own.path, own.adapter, lambda: build_target(config), own.kernels, own.threads)
+    is_altered = bool(own.adapter or own.calibration)
+    return LazyTarget(own.path, is_altered, lambda: build_target(config), own.kernels, own.threads)
 
 
 def cores_turn(config: Config) -> AbstractContextManager[None]:

@@ -24,6 +24,7 @@ class TargetConfig:
     threads: int | None = None
     adapter: str | None = None
     kv_bits: int | None = None
+    calibration: str | None = None
     small_model: str | None = None  # what drafter=model uses unless drafter.path is given
 
 

@@ -5,9 +5,7 @@ import shlex
 from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
-from specdec.kernels import select_kernels
-from specdec.target.load import encoder_threads
-from specdec.target.quantize import quantize
+from specdec.quantize import quantize
 
 READS = ("target",)
 
@@ -18,8 +16,15 @@ def main(config: Config, job: Job) -> None:
         raise SpecdecError(
             "The cache is no part of a saved model. Give target.kv_bits when you run it."
         )
-    threads = encoder_threads(select_kernels(target.kernels, target.threads), target.threads)
-    record = quantize(target.path, target.weights, folder, threads, target.adapter)
+    record = quantize(
+        target.path,
+        target.weights,
+        folder,
+        target.threads,
+        kernels=target.kernels,
+        adapter=target.adapter,
+        calibration=target.calibration,
+    )
     size = sum((folder / name).stat().st_size for name in record.files)
     print(f"\nSaved {target.path} as {target.weights}: {size / 1e6:,.1f} MB.")
     # q8a8 also rounds activations, which a saved model does not record.

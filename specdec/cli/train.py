@@ -68,7 +68,8 @@ def _naming_options(config: Config, folder: Path) -> list[str]:
     """The options that load the trained drafter beside its target."""
     target, kind = config.target, config.drafter["_target_"]
     words = [f"target.path={target.path}", f"target.weights={target.weights}"]
-    words += [f"target.adapter={target.adapter}"] if target.adapter else []
+    files = {"adapter": target.adapter, "calibration": target.calibration}
+    words += [f"target.{name}={path}" for name, path in files.items() if path]
     if name := drafter_name(kind):
         return [*words, f"drafter={name}", f"drafter.path={folder}"]
     return [*words, "drafter=none", f"drafter._target_={kind}", f"+drafter.path={folder}"]

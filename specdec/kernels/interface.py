@@ -25,6 +25,7 @@ class Matrix:
     bias: mx.array | None = None  # added to the outputs
     byte_activations: bool = False  # 8-bit weights may meet 8-bit activations, not 16-bit ones
     table: mx.array | None = None  # for formats that look their codes up
+    path: str = ""  # in its model, by which calibration knows it
 
     @property
     def arrays(self) -> list[mx.array]:

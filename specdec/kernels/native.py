@@ -26,7 +26,7 @@ from specdec.kernels.unfused import UnfusedProjection
 
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 # Keys the cached cost tables and schedules. Raise it when a change moves the kernels' speed.
-KERNEL_VERSION = 3
+KERNEL_VERSION = 4
 
 
 def load_extension() -> Any:
@@ -90,9 +90,20 @@ class NativeKernels:
 
     def quantize(self, weight: mx.array, size: int, bits: int) -> list[mx.array]:
         """What `mx.quantize` gives on a CPU: codes, scales and biases."""
-        groups = weight.reshape(-1, size)
-        groups = groups if groups.dtype == mx.bfloat16 else groups.astype(mx.float32)
+        groups = _as_groups(weight, size)
         grids = self.module.affine_grids(self.backend, groups, bits)
+        return self._on_grids(weight, groups, grids, bits)
+
+    def search_affine(self, weight: mx.array, shares: mx.array, bits: int) -> list[mx.array]:
+        """Likewise, with the least error when each input counts its share of its group."""
+        groups = _as_groups(weight, shares.shape[1])
+        dropped = {mx.bfloat16: 16, mx.float16: 13}.get(weight.dtype, 0)
+        grids = self.module.searched_grids(self.backend, groups, shares, bits, dropped)
+        return self._on_grids(weight, groups, grids.astype(weight.dtype).astype(mx.float32), bits)
+
+    def _on_grids(
+        self, weight: mx.array, groups: mx.array, grids: mx.array, bits: int
+    ) -> list[mx.array]:
         codes = self.module.affine_codes(self.backend, groups, grids, bits)
         parts = codes, grids[:, 0].astype(weight.dtype), grids[:, 1].astype(weight.dtype)
         return [part.reshape(*weight.shape[:-1], -1) for part in parts]
@@ -186,6 +197,11 @@ class NativeKernels:
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return self.module.sample(self.backend, logits.astype(mx.float32), keys, *filters)
+
+
+def _as_groups(weight: mx.array, size: int) -> mx.array:
+    groups = weight.reshape(-1, size)
+    return groups if groups.dtype == mx.bfloat16 else groups.astype(mx.float32)
 
 
 def _floats(x: mx.array) -> list[float]:

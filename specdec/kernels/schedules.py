@@ -6,7 +6,11 @@ No choice changes a result, so it goes by the clock alone. The choices are cache
 import hashlib
 import json
 import logging
+from collections import defaultdict
 from contextlib import suppress
+from functools import partial
+from itertools import zip_longest
+from math import ceil
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -21,10 +25,8 @@ from specdec.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
-# Rows that stand for each band, and the weights to time them on. Few rows are bound by memory, so
-# they must read more than any cache holds.
-BANDS = {1: 128 << 20, 3: 128 << 20, 8: 48 << 20, 16: 16 << 20, 40: 8 << 20}
-SWEEPS = 9
+BANDS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 40)  # the rows that stand for each
+HEATS, FINALS, FINALISTS = 3, 8, 2  # sweeps of all schedules, then of the best and the default
 LEAST_GAIN = 0.03  # over the default in the same sweep, as a median; less may be noise
 LEAST_SECONDS = 2e-4  # for one row through all of a shape; less is not worth tuning
 
@@ -48,15 +50,18 @@ def tune_schedules(kernels: Kernels, afresh: bool) -> None:
         shape
         for shape in module.loaded_shapes(backend)
         if (afresh or shape not in chosen)
-        and module.time_shape(backend, shape, 1, BANDS[1]) > LEAST_SECONDS
+        and module.time_shape(backend, shape, 1, 1 << 30) > LEAST_SECONDS
     ]
-    with progress_bar("Choosing kernels", "shapes") as progress:
-        for done, shape in enumerate(shapes, start=1):
-            chosen[shape] = {str(rows): _choose(kernels, shape, rows) for rows in BANDS}
-            progress(done, len(shapes))
-    if shapes:
-        with suppress(OSError):  # the cost table's cache gives the warning
-            write_json(_path(kernels), chosen)
+    if not shapes:
+        return
+    with progress_bar("Choosing kernels", "row counts") as progress:
+        for done, rows in enumerate(BANDS, start=1):
+            for shape, best in _choose(kernels, shapes, rows).items():
+                module.set_schedule(backend, shape, rows, *best)
+                chosen.setdefault(shape, {})[str(rows)] = best
+            progress(done, len(BANDS))
+    with suppress(OSError):  # the cost table's cache gives the warning
+        write_json(_path(kernels), chosen)
 
 
 def apply_cached(kernels: NativeKernels) -> dict[str, dict[str, Schedule]]:
@@ -74,32 +79,44 @@ def apply_cached(kernels: NativeKernels) -> dict[str, dict[str, Schedule]]:
     return applied
 
 
-def candidates(default: Schedule, shape: str, rows: int) -> list[Schedule]:
+def candidates(default: Schedule, shape: str, rows: int, most_tile_rows: int) -> list[Schedule]:
     has_both = shape.endswith(("affine4", "affine8"))  # a fused kernel and a staged one
     found = [default]
     if rows <= 8 and (has_both or "float" in shape):
         found += [default._replace(streams=streams) for streams in (1, 2, 4)]
-    if rows <= 3:
+    if rows <= 8:
         found += [default._replace(lookahead=size) for size in (1536, 8192)]
-    else:
+    if rows >= 3:
+        tiles = ceil(rows / most_tile_rows)  # the fewest; one more leaves registers to spare
         kernels = (False, True) if has_both else (default.staged,)
-        found += [default._replace(staged=s, tile_rows=n) for s in kernels for n in (4, 8)]
+        sizes = default.tile_rows, min(ceil(rows / (tiles + 1)), most_tile_rows - 1)
+        found += [default._replace(staged=s, tile_rows=n) for s in kernels for n in sizes]
     return list(dict.fromkeys(found))
 
 
-def _choose(kernels: NativeKernels, shape: str, rows: int) -> Schedule:
+def _choose(kernels: NativeKernels, shapes: list[str], rows: int) -> dict[str, Schedule]:
     module, backend = kernels.module, kernels.backend
-    default = Schedule(*module.default_schedule(rows))
-    times: dict[Schedule, list[float]] = {s: [] for s in candidates(default, shape, rows)}
-    for _ in range(SWEEPS):
-        for schedule, samples in times.items():
-            module.set_schedule(backend, shape, rows, *schedule)
-            samples.append(module.time_shape(backend, shape, rows, BANDS[rows]))
-    ratios = {s: median(map(truediv, samples, times[default])) for s, samples in times.items()}
-    ratios[default] -= LEAST_GAIN
-    best = min(ratios, key=ratios.__getitem__)
-    module.set_schedule(backend, shape, rows, *best)
-    return best
+    default, most_bytes = Schedule(*module.default_schedule(rows)), (24 << 20) // ceil(rows / 8)
+
+    def race(entries: dict[str, list[Schedule]], sweeps: int) -> dict[str, list[Schedule]]:
+        """Best first. The shapes take turns too, so that each pushes the others out of cache."""
+        times = defaultdict[tuple[str, Schedule], list[float]](list)
+        for turn in list(zip_longest(*entries.values())) * sweeps:
+            for shape, schedule in zip(entries, turn, strict=True):
+                if schedule:
+                    module.set_schedule(backend, shape, rows, *schedule)
+                    seconds = module.time_shape(backend, shape, rows, most_bytes)
+                    times[shape, schedule].append(seconds)
+
+        def ratio(shape: str, schedule: Schedule) -> float:
+            found = median(map(truediv, times[shape, schedule], times[shape, default]))
+            return found - LEAST_GAIN * (schedule == default)
+
+        return {shape: sorted(own, key=partial(ratio, shape)) for shape, own in entries.items()}
+
+    heats = race({s: candidates(default, s, rows, backend.tile_rows) for s in shapes}, HEATS)
+    finalists = {s: list(dict.fromkeys([default, *own[:FINALISTS]])) for s, own in heats.items()}
+    return {shape: own[0] for shape, own in race(finalists, FINALS).items()}
 
 
 def _path(kernels: NativeKernels) -> Path:

@@ -8,7 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
+from specdec.calibration import cached_statistics, measure_drafter
 from specdec.errors import SpecdecError
+from specdec.kernels import Kernels
 from specdec.learned.batch import Batch
 from specdec.learned.loading import StoredWeights
 from specdec.learned.stored import Stored, read_json, read_stored, read_vocabulary, stamp_fits
@@ -85,14 +87,29 @@ class LearnedDrafter(Drafter, Generic[Model]):
     def attach_stored(self, stored: Stored, target: Target) -> None:
         """As `attach`, with tensors that are in memory: read from `path`, or under training."""
         stored = replace(stored, vocabulary=self.vocabulary or stored.vocabulary)
-        self._target, weights = None, StoredWeights(stored, target, self._converter)
-        self.model = self.build(weights)
-        weights.check_all_used()
-        target.check_taps(self.taps)
+        self._target, digest = None, short_hash([stored.digest, stored.vocabulary])
+        if self._converter.calibrates:
+            self._calibrate(stored, target, digest)
+        self._build(stored, target, self._converter, target.kernels)
         self.expanded = self._converter.coded and not target.kernels.native
-        self.checkpoint_digest = short_hash([stored.digest, stored.vocabulary])
+        self.checkpoint_digest = digest
         tokens = len(stored.vocabulary) if stored.vocabulary else "all"
         self._target, self._key = target, f"{self.weights}, {tokens} ids, {stored.revision}"
+
+    def _build(
+        self, stored: Stored, target: Target, converter: Converter, kernels: Kernels
+    ) -> None:
+        self.model = self.build(weights := StoredWeights(stored, target, converter, kernels))
+        weights.check_all_used()
+        target.check_taps(self.taps)
+
+    def _calibrate(self, stored: Stored, target: Target, digest: str) -> None:
+        def build_on(kernels: Kernels) -> None:
+            self._build(stored, target, Converter(self._converter.uncalibrated), kernels)
+
+        key = [digest, type(self).__qualname__, self.weights, target.digest, target.weights]
+        statistics = cached_statistics(key, lambda: measure_drafter(self, target, build_on))
+        self._converter.calibrate(statistics.by_path(), f"{key} {statistics.digest}")
 
     def _default_path(self, target: Target) -> PathName:
         for folder in self.shipped:

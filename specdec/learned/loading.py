@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from specdec.errors import SpecdecError
-from specdec.kernels import Matrix
+from specdec.kernels import Kernels, Matrix
 from specdec.learned.head import Head, head_rows
 from specdec.learned.settings import Settings
 from specdec.learned.stored import STAMP, Stored, stamp_fits
@@ -17,9 +17,10 @@ ADVICE = "Check that drafter= names its kind, and that it was made for this targ
 
 
 class StoredWeights(Weights):
-    def __init__(self, stored: Stored, target: Target, converter: Converter) -> None:
-        config = Settings(f"The config of {stored.name}", stored.config)
-        super().__init__(target, target.kernels, config)
+    def __init__(
+        self, stored: Stored, target: Target, converter: Converter, kernels: Kernels
+    ) -> None:
+        super().__init__(target, kernels, Settings(f"The config of {stored.name}", stored.config))
         self._stored, self._converter, self._unused = stored, converter, set(stored.tensors)
         self._check_target()
         converter.check_exceptions(stored.tensors)
@@ -71,9 +72,10 @@ class StoredWeights(Weights):
             score = target.network.head if own is None else self.kernels.projection([own])
             return Head(target, score, ids)
         if own is None:
-            rows = head_rows(target, wanted)
-            formats = self._converter.name, target.weights, "q8"
-            own = Converter(next(name for name in formats if name != "stored")).convert(rows)
+            converter = self._converter
+            if converter.name == "stored":
+                converter = Converter("q8" if target.weights == "stored" else target.weights)
+            own = converter.convert(head_rows(target, wanted), path="draft_vocab")
             return Head(target, self.kernels.projection([own]), wanted, wanted)
         allowed = set(wanted)
         kept = {row: i for row, i in enumerate(ids or range(target.vocab_size)) if i in allowed}

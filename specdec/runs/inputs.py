@@ -31,7 +31,7 @@ class LazyTarget:
     """A target whose weights are not read for a job that is skipped or refused."""
 
     path: str
-    adapter: str | None
+    is_altered: bool  # by an adapter or by calibration text, so its digest is not the checkpoint's
     load: Callable[[], Target]  # gives the same target each time
     kernels: str = "auto"
     threads: int | None = None
@@ -70,7 +70,7 @@ def fingerprint(
     """
     inputs: dict[str, Any] = {"prompt_hash": prompt_hash(conversations)}
     attaches = drafter is not None and overrides(drafter, Drafter.attach)
-    if isinstance(target, LazyTarget) and not (target.adapter or attaches):
+    if isinstance(target, LazyTarget) and not (target.is_altered or attaches):
         checkpoint = find_checkpoint(target.path)
         revision, digest = checkpoint.revision, adapted_digest(checkpoint, None)
     else:

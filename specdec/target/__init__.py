@@ -1,7 +1,7 @@
 """The model whose output is wanted: loading it, its packed-row pass, and its cache."""
 
 from specdec.target.cache import Cache
-from specdec.target.load import load_target, prompt_encoder
+from specdec.target.load import prompt_encoder
 from specdec.target.model import Output, Rows, Target
 from specdec.target.network import Tap
 from specdec.target.prefix import PrefixCache
@@ -15,6 +15,5 @@ __all__ = [
     "Rows",
     "Tap",
     "Target",
-    "load_target",
     "prompt_encoder",
 ]

@@ -1,18 +1,18 @@
-"""From a name to a `Target`."""
+"""From a checkpoint to a `Target`."""
 
 import os
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from specdec.errors import SpecdecError, first_line
-from specdec.kernels import Kernels, select_kernels
+from specdec.kernels import Kernels
 from specdec.progress import progress_bar
 from specdec.target.adapter import adapted_digest, open_adapted
-from specdec.target.checkpoint import find_checkpoint
+from specdec.target.checkpoint import Checkpoint, find_checkpoint
 from specdec.target.families import Builder, find_family
 from specdec.target.generic import GenericNetwork
 from specdec.target.model import Target
@@ -21,49 +21,45 @@ from specdec.target.text import Encoder, encode_prompt
 from specdec.weights import Converter
 
 
-def load_target(
-    path: str | os.PathLike[str],
-    *,
-    weights: str = "stored",
-    kernels: str = "auto",
-    threads: int | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    kv_bits: int | None = None,
-) -> Target:
-    """Loads a model from the Hugging Face hub or a folder.
+class Calibration(Protocol):
+    digest: str  # takes the place of the model's
 
-    Args:
-        weights: `stored` (as the checkpoint has them), or a format of docs/weights.md, as `q4`.
-        kernels: `auto`, `stock`, or an instruction set: `avx512`, `avx2`, `neon`, `portable`.
-        threads: for the native kernels; by default, every CPU that the process may use.
-        adapter: a folder from `mlx_lm.lora`, which is merged before any quantising.
-        kv_bits: 8 or 4 quantises the attention cache.
-    """
-    if kv_bits is not None and (not isinstance(kv_bits, int) or kv_bits not in (4, 8)):
-        raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
-    chosen = select_kernels(kernels, threads)
-    converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
-    checkpoint = find_checkpoint(path)
+    def apply(self, model: nn.Module, converter: Converter) -> None:
+        """`converter` has met the model, and converted none of it."""
+
+
+def open_target(
+    checkpoint: Checkpoint,
+    adapter: str | os.PathLike[str] | None,
+    kernels: Kernels,
+    converter: Converter,
+    kv_bits: int | None = None,
+    calibration: Calibration | None = None,
+) -> Target:
     model, config, revision = open_adapted(checkpoint, adapter)
     tokenizer = checkpoint.open_tokenizer()
     converter.meet(model)
+    if calibration:
+        calibration.apply(model, converter)
     with progress_bar(f"Loading {checkpoint.name}", "parts") as progress:
-        network = _build(model, Builder(chosen, converter, progress, kv_bits or 0), checkpoint.name)
+        network = _build(
+            model, Builder(kernels, converter, progress, kv_bits or 0), checkpoint.name
+        )
     del model
     mx.clear_cache()  # or MLX would keep the original weights' buffers for reuse
     maybe_set_recommended_wired_limit()  # on a Mac, keeps the weights from being paged out
     return Target(
         name=checkpoint.name,
         revision=revision,
-        digest=adapted_digest(checkpoint, adapter),
-        weights=weights,
+        digest=calibration.digest if calibration else adapted_digest(checkpoint, adapter),
+        weights=converter.name,
         context_length=checkpoint.read_architecture().context_length,
         end_tokens=_end_tokens(config, tokenizer),
         tokenizer=tokenizer,
         network=network,
         config=config,
         kv_bits=kv_bits,
-        expanded=converter.coded and not chosen.native,
+        expanded=converter.coded and not kernels.native,
     )
 
 

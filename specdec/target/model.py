@@ -47,7 +47,7 @@ class Target:
 
     name: str
     revision: str
-    digest: str  # of every byte of the weights, adapter, configs, tokenizer and chat templates
+    digest: str  # of every byte of the weights, adapter, configs, tokenizer and templates
     weights: str
     context_length: int
     end_tokens: frozenset[int]

@@ -1,4 +1,4 @@
-"""Keeps slow encodings between loads, a matrix a file, by what the matrix held."""
+"""Keeps slow encodings between loads, a matrix a file."""
 
 import functools
 import hashlib
@@ -20,11 +20,15 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1  # raise it when an encoder's results change
 
 
-def cached(name: str, weight: mx.array, encode: Callable[[], Matrix], writes: bool) -> Matrix:
-    """A file is named after its source and then after its own checksum."""
+def contents_key(name: str, weight: mx.array) -> str:
     source = hashlib.sha256(f"{FORMAT_VERSION} {name} {weight.shape} {weight.dtype}".encode())
     source.update(np.asarray(mx.contiguous(weight.view(mx.uint8))).data)
-    folder = cache_folder("weights") / source.hexdigest()[:32]
+    return source.hexdigest()[:32]
+
+
+def cached(key: str, encode: Callable[[], Matrix], writes: bool) -> Matrix:
+    """A file lies in a folder named by `key`, and is named after its own checksum."""
+    folder = cache_folder("weights") / key
     for file in sorted(folder.glob("*.safetensors")):
         with suppress(OSError):
             if checksum(file) == file.stem:

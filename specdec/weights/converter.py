@@ -2,19 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix, borrow_streams
-from specdec.weights.cache import cached
+from specdec.sources import short_hash
+from specdec.weights.cache import cached, contents_key
 from specdec.weights.files import PARTS
-from specdec.weights.format import Format, row_slices
+from specdec.weights.format import Format, Importance, row_slices
 from specdec.weights.formats import find_format
 from specdec.weights.formats.floats import Floats
 
@@ -34,11 +37,36 @@ class Converter:
             raise SpecdecError(f"Cannot read {bad[0]!r} in the weights. Write q4+down_proj:q8.")
         self._rules = [(part, find_format(own)) for part, own in (r.split(":") for r in rules)]
         self._threads, self._caches = encoders or threads, caches
-        self._paths: dict[
-            int, str
-        ] = {}  # by the module's id, since layers are popped off the model
+        self._paths: dict[int, str] = {}  # by a module's id, since layers are popped off the model
+        self._importance: Mapping[str, np.ndarray] = {}
+        self._source = ""
         self.coded = False  # whether it has given a matrix in a format that stock MLX lacks
         self._spare_streams = threads - 1  # a CPU stream is one thread, so matrices use several
+
+    @property
+    def calibrates(self) -> bool:
+        return any(f and f.calibrated for f in [self.base, *(own for _, own in self._rules)])
+
+    @property
+    def uncalibrated(self) -> str:
+        """The name of plain formats of the same widths. Under 4 bits those write nonsense."""
+        return re.sub("q[23]-", "q4-", self.name).replace("-calibrated", "")
+
+    def is_calibrated(self, path: str) -> bool:
+        format = self._choose(path, 0, True)
+        return bool(format and format.calibrated)
+
+    def beyond_calibration(self, model: nn.Module) -> str | None:
+        """The path of a matrix that is stored at the width that it should be calibrated to."""
+        for path, leaf in model.named_modules():
+            format = "scales" in leaf and self._choose(path, 0, True)
+            if format and format.calibrated and format.keep(_read(leaf)):
+                return path
+        return None
+
+    def calibrate(self, importance: Mapping[str, np.ndarray], source: str) -> None:
+        """`importance` is by path. `source` changes with it or the weights, and keys the cache."""
+        self._importance, self._source = importance, source
 
     def meet(self, model: nn.Module) -> None:
         """Records each matrix's path, by which the exceptions and some formats choose."""
@@ -82,7 +110,7 @@ class Converter:
         format = self._choose(path, m.inputs, advice)
         found = m if format is None else format.keep(m) or self._encode(format, m, path)
         self.coded |= type(found) is not Matrix
-        return replace(found, bias=None if m.bias is None else self.vector(m.bias))
+        return replace(found, path=path, bias=None if m.bias is None else self.vector(m.bias))
 
     def _choose(self, path: str, inputs: int, advice: bool | dict[str, int]) -> Format | None:
         format = self.base
@@ -100,25 +128,33 @@ class Converter:
         if isinstance(format, Floats):
             m = _with_scales(m, format.dtype)
         weight = m.dense()
-        if not format.mode:  # MLX's own
+        if not (format.mode or format.calibrated):  # MLX's own
             return format.encode(weight, self._threads)
+        importance = self._importance.get(path, np.ones(m.inputs)) if format.calibrated else None
+        encode = functools.partial(self._encode_in_parts, format, weight, importance, path)
+        if format.slow:
+            return cached(contents_key(format.name, weight), encode, self._caches)
+        if format.calibrated and self._source:  # by name, so that the weights are not even read
+            return cached(short_hash([self._source, self.name, path]), encode, self._caches)
+        return encode()
 
-        def encode(weight: mx.array) -> Matrix:
-            if weight.ndim > 2:
-                return _join(list(map(encode, weight)), mx.stack)
-            parts = []
-            for rows in row_slices(len(weight), weight.shape[1], format.channels):
-                if not mx.isfinite(weight[rows]).all():
-                    raise SpecdecError(
-                        f"{path} holds values that are not numbers. Check the weights."
-                    )
-                parts.append(format.encode(weight[rows], self._threads))
-                mx.eval(parts[-1].arrays)
-            return _join(parts, mx.concatenate)
-
-        if not format.slow:
-            return encode(weight)
-        return cached(format.name, weight, functools.partial(encode, weight), self._caches)
+    def _encode_in_parts(
+        self, format: Format, weight: mx.array, importance: Importance, path: str
+    ) -> Matrix:
+        parts = []
+        if weight.ndim > 2:
+            for i, expert in enumerate(weight):
+                own = (
+                    importance[i] if importance is not None and importance.ndim > 1 else importance
+                )
+                parts.append(self._encode_in_parts(format, expert, own, path))
+            return _join(parts, mx.stack)
+        for rows in row_slices(len(weight), weight.shape[1], format.channels):
+            if not mx.isfinite(weight[rows]).all():
+                raise SpecdecError(f"{path} holds values that are not numbers. Check the weights.")
+            parts.append(format.encode(weight[rows], self._threads, importance))
+            mx.eval(parts[-1].arrays)
+        return _join(parts, mx.concatenate)
 
 
 def _matches(path: str, part: str) -> bool:

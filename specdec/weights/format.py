@@ -12,7 +12,7 @@ from specdec.kernels import Matrix
 BLOCK = 64  # the kernels of formats with no groups take inputs in whole blocks
 MOST_AT_ONCE = 1 << 25  # weights, which bounds the memory that a large embedding takes
 
-# Calibration statistics: the mean square of each of a matrix's inputs over some text, if known.
+# For a calibrated format: the mean square of each of a matrix's inputs, over some text.
 Importance = np.ndarray | None
 
 
@@ -25,6 +25,7 @@ class Format(ABC):
     mode: ClassVar[str] = ""  # the kernel's name for it, if MLX does not know it
     slow: ClassVar[bool] = False  # so what it makes on load is cached
     bits: int
+    calibrated = False  # it takes an `Importance`, and what it makes on load is cached
     channels = 1  # output channels that must be encoded together
 
     def __init__(self, name: re.Match[str]) -> None:
@@ -40,10 +41,7 @@ class Format(ABC):
 
     @abstractmethod
     def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
-        """From (outputs, inputs) floats. A format with no `mode` also takes stacked experts.
-
-        A format that searches for its scales weighs each input's error by its `importance`.
-        """
+        """From (outputs, inputs) floats. A plain one of MLX's own also takes stacked experts."""
 
 
 def row_slices(rows: int, inputs: int, channels: int) -> list[slice]:

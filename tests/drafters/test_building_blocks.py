@@ -74,7 +74,8 @@ class OwnDrafter(specdec.LearnedDrafter, learned.BuildsDrafts):
 
 
 def load_model(folder, target, wrap):
-    return TinyLlama(StoredWeights(read_stored(folder, (), ""), target, Converter("f32")), wrap)
+    stored = read_stored(folder, (), "")
+    return TinyLlama(StoredWeights(stored, target, Converter("f32"), target.kernels), wrap)
 
 
 def start(drafter, target, **options):

@@ -57,7 +57,8 @@ def blank_figures(monkeypatch):
 def test_readme_commands(shell, blank_figures):
     generate, sweep, report = commands("readme")
     large = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    assert shell(generate, SHORT, NO_TUNING) == plain_text(large, "q4", "Why is the sky blue?")
+    expected = plain_text(large, "q4-calibrated", "Why is the sky blue?")
+    assert shell(generate, SHORT, NO_TUNING) == expected
     shell(sweep, SHORT)
     runs = specdec.load_runs("sweep").runs
     assert runs[["run", "drafter", "identical"]].to_numpy().tolist() == [
@@ -321,7 +322,7 @@ def test_weight_formats(shell):
 def test_checking_a_machine(shell, line):
     shell(line, "max_tokens=8", NO_TUNING, "output_dir=out")
     record = read_json("out/check.json")
-    assert (record["weights"], record["identical"]) == ("q4", 1)
+    assert (record["weights"], record["identical"]) == ("q4-calibrated", 1)
 
 
 def test_named_sets_of_prompts(shell):

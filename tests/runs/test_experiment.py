@@ -28,7 +28,7 @@ def test_it_runs_skips_and_refuses_with_no_config(llama, tmp_path, monkeypatch):
     assert [(s["tokens_per_round"], s["identical"]) for s in first.summaries] == [(3, 1), (1, 1)]
     assert list(specdec.load_runs(tmp_path / "runs").runs["config.gate.width"]) == [2, 2]
 
-    never_loaded = LazyTarget(str(llama), None, pytest.fail)
+    never_loaded = LazyTarget(str(llama), False, pytest.fail)
     again = run(specdec.load_target(llama))
     assert (first.skipped, again.skipped, again.summaries) == (False, True, first.summaries)
     with pytest.raises(specdec.SpecdecError, match="max_tokens=7 there, and 8 here"):

@@ -192,15 +192,3 @@ def test_resident_weights_are_near_their_nominal_size(native, name, nominal):
 def test_bad_names(name, cause):
     with pytest.raises(SpecdecError, match=cause):
         Converter(name)
-
-
-@pytest.mark.parametrize("name", ["q4", "q3"])
-def test_calibration_statistics_lower_the_error_on_such_inputs(name):
-    weight, sizes = normal(32, 128), np.random.default_rng(1).lognormal(0, 1.5, 128)
-    x = np.array(normal(500, 128, seed=2)) * sizes
-
-    def error(importance):
-        rounded = Converter(name).base.encode(weight, 1, importance).dense()
-        return np.square(x @ np.array(rounded - weight).T).mean()
-
-    assert error(sizes**2) < 0.6 * min(error(None), error(np.ones(128)))

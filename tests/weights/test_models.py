@@ -15,8 +15,8 @@ import specdec
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import SpecdecError
 from specdec.costs import cost_key
-from specdec.target import quantize as saving
-from specdec.target.quantize import quantize
+from specdec import quantize as saving
+from specdec.quantize import quantize
 from specdec.weights.formats.palette import Palette
 
 PROMPT = random_tokens(20)

@@ -7,7 +7,7 @@
 namespace specdec {
 namespace {
 
-constexpr int kLargestGroup = 64, kGroupsInTask = 512;
+constexpr int kGroupsInTask = 512;
 
 struct Grid {
   float scale, bias;
@@ -90,6 +90,38 @@ mx::array affine_grids(std::shared_ptr<Backend> backend, const mx::array& weight
     });
   };
   return launch("AffineGrids", {groups.count, 2}, mx::float32, {weights}, work);
+}
+
+mx::array searched_grids(std::shared_ptr<Backend> backend, const mx::array& weights,
+                         const mx::array& importance, int bits, int dropped_bits) {
+  const Groups groups(weights, bits);
+  require_matrix("the importance", importance, -1, groups.size);
+  const int in_row = importance.shape(0), rows = groups.count / in_row, lanes = backend->isa.lanes;
+  require(groups.count % in_row == 0, "the importance must cover one row of the weights");
+  require(dropped_bits >= 0 && dropped_bits <= 16, "cannot drop ", dropped_bits, " bits");
+  auto work = [=](const Inputs& in, void* out) {
+    backend->pool.run(divide_up(rows, lanes), [&](int task) {
+      float* turned = scratch<struct Turned>((kLargestGroup + 2) * lanes);
+      float *scales = turned + kLargestGroup * lanes, *biases = scales + lanes;
+      for (int column = 0; column < in_row; ++column) {
+        // Spare lanes repeat the last row.
+        auto group_of = [&](int lane) {
+          return size_t(std::min(task * lanes + lane, rows - 1)) * in_row + column;
+        };
+        for (int lane = 0; lane < lanes; ++lane) {
+          float widened[kLargestGroup];
+          const float* values = groups.read(in.data[0], group_of(lane), widened);
+          for (int i = 0; i < groups.size; ++i) turned[i * lanes + lane] = values[i];
+        }
+        const float* shares = in.floats(1) + column * groups.size;
+        backend->isa.search_grids({turned, shares, groups.size, bits, dropped_bits}, scales, biases);
+        for (int lane = 0; lane < lanes; ++lane) {
+          static_cast<Grid*>(out)[group_of(lane)] = {scales[lane], biases[lane]};
+        }
+      }
+    });
+  };
+  return launch("SearchedGrids", {groups.count, 2}, mx::float32, {weights, importance}, work);
 }
 
 mx::array affine_codes(std::shared_ptr<Backend> backend, const mx::array& weights,

@@ -56,7 +56,9 @@ void bind_backend(nb::module_& m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("sigmoid", Activation::sigmoid);
-  nb::class_<Handle<Backend>>(m, "Backend");
+  nb::class_<Handle<Backend>>(m, "Backend").def_prop_ro("tile_rows", [](Handle<Backend>& b) {
+    return b.it->isa.tile_rows;
+  });
   m.def("backend", &make<Backend, const std::string&, const int&>);
   bind_function(m, "rms_norm", rms_norm);
   bind_function(m, "soft_cap", soft_cap);
@@ -88,6 +90,7 @@ void bind_projection(nb::module_& m) {
   });
   bind_function(m, "encode", encode);
   bind_function(m, "affine_grids", affine_grids);
+  bind_function(m, "searched_grids", searched_grids);
   bind_function(m, "affine_codes", affine_codes);
   nb::class_<Self>(m, "Projection")
       .def(
@@ -114,7 +117,7 @@ void bind_tuning(nb::module_& m) {
   m.def("time_shape", [](Handle<Backend>& b, const std::string& shape, int rows,
                          size_t most_bytes) { return time_shape(*b.it, shape, rows, most_bytes); });
   m.def("default_schedule", [](int rows) {
-    const Schedule s = kDefaultSchedules[band_of(rows)];
+    const Schedule s = default_schedule(rows);
     return std::tuple(s.staged, s.tile_rows, s.streams, s.lookahead);
   });
   m.def("set_schedule", [](Handle<Backend>& b, const std::string& shape, int rows, bool staged,

@@ -25,16 +25,17 @@ inline void set_schedule(Backend& backend, const std::string& shape, int rows, S
 }
 
 // The seconds that `rows` rows take through the shape's projections, one after another as in a
-// pass. It stops after `most_bytes` of weights.
-inline double time_shape(Backend& backend, const std::string& shape, int rows, size_t most_bytes) {
+// pass. It stops after `most_bytes` of weights, and the next call goes on from there: weights that
+// were just read would come from a cache, and favour schedules that are slow from memory.
+inline double time_shape(Backend& backend, const std::string& name, int rows, size_t most_bytes) {
   require(rows >= 1 && rows <= 4096, "cannot time ", rows, " rows");
   mx::synchronize();
   std::chrono::duration<double> seconds{};
   std::vector<float> x, out;
-  size_t bytes = 0;
-  for (const auto& member : backend.shapes[shape].members) {
-    const auto projection = member.lock();
-    if (!projection || bytes >= most_bytes) continue;
+  Shape& shape = backend.shapes[name];
+  for (size_t i = 0, bytes = 0; i < shape.members.size() && bytes < most_bytes; ++i) {
+    const auto projection = shape.members[shape.timed++ % shape.members.size()].lock();
+    if (!projection) continue;
     x.resize(size_t(rows) * projection->inputs(), 1.0f);
     out.resize(size_t(rows) * projection->outputs());
     const auto started = std::chrono::steady_clock::now();

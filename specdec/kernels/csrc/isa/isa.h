@@ -99,6 +99,21 @@ struct Epilogue {
   int channels;   // to write; the last panel may be padded
 };
 
+// ---- Calibrated weights ----
+
+constexpr int kLargestGroup = 64;
+// A cut moves one end of a grid inwards, in steps of the min-max grid. Every pair is tried.
+constexpr float kGridCuts[] = {-0.45f, -0.2f, 0.05f, 0.3f, 0.55f, 0.8f, 1.1f, 1.45f};
+constexpr int kGridRefits = 2;
+
+// The same group of inputs, of as many output channels as there are lanes.
+struct WeightedGroups {
+  const float* weights;     // [size][lanes]
+  const float* importance;  // [size], summing to 1
+  int size, bits;
+  int dropped_bits;  // of a float's fraction, when a scale or a bias is stored
+};
+
 // ---- Attention ----
 
 // One KV head of one sequence. A page holds kPageSlots tokens for every head:
@@ -199,6 +214,7 @@ struct Isa {
   void (*project)(const Panels&, const Streams&, const Tile&, const Epilogue* one_for_each);
   void (*project_staged)(const Panels&, int panel, const Band&, const Epilogue&);
   void (*unpack)(const Panels&, int channel, float* out);
+  void (*search_grids)(const WeightedGroups&, float* scales, float* biases);
   void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
   void (*move_kv)(const HeadCache&, int from, int to);
   void (*attend)(const HeadCache&, const Ancestry&, const Queries&);

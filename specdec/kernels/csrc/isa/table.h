@@ -22,6 +22,7 @@
 #include "codecs/palette.h"
 #include "codecs/trellis.h"
 #include "delta.h"
+#include "grid_search.h"
 #include "matmul.h"
 #include "projection.h"
 
@@ -47,6 +48,7 @@ constexpr Isa make_isa(const char* name) {
           project,
           project_staged,
           unpack,
+          search_grids,
           store_kv,
           move_kv,
           attend,

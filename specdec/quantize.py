@@ -15,15 +15,17 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from specdec.calibration import find_calibration
 from specdec.errors import SpecdecError
 from specdec.files import replacing, write_bytes
 from specdec.job_folder import JobFolder
-from specdec.kernels import Matrix
+from specdec.kernels import Matrix, select_kernels
 from specdec.progress import progress_bar
 from specdec.target.adapter import adapted_digest, open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
 from specdec.target.families import find_family
 from specdec.target.generic.modules import STAND_INS
+from specdec.target.load import encoder_threads
 from specdec.target.saved_model import CODED, FORMAT, MARK, RECORD, Record
 from specdec.weights import Converter
 from specdec.weights.files import checksum, serialise, to_tensors
@@ -56,19 +58,30 @@ class ModelFolder(JobFolder):
 
 
 def quantize(
-    path: str, weights: str, folder: Path, threads: int, adapter: str | None = None
+    path: str,
+    weights: str,
+    folder: Path,
+    threads: int | None = None,
+    *,
+    kernels: str = "auto",
+    adapter: str | None = None,
+    calibration: str | None = None,
 ) -> Record:
     """Goes on from what `folder` holds. config.json comes last, so that a part is never loaded."""
-    converter = Converter(weights, caches=False, encoders=threads)
+    chosen = select_kernels(kernels, threads)
+    converter = Converter(weights, caches=False, encoders=encoder_threads(chosen, threads))
     if weights == "stored" and adapter is None:
         raise SpecdecError("There is nothing to convert. Choose a format, as in target.weights=q4.")
     checkpoint = find_checkpoint(path)
+    calibrated = find_calibration(checkpoint, adapter, converter, calibration, chosen)
     model, _, revision = open_adapted(checkpoint, adapter)
     converter.meet(model)
     name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
 
-    source = {"revision": revision, "digest": adapted_digest(checkpoint, adapter)}
-    with ModelFolder(folder, source | {"weights": weights}) as job:
+    digest = calibrated.digest if calibrated else adapted_digest(checkpoint, adapter)
+    with ModelFolder(folder, {"revision": revision, "digest": digest, "weights": weights}) as job:
+        if calibrated:
+            calibrated.apply(model, converter)
         record = job.resume(name)
         _write_shards(model, converter, folder, record)
         _write_the_rest(checkpoint, folder, record)

@@ -1,0 +1,6 @@
+"""Measures what a model's matrices are fed, so that rounding can spare the inputs that matter."""
+
+from specdec.calibration.drafters import measure_drafter
+from specdec.calibration.models import cached_statistics, find_calibration
+
+__all__ = ["cached_statistics", "find_calibration", "measure_drafter"]

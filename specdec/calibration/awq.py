@@ -1,0 +1,70 @@
+"""AWQ (Lin et al., 2024): enlarges the weights of large inputs, so that they round more finely.
+
+The norm or the matrix that makes those inputs shrinks them to match, so the model's function, its
+residual stream and its tensors' names are unchanged.
+"""
+
+from collections.abc import Callable, Iterator
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from specdec.target.families import find_family
+
+EXPONENT = 0.3  # of an input's root mean square
+MOST_SCALE = 16.0  # either way, which keeps float16 weights and activations in range
+
+ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+DELTA_NET = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
+
+
+def scale_inputs(
+    model: nn.Module, importance: dict[str, np.ndarray], is_calibrated: Callable[[str], bool]
+) -> None:
+    """Changes the model lazily, and `importance` to match. It knows only the tuned families."""
+    if not find_family(model.get("language_model", model)):
+        return
+    modules = dict(model.named_modules())
+    for source, readers in _sites(modules):
+        are_floats = not any(
+            "scales" in modules[p] or "coded" in modules[p] for p in [source, *readers]
+        )
+        if are_floats and all(map(is_calibrated, readers)):
+            scales = _shrink(modules[source], _scales(importance[readers[0]]))
+            for path in readers:
+                weight = modules[path].weight
+                modules[path].weight = (weight * scales).astype(weight.dtype)
+                importance[path] = importance[path] / np.asarray(scales) ** 2
+
+
+def _sites(modules: dict[str, nn.Module]) -> Iterator[tuple[str, list[str]]]:
+    """Each module whose outputs go to matrices alone, with those matrices."""
+    for path, layer in modules.items():
+        if "input_layernorm" in layer:
+            gemma = "pre_feedforward_layernorm"
+            mlp_norm = gemma if gemma in layer else "post_attention_layernorm"
+            for source, readers in [
+                ("input_layernorm", ATTENTION + DELTA_NET),
+                (mlp_norm, ("mlp.gate_proj", "mlp.up_proj")),
+                ("mlp.up_proj", ("mlp.down_proj",)),
+            ]:
+                paths = (f"{path}.{name}" for name in readers)
+                yield f"{path}.{source}", [own for own in paths if own in modules]
+
+
+def _scales(mean_squares: np.ndarray) -> mx.array:
+    logs = EXPONENT / 2 * np.log(mean_squares.astype(np.float64) + 1e-30)
+    scales = np.exp(logs - np.median(logs)).clip(1 / MOST_SCALE, MOST_SCALE)
+    return mx.array(scales.astype(np.float32))
+
+
+def _shrink(source: nn.Module, scales: mx.array) -> mx.array:
+    """Divides its outputs. Returns what they were really divided by, since a gain is rounded."""
+    before = source.weight
+    source.weight = (before.T / scales).T.astype(before.dtype)
+    if "bias" in source:
+        source.bias = (source.bias / scales).astype(source.bias.dtype)
+    if before.ndim > 1:
+        return scales
+    return mx.where(source.weight == 0, scales, before.astype(mx.float32) / source.weight)

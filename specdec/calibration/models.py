@@ -1,0 +1,103 @@
+"""Calibrates a whole model: finds or measures its statistics, and readies it for converting."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import mlx.nn as nn
+
+from specdec.calibration.awq import scale_inputs
+from specdec.calibration.recorder import Recorder
+from specdec.calibration.text import calibration_prompts, write_answers
+from specdec.errors import SpecdecError
+from specdec.files import cache_folder
+from specdec.kernels import Kernels
+from specdec.sources import short_hash
+from specdec.target.adapter import adapted_digest
+from specdec.target.checkpoint import Checkpoint
+from specdec.target.load import open_target, prompt_encoder
+from specdec.target.saved_model import MARK, Record
+from specdec.weights import Converter
+from specdec.weights.statistics import Statistics
+
+log = logging.getLogger(__name__)
+
+PathName = str | os.PathLike[str]
+SHIPPED = Path(__file__).with_name("shipped")  # named by a checkpoint's digest
+VERSION = 1  # raise it when the text, the scaling or the search changes
+
+
+class ModelCalibration:
+    """Nothing is measured until it is applied to a model."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        adapter: PathName | None,
+        file: PathName | None,
+        kernels: Kernels,
+    ) -> None:
+        self._checkpoint, self._adapter, self._kernels = checkpoint, adapter, kernels
+        self._prompts = calibration_prompts(prompt_encoder(checkpoint.name), file)
+        self.digest = adapted_digest(checkpoint, adapter)  # of the model and the user's prompts
+        self.digest += "" if file is None else f"+{short_hash(self._prompts)}"
+
+    def apply(self, model: nn.Module, converter: Converter) -> None:
+        if kept := converter.beyond_calibration(model):
+            raise SpecdecError(
+                f"{self._checkpoint.name} already has {kept} at that width, so it cannot be "
+                "calibrated. Give the unquantised model, or use target.weights=stored."
+            )
+        if (shipped := SHIPPED / f"{self.digest}.safetensors").exists():
+            statistics = Statistics.load(shipped)
+        else:
+            key = [self.digest, converter.uncalibrated, self._prompts]
+            statistics = cached_statistics(key, partial(self.measure, converter.uncalibrated))
+        importance = statistics.by_path()
+        scale_inputs(model, importance, converter.is_calibrated)
+        converter.calibrate(importance, f"{VERSION} {self.digest} {statistics.digest}")
+
+    def measure(self, weights: str) -> Statistics:
+        """On the model in a plain format, which takes no more memory than the calibrated one."""
+        recorder = Recorder(self._kernels)
+        converter = Converter(weights, self._kernels.threads)
+        target = open_target(self._checkpoint, self._adapter, recorder.kernels, converter)
+        texts = write_answers(target, self._prompts, recorder.settle)
+        return recorder.statistics(sum(len(text.tokens) - 1 for text in texts))
+
+
+def find_calibration(
+    checkpoint: Checkpoint,
+    adapter: PathName | None,
+    converter: Converter,
+    file: PathName | None,
+    kernels: Kernels,
+) -> ModelCalibration | None:
+    """None if no format needs one, or if `specdec quantize` saved the model in these."""
+    if file is not None and not converter.calibrates:
+        raise SpecdecError(
+            f"{converter.name} weights use no calibration text. "
+            "Set target.weights=q4-calibrated, or leave target.calibration out."
+        )
+    if not converter.calibrates:
+        return None
+    is_saved = (file, adapter) == (None, None) and MARK in checkpoint.read_config()
+    if is_saved and Record.load(checkpoint.folder).source["weights"] == converter.name:
+        return None
+    return ModelCalibration(checkpoint, adapter, file, kernels)
+
+
+def cached_statistics(key: object, measure: Callable[[], Statistics]) -> Statistics:
+    file = cache_folder("calibration") / f"{short_hash([VERSION, key])}.safetensors"
+    if file.exists():
+        try:
+            return Statistics.load(file)
+        except SpecdecError as error:
+            log.warning("%s Calibrating again.", error)
+    statistics = measure()
+    with suppress(OSError):  # the weights' cache gives the warning
+        statistics.save(file)
+    return statistics

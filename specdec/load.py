@@ -1,0 +1,40 @@
+"""From a name to a `Target`."""
+
+import os
+
+from specdec.calibration import find_calibration
+from specdec.errors import SpecdecError
+from specdec.kernels import select_kernels
+from specdec.target import Target
+from specdec.target.checkpoint import find_checkpoint
+from specdec.target.load import encoder_threads, open_target
+from specdec.weights import Converter
+
+
+def load_target(
+    path: str | os.PathLike[str],
+    *,
+    weights: str = "stored",
+    kernels: str = "auto",
+    threads: int | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    kv_bits: int | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+) -> Target:
+    """Loads a model from the Hugging Face hub or a folder.
+
+    Args:
+        weights: `stored` (as the checkpoint has them), or a format of docs/weights.md, as `q4`.
+        kernels: `auto`, `stock`, or an instruction set: `avx512`, `avx2`, `neon`, `portable`.
+        threads: for the native kernels; by default, every CPU that the process may use.
+        adapter: a folder from `mlx_lm.lora`, which is merged before any quantising.
+        kv_bits: 8 or 4 quantises the attention cache.
+        calibration: a file of prompts, for `q4-calibrated` and its kin. None is needed.
+    """
+    if kv_bits is not None and (not isinstance(kv_bits, int) or kv_bits not in (4, 8)):
+        raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
+    chosen = select_kernels(kernels, threads)
+    converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
+    checkpoint = find_checkpoint(path)
+    found = find_calibration(checkpoint, adapter, converter, calibration, chosen)
+    return open_target(checkpoint, adapter, chosen, converter, kv_bits, found)
