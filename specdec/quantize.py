@@ -114,8 +114,8 @@ def _write_shards(model: nn.Module, converter: Converter, folder: Path, record: 
                 if file.name in record.files:
                     log.warning("%s is missing or damaged, so it is written again.", file)
                 tensors = _tensors(shard, lambda p, m: converter.matrix(m, advise(p, m)), record)
-                data, record.files[file.name] = serialise(tensors, {"format": "mlx"})
-                write_bytes(file, data)
+                write_bytes(file, data := serialise(tensors, {"format": "mlx"}))
+                record.files[file.name] = hashlib.sha256(data).hexdigest()
                 record.save(folder)
             for part in shard.values():  # so that the model never sits whole in memory
                 if isinstance(part, nn.Module):

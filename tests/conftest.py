@@ -1,5 +1,7 @@
 import gc
 import logging
+import os
+import sys
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -12,6 +14,14 @@ from specdec.cli.main import main
 from specdec.kernels import available_kernels, select_kernels
 
 ISAS = ["avx512", "avx2", "neon", "portable"]
+
+
+def pytest_configure(config):
+    """Each worker gets cores of its own, since an idle kernel thread spins and holds up others."""
+    if sys.platform == "linux" and (worker := getattr(config, "workerinput", None)):
+        config.cpus = sorted(os.sched_getaffinity(0))
+        own = config.cpus[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]]
+        os.sched_setaffinity(0, own or config.cpus)
 
 
 def pytest_collection_finish():

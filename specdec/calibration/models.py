@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import mlx.nn as nn
@@ -41,9 +41,13 @@ class ModelCalibration:
         kernels: Kernels,
     ) -> None:
         self._checkpoint, self._adapter, self._kernels = checkpoint, adapter, kernels
-        self._prompts = calibration_prompts(prompt_encoder(checkpoint.name), file)
+        self._file = file
         self.digest = adapted_digest(checkpoint, adapter)  # of the model and the user's prompts
         self.digest += "" if file is None else f"+{short_hash(self._prompts)}"
+
+    @cached_property
+    def _prompts(self) -> list[list[int]]:
+        return calibration_prompts(prompt_encoder(self._checkpoint.name), self._file)
 
     def apply(self, model: nn.Module, converter: Converter) -> None:
         if kept := converter.beyond_calibration(model):
@@ -54,7 +58,7 @@ class ModelCalibration:
         if (shipped := SHIPPED / f"{self.digest}.safetensors").exists():
             statistics = Statistics.load(shipped)
         else:
-            key = [self.digest, converter.uncalibrated, self._prompts]
+            key = [self.digest, converter.uncalibrated]
             statistics = cached_statistics(key, partial(self.measure, converter.uncalibrated))
         importance = statistics.by_path()
         scale_inputs(model, importance, converter.is_calibrated)

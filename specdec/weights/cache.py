@@ -10,14 +10,15 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+import xxhash
 
 from specdec.files import cache_folder, write_bytes
 from specdec.kernels import Matrix
-from specdec.weights.files import checksum, from_tensors, serialise, to_tensors
+from specdec.weights.files import from_tensors, serialise, to_tensors
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # raise it when an encoder's results change
+FORMAT_VERSION = 2  # raise it when an encoder's results or the files' names change
 
 
 def contents_key(name: str, weight: mx.array) -> str:
@@ -31,7 +32,7 @@ def cached(key: str, encode: Callable[[], Matrix], writes: bool) -> Matrix:
     folder = cache_folder("weights") / key
     for file in sorted(folder.glob("*.safetensors")):
         with suppress(OSError):
-            if checksum(file) == file.stem:
+            if xxhash.xxh3_128_hexdigest(file.read_bytes()) == file.stem:
                 loaded: Any = mx.load(str(file), return_metadata=True)
                 return from_tensors(loaded[0], json.loads(loaded[1]["matrix"]))
             log.warning("The cached weights %s are damaged, so they are encoded again.", file)
@@ -39,9 +40,9 @@ def cached(key: str, encode: Callable[[], Matrix], writes: bool) -> Matrix:
     matrix = encode()
     if writes:
         tensors, about = to_tensors(matrix)
-        data, digest = serialise(tensors, {"matrix": json.dumps(about)})
+        data = serialise(tensors, {"matrix": json.dumps(about)})
         try:
-            write_bytes(folder / f"{digest}.safetensors", data)
+            write_bytes(folder / f"{xxhash.xxh3_128_hexdigest(data)}.safetensors", data)
         except OSError as error:
             _warn_once(error.strerror)
     return matrix

@@ -27,11 +27,10 @@ def from_tensors(
     return matrix_type(about["mode"])(**arrays, **about)
 
 
-def serialise(tensors: dict[str, mx.array], metadata: dict[str, str]) -> tuple[bytes, str]:
-    """A file's bytes, with their checksum."""
+def serialise(tensors: dict[str, mx.array], metadata: dict[str, str]) -> bytes:
     file = io.BytesIO()
     mx.save_safetensors(file, tensors, metadata)
-    return file.getvalue(), hashlib.sha256(file.getbuffer()).hexdigest()
+    return file.getvalue()
 
 
 def checksum(path: Path) -> str | None:

@@ -37,7 +37,7 @@ class Statistics:
 
     def save(self, file: Path) -> None:
         about = FORMAT.versioned({"tokens": self.tokens, "digest": self.digest})
-        write_bytes(file, serialise(self.mean_squares, {"specdec": json.dumps(about)})[0])
+        write_bytes(file, serialise(self.mean_squares, {"specdec": json.dumps(about)}))
 
     @classmethod
     def load(cls, file: Path) -> "Statistics":

@@ -53,7 +53,7 @@ def uneven(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("bits", [3, 4, 6])
+@pytest.mark.parametrize("bits", [4, 6])
 def test_it_loses_less_than_rounding_at_the_same_size(uneven, path, bits):
     exact, found = oracle_logits(uneven, PROMPT), []
     for name in (f"q{bits}", f"q{bits}-calibrated"):

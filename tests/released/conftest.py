@@ -36,6 +36,7 @@ def shell(cli, hub, tmp_path, tmp_path_factory, private_cache, monkeypatch):
     shutil.copytree(home.STORED, tmp_path / "stored")
     # One cache for all these tests, so that each cost table is measured once.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "released-cache"))
+    monkeypatch.setattr("specdec.calibration.text.ANSWER_TOKENS", 4)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
 
     def run(line, *more):

@@ -43,8 +43,8 @@ def test_state_after_rollback_equals_a_fresh_run(target, prompt_length, width, p
 
 @pytest.mark.parametrize("prompt_length", [3, 7, 8, 9, 20])
 def test_rejecting_at_every_position_gives_mlx_lms_tokens(target, family, prompt_length):
-    if prompt_length in (7, 8, 9) and "qwen" in target.config["model_type"]:
-        pytest.skip("these lengths are for the edge of a sliding window")
+    if prompt_length in (7, 8, 9) and target.config["model_type"] not in ("llama", "gemma4"):
+        pytest.skip("these lengths are for the edge of a sliding window, which two families cover")
     prompt = random_tokens(prompt_length, seed=prompt_length)
     expected = oracle_greedy(family, prompt, 20)
     # The windows hold 8 tokens, so a width of 11 overruns them.
