@@ -69,6 +69,7 @@ class ModelCalibration:
         recorder = Recorder(self._kernels)
         converter = Converter(weights, self._kernels.threads)
         target = open_target(self._checkpoint, self._adapter, recorder.kernels, converter)
+        recorder.forget()  # the rows with which the generic path tries a model out
         texts = write_answers(target, self._prompts, recorder.settle)
         return recorder.statistics(sum(len(text.tokens) - 1 for text in texts))
 

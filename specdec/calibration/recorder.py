@@ -55,10 +55,8 @@ class Recorder:
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
         paths = " ".join(dict.fromkeys(part.path for part in parts))
-        squares, kernels = (
-            self._squares.setdefault(paths, Squares(1, parts[0].inputs)),
-            self._kernels,
-        )
+        kernels, squares = self._kernels, Squares(1, parts[0].inputs)
+        squares = self._squares.setdefault(paths, squares)
         return RecordedProjection(
             kernels.projection(parts, norm, gate),
             lambda x: squares.add(x if norm is None else kernels.rms_norm(x, norm)),
@@ -76,6 +74,10 @@ class Recorder:
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
         return parts.run
+
+    def forget(self) -> None:
+        for squares in self._squares.values():
+            squares.sums, squares.rows = mx.zeros_like(squares.sums), mx.zeros_like(squares.rows)
 
     def settle(self) -> None:
         """Call it after each pass, or the sums' graph would hold every activation."""

@@ -22,14 +22,14 @@ FORMAT_VERSION = 2  # raise it when an encoder's results or the files' names cha
 
 
 def contents_key(name: str, weight: mx.array) -> str:
-    source = hashlib.sha256(f"{FORMAT_VERSION} {name} {weight.shape} {weight.dtype}".encode())
+    source = hashlib.sha256(f"{name} {weight.shape} {weight.dtype}".encode())
     source.update(np.asarray(mx.contiguous(weight.view(mx.uint8))).data)
     return source.hexdigest()[:32]
 
 
 def cached(key: str, encode: Callable[[], Matrix], writes: bool) -> Matrix:
     """A file lies in a folder named by `key`, and is named after its own checksum."""
-    folder = cache_folder("weights") / key
+    folder = cache_folder("weights") / f"{FORMAT_VERSION}-{key}"
     for file in sorted(folder.glob("*.safetensors")):
         with suppress(OSError):
             if xxhash.xxh3_128_hexdigest(file.read_bytes()) == file.stem:

@@ -68,7 +68,9 @@ def test_it_loses_less_than_rounding_at_the_same_size(uneven, path, bits):
 def test_the_statistics_are_those_of_mlx_lms_inputs(llama, config, path, tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path, config) if config else llama
     recorder = Recorder(select_kernels(path))
-    open_target(find_checkpoint(folder), None, recorder.kernels, Converter("f32")).logits(PROMPT)
+    target = open_target(find_checkpoint(folder), None, recorder.kernels, Converter("f32"))
+    recorder.forget()
+    target.logits(PROMPT)
     found = recorder.statistics(len(PROMPT)).by_path()
 
     model, seen, call = oracle_model(folder), {}, nn.Linear.__call__
@@ -189,11 +191,11 @@ def test_what_cannot_be_calibrated_is_refused(llama, tmp_path):
         logits(llama, calibration=tmp_path / "absent.txt")
 
 
-def test_a_finished_run_is_stale_once_its_calibration_text_changes(cli, tmp_path):
+def test_a_finished_run_is_stale_once_its_calibration_text_changes(cli, tmp_path, monkeypatch):
     words = f"target.weights={Q4}", "target.calibration=p.jsonl", "data.limit=1", "output_dir=out"
     write_prompts(tmp_path / "p.jsonl", "One text")
-    assert [cli("run", *words, "skip_finished=true").status for _ in range(2)] == [0, 0]
+    assert cli("run", *words).status == 0
+    assert "so skipped" in cli("run", *words, "skip_finished=true").out
     write_prompts(tmp_path / "p.jsonl", "Another text")
-    result = cli("run", *words, "skip_finished=true")
-    assert result.status != 0
-    assert "digest" in result.err
+    monkeypatch.setattr("specdec.cli.build._loaded", {})  # as in a new process
+    assert "Starting again" in cli("run", *words, "skip_finished=true").err
