@@ -40,13 +40,16 @@ set_source_files_properties(${sources} PROPERTIES UNITY_GROUP primitives)
 # Only these files get an instruction set's flags. The CPU is asked at run time which to use.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
-  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
-                   -Wno-maybe-uninitialized)  # GCC 12 warns about its own AVX-512 header
+  set(avx512bw_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq
+                     -Wno-maybe-uninitialized)  # GCC 12 warns about its own AVX-512 header
+  set(avx512_flags ${avx512bw_flags} -mavx512vnni)
+  set(isas avx2 avx512 avx512bw)
   if(SPECDEC_EMULATE_AVX512)
     set(avx512_flags ${avx2_flags} -O0)  # optimising SIMDe here takes minutes
+    list(REMOVE_ITEM isas avx512bw)
     target_compile_definitions(_native PRIVATE SPECDEC_EMULATE_AVX512)
   endif()
-  foreach(isa avx2 avx512)
+  foreach(isa ${isas})
     target_sources(_native PRIVATE ${csrc}/isa/${isa}.cpp)
     set_source_files_properties(${csrc}/isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}_flags}")
   endforeach()

@@ -13,7 +13,7 @@ import specdec
 from specdec.cli.main import main
 from specdec.kernels import available_kernels, select_kernels
 
-ISAS = ["avx512", "avx2", "neon", "portable"]
+ISAS = ["avx512", "avx512bw", "avx2", "neon", "portable"]
 
 
 def pytest_configure(config):

@@ -202,6 +202,14 @@ class LayerParts(NamedTuple):
 LayerFunction = Callable[[mx.array, Layout, list[LayerCache]], mx.array]
 
 
+def run_in_turn(
+    layers: Sequence[LayerFunction], x: mx.array, layout: Layout, caches: Sequence[list[LayerCache]]
+) -> mx.array:
+    for layer, own in zip(layers, caches, strict=True):
+        x = layer(x, layout, own)
+    return x
+
+
 class Kernels(Protocol):
     name: str
     threads: int
@@ -225,6 +233,15 @@ class Kernels(Protocol):
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
         """Computes what `parts.run` does, in as few nodes of the graph as it can."""
+
+    def run_layers(
+        self,
+        layers: Sequence[LayerFunction],
+        x: mx.array,
+        layout: Layout,
+        caches: Sequence[list[LayerCache]],
+    ) -> mx.array:
+        """Computes what `run_in_turn` does, likewise."""
 
     def layout(self, spans: list[Span]) -> Layout:
         """The spans, prepared once for all the layers of a pass."""

@@ -14,8 +14,10 @@ from specdec.kernels.interface import (
     AttentionSpec,
     DeltaSpec,
     Filters,
+    LayerCache,
     LayerFunction,
     LayerParts,
+    run_in_turn,
     Layout,
     Matrix,
     Norm,
@@ -154,6 +156,17 @@ class NativeKernels:
         if all(isinstance(part, fusable) for part in parts):
             return self.module.layer(*parts)
         return parts.run
+
+    def run_layers(
+        self,
+        layers: Sequence[LayerFunction],
+        x: mx.array,
+        layout: Layout,
+        caches: Sequence[list[LayerCache]],
+    ) -> mx.array:
+        if layers and all(isinstance(layer, self.module.Layer) for layer in layers):
+            return self.module.run_layers(layers, x, layout, caches)
+        return run_in_turn(layers, x, layout, caches)
 
     def layout(self, spans: list[Span]) -> Layout:
         return self.module.layout(spans)

@@ -24,25 +24,17 @@ class Attention::Pass {
         out_(out) {}
 
   void run() {
-    const int spans = layout_.spans.size();
-    pool_.run(spans, [&](int span) { find_turns(layout_.spans[span]); });
-    if (!o_.shared) {
-      pool_.run(spans * o_.kv_heads, [&](int i) { store(i / o_.kv_heads, i % o_.kv_heads); });
-    }
-    if (o_.writes_only) return void(std::fill_n(out_, layout_.rows, 0.0f));
+    pool_.run(layout_.spans.size(), [&](int span) { find_turns(layout_.spans[span]); });
+    if (o_.writes_only) return store_all(), void(std::fill_n(out_, layout_.rows, 0.0f));
 
-    // Queries that share a KV head go together, unless that would leave a thread without work.
-    const int most = std::min(kMaxQueries, divide_up(layout_.rows * o_.heads, pool_.threads()));
-    std::vector<Task> tasks;
-    for (int span = 0; span < spans; ++span) {
-      const int queries = layout_.spans[span].count * group();
-      for (int head = 0; head < o_.kv_heads; ++head) {
-        for (int first = 0; first < queries; first += most) {
-          tasks.push_back({span, head, first, std::min(most, queries - first)});
-        }
-      }
-    }
-    pool_.run(tasks.size(), [&](int i) { attend(tasks[i]); });
+    // If one task has all of a KV head's queries, it can store that head too, and none waits.
+    const std::vector<Task> tasks = plan();
+    const bool one_each = tasks.size() == layout_.spans.size() * o_.kv_heads;
+    if (!one_each) store_all();
+    pool_.run(tasks.size(), [&](int i) {
+      if (one_each) store(tasks[i].span, tasks[i].kv_head);
+      attend(tasks[i]);
+    });
   }
 
  private:
@@ -52,6 +44,21 @@ class Attention::Pass {
   };
 
   int group() const { return o_.heads / o_.kv_heads; }
+
+  // Queries that share a KV head go together, unless that would leave a thread without work.
+  std::vector<Task> plan() const {
+    const int most = std::min(kMaxQueries, divide_up(layout_.rows * o_.heads, pool_.threads()));
+    std::vector<Task> tasks;
+    for (int span = 0; span < std::ssize(layout_.spans); ++span) {
+      const Split queries(layout_.spans[span].count * group(), most);
+      for (int head = 0; head < o_.kv_heads; ++head) {
+        for (int i = 0; i < queries.count; ++i) {
+          tasks.push_back({span, head, queries.start(i), queries.size(i)});
+        }
+      }
+    }
+    return tasks;
+  }
 
   // turns_[row] holds the cosines, then the sines.
   void find_turns(const Span& span) {
@@ -82,7 +89,13 @@ class Attention::Pass {
     }
   }
 
+  void store_all() const {
+    pool_.run(layout_.spans.size() * o_.kv_heads,
+              [&](int i) { store(i / o_.kv_heads, i % o_.kv_heads); });
+  }
+
   void store(int span_index, int head) const {
+    if (o_.shared) return;
     const Span& span = layout_.spans[span_index];
     const HeadCache cache = caches_[span_index].head(head);
     float *key = scratch<struct Key>(o_.dim), *normed = scratch<struct Value>(o_.dim);
@@ -160,15 +173,15 @@ Attention::Attention(std::shared_ptr<Backend> backend, AttentionOptions options)
 mx::array Attention::apply(const mx::array& x, std::shared_ptr<const Layout> layout,
                            const std::vector<KVCache*>& caches) const {
   require_matrix("attention's input", x, layout->rows, inputs());
-  return launch_around("Attention", x, outputs(), std::move(layout), caches,
-                       [](const float* x, float* out, const Attend& attend) { attend(x, out); });
+  auto work = [attend = open(std::move(layout), caches)](const Inputs& in, void* out) {
+    attend(in.floats(0), static_cast<float*>(out));
+  };
+  return launch_on_caches("Attention", x, outputs(), caches, std::move(work));
 }
 
-mx::array Attention::launch_around(const char* name, const mx::array& x, int out_columns,
-                                   std::shared_ptr<const Layout> layout,
-                                   const std::vector<KVCache*>& caches, Around around) const {
+Attention::Attend Attention::open(std::shared_ptr<const Layout> layout,
+                                  const std::vector<KVCache*>& caches) const {
   require(caches.size() == layout->spans.size(), "attention needs a cache for each span");
-  std::vector<mx::array> inputs = {x};
   std::vector<KVPages> pages;
   for (size_t i = 0; i < caches.size(); ++i) {
     require(caches[i] && caches[i]->shape() == shape_, "the cache was made for another layer");
@@ -179,15 +192,20 @@ mx::array Attention::launch_around(const char* name, const mx::array& x, int out
     const int first_written = o_.shared ? span.end_slot() : span.first_slot();
     pages.push_back(caches[i]->open(oldest, first_written, span.end_slot()));
     caches[i]->forget(oldest);
-    if (caches[i]->last) inputs.push_back(*caches[i]->last);
   }
-  auto work = [self = shared_from_this(), layout, pages = std::move(pages),
-               around = std::move(around)](const Inputs& in, void* out) {
-    around(in.floats(0), static_cast<float*>(out),
-           [&](const float* x, float* out) { Pass(*self, *layout, pages, x, out).run(); });
+  return [self = shared_from_this(), layout, pages = std::move(pages)](const float* x, float* out) {
+    Pass(*self, *layout, pages, x, out).run();
   };
+}
+
+mx::array launch_on_caches(const char* name, const mx::array& x, int out_columns,
+                           const std::vector<KVCache*>& caches, Work work) {
+  std::vector<mx::array> inputs = {x};
+  for (const KVCache* cache : caches) {
+    if (cache->last && cache->last->id() != inputs.back().id()) inputs.push_back(*cache->last);
+  }
   mx::array out =
-      launch(name, {layout->rows, out_columns}, mx::float32, std::move(inputs), std::move(work));
+      launch(name, {x.shape(0), out_columns}, mx::float32, std::move(inputs), std::move(work));
   for (KVCache* cache : caches) cache->last = out;
   return out;
 }

@@ -34,13 +34,10 @@ class Attention : public std::enable_shared_from_this<Attention> {
   mx::array apply(const mx::array& x, std::shared_ptr<const Layout> layout,
                   const std::vector<KVCache*>& caches) const;
 
-  // For primitives that hold attention among other steps. `work` gets x's data, the output's, and
-  // a function that attends from one buffer into another.
+  // For primitives that hold attention among other steps. It readies the caches, and returns what
+  // attends from one buffer into another. Launch that with `launch_on_caches`.
   using Attend = std::function<void(const float* x, float* out)>;
-  using Around = std::function<void(const float* x, float* out, const Attend&)>;
-  mx::array launch_around(const char* name, const mx::array& x, int out_columns,
-                          std::shared_ptr<const Layout> layout, const std::vector<KVCache*>& caches,
-                          Around work) const;
+  Attend open(std::shared_ptr<const Layout> layout, const std::vector<KVCache*>& caches) const;
 
   int inputs() const { return query_columns() + (o_.shared ? 0 : 2 * o_.kv_heads * o_.dim); }
   int outputs() const { return o_.writes_only ? 1 : o_.heads * o_.dim; }
@@ -55,5 +52,9 @@ class Attention : public std::enable_shared_from_this<Attention> {
   AttentionOptions o_;
   KVShape shape_;
 };
+
+// As `launch` on x, but after the last kernel that wrote each cache, and before the next.
+mx::array launch_on_caches(const char* name, const mx::array& x, int out_columns,
+                           const std::vector<KVCache*>& caches, Work work);
 
 }  // namespace specdec

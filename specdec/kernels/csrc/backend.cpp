@@ -83,12 +83,13 @@ std::vector<const Isa*> supported_isas() {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #if defined(SPECDEC_EMULATE_AVX512)
-  const bool avx512 = avx2;
+  if (avx2) isas.push_back(&avx512_isa());
 #else
-  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) isas.push_back(&avx512_isa());
+  if (avx512) isas.push_back(&avx512bw_isa());
 #endif
-  if (avx512) isas.push_back(&avx512_isa());
   if (avx2) isas.push_back(&avx2_isa());
 #elif defined(__aarch64__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back(&neon_isa());

@@ -63,6 +63,15 @@ inline const float* data_or_null(const std::vector<float>& v) {
 
 constexpr int divide_up(int n, int d) { return (n + d - 1) / d; }
 
+// `total` things in the fewest runs of at most `most`, as even as can be.
+struct Split {
+  Split(int total, int most)
+      : count(divide_up(total, most)), least(total / count), longer(total % count) {}
+  int start(int i) const { return i * least + std::min(i, longer); }
+  int size(int i) const { return least + (i < longer); }
+  int count, least, longer;  // the first `longer` runs have one more than `least`
+};
+
 // Memory from MLX's allocator, so that MLX's counters include it. Throws if there is none.
 mx::allocator::Data allocate(size_t size);
 

@@ -204,7 +204,15 @@ void bind_layer(nb::module_& m) {
   nb::class_<Handle<Layer>>(m, "Layer")
       .def("__call__",
            [](Handle<Layer>& l, const mx::array& x, Handle<Layout>& layout,
-              const std::vector<KVCache*>& caches) { return l.it->apply(x, layout.it, caches); });
+              const std::vector<KVCache*>& caches) {
+             return Layer::apply({l.it}, x, layout.it, {caches});
+           });
+  m.def("run_layers", [](const std::vector<Handle<Layer>>& handles, const mx::array& x,
+                         Handle<Layout>& layout, const std::vector<std::vector<KVCache*>>& caches) {
+    std::vector<std::shared_ptr<const Layer>> layers;
+    for (const auto& handle : handles) layers.push_back(handle.it);
+    return Layer::apply(std::move(layers), x, layout.it, caches);
+  });
   m.def("layer", [](Part qkv, Handle<Attention>& attention, Part out, Part gate_up, Part down) {
     return make<Layer>(qkv.it, attention.it, out.it, gate_up.it, down.it);
   });

@@ -1,5 +1,5 @@
-// A whole pre-norm decoder layer as one primitive. Each node of MLX's graph costs microseconds on
-// cores that the kernels need, which for a small drafter is a large part of its step.
+// Whole pre-norm decoder layers as one primitive. Each node of MLX's graph costs tens of
+// microseconds on cores that the kernels need, which for a small drafter is a large part of its step.
 #pragma once
 
 #include "attention.h"
@@ -7,7 +7,7 @@
 
 namespace specdec {
 
-class Layer : public std::enable_shared_from_this<Layer> {
+class Layer {
  public:
   using Part = std::shared_ptr<const Projection>;
 
@@ -20,20 +20,31 @@ class Layer : public std::enable_shared_from_this<Layer> {
             "the sizes of a layer's parts do not fit together");
   }
 
-  // x: (rows, hidden), and so is the result.
-  mx::array apply(const mx::array& x, std::shared_ptr<const Layout> layout,
-                  const std::vector<KVCache*>& caches) const {
+  // x through each layer in turn. x: (rows, hidden), and so is the result. caches: [layer][span]
+  static mx::array apply(std::vector<std::shared_ptr<const Layer>> layers, const mx::array& x,
+                         std::shared_ptr<const Layout> layout,
+                         const std::vector<std::vector<KVCache*>>& caches) {
+    require(!layers.empty() && layers.size() == caches.size(), "each layer needs its caches");
     const int rows = layout->rows;
-    require_matrix("a layer's input", x, rows, qkv_->inputs());
-    return attention_->launch_around(
-        "Layer", x, x.shape(1), std::move(layout), caches,
-        [self = shared_from_this(), rows](const float* x, float* y,
-                                          const Attention::Attend& attend) {
-          self->run(x, rows, y, attend);
-        });
+    std::vector<Attention::Attend> attends;
+    std::vector<KVCache*> written;
+    for (size_t i = 0; i < layers.size(); ++i) {
+      require_matrix("a layer's input", x, rows, layers[i]->qkv_->inputs());
+      attends.push_back(layers[i]->attention_->open(layout, caches[i]));
+      written.insert(written.end(), caches[i].begin(), caches[i].end());
+    }
+    auto work = [layers = std::move(layers), attends = std::move(attends), rows](const Inputs& in,
+                                                                                 void* out) {
+      auto* y = static_cast<float*>(out);
+      for (size_t i = 0; i < layers.size(); ++i) {
+        layers[i]->run(i ? y : in.floats(0), rows, y, attends[i]);
+      }
+    };
+    return launch_on_caches("Layers", x, x.shape(1), written, std::move(work));
   }
 
  private:
+  // `y` may be `x`.
   void run(const float* x, size_t rows, float* y, const Attention::Attend& attend) const {
     float* wide = scratch<struct Wide>(rows * std::max(qkv_->outputs(), gate_up_->outputs()));
     float* attended = scratch<struct Attended>(rows * out_->inputs());

@@ -17,14 +17,6 @@ std::string shape_name(const Packed& weights) {
 
 }  // namespace
 
-// `total` rows in the fewest runs of at most `most`, as even as can be.
-struct Split {
-  Split(int total, int most) : total(total), count(divide_up(total, most)) {}
-  int start(int i) const { return int64_t(total) * i / count; }
-  int size(int i) const { return start(i + 1) - start(i); }
-  int total, count;
-};
-
 // One band of rows through all the weights.
 class Projection::Product {
  public:
@@ -101,7 +93,8 @@ class Projection::Product {
     const size_t share = w_.panel_bytes / tiles_.count;
     const int gap = divide_up(panels_, streams);
     share_out(gap, streams * w_.panel_bytes, [&](int first) {
-      const Streams own{first, divide_up(panels_ - first, gap), gap};
+      Streams own{first, streams, gap};
+      while (first + (own.count - 1) * gap >= panels_) --own.count;
       for (int t = 0; t < tiles_.count; ++t) {
         const size_t row = tiles_.start(t);
         Epilogue epilogues[kMaxStreams];

@@ -14,6 +14,7 @@ from specdec.kernels.interface import (
     Filters,
     LayerFunction,
     LayerParts,
+    run_in_turn,
     Matrix,
     Norm,
     Projection,
@@ -109,6 +110,8 @@ class StockKernels:
 
     def fuse(self, parts: LayerParts) -> LayerFunction:
         return parts.run
+
+    run_layers = staticmethod(run_in_turn)
 
     def layout(self, spans: list[Span]) -> list[StockSpan]:
         return [StockSpan(span) for span in spans]

@@ -103,12 +103,13 @@ class GemmaStack(Stack[GemmaLayer]):
         return stack
 
     def _residual_stream(
-        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]]
-    ) -> Iterator[mx.array]:
-        yield (x := self.embedding.lookup(tokens) * self.hidden_size**0.5)
+        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
+    ) -> Iterator[tuple[int, mx.array]]:
+        yield -1, (x := self.embedding.lookup(tokens) * self.hidden_size**0.5)
         inputs = self._inputs(tokens, x) if self._inputs else None
-        for layer, source, own in zip(self.layers, self._cache_of, self._input_of, strict=True):
-            yield (x := layer.run(x, layout, caches[source], inputs[own] if inputs else None))
+        for i, layer in enumerate(self.layers):
+            own = inputs[self._input_of[i]] if inputs else None
+            yield i, (x := layer.run(x, layout, caches[self._cache_of[i]], own))
 
     def _logits(self, x: mx.array) -> mx.array:
         return self.kernels.soft_cap(self.head(x), self._cap) if self._cap else self.head(x)

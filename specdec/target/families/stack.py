@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Generic, Protocol, Self, TypeVar
 
 import mlx.core as mx
@@ -61,8 +61,9 @@ class Stack(ABC, Generic[L]):
         taps: Sequence[Tap],
     ) -> tuple[mx.array, dict[Tap, mx.array]]:
         by_layer = [list(layer) for layer in zip(*caches, strict=True)]
-        stream = self._residual_stream(tokens, self.kernels.layout(spans), by_layer)
-        states: dict[Tap, mx.array] = dict(enumerate(stream, start=-1))
+        wanted = sorted({self.depth - 1, *(tap for tap in taps if tap != "final")})
+        stream = self._residual_stream(tokens, self.kernels.layout(spans), by_layer, wanted)
+        states: dict[Tap, mx.array] = dict(stream)
         states["final"] = x = self.kernels.rms_norm(states[self.depth - 1], self.norm)
 
         ends = accumulate(span.rows for span in spans)
@@ -75,9 +76,9 @@ class Stack(ABC, Generic[L]):
 
     @abstractmethod
     def _residual_stream(
-        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]]
-    ) -> Iterator[mx.array]:
-        """Before the first layer, and after each."""
+        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
+    ) -> Iterator[tuple[int, mx.array]]:
+        """At least the `wanted` layers' outputs, with their numbers. The first input is -1."""
 
     def _logits(self, x: mx.array) -> mx.array:
         return self.head(x)
@@ -85,8 +86,9 @@ class Stack(ABC, Generic[L]):
 
 class PreNormStack(Stack[Layer[Mixer]]):
     def _residual_stream(
-        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]]
-    ) -> Iterator[mx.array]:
-        yield (x := self.embedding.lookup(tokens))
-        for layer, own in zip(self.layers, caches, strict=True):
-            yield (x := layer.run(x, layout, own))
+        self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
+    ) -> Iterator[tuple[int, mx.array]]:
+        x, runs = self.embedding.lookup(tokens), [layer.run for layer in self.layers]
+        for first, end in pairwise([0, *(i + 1 for i in wanted)]):
+            x = self.kernels.run_layers(runs[first:end], x, layout, caches[first:end])
+            yield end - 1, x

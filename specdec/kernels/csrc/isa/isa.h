@@ -235,6 +235,7 @@ struct Isa {
 
 const Isa& portable_isa();
 const Isa& avx2_isa();
+const Isa& avx512bw_isa();
 const Isa& avx512_isa();
 const Isa& neon_isa();
 
