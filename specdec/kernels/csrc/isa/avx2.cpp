@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 8;
-constexpr int kTileRows = 5;
+constexpr int kTileRows = 6;
 constexpr bool kWideSums = false, kByteWeights = false;
 
 #include "vectors.h"
