@@ -25,7 +25,7 @@ def load_target(
 
     Args:
         weights: `stored` (as the checkpoint has them), or a format of docs/weights.md, as `q4`.
-        kernels: `auto`, `stock`, or an instruction set: `avx512`, `avx2`, `neon`, `portable`.
+        kernels: `auto`, `stock`, or an instruction set of docs/kernels.md, as `avx2`.
         threads: for the native kernels; by default, every CPU that the process may use.
         adapter: a folder from `mlx_lm.lora`, which is merged before any quantising.
         kv_bits: 8 or 4 quantises the attention cache.

@@ -17,12 +17,12 @@ from specdec.kernels.interface import (
     LayerCache,
     LayerFunction,
     LayerParts,
-    run_in_turn,
     Layout,
     Matrix,
     Norm,
     Projection,
     Span,
+    run_in_turn,
 )
 from specdec.kernels.unfused import UnfusedProjection
 

@@ -4,12 +4,12 @@ import os
 from functools import partial
 from typing import Any, Protocol
 
-import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels
+from specdec.memory import release_memory
 from specdec.progress import progress_bar
 from specdec.target.adapter import adapted_digest, open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
@@ -46,7 +46,7 @@ def open_target(
             model, Builder(kernels, converter, progress, kv_bits or 0), checkpoint.name
         )
     del model
-    mx.clear_cache()  # or MLX would keep the original weights' buffers for reuse
+    release_memory()  # of the original weights, and of converting them
     maybe_set_recommended_wired_limit()  # on a Mac, keeps the weights from being paged out
     return Target(
         name=checkpoint.name,

@@ -19,6 +19,7 @@ from specdec.kernels.cores import taking_turn
 from specdec.kernels.gradients import with_gradients
 from specdec.learned import Batch, LearnedDrafter
 from specdec.learned.stored import Stored, stamp
+from specdec.memory import reusing_memory
 from specdec.progress import progress_bar
 from specdec.sampling import Sampling
 from specdec.speculation.identity import code_of
@@ -27,7 +28,6 @@ from specdec.training.acceptance import measure_acceptance
 from specdec.training.answers import collect_answers, describe_origin
 from specdec.training.corpus import Corpus
 from specdec.training.folder import Report, TrainingFolder
-from specdec.training.memory import reusing_memory
 from specdec.training.optimizer import Optimizer, rate_at
 from specdec.training.options import TrainingOptions
 from specdec.training.parameters import Frozen, Parameters

@@ -9,8 +9,8 @@ from mlx.utils import tree_flatten
 from tiny import LLAMA, random_weights, write_checkpoint
 
 from specdec import SpecdecError, load_target
-from specdec.target.checkpoint import find_checkpoint
 from specdec.quantize import quantize
+from specdec.target.checkpoint import find_checkpoint
 from specdec.target.weight_files import INDEX
 
 RIGHT, STALE = random_weights(LLAMA, 0), random_weights(LLAMA, 1)

@@ -14,8 +14,8 @@ from tiny import oracle_logits, random_tokens, write_checkpoint
 import specdec
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import SpecdecError
-from specdec.costs import cost_key
 from specdec import quantize as saving
+from specdec.costs import cost_key
 from specdec.quantize import quantize
 from specdec.weights.formats.palette import Palette
 

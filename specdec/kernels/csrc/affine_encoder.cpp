@@ -114,7 +114,8 @@ mx::array searched_grids(std::shared_ptr<Backend> backend, const mx::array& weig
           for (int i = 0; i < groups.size; ++i) turned[i * lanes + lane] = values[i];
         }
         const float* shares = in.floats(1) + column * groups.size;
-        backend->isa.search_grids({turned, shares, groups.size, bits, dropped_bits}, scales, biases);
+        const WeightedGroups weighted{turned, shares, groups.size, bits, dropped_bits};
+        backend->isa.search_grids(weighted, scales, biases);
         for (int lane = 0; lane < lanes; ++lane) {
           static_cast<Grid*>(out)[group_of(lane)] = {scales[lane], biases[lane]};
         }

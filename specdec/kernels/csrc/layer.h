@@ -1,5 +1,5 @@
 // Whole pre-norm decoder layers as one primitive. Each node of MLX's graph costs tens of
-// microseconds on cores that the kernels need, which for a small drafter is a large part of its step.
+// microseconds on cores that the kernels need, which is much of a small drafter's step.
 #pragma once
 
 #include "attention.h"

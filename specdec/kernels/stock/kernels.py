@@ -14,11 +14,11 @@ from specdec.kernels.interface import (
     Filters,
     LayerFunction,
     LayerParts,
-    run_in_turn,
     Matrix,
     Norm,
     Projection,
     Span,
+    run_in_turn,
 )
 from specdec.kernels.stock.attention import StockAttention
 from specdec.kernels.stock.delta_net import StockDeltaNet

@@ -1,4 +1,4 @@
-"""Keeps a training step on a CPU from paying the kernel for fresh pages."""
+"""Decides when memory that was freed goes back to the system."""
 
 import ctypes
 import platform
@@ -11,10 +11,20 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 DEFAULT_TRIM_THRESHOLD, DEFAULT_MMAP_MAX = 128 << 10, 65536
 
 
+def release_memory() -> None:
+    """MLX keeps freed buffers for reuse. So does glibc, if they lie between ones in use."""
+    mx.clear_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Every batch has its own row count, so MLX's cache of buffers, which goes by size, would only
-    grow. malloc can reuse any free stretch, once told not to hand large ones back."""
+    """Keeps a training step on a CPU from paying the kernel for fresh pages.
+
+    Every batch has its own row count, so MLX's cache of buffers, which goes by size, would only
+    grow. malloc can reuse any free stretch, once told not to hand large ones back.
+    """
     if mx.default_device() != mx.cpu or platform.libc_ver()[0] != "glibc":
         yield
         return
