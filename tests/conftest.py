@@ -14,6 +14,11 @@ from specdec.cli.main import main
 from specdec.kernels import available_kernels, select_kernels
 
 ISAS = ["avx512", "avx512bw", "avx2", "neon", "portable"]
+SLOW_ON_STOCK = {
+    *("test_batches", "test_conformance", "test_drafters", "test_families", "test_fork"),
+    *("test_generic", "test_grammars", "test_lossless", "test_methods", "test_prefixes"),
+    "test_trainer",
+}
 
 
 def pytest_configure(config):
@@ -22,6 +27,15 @@ def pytest_configure(config):
         config.cpus = sorted(os.sched_getaffinity(0))
         own = config.cpus[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]]
         os.sched_setaffinity(0, own or config.cpus)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Where there are no native kernels, as on a Mac, `make test` keeps all of the stock path."""
+    if available_kernels()[0] != "stock":
+        for item in items:
+            if item.path.stem in SLOW_ON_STOCK and "stock" in item.name:
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -57,6 +57,7 @@ def installed(tmp_path_factory):
     return python.parent
 
 
+@pytest.mark.slow
 def test_the_installed_command_runs_the_main_job(installed, llama, relative, tmp_path):
     options = [f"target.path={llama}", f"drafter.path={relative}", "data.limit=2", "output_dir=out"]
     table = run(installed / "specdec", "run", "experiment=quick", *options, cwd=tmp_path)
@@ -65,6 +66,7 @@ def test_the_installed_command_runs_the_main_job(installed, llama, relative, tmp
     assert (kernels != "stock") == (sys.platform == "linux")
 
 
+@pytest.mark.slow
 def test_every_config_is_installed_and_composes(installed, tmp_path):
     composed = run(installed / "python", "-c", COMPOSE_EVERY_OPTION, cwd=tmp_path).split()
     shipped = [str(file.relative_to(ROOT / "configs")) for file in ROOT.glob("configs/*/*.yaml")]

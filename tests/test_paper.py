@@ -32,6 +32,7 @@ def test_the_records_are_small_and_name_no_local_path():
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in ROOT.glob("notebooks/*.ipynb")))
+@pytest.mark.slow
 def test_a_notebook_runs(name, llama, tmp_path):
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
     for cell in notebook.cells:

@@ -139,7 +139,7 @@ def test_a_learned_drafter(shell):
 
 def test_gates(shell, python):
     tree, streak = commands("gates")
-    shell(tree, SHORT, NO_TUNING, "data.limit=2", "output_dir=tree")
+    shell(tree, SHORT, NO_TUNING, "data.limit=2", "target.weights=q4", "output_dir=tree")
     _, rounds = lossless("tree")
     assert (rounds.width.max(), rounds.rows.max()) == (4, 25)
 
@@ -285,7 +285,7 @@ def test_learned_drafters(shell):
     assert any(round["drafted"] for round in read_json("mtp/generation.json")["rounds"])
     shell(run, SHORT, NO_TUNING, "data.limit=3", "output_dir=dflash")
     row, rounds = lossless("dflash")
-    assert (row.drafter, row.weights) == ("dflash", "q4")
+    assert (row.drafter, row.weights) == ("dflash", "q4-calibrated")
     assert rounds.drafted.any()
 
 

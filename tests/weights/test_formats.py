@@ -106,7 +106,8 @@ def test_no_schedule_changes_a_bit(native, name):
     for shape in [s for s in module.loaded_shapes(kernels.backend) if s.startswith("1601x")]:
         for rows in BANDS:
             default = Schedule(*module.default_schedule(rows))
-            for schedule in [*candidates(default, shape, rows), Schedule(True, 1, 3, 0), default]:
+            tried = candidates(default, shape, rows, kernels.backend.tile_rows)
+            for schedule in [*tried, Schedule(True, 1, 3, 0), default]:
                 module.set_schedule(kernels.backend, shape, rows, *schedule)
                 np.testing.assert_array_equal(project(x[:rows]), expected[:rows])
         with pytest.raises(ValueError, match="1 to 4 streams"):
