@@ -16,7 +16,8 @@ test: setup ## On up to four cores. ARGS="-n 0" keeps it in one process, for a d
 # $(call rebuild,NAME,OPTION) builds the extension again in build/NAME, with a CMake option.
 rebuild = rm -rf build/$(1) && $(BIN)/python -m pip install --quiet --no-deps --no-build-isolation \
 	--target build/$(1) --config-settings=cmake.define.$(2) .
-KERNEL_TESTS := tests/kernels tests/weights/test_formats.py
+KERNEL_TESTS := tests/kernels tests/weights/test_formats.py tests/calibration/test_search.py \
+	tests/target/test_forward.py
 
 # Runs the AVX-512 kernels on an AVX2 CPU. Needs SIMDe's headers.
 test-avx512: setup

@@ -28,8 +28,8 @@ def search_affine(
     weight: mx.array, importance: np.ndarray, size: int, bits: int, threads: int
 ) -> list[mx.array]:
     """Codes, scales and biases, as from `mx.quantize`. `importance` has a value for each input."""
-    shares = importance.reshape(-1, size).astype(np.float64) + 1e-30
-    shares = mx.array((shares / shares.sum(axis=1, keepdims=True)).astype(np.float32))
+    groups = importance.reshape(-1, size).astype(np.float64) + 1e-30
+    shares = mx.array((groups / groups.sum(axis=1, keepdims=True)).astype(np.float32))
     kernels = native_encoder(threads) if mx.default_device() == mx.cpu else None
     return (kernels.search_affine if kernels else search_on_stock)(weight, shares, bits)
 

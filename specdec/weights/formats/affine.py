@@ -31,11 +31,11 @@ class Affine(Format):
         if size is None:
             return Matrix(weight)
         if importance is not None:
-            parts = search_affine(weight, importance, size, self.bits, threads)
+            codes, scales, biases = search_affine(weight, importance, size, self.bits, threads)
         else:
             kernels = native_encoder(threads) if mx.default_device() == mx.cpu else None
-            parts = (kernels.quantize if kernels else mx.quantize)(weight, size, self.bits)
-        codes, scales, biases = parts
+            quantize = kernels.quantize if kernels else mx.quantize
+            codes, scales, biases = quantize(weight, size, self.bits)
         return Matrix(
             codes, scales, biases, self.bits, size, byte_activations=self._byte_activations
         )
