@@ -27,13 +27,13 @@ class Answer(NamedTuple):
     seconds: float  # after the first token
 
 
-def work(case: str, costs: str) -> None:
+def work(case: str, kernels: str, costs: str) -> None:
     """Answers each line of options with an `Answer`."""
     options: dict[str, Any] = {}
     if case == "plain":
-        target = specdec.load_target(SMALL, weights="q8")
+        target = specdec.load_target(SMALL, weights="q8", kernels=kernels)
     else:  # experiment=headline, in formats that every release has
-        target = specdec.load_target(LARGE, weights="q4")
+        target = specdec.load_target(LARGE, weights="q4", kernels=kernels)
         small = drafters.ModelDrafter(SMALL, "q4+embed_tokens:q6", prompt_tokens=96)
         options["drafter"] = drafters.MixDrafter([drafters.NgramDrafter(), small], enough=0.5)
         if not Path(costs).exists():  # both gates get the same prices
@@ -95,6 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", help="the Python of the other install")
     parser.add_argument("--cases", nargs="+", default=["plain", "headline"])
+    parser.add_argument("--kernels", default="auto")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--pairs", type=int, default=8, help="each gets a quarter of the prompts")
     args = parser.parse_args()
@@ -106,7 +107,7 @@ def main() -> None:
     pythons, shares = [args.other, sys.executable], range(args.pairs)
     with tempfile.TemporaryDirectory() as folder:
         for case in args.cases:
-            arguments = [case, f"{folder}/costs.json"]
+            arguments = [case, args.kernels, f"{folder}/costs.json"]
             pairs = [take_turns(pythons, i % 2, arguments, requests[i % 4 :: 4]) for i in shares]
             print(f"{case}: {describe(pairs)}", flush=True)
 
