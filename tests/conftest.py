@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -50,6 +51,24 @@ def kernels_or_skip(name):
     if name not in available_kernels():
         pytest.skip(f"this machine cannot run {name}")
     return name
+
+
+@pytest.fixture(scope="module")
+def on_every_core(pytestconfig):
+    """Lifts a worker's limit to its own cores."""
+    if not hasattr(pytestconfig, "cpus"):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    move_threads(pytestconfig.cpus)
+    yield
+    move_threads(own)
+
+
+def move_threads(cpus):
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,7 +43,7 @@ def build_wheel(folder, **env):
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
+def installed(tmp_path_factory, on_every_core):
     """A new environment with the wheel. Its other packages are links, to need no network."""
     folder = tmp_path_factory.mktemp("installed")
     run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
