@@ -48,6 +48,8 @@ grammar:
   regex: null
 
 train: # described in docs/training.md
+  init: null # from scratch
+  loss: kl
   answers: null # <output_dir>/answers
   tokens: null
   taps: []
@@ -63,6 +65,9 @@ train: # described in docs/training.md
   width: 4
   evaluations: 4
   checkpoint_seconds: 120.0
+
+export:
+  format: speculators
 
 also: {} # further drafters to time against the same plain decoding
 costs: null # the cached table

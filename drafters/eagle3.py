@@ -1,22 +1,36 @@
 """EAGLE-3 (Li et al., 2025), in the original, speculators and DeepSpec layouts."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import mlx.core as mx
 
-from drafters.published import check_kind, read_embedding, read_head, read_windows
-from drafters.stepwise import StepDrafter, StepModel
+from drafters.published import (
+    cannot_export,
+    check_kind,
+    exported_layers,
+    read_embedding,
+    read_head,
+    read_windows,
+)
+from drafters.stepwise import RECIPE, StepDrafter, StepModel
+from drafters.trained import FINAL_GAIN_START, layer_config, read_recipe
+from specdec import Target
 from specdec.learned import (
     Layer,
     LayerCaches,
     LayerSpec,
     Layout,
     Mlp,
+    Pretrained,
     SelfAttention,
     Settings,
     Tap,
     Weights,
 )
+
+FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 
 class FirstLayer:
@@ -45,29 +59,24 @@ class Eagle3Model(StepModel):
         spec = LayerSpec.read(weights, config, weights.has(f"{name}.self_attn.q_norm.weight"))
         self.kernels, self.taps = weights.kernels, _read_taps(config, weights.target.depth)
 
-        count, size = len(self.taps), weights.target.hidden_size
-        normed_taps = range(count) if config.flag("fc_norm") else ()
-        self._tap_norms = [spec.norm(weights, f"fc_norm.{i}", size) for i in normed_taps]
-        whole = config.flag("norm_before_fc")
-        norm = spec.norm(weights, "input_norm", count * size) if whole else None
-        self._fc = self.kernels.projection([weights.matrix("fc", spec.hidden, count * size)], norm)
-
-        first, *later = read_windows(config)
-        self._first = FirstLayer(weights, name, spec.with_window(first), config)
+        self.config, self._fc = config, _read_fc(weights, spec, config, self.taps)
+        self.specs = [spec.with_window(window) for window in read_windows(config)]
+        first, *later = self.specs
+        self._first = FirstLayer(weights, name, first, config)
         self._later = [
-            _later_layer(weights, f"layers.{i}", spec.with_window(window), config)
-            for i, window in enumerate(later, start=1)
+            _later_layer(weights, f"layers.{i}", own, config)
+            for i, own in enumerate(later, start=1)
         ]
         self.layers = [self._first, *self._later]
-        self._norm, self._norms_output = spec.norm(weights, "norm"), config.flag("norm_output")
+        shares_head = not weights.has("lm_head.weight")
+        self.state_size = weights.tap_size("final") if shares_head else None
+        self._norm = spec.norm(weights, "norm", unit=self.state_size)
+        self._norms_output = config.flag("norm_output")
         self._embed = read_embedding(weights, spec.hidden)
         self.head, _ = read_head(weights, spec.hidden)
 
     def read(self, taps: Mapping[Tap, mx.array]) -> mx.array:
-        parts = [taps[tap] for tap in self.taps]
-        if self._tap_norms:
-            parts = list(map(self.kernels.rms_norm, parts, self._tap_norms))
-        return self._fc(mx.concatenate(parts, axis=1))
+        return self._fc(taps)
 
     def remember(
         self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches
@@ -90,6 +99,24 @@ class Eagle3Model(StepModel):
         return normed, normed if self._norms_output else x
 
 
+def _read_fc(
+    weights: Weights, spec: LayerSpec, config: Settings, taps: list[int]
+) -> Callable[[Mapping[Tap, mx.array]], mx.array]:
+    each, whole = config.flag("fc_norm"), config.flag("norm_before_fc")
+    if not (each or whole):
+        return weights.tap_projection("fc", spec.hidden, taps)
+    kernels, count, size = weights.kernels, len(taps), weights.target.hidden_size
+    norms = [spec.norm(weights, f"fc_norm.{i}", size) for i in range(count * each)]
+    norm = spec.norm(weights, "input_norm", count * size) if whole else None
+    fc = kernels.projection([weights.matrix("fc", spec.hidden, count * size)], norm)
+
+    def read(given: Mapping[Tap, mx.array]) -> mx.array:
+        parts = [given[tap] for tap in taps]
+        return fc(mx.concatenate(list(map(kernels.rms_norm, parts, norms)) or parts, axis=1))
+
+    return read
+
+
 def _later_layer(
     weights: Weights, name: str, spec: LayerSpec, config: Settings
 ) -> Layer[SelfAttention]:
@@ -107,6 +134,17 @@ def _read_taps(config: Settings, depth: int) -> list[int]:
 
 
 class Eagle3Drafter(StepDrafter[Eagle3Model]):
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        weights: str = "stored",
+        draft_vocab: str | os.PathLike[str] | int | None = None,
+        recipe: dict[str, object] | None = None,
+        text_vocab: int | None = None,
+    ) -> None:
+        super().__init__(path, weights, draft_vocab, text_vocab)
+        self.recipe = read_recipe(RECIPE | {"taps": None}, recipe)
+
     @property
     def name(self) -> str:
         return "eagle3"
@@ -115,3 +153,41 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
         model = Eagle3Model(weights)
         self.taps = tuple(dict.fromkeys(model.taps))
         return model
+
+    def new_config(self, target: Target) -> dict[str, Any]:
+        """With EAGLE-3.1's `norm_output`, which keeps the state's size over the steps."""
+        recipe, depth, window = self.recipe, target.depth, self.recipe.integer("window", low=0)
+        taps = sorted({min(1, depth - 1), max(0, depth // 2 - 1), max(0, depth - 4)})
+        return {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            **layer_config(recipe, target),
+            "layer_types": ["sliding_attention" if window else "full_attention"],
+            "sliding_window": window or None,
+            "target_layer_ids": recipe.items("taps", int, taps),
+            "norm_output": True,
+            "recipe": self.loss_settings(),
+        }
+
+    def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
+        return {"norm.weight": FINAL_GAIN_START}
+
+    def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
+        model = self.model
+        if model.config.flag("fc_norm") and model.config.flag("norm_before_fc"):
+            raise cannot_export(model.config, "both fc_norm and norm_before_fc")
+        for name in [name for name in tensors if name.startswith("midlayer.")]:
+            tensors[name.replace("midlayer", "layers.0")] = tensors.pop(name)
+        # Its loader leaves these two as uninitialised memory if the file lacks them.
+        theirs = Pretrained(target.name)
+        for name, path in {"embed_tokens": theirs.embedding, "lm_head": theirs.head}.items():
+            tensors.setdefault(f"{name}.weight", theirs.tensor(f"{path}.weight"))
+        return {
+            "speculators_model_type": "eagle3",
+            "architectures": ["Eagle3Speculator"],
+            "transformer_layer_config": exported_layers(model.config, model.specs, target),
+            "eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in model.taps],
+            **{flag: model.config.flag(flag) for flag in FLAGS},
+            "speculative_tokens": 3,
+        }

@@ -1,11 +1,13 @@
 """What the published layouts have in common around their layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from specdec.learned import Head, Settings, Weights
+from specdec import SpecdecError, Target
+from specdec.learned import Head, LayerSpec, Settings, Weights
 
 
 def read_embedding(weights: Weights, hidden: int) -> Callable[[mx.array], mx.array]:
@@ -46,3 +48,42 @@ def check_kind(config: Settings, wanted: str) -> None:
     found = next((k for k in ("dspark", "dflash2", "dflash", "eagle3") if k in named), wanted)
     if found != wanted:
         raise config.error(f"describes a drafter of the kind {found}", f"Use drafter={found}.")
+
+
+def cannot_export(config: Settings, cause: str) -> SpecdecError:
+    return config.error(f"has {cause}, which speculators cannot express", "It cannot be exported.")
+
+
+def exported_layers(config: Settings, specs: Sequence[LayerSpec], target: Target) -> dict[str, Any]:
+    """speculators' `transformer_layer_config`."""
+    spec, windows = specs[0], [own.attention.window for own in specs]
+    if spec.hidden != target.hidden_size:
+        raise cannot_export(config, "a hidden size that is not its target's")
+    if len(set(windows) - {0}) > 1:
+        raise cannot_export(config, "windows of several sizes")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = rope.get("sliding_attention") or rope.get("full_attention") or rope
+    rope = {
+        "rope_type": rope.get("type", "default"),
+        "rope_theta": config.number("rope_theta", 1e4),
+    } | rope
+    if 2 * len(spec.attention.rope.frequencies) != spec.attention.head_dim:
+        raise cannot_export(config, "RoPE on a part of each head")
+    return {
+        "model_type": "qwen3" if spec.head_norms else "llama",
+        "vocab_size": target.vocab_size,
+        "hidden_size": spec.hidden,
+        "intermediate_size": config.integer("intermediate_size"),
+        "num_hidden_layers": len(specs),
+        "num_attention_heads": spec.attention.heads,
+        "num_key_value_heads": spec.attention.kv_heads,
+        "head_dim": spec.attention.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": spec.bias,
+        "rms_norm_eps": spec.eps,
+        "max_position_embeddings": config.get("max_position_embeddings", target.context_length),
+        "rope_parameters": {k: v for k, v in rope.items() if k != "partial_rotary_factor"},
+        "layer_types": ["sliding_attention" if own else "full_attention" for own in windows],
+        "use_sliding_window": any(windows),
+        "sliding_window": max(windows) or None,
+    }

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         check_gate,
     )
     from specdec.grammar import Grammar
-    from specdec.learned import LearnedDrafter
+    from specdec.learned import LearnedDrafter, Loss
     from specdec.load import load_target
     from specdec.sampling import AcceptRule, Sampling
     from specdec.speculation import (
@@ -58,6 +58,7 @@ __all__ = [
     "Grammar",
     "HeuristicGate",
     "LearnedDrafter",
+    "Loss",
     "PrefixCache",
     "ReferenceGate",
     "Request",

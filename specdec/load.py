@@ -6,6 +6,7 @@ from specdec.calibration import find_calibration
 from specdec.errors import SpecdecError
 from specdec.kernels import select_kernels
 from specdec.target import Target
+from specdec.target.adapter import Adapter
 from specdec.target.checkpoint import find_checkpoint
 from specdec.target.load import encoder_threads, open_target
 from specdec.weights import Converter
@@ -17,7 +18,7 @@ def load_target(
     weights: str = "stored",
     kernels: str = "auto",
     threads: int | None = None,
-    adapter: str | os.PathLike[str] | None = None,
+    adapter: Adapter | None = None,
     kv_bits: int | None = None,
     calibration: str | os.PathLike[str] | None = None,
 ) -> Target:

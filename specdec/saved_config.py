@@ -16,15 +16,22 @@ from specdec.parsers import TAG, parse_yaml
 
 CONFIG = "config.yaml"
 # They are no part of what a job measures, and a rerun must never upload unasked.
-UNSAVED = ("skip_finished", "logger", "wandb", "runs", "baseline", "report")
+UNSAVED = ("skip_finished", "logger", "wandb", "runs", "baseline", "report", "export")
 # The options that a replay chooses. All others are its trace's.
 REPLAY_OPTIONS = ("gate", "accept", "batch_size", "costs", "foreign_costs", "trace", "repeat")
 # Arguments that older configs hold only where they were given, and what their absence stood for.
 IMPLIED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "specdec.CostGate": {"nodes": 31, "beam": 1},
     "specdec.FixedGate": {"nodes": 0, "beam": 4},
-    "drafters.ModelDrafter": {"prompt_tokens": None},
-    "drafters.MixDrafter": {"enough": None},
+    "drafters.ModelDrafter": {
+        **dict.fromkeys(["prompt_tokens", "draft_vocab", "text_vocab"]),
+        "recipe": {},
+    },
+    "drafters.MixDrafter": {"enough": None, "calibration": None},
+    **{
+        f"drafters.{own}Drafter": {"text_vocab": None, "recipe": {}} for own in ("Eagle3", "DSpark")
+    },
+    **{f"drafters.{own}Drafter": {"text_vocab": None} for own in ("Mtp", "DFlash", "DFlash2")},
 }
 # A number to Hydra, but text to PyYAML, such as 1e-3.
 EXPONENT = re.compile(r"[-+]?\d+(_\d+)*(\.[\d_]*)?[eE][-+]?\d+\Z", re.ASCII)

@@ -9,9 +9,10 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 FIXTURES = Path(__file__).parent / "drafters/fixtures"
+EXPORT_FIXTURES = FIXTURES / "exports"
 HIDDEN, VOCABULARY, DEPTH, LENGTH, WIDTH, WINDOW = 64, 64, 8, 40, 4, 8
 # After the first: a partial accept, a rejection, a skipped round, many skipped rounds (which end
 # far past the window), and a whole draft accepted.
@@ -49,3 +50,14 @@ def read_fixture(case):
         results = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     tensors = {n: tensor(n, shape, about["less_one"]) for n, shape in about["shapes"].items()}
     return about["kind"], about["config"], tensors, results
+
+
+def describe_export(folder):
+    """Its config, and for each tensor a sum that any change would move."""
+    config = json.loads((folder / "config.json").read_text())
+    del config["speculators_config"]["verifier"]["name_or_path"]
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    sums = {
+        n: float(np.sum(x * np.cos(np.arange(x.size)).reshape(x.shape))) for n, x in tensors.items()
+    }
+    return config, sums

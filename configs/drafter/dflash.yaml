@@ -2,6 +2,7 @@ _target_: drafters.DFlashDrafter
 path: null
 weights: stored
 draft_vocab: null
+text_vocab: null
 recipe:
   taps: null
   intermediate_size: null

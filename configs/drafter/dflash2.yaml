@@ -2,6 +2,7 @@ _target_: drafters.DFlash2Drafter
 path: null # the one that ships for the target
 weights: stored
 draft_vocab: null
+text_vocab: null
 recipe:
   taps: null
   intermediate_size: null

@@ -2,3 +2,5 @@ _target_: drafters.DSparkDrafter
 path: null
 weights: stored
 draft_vocab: null
+text_vocab: null
+recipe: {}

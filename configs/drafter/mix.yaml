@@ -6,3 +6,4 @@ defaults:
 
 _target_: drafters.MixDrafter
 enough: null # every part drafts
+calibration: null # each part's confidence is taken as it is

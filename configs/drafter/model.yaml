@@ -2,3 +2,6 @@ _target_: drafters.ModelDrafter
 path: ${target.small_model}
 weights: q8
 prompt_tokens: null # all
+draft_vocab: null
+text_vocab: null
+recipe: {}

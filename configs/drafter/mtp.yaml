@@ -2,6 +2,7 @@ _target_: drafters.MtpDrafter
 path: null # the one that ships for the target, or else the target's own head
 weights: stored
 draft_vocab: null
+text_vocab: null
 norm_offset: null # detected
 recipe:
   intermediate_size: null

@@ -16,6 +16,7 @@ from specdec.learned import (
     Batch,
     CachedModel,
     DraftBuilder,
+    Head,
     Layer,
     LayerCache,
     LayerCaches,
@@ -66,12 +67,12 @@ class BlockBody(CachedModel):
         self._embed = read_embedding(weights, spec.hidden)
         self.head, self.head_rows = read_head(weights, spec.hidden)
 
-        self._input_scale = settings.number("input_embedding_scale", 1.0)
+        self.input_scale = settings.number("input_embedding_scale", 1.0)
         # z-lab's drafters for Gemma read its embedding as Gemma's own layers do.
         if "gemma" in str(weights.target.config.get("model_type")) and not (
-            settings.get("specdec") or settings.get("speculators_model_type")
+            settings.get("recipe") or settings.get("speculators_model_type")
         ):
-            self._input_scale *= spec.hidden**0.5
+            self.input_scale *= spec.hidden**0.5
         self._multiplier = settings.number("output_multiplier", 1.0)
         self._cap = settings.number("final_logit_softcapping", 0.0)
 
@@ -87,26 +88,29 @@ class BlockBody(CachedModel):
         tokens = np.full(len(slots), self.config.mask_token, np.int32)
         tokens[slots == 0] = anchors
         x, places = self._embed(mx.array(tokens)), mx.array(slots, mx.int32)
-        if self._input_scale != 1:
-            x = x * self._input_scale
+        if self.input_scale != 1:
+            x = x * self.input_scale
         for layer, own in zip(self.layers, caches, strict=True):
             x = layer.run(x, places, layout, own)
         return self.kernels.rms_norm(x, self._norm)
 
-    def score(self, states: mx.array) -> mx.array:
-        logits = self.head(states)
+    def scaled(self, logits: mx.array) -> mx.array:
+        """Of the head's."""
         if self._multiplier != 1:
             logits = logits * self._multiplier
         return self.kernels.soft_cap(logits, self._cap) if self._cap else logits
 
-    def choose(self, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
+    def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
         """Builds one sequence's draft. Every slot is computed already, so no gate is asked."""
         for slot in range(len(logits)):
-            builder.add(self.head, for_tips(logits[slot : slot + 1], builder.tips))
+            builder.add(head, for_tips(logits[slot : slot + 1], builder.tips))
 
-    def slot_losses(self, batch: Batch, states: mx.array, rows: np.ndarray) -> mx.array:
-        """`rows` are those that the target would have been fed just before each slot's token."""
-        return batch.distil(self.score(states), rows)
+    def slot_losses(
+        self, batch: Batch, states: mx.array, rows: np.ndarray, depths: np.ndarray
+    ) -> mx.array:
+        """`rows` are those that the target would have been fed just before each slot's token, and
+        `depths` counts the drafted tokens before it."""
+        return batch.distil(self.scaled(self.head(states)), rows)
 
     def _layer(self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int) -> BlockLayer:
         return PlainLayer(weights, name, spec, mlp_size)

@@ -40,10 +40,11 @@ class DFlashDrafter(BlockDrafter):
         self,
         path: str | os.PathLike[str] | None = None,
         weights: str = "stored",
-        draft_vocab: str | os.PathLike[str] | None = None,
+        draft_vocab: str | os.PathLike[str] | int | None = None,
         recipe: dict[str, object] | None = None,
+        text_vocab: int | None = None,
     ) -> None:
-        super().__init__(path, weights, draft_vocab)
+        super().__init__(path, weights, draft_vocab, text_vocab)
         self._recipe = read_recipe(self.default_recipe, recipe)
 
     def new_config(self, target: Target) -> dict[str, Any]:
@@ -108,23 +109,26 @@ class DFlashDrafter(BlockDrafter):
 
     def loss(self, model: BlockBody, batch: Batch) -> mx.array:
         """Fills a block at a random share of the anchors. Slot j weighs exp((1 - j) / gamma), since
-        it counts only if the earlier ones are right. The blocks are causal, so instead of scaling a
-        slot's loss by its weight, that is its chance of being computed at all."""
-        recipe, caches = self._recipe, [[layer] for layer in model.new_cache().layers]
+        it counts only if the earlier ones are right. Instead of scaling a slot's loss by
+        its weight, that is its chance of being scored, and in a causal block of being computed."""
+        recipe, config = self._recipe, model.config
+        caches = [[layer] for layer in model.new_cache().layers]
         taps = {tap: batch.tap(tap) for tap in self.taps}
         model.remember(taps, Places(batch.sequence, batch.position), caches)
-        count = max(1, round(min(recipe.number("anchors"), 1) * len(batch.anchors)))
-        anchors = np.sort(batch.random.choice(batch.anchors, count, replace=False))
-        drafted = 1 + batch.random.exponential(recipe.number("gamma"), count).astype(int)
-        sizes = 1 + np.minimum(drafted, batch.room[anchors].clip(max=model.config.block_size - 1))
+        anchors, drafted = batch.sample_drafts(recipe.number("anchors"), recipe.number("gamma"))
+        ends = np.minimum(config.first_slot + drafted, config.block_size)
+        sizes = ends if config.is_causal else np.full_like(ends, config.block_size)
 
         anchor, slots = np.repeat(anchors, sizes), slots_of(sizes)
-        fork = batch.position[anchor]
+        fork, depths = batch.position[anchor], slots - config.first_slot
         places = Places(batch.sequence[anchor], fork + slots, fork)
         filled = model.fill(batch.tokens[anchors], slots, places, caches)
-        scored = np.flatnonzero(slots)
-        rows = (anchor + slots - 1)[scored]
-        return model.slot_losses(batch, filled[mx.array(scored)], rows).mean()
+        scored = np.flatnonzero((depths >= 0) & (slots < np.repeat(ends, sizes)))
+        rows = (anchor + depths)[scored]
+        return model.slot_losses(batch, filled[mx.array(scored)], rows, depths[scored]).mean()
+
+    def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
+        return super().export(target, tensors) | {"architectures": [self.architecture]}
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
         return BlockBody(weights, config)

@@ -10,11 +10,12 @@ import numpy as np
 from drafters.block.body import BlockBody
 from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
-from drafters.trained import shipped
+from drafters.trained import main_directions, shipped
 from specdec import Target
 from specdec.learned import (
     Batch,
     DraftBuilder,
+    Head,
     LayerCache,
     LayerSpec,
     Layout,
@@ -95,10 +96,10 @@ class DFlash2Body(BlockBody):
         self._predecessors, self._successors = table("predecessor"), table("successor")
         self._vocab_size = target.vocab_size
 
-    def choose(self, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
+    def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
         """A greedy walk from the anchor, through each slot's best few tokens."""
         columns = self.kernels.top_k(logits, min(self._candidates, logits.shape[1]))
-        ids = columns if self.head.ids is None else self.head.ids[columns]  # (slots, candidates)
+        ids = columns if head.ids is None else head.ids[columns]  # (slots, candidates)
         unary = mx.take_along_axis(logits, columns, axis=1)
         links = (
             self._successors(ids.flatten()).reshape(*ids.shape, -1) * self._project(states)[:, None]
@@ -106,7 +107,7 @@ class DFlash2Body(BlockBody):
         for slot in range(len(logits)):
             # Not a matrix product, whose rounding would depend on the number of tips.
             gains = (self._predecessors(builder.tips)[:, None] * links[slot]).sum(axis=-1)
-            builder.add(self.head, unary[slot] + gains, ids[slot])
+            builder.add(head, unary[slot] + gains, ids[slot])
 
     def linked(self, states: mx.array, logits: mx.array, previous: mx.array) -> mx.array:
         """For training: the selector's score of every token, not only of the best few."""
@@ -114,24 +115,16 @@ class DFlash2Body(BlockBody):
         successors = self.kernels.projection([Matrix(self._successors(ids))])
         return successors(self._predecessors(previous) * self._project(states), logits)
 
-    def slot_losses(self, batch: Batch, states: mx.array, rows: np.ndarray) -> mx.array:
-        logits = self.score(states)
+    def slot_losses(
+        self, batch: Batch, states: mx.array, rows: np.ndarray, depths: np.ndarray
+    ) -> mx.array:
+        logits = self.scaled(self.head(states))
         linked = self.linked(states, logits, mx.array(batch.tokens[rows]))
         unary = batch.distil(logits, rows)
         return UNARY_SHARE * unary + (1 - UNARY_SHARE) * batch.distil(linked, rows)
 
     def _layer(self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int) -> ConvolvedLayer:
         return ConvolvedLayer(weights, name, spec, mlp_size, self.config)
-
-
-def _main_directions(target: Target, rank: int) -> mx.array:
-    """(vocabulary, rank): the embeddings' principal components, so like tokens start alike."""
-    rows = np.array(target.embed(mx.arange(target.vocab_size)).astype(mx.float32))
-    rows -= rows.mean(axis=0)
-    sample = rows[:: max(1, len(rows) // 4096)]
-    _, directions = np.linalg.eigh(sample.T @ sample)
-    components = rows @ directions[:, -1 - np.arange(rank) % len(directions)]
-    return mx.array(components / (components.std(axis=0) + 1e-9))
 
 
 class DFlash2Drafter(DFlashDrafter):
@@ -154,7 +147,7 @@ class DFlash2Drafter(DFlashDrafter):
 
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
         values, config = super().starting_values(weights), weights.config.within("dflash_config")
-        directions = _main_directions(weights.target, config.integer("selector_rank"))
+        directions = main_directions(weights.target, config.integer("selector_rank"))
         values["candidate_selector.predecessor_codebook"] = directions
         values["candidate_selector.successor_codebook"] = 0.1 * directions
         for i in range(config.integer("num_hidden_layers")):
@@ -162,6 +155,13 @@ class DFlash2Drafter(DFlashDrafter):
             values[f"layers.{i}.attention_conv.base_kernel"] = mx.array([[1.0], [0.0]])
             values[f"layers.{i}.mlp_conv.base_kernel"] = mx.array([[1.0], [0.6]])
         return values
+
+    def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
+        settings = self.model.config.settings
+        keys = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
+        sizes = {key: settings.integer(key) for key in keys}
+        # speculators has it score every token.
+        return super().export(target, tensors) | sizes | {"draft_vocab_size": target.vocab_size}
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
         return DFlash2Body(weights, config)

@@ -1,15 +1,17 @@
 """The rounds of a block drafter."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
-from specdec import DraftContext, LearnedDrafter
+from drafters.published import cannot_export, exported_layers
+from specdec import DraftContext, LearnedDrafter, Target
 from specdec.learned import (
     BuildsDrafts,
     DraftBuilder,
@@ -25,6 +27,7 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
     """If its slots attend to later ones, it computes the whole block whatever the width."""
 
     kind: str
+    follows_text = True
 
     @property
     def name(self) -> str:
@@ -39,7 +42,7 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody: ...
 
     def start(self, context: DraftContext) -> DraftState:
-        return DraftState(context, self.model.new_cache())
+        return self.model.new_state(context)
 
     def commit(self, state: DraftState, tokens: Sequence[int], taps: dict[Tap, mx.array]) -> None:
         state.unseen.append(taps)
@@ -57,11 +60,53 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
 
         firsts = accumulate(sizes, initial=config.first_slot)
         drafted = [filled[first : first + n] for first, n in zip(firsts, counts, strict=False)]
-        slots = mx.concatenate(drafted)
-        logits = model.score(slots)
-        mx.async_eval(logits)  # the device works while the choices are built
-        for builder, rows in zip(builders, pairwise(accumulate(counts, initial=0)), strict=True):
-            model.choose(slots[slice(*rows)], logits[slice(*rows)], builder)
+        shared = model.head(mx.concatenate(drafted))
+        mx.async_eval(shared)  # the device works while the choices are built
+        ends = pairwise(accumulate(counts, initial=0))
+        for state, builder, slots, rows in zip(states, builders, drafted, ends, strict=True):
+            state.head.catch_up()
+            logits = model.scaled(state.head.extend(shared[slice(*rows)], slots))
+            model.choose(state.head, slots, logits, builder)
+
+    def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
+        config, settings = self.model.config, self.model.config.settings
+        if settings.number("output_multiplier", 1.0) != 1 or settings.get(
+            "final_logit_softcapping"
+        ):
+            raise cannot_export(settings, "a multiplier or a soft cap on its logits")
+        # Its full layers always look ahead, so a causal one gets a window that is never reached.
+        specs = [
+            own
+            if own.attention.bidirectional
+            else own.with_window(own.attention.window or target.context_length)
+            for own in config.layers
+        ]
+        ahead = {own.attention.bidirectional for own in specs if own.attention.window}
+        if len(ahead) > 1:
+            raise cannot_export(settings, "sliding layers that differ in whether they are causal")
+        # It loads the target's embedding and whole head over a drafter's, which must be copies.
+        theirs = {"embed_tokens": target.network.embedding, "lm_head": target.network.head}
+        for name, table in theirs.items():
+            is_whole = len(tensors.get(f"{name}.weight", ())) == target.vocab_size
+            if is_whole and not _is_copy(tensors.pop(f"{name}.weight"), table.lookup):
+                raise cannot_export(settings, f"an {name} that is not its target's")
+        # It has no input scale. Every norm undoes one, so the layers' outputs can shrink instead.
+        for name in tensors:
+            if ".o_proj." in name or ".down_proj." in name:
+                tensors[name] = tensors[name] / self.model.input_scale
+        layers = exported_layers(settings, specs, target)
+        if len({own.attention.bidirectional for own in specs}) == 1:
+            layers["is_causal"] = config.is_causal  # which vLLM reads
+        return {
+            "speculators_model_type": self.kind,
+            "transformer_layer_config": layers,
+            "aux_hidden_state_layer_ids": [tap + 1 for tap in config.taps],
+            "block_size": config.block_size,
+            "mask_token_id": config.mask_token,
+            "sample_from_anchor": config.first_slot == 0,
+            "sliding_window_non_causal": any(ahead),
+            "speculative_tokens": config.block_size - config.first_slot,
+        }
 
     def _catch_up(self, states: Sequence[DraftState]) -> None:
         def write(arrays: list[mx.array], layout: Layout, caches: LayerCaches) -> None:
@@ -72,3 +117,9 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
         unseen = [self.model.take_unseen(state, skip=True) for state in behind]
         inputs = [[taps[tap] for tap in self.taps] for taps in unseen]
         self.model.prefill([state.cache for state in behind], inputs, write)
+
+
+def _is_copy(table: mx.array, lookup: Callable[[mx.array], mx.array]) -> bool:
+    """By some rows, and allowing for the target's rounding."""
+    ids = mx.arange(0, len(table), max(1, len(table) // 64))
+    return bool(mx.linalg.norm(table[ids] - lookup(ids)) < 0.25 * mx.linalg.norm(table[ids]))

@@ -1,11 +1,19 @@
 """DSpark (DeepSeek, 2026): the DFlash body, a previous-token bias, and a confidence head."""
 
+from collections.abc import Callable
+from typing import Any, ClassVar
+
 import mlx.core as mx
+import numpy as np
 
 from drafters.block.body import BlockBody, for_tips
 from drafters.block.config import BlockConfig
-from drafters.block.drafter import BlockDrafter
-from specdec.learned import DraftBuilder, Weights
+from drafters.block.dflash import DFlashDrafter
+from drafters.trained import main_directions
+from specdec import Target
+from specdec.learned import Batch, DraftBuilder, Head, Weights
+
+BIAS_START = 0.1  # so that the bias starts out small beside the logits
 
 
 class Markov:
@@ -15,25 +23,41 @@ class Markov:
         name, hidden, kernels = "markov_head", body.config.layers[0].hidden, weights.kernels
         table = weights.table(f"{name}.markov_w1.weight", weights.target.vocab_size, rank)
         self.embed = kernels.projection([table]).lookup
-        out, rows = weights.matrix(f"{name}.markov_w2", body.head_rows, rank), body.head.rows
+        self._kernels, rows = kernels, body.head.rows
+        self._out = out = weights.matrix(
+            f"{name}.markov_w2", body.head_rows, rank, start=BIAS_START
+        )
         self.add_bias = kernels.projection([out if rows is None else out.take(rows)])
-        self._type = body.config.settings.choice(
+        self._shared = 0 if rows is None else len(rows)
+        self.type = body.config.settings.choice(
             "markov_head_type", ["vanilla", "gated", "rnn"], "vanilla"
         )
-        if self._type == "gated":
+        if self.type == "gated":
             self._mix = weights.projection(f"{name}.gate_proj", rank, hidden + rank, bias=True)
-        if self._type == "rnn":
+        if self.type == "rnn":
             self._mix = weights.projection(
                 f"{name}.joint_proj", 3 * rank, hidden + 2 * rank, bias=True
             )
+
+    def bias_for(self, head: Head) -> Callable[[mx.array, mx.array], mx.array]:
+        """`add_bias`, for a sequence's head, which may have further columns."""
+        if head.rows is None or len(head.rows) == self._shared:
+            return self.add_bias
+        table = self._out.take(head.rows[self._shared :]).dense()
+
+        def add_bias(x: mx.array, logits: mx.array) -> mx.array:
+            own = self._kernels.dot_rows(x, table)
+            return logits + mx.concatenate([self.add_bias(x), own], axis=1)
+
+        return add_bias
 
     def step(
         self, state: mx.array, embedded: mx.array, memory: mx.array | None
     ) -> tuple[mx.array, mx.array | None]:
         """What `add_bias` takes, and the memory for the next slot."""
-        if self._type == "vanilla":
+        if self.type == "vanilla":
             return embedded, None
-        if self._type == "gated":
+        if self.type == "gated":
             return embedded * mx.sigmoid(self._mix(mx.concatenate([state, embedded], axis=1))), None
         memory = mx.zeros_like(embedded) if memory is None else memory
         mixed = self._mix(mx.concatenate([memory, embedded, state], axis=1))
@@ -52,26 +76,88 @@ class DSparkBody(BlockBody):
         self._confidence = None
         if settings.flag("enable_confidence_head", weights.has("confidence_head.proj.weight")):
             inputs = hidden + rank if self._reads_token else hidden
-            self._confidence = weights.projection("confidence_head.proj", 1, inputs, bias=True)
+            name = "confidence_head.proj"
+            self._confidence = weights.projection(name, 1, inputs, bias=True, start=BIAS_START)
+        self.heads = {
+            "markov_rank": rank,
+            "markov_head_type": self._markov.type if self._markov else "vanilla",
+            "enable_confidence_head": self._confidence is not None,
+            "confidence_head_with_markov": self._reads_token,
+        }
 
-    def choose(self, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
-        memory = confidence = None
+    def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
+        memory, add_bias = None, self._markov and self._markov.bias_for(head)
         for slot in range(len(logits)):
             tips = builder.tips
             state, scores = (for_tips(x[slot : slot + 1], tips) for x in (states, logits))
-            if self._markov:
-                embedded = self._markov.embed(tips)
-                source, memory = self._markov.step(state, embedded, memory)
-                scores = self._markov.add_bias(source, scores)
-                state = mx.concatenate([state, embedded], axis=1) if self._reads_token else state
-            if self._confidence:
-                confidence = mx.sigmoid(self._confidence(state).astype(mx.float32))[:, 0]
-            builder.add(self.head, scores, confidence=confidence)
+            scores, odds, memory = self._link(state, scores, tips, memory, add_bias)
+            builder.add(head, scores, confidence=None if odds is None else mx.sigmoid(odds))
             memory = None if memory is None else builder.carry(memory)
 
+    def slot_losses(
+        self, batch: Batch, states: mx.array, rows: np.ndarray, depths: np.ndarray
+    ) -> mx.array:
+        """The confidence head learns whether the slot's best guess is the answer's token."""
+        losses, memory, before = [], None, np.zeros(0, int)
+        for depth in range(depths.max() + 1):
+            slots = np.flatnonzero(depths == depth)
+            if memory is not None:
+                memory = memory[mx.array(np.searchsorted(before, slots - 1))]
+            own, state, before = rows[slots], states[mx.array(slots)], slots
+            logits, previous = self.scaled(self.head(state)), mx.array(batch.tokens[own])
+            add_bias = self._markov and self._markov.add_bias
+            logits, odds, memory = self._link(state, logits, previous, memory, add_bias)
+            losses.append(batch.distil(logits, own))
+            if odds is not None:
+                losses[-1] += mx.logaddexp(0, odds) - odds * mx.array(batch.hits(logits, own))
+        return mx.concatenate(losses)
 
-class DSparkDrafter(BlockDrafter):
+    def _link(
+        self,
+        state: mx.array,
+        logits: mx.array,
+        previous: mx.array,
+        memory: mx.array | None,
+        add_bias: Any,
+    ) -> tuple[mx.array, mx.array | None, mx.array | None]:
+        """One depth's logits after `previous`, the log-odds of acceptance, and the next memory."""
+        if self._markov:
+            embedded = self._markov.embed(previous)
+            source, memory = self._markov.step(state, embedded, memory)
+            logits = add_bias(source, logits)
+            state = mx.concatenate([state, embedded], axis=1) if self._reads_token else state
+        odds = self._confidence(state).astype(mx.float32)[:, 0] if self._confidence else None
+        return logits, odds, memory
+
+
+class DSparkDrafter(DFlashDrafter):
     kind = "dspark"
+    architecture = "DSparkDraftModel"
+    default_recipe: ClassVar[dict[str, object]] = DFlashDrafter.default_recipe | {
+        "block_size": 4,
+        "markov_rank": 32,
+        "markov_head_type": "vanilla",
+    }
+
+    def new_config(self, target: Target) -> dict[str, Any]:
+        config, recipe = super().new_config(target), self._recipe
+        config["dflash_config"] |= {
+            "projector_type": "dspark",
+            "markov_rank": recipe.integer("markov_rank", low=0),
+            "markov_head_type": recipe.get("markov_head_type"),
+            "enable_confidence_head": True,
+        }
+        return config
+
+    def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
+        values = super().starting_values(weights)
+        if rank := self._recipe.integer("markov_rank", low=0):
+            values["markov_head.markov_w1.weight"] = main_directions(weights.target, rank)
+        return values
+
+    def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
+        assert isinstance(self.model, DSparkBody)
+        return super().export(target, tensors) | self.model.heads
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
         return DSparkBody(weights, config)

@@ -33,13 +33,13 @@ class MtpModel(StepModel):
         kind = str(config.get("model_type"))
         gated = kind.startswith(GATED_TYPES)
         spec = LayerSpec.read(weights, config, kind.startswith("qwen3"), 0.25 if gated else 1.0)
-        if norm_offset is None:
-            norm_offset = not config.get("specdec") and _stores_gain_less_one(weights, spec)
+        if norm_offset is None:  # one that we trained from scratch has a recipe
+            norm_offset = not config.get("recipe") and _stores_gain_less_one(weights, spec)
         window = config.integer("mtp_sliding_window", 0, low=0)
         attention = replace(spec.attention, gated=gated, window=window)
         spec = replace(spec, attention=attention, norm_offset=float(norm_offset))
 
-        size = self.state_size = weights.tap_size("final")
+        self.state_size = size = weights.tap_size("final")
         self.kernels, self._embed, self.head = weights.kernels, weights.target.embed, weights.head()
         self._token_norm = spec.norm(weights, "mtp.pre_fc_norm_embedding")
         evenly = mx.sqrt(mx.square(size).mean()) / size

@@ -154,7 +154,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.only) - set(names):
         parser.error(f"there is no experiment {min(unknown)}")
-    script = [sys.executable, str(EXPERIMENTS / "drafters/prompts.py"), "--test-only"]
+    script = [sys.executable, str(EXPERIMENTS / "drafters/prompts.py")]
     subprocess.run([*script, args.data, str(WORK / "prompts")], check=True)
     long_prompt = write_long_prompt(args.data)
     for name in args.only or names:

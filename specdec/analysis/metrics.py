@@ -12,12 +12,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from specdec.analysis.speedups import over_plain, with_timed_groups
+from specdec.loops import ends_in_loop
 from specdec.run_files import migrate_generation
 
 Records = Sequence[Mapping[str, Any]]
 
 CUT_OFF = ("max_tokens", "context")  # reasons to finish
-LOOP_TOKENS, LOOP_REPEATS = 24, 3  # an output that ends in at least this much repetition loops
+
 ROUND_FIELDS = ["prompt_id", "turn", "round", "width", "drafted", "rows", "accepted", "emitted"]
 GRAMMAR_NOTES = ["forced", "forbidden"]
 OUTPUT = ["prompt_id", "turn"]
@@ -132,16 +133,6 @@ def acceptance_counts(rounds: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     # A round that ended its sequence on a draft token never tried the next position.
     tried = at_least(right + (has_more & (rounds.emitted > rounds.accepted)))
     return tried, at_least(right, len(tried))
-
-
-def ends_in_loop(tokens: Sequence[int]) -> bool:
-    for period in range(1, len(tokens) // LOOP_REPEATS + 1):
-        if tokens[-1] != tokens[-1 - period]:
-            continue
-        length = max(LOOP_TOKENS, LOOP_REPEATS * period)
-        if length <= len(tokens) and tokens[-length:-period] == tokens[period - length :]:
-            return True
-    return False
 
 
 def peers_definitions(g: pd.DataFrame) -> dict[str, float | None]:

@@ -16,7 +16,7 @@ from specdec.errors import SpecdecError
 from specdec.files import cache_folder
 from specdec.kernels import Kernels
 from specdec.sources import short_hash
-from specdec.target.adapter import adapted_digest
+from specdec.target.adapter import Adapter, adapted_digest
 from specdec.target.checkpoint import Checkpoint
 from specdec.target.load import open_target, prompt_encoder
 from specdec.target.saved_model import MARK, Record
@@ -36,7 +36,7 @@ class ModelCalibration:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        adapter: PathName | None,
+        adapter: Adapter | None,
         file: PathName | None,
         kernels: Kernels,
     ) -> None:
@@ -76,7 +76,7 @@ class ModelCalibration:
 
 def find_calibration(
     checkpoint: Checkpoint,
-    adapter: PathName | None,
+    adapter: Adapter | None,
     converter: Converter,
     file: PathName | None,
     kernels: Kernels,

@@ -29,6 +29,7 @@ PATH_OPTIONS = (
     "drafter.path",
     "drafter.draft_vocab",
     "train.answers",
+    "train.init",
     "grammar.json_schema",
 )
 # Each a string, or a [list] of them.
@@ -154,6 +155,8 @@ def _may_add(key: str, saved: bool) -> bool:
     """Whether an option is to be set if the config has it, and added if not."""
     group, dot, name = key.lstrip("+").partition(".")
     if group == "chat" and name.partition(".")[0] == "template_kwargs":
+        return True
+    if key.lstrip("+").startswith(("train.loss.", "drafter.recipe.")):  # their readers check them
         return True
     if dot and group in CLASS_GROUPS:
         is_implied = any(name.rpartition(".")[2] in own for own in IMPLIED_ARGUMENTS.values())

@@ -1,4 +1,4 @@
-"""Makes the drafters, gates and acceptance rules that a config names, and calls nothing else."""
+"""Makes the drafters, gates, rules and losses that a config names, and calls nothing else."""
 
 import importlib
 import os
@@ -66,11 +66,11 @@ def _find_class(name: str) -> type:
         found = getattr(importlib.import_module(module), attribute)
     except Exception as error:  # a user's module may raise anything
         raise SpecdecError(f"Cannot import {name}: {first_line(error)}. Check it.") from error
-    kinds = specdec.Drafter, specdec.Gate, specdec.AcceptRule
+    kinds = specdec.Drafter, specdec.Gate, specdec.AcceptRule, specdec.Loss
     if not (isinstance(found, type) and issubclass(found, kinds)):
         raise SpecdecError(
-            f"{name} is no Drafter, Gate or AcceptRule, and a config calls nothing else. "
-            "Name a class that derives from one."
+            f"{name} is no Drafter, Gate or AcceptRule, nor a Loss, and a config calls nothing "
+            "else. Name a class that derives from one."
         )
     return found
 

@@ -65,6 +65,11 @@ class ReportConfig:
 
 
 @dataclass
+class ExportConfig:
+    format: str = "speculators"
+
+
+@dataclass
 class SamplingConfig:
     temperature: float
     top_k: int
@@ -96,6 +101,7 @@ class Config:
     grammar: GrammarConfig = field(default_factory=GrammarConfig)
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training
+    export: ExportConfig = field(default_factory=ExportConfig)
     costs: str | None = None
     foreign_costs: bool = False
     trace: str | None = None

@@ -115,7 +115,7 @@ class Task:
 
     def _check_what_it_calls(self, config: Config) -> None:
         arguments = self.arguments
-        nodes = [config.drafter, config.gate, config.accept, config.also]
+        nodes = [config.drafter, config.gate, config.accept, config.also, config.train]
         check_named_classes(nodes, arguments.overrides)
         is_from_file = arguments.has_config_file and "logger" not in arguments.names
         if config.logger == "wandb" and is_from_file:

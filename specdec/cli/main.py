@@ -3,7 +3,18 @@
 import importlib.metadata
 import sys
 
-COMMANDS = ("generate", "run", "tune", "train", "trace", "replay", "report", "quantize", "check")
+COMMANDS = (
+    "generate",
+    "run",
+    "tune",
+    "train",
+    "trace",
+    "replay",
+    "report",
+    "quantize",
+    "export",
+    "check",
+)
 HELP = """\
 usage: specdec COMMAND [-m] [config.yaml] [name=value ...]
 
@@ -18,6 +29,7 @@ commands:
   replay     run a gate over trace=DIR on any costs=TABLE, with no model
   report     turn the runs in runs=DIR into tables and figures
   quantize   save the target in the format of target.weights
+  export     write the drafter in the layout of vLLM's speculators
   check      confirm that this machine decodes losslessly, and time it beside mlx-lm
 
 options:

@@ -18,6 +18,7 @@ from specdec.target import Target
 CONTEXTS = (128, 2048)
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32)
 WIDTHS = (1, 2, 3, 4, 8, 16)
+PROMPTS = (32, 128)  # for catching up. The long context is timed too, but only once
 SWEEPS = 9
 WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
 BATCHES, BATCH_CONTEXT = (1, 2, 4, 16), 8
@@ -36,18 +37,33 @@ def measure_verify(target: Target, pause: Pause = lambda: None) -> Curves:
     return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS, pause))
 
 
-def measure_draft(target: Target, drafter: Drafter, verify_ms: Curves, pause: Pause) -> Curves:
-    """The machine may be busier or calmer than when `verify_ms` was measured. So a plain step is
-    timed alongside, and the drafter's times are scaled to make that step agree with the table."""
+def measure_draft(
+    target: Target, drafter: Drafter, verify_ms: Curves, pause: Pause
+) -> tuple[Curves, dict[int, float]]:
+    """By context and width, and for catching up, by rows.
+
+    The machine may be busier or calmer than when `verify_ms` was measured. So a plain step is
+    timed alongside, and the drafter's times are scaled to make that step agree with the table.
+    """
     drafter.attach(target)
-    draft, verify = DraftProbe(target, drafter), VerifyProbe(target)
-    shortest = min(verify_ms)
-    jobs = {REFERENCE: partial(verify, shortest, 1)}
-    jobs |= {(c, w): partial(draft, c, w) for c in _contexts(target) for w in WIDTHS}
+    draft, contexts = DraftProbe(target, drafter), _contexts(target)
+    step = partial(VerifyProbe(target), shortest := min(verify_ms), 1)
+
+    def after_a_pass(context: int, width: int) -> float:
+        step()  # which pushes a small drafter's weights out of the caches, as in a round
+        return draft(context, width)
+
+    jobs: dict[Point, Callable[[], float]] = {REFERENCE: step}
+    jobs |= {(c, w): partial(after_a_pass, c, w) for c in contexts for w in WIDTHS}
     with restoring(drafter):
+        draft.first_draft(BATCH_CONTEXT)  # warms up
         times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS, pause)
+        samples = {min(rows, contexts[0]): 3 for rows in PROMPTS} | dict.fromkeys(contexts[1:], 1)
+        first = {n: 1000 * min(draft.first_draft(n) for _ in range(k)) for n, k in samples.items()}
     scale = verify_ms[shortest][1] / times.pop(REFERENCE)
-    return _as_curves({point: ms * scale for point, ms in times.items()})
+    usual = min(ms for (_, width), ms in times.items() if width == 1)
+    catch_up = {rows: round(max(0.0, ms - usual) * scale, 4) for rows, ms in first.items()}
+    return _as_curves({point: ms * scale for point, ms in times.items()}), catch_up
 
 
 def measure_batching(target: Target, drafter: Drafter, pause: Pause) -> dict[int, float]:

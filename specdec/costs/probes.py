@@ -11,6 +11,7 @@ from specdec.speculation.cursor import propose
 from specdec.target import Cache, Rows, Tap, Target
 
 DRIFT = 24  # tokens that a timed cache may grow before it is made again
+KEPT = 2  # rows, of a usual round
 
 
 class Probe:
@@ -48,7 +49,10 @@ class VerifyProbe(Probe):
 
 
 class DraftProbe(Probe):
-    """Times a drafter's part in a round, after one that kept a single row."""
+    """Times a drafter's part in a round of the default gate, after one that kept two rows.
+
+    So a sequence that decodes alone gets a tree, and the drafter asks between its steps.
+    """
 
     def __init__(self, target: Target, drafter: Drafter) -> None:
         super().__init__(target)
@@ -56,18 +60,31 @@ class DraftProbe(Probe):
         # A tap of another type than the model's would widen the drafter's weights at every call.
         self._dtype = target.embed([0]).dtype
         self._sequences: dict[int, list[tuple[list[int], DraftCursor]]] = {}
+        self._first_seconds: dict[int, float] = {}
         self._logits = mx.random.normal((1, target.vocab_size), self._dtype, key=mx.random.key(0))
 
     def __call__(self, context: int, width: int, sequences: int = 1) -> float:
         started = self._sequences.setdefault(context, [])
         while len(started) < sequences:
-            tokens = self._tokens(context + 1)
-            view = DraftContext(tokens, context, self._sampler, continuation=self._tokens(256))
-            started.append((tokens, DraftCursor(self._drafter, view)))
-            self._round(started[-1:], kept=context, width=1)  # the drafter's prefill
+            started.append(self._start(context))
         for tokens, _ in started[:sequences]:
-            tokens += self._tokens(1)
-        return self._round(started[:sequences], kept=1, width=width)
+            tokens += self._tokens(KEPT)
+        return self._round(started[:sequences], KEPT, width)
+
+    def first_draft(self, context: int) -> float:
+        """Of one token, after a prompt of that length."""
+        if context not in self._first_seconds:
+            self._start(context)
+        return self._first_seconds.pop(context)
+
+    def _start(self, context: int) -> tuple[list[int], DraftCursor]:
+        tokens, continuation = self._tokens(context + 1), self._tokens(256)
+        view = DraftContext(tokens, context, self._sampler, continuation, lambda features: True)
+        started = perf_counter()
+        sequence = tokens, DraftCursor(self._drafter, view)
+        seconds = perf_counter() - started
+        self._first_seconds[context] = seconds + self._round([sequence], kept=context, width=1)
+        return sequence
 
     def _round(
         self, sequences: list[tuple[list[int], DraftCursor]], kept: int, width: int
@@ -80,7 +97,12 @@ class DraftProbe(Probe):
             cursor.keep(tokens[-1 - kept : -1], taps)
             rows, parents = [tokens[-2], *rejected], list(range(-1, width))
             cursor.on_verify(Verification(rows, parents, logits, verified, [0]))
-        propose([cursor for _, cursor in sequences], [width] * len(sequences))
+        cursors = [cursor for _, cursor in sequences]
+        beams = [1] if len(cursors) == 1 and self._target.takes_trees else []
+        for cursor, draft in zip(
+            cursors, propose(cursors, [width] * len(cursors), beams), strict=True
+        ):
+            cursor.read(draft, width, self._target.vocab_size)
         return perf_counter() - started
 
     def _taps(self, rows: int) -> dict[Tap, mx.array]:

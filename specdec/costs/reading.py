@@ -16,7 +16,17 @@ from specdec.text_files import read_text
 ANY_DRAFTER = "any"
 KINDS = ("measured", "foreign", "published", "estimate", "written")
 FLAGS = ("buckets", "whole_rounds", "relative")
-KEYS = {"key", "verify_ms", "draft_ms", "draft_batch_factor", "kind", "note", "roofline", *FLAGS}
+KEYS = {
+    "key",
+    "verify_ms",
+    "draft_ms",
+    "draft_batch_factor",
+    "catch_up_ms",
+    "kind",
+    "note",
+    "roofline",
+    *FLAGS,
+}
 MOST_BYTES, MOST_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
 SHIPPED = Path(__file__).with_name("tables")
 
@@ -30,6 +40,7 @@ FORMAT = FileFormat(
     [
         _with_kind,
         filling(key={}, draft_ms={}, draft_batch_factor={}, note="", **dict.fromkeys(FLAGS, False)),
+        filling(catch_up_ms={}),
     ],
 )
 
@@ -84,11 +95,7 @@ def _checked(data: Fields) -> Fields:
         verify = read_curves(data["verify_ms"])
     if kind != "measured" and not flags["buckets"] and any(1 not in c for c in verify.values()):
         raise ValueError("it has no time for 1 row, which is a plain step")
-    drafts = data["draft_ms"] or {}
-    if not isinstance(drafts, dict):
-        raise ValueError("draft_ms must map widths to times, as in {1: 2, 8: 16}")
-    if drafts and all(str(name).isdigit() for name in drafts):
-        drafts = {ANY_DRAFTER: drafts}
+    drafts = _by_drafter(data["draft_ms"])
     if drafts and flags["whole_rounds"]:
         raise ValueError("whole rounds include their drafting, so draft_ms would count it twice")
     return {
@@ -98,10 +105,21 @@ def _checked(data: Fields) -> Fields:
         "draft_batch_factor": {
             name: read_curve(c) for name, c in data["draft_batch_factor"].items()
         },
+        "catch_up_ms": {
+            str(name): read_curve(c, allows_zero=True)
+            for name, c in _by_drafter(data["catch_up_ms"]).items()
+        },
         "kind": kind,
         "note": str(data["note"] or ""),
         **flags,
     }
+
+
+def _by_drafter(curves: Any) -> dict[Any, Any]:
+    """One curve alone is for any drafter."""
+    if not isinstance(curves := curves or {}, dict):
+        raise ValueError("draft_ms and catch_up_ms must map sizes to times, as in {1: 2, 8: 16}")
+    return {ANY_DRAFTER: curves} if curves and all(str(n).isdigit() for n in curves) else curves
 
 
 def _estimate(model: Any, bandwidth_gb_s: float, tflops: float, bits: float = 16) -> Curves:

@@ -83,11 +83,12 @@ def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> 
     for drafter in drafters:
         _choose_schedules(target.kernels, afresh=False)
         watch = Watch(target.kernels)
-        curves = {drafter.cost_key: measure_draft(target, drafter, table.verify_ms, watch)}
+        curves, catch_up = measure_draft(target, drafter, table.verify_ms, watch)
         factors = {drafter.cost_key: measure_batching(target, drafter, watch)}
         table = replace(
             table,
-            draft_ms=table.draft_ms | curves,
+            draft_ms=table.draft_ms | {drafter.cost_key: curves},
+            catch_up_ms=table.catch_up_ms | {drafter.cost_key: catch_up},
             draft_batch_factor=table.draft_batch_factor | factors,
         )
         table = _kept(table, watch, drafter)
@@ -107,7 +108,7 @@ def _unpriced(table: CostTable, drafters: Sequence[Drafter]) -> list[Drafter]:
     def is_priced(drafter: Drafter) -> bool:
         with suppress(OSError, ValueError):
             timed = _code_path(table.key, drafter).read_text()
-            return drafter.cost_key in table.draft_ms and timed == code_of(drafter)
+            return drafter.cost_key in table.catch_up_ms and timed == code_of(drafter)
         return False
 
     return [drafter for drafter in drafters if not is_priced(drafter)]

@@ -29,6 +29,8 @@ class CostTable:
     buckets: bool = False  # a pass is padded to the next row count in the table
     whole_rounds: bool = False  # `verify_ms` includes the drafting
     relative: bool = False  # its unit is not a millisecond
+    # {drafter: {rows: what reading them adds to its next draft}}
+    catch_up_ms: dict[str, dict[int, float]] = field(default_factory=dict)
 
     @property
     def step_ms(self) -> float:
@@ -43,7 +45,8 @@ class CostTable:
                 f"The cost table has no prices for the drafter {drafter!r}. "
                 "Run `specdec tune` with that drafter."
             )
-        return TablePrices(self, self.draft_ms[name], self.draft_batch_factor.get(name, {1: 1.0}))
+        factors, catch_up = self.draft_batch_factor.get(name, {1: 1.0}), self.catch_up_ms.get(name)
+        return TablePrices(self, self.draft_ms[name], factors, catch_up)
 
     def with_drafter(self, drafter: str, measure: Callable[[], "CostTable"]) -> "CostTable":
         """A hypothetical table that does not price the drafter takes it to cost the same share of
@@ -65,8 +68,10 @@ class CostTable:
         )
         scaled = {c: {w: ms * scale for w, ms in curve.items()} for c, curve in curves.items()}
         factors = {drafter: own.draft_batch_factor.get(drafter, {1: 1.0})}
+        catch_up = {rows: ms * scale for rows, ms in own.catch_up_ms.get(drafter, {}).items()}
         return replace(
             self,
+            catch_up_ms=self.catch_up_ms | ({drafter: catch_up} if catch_up else {}),
             draft_ms=self.draft_ms | {drafter: scaled},
             draft_batch_factor=self.draft_batch_factor | factors,
         )
@@ -88,8 +93,9 @@ class CostTable:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Format 1 has only a measured table's fields, and 2 has them all."""
         measured = CostTable(self.key, self.verify_ms, self.draft_ms, self.draft_batch_factor)
-        if self == measured:
-            version, names = 1, ["key", "verify_ms", "draft_ms", "draft_batch_factor"]
+        if replace(self, catch_up_ms={}) == measured:
+            version = 1
+            names = ["key", "verify_ms", "draft_ms", "draft_batch_factor", "catch_up_ms"]
         else:
             version, names = FORMAT.version, list(vars(self))
         write_json(Path(path), {"format_version": version} | {n: getattr(self, n) for n in names})
@@ -105,7 +111,14 @@ class TablePrices:
 
     whole_rounds = False
 
-    def __init__(self, table: CostTable, draft_ms: Curves, batch_factor: dict[int, float]) -> None:
+    def __init__(
+        self,
+        table: CostTable,
+        draft_ms: Curves,
+        batch_factor: dict[int, float],
+        catch_up_ms: dict[int, float] | None = None,
+    ) -> None:
+        self._catch_up = {0: 0.0, **(catch_up_ms or {})}
         self._table, self._draft_ms, self._batch_factor = table, draft_ms, batch_factor
         self._buckets = sorted({rows for curve in table.verify_ms.values() for rows in curve})
         self._known: dict[tuple[int, ...], float] = {}  # a gate repeats its look-ups
@@ -129,6 +142,14 @@ class TablePrices:
             factor = self._along(self._batch_factor, sequences, "sequences")
             ms = self._remember(asked, self._look_up(self._draft_ms, width, context) * factor)
         return ms
+
+    def catch_up(self, rows: int) -> float:
+        """Past the table it goes on as it ended: a drafter may read only so many."""
+        sizes = sorted(curve := self._catch_up)
+        if rows <= sizes[-1] or len(sizes) == 1:
+            return _between(sizes, curve.__getitem__, min(rows, sizes[-1]))
+        before, last = sizes[-2:]
+        return curve[last] + max(0.0, curve[last] - curve[before]) * (rows - last) / (last - before)
 
     def _remember(self, asked: tuple[int, ...], ms: float) -> float:
         if len(self._known) > 100_000:

@@ -34,6 +34,7 @@ class ScheduledRows:
         self.draft = NO_DRAFT  # as it is verified
         self.masks: np.ndarray | None = None  # (scored rows, vocabulary), under a constraint
         self.logprobs: LogprobReader | None = None
+        self.choices: mx.array | None = None  # (scored rows, k), if the drafter wants them
         self.emitted: abc.Sequence[int] = ()
         self.accepted: abc.Sequence[int] = ()  # nodes of the draft
         self.path = [0]  # the scored rows that gave an emitted token
@@ -66,7 +67,8 @@ class ScheduledRows:
         """All that must be evaluated before it is read."""
         work: list[Any] = [self.output.taps, self.sequence.cache.state if self.is_prompt else None]
         if self.emits:
-            work += [self.verdict.work, self.overflowed, self.logprobs and self.logprobs.work]
+            work += [self.verdict.work, self.overflowed, self.choices]
+            work.append(self.logprobs and self.logprobs.work)
         return work
 
     def add_draft(self, draft: DraftTree | None) -> None:

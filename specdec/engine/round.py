@@ -14,7 +14,6 @@ from specdec.sampling import AcceptRule
 from specdec.sampling.verdicts import MatchVerdict, RuleVerdict
 from specdec.speculation import DraftContext, DraftCursor, Drafter, Speculator
 from specdec.speculation.cursor import join_taps
-from specdec.speculation.protocols import overrides
 from specdec.speculation.speculator import failing
 from specdec.target import PrefixCache, Tap, Target
 
@@ -36,7 +35,7 @@ class Runner:
         self.taps = tuple(dict.fromkeys([*drafter.taps, *returned_taps]))
         self._drafter, self._rule = drafter, rule
         # Such a drafter reads each pass, and would wait for one that was queued ahead.
-        self.observes = overrides(drafter, Drafter.on_verify)
+        self.observes = drafter.observes
         self._holds_taps = bool(returned_taps) or prefixes is not None
 
     def launch(self, batch: list[ScheduledRows], idle: float = 0.0, ahead: bool = False) -> Pass:
@@ -101,6 +100,8 @@ class Runner:
         rows.overflowed = self.target.kernels.overflowed(logits)
         if sequence.request.logprobs is not None:
             rows.logprobs = LogprobReader(self.target.kernels, logits, sequence.request.logprobs)
+        if count := min(self._drafter.top_choices, logits.shape[1]):
+            rows.choices = self.target.kernels.top_k(logits, count)
         if rows.masks is not None:
             logits = mx.where(mx.array(rows.masks), logits, -mx.inf)
         if sequence.compares_probs and draft.tokens:  # with no draft, all rules agree
@@ -123,6 +124,9 @@ class Runner:
             tokens = tokens_before_overflow(self.target, rows, self.taps, self._judge)
         rows.accept(sequence.emit(tokens))
         sequence.last_logits = rows.output.logits, rows.path[-1]
+        if rows.choices is not None:
+            best = cast(list[list[int]], rows.choices.tolist())
+            sequence.choices += (sorted(best[row]) for row in rows.path)
         if rows.logprobs is not None:
             sequence.logprobs += map(rows.logprobs.read, rows.path, rows.emitted)
 
@@ -156,9 +160,10 @@ class Runner:
             len(sequence.prompt),
             sequence.draft_sampler(),
             sequence.continuation,
-            self.speculator.start(sequence),
+            self.speculator.start(sequence, sequence.cached_tokens),
             self.speculator.features,
             reuses_prefixes=self.prefixes is not None,
+            choices=sequence.choices,
         )
         sequence.cursor = DraftCursor(self._drafter, context)
         sequence.cursor.keep(sequence.prompt, join_taps(sequence.taps, self._drafter.taps))

@@ -103,6 +103,7 @@ class Sequence:
         self.rounds: list[Round] = []
         self.forced: list[int] = []  # the places of a grammar's tokens among the last round's
         self.logprobs: list[Logprobs] = []
+        self.choices: list[list[int]] = []  # as `DraftContext` has them
         self.taps: list[Taps] = []  # of the kept rows, for as long as anything needs them
         self.cached_tokens = 0
         self.admitted = self.prefill_seconds = self.first_token_seconds = 0.0

@@ -32,6 +32,15 @@ class Budget:
         self._chances, self._best, self._rate = chances, best, rate
         return best
 
+    @property
+    def step(self) -> float:
+        return self._verify[0]
+
+    @property
+    def saving(self) -> float:
+        """Milliseconds for each token, at the planned width."""
+        return self.step - 1 / self._rate
+
     def has_room_for_branches(self) -> bool:
         """Whether some rows past the best chain's cost less than a second choice would bring."""
         best, verify = self._best, self._verify

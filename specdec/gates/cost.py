@@ -14,6 +14,8 @@ from specdec.speculation.draft import first_choices
 
 FIRST_PROBE, LAST_PROBE = 4, 32  # plain steps between probes
 CONTEXT_STEP = 64  # tokens for which a sequence's prices stand
+SHORT_ANSWER = 32  # tokens still to come at the start; an answer is taken to go on as long again
+IDLE_SHARE = 0.02  # of the time of plain steps, which catching up may add with no gain in sight
 
 
 @dataclass(slots=True)
@@ -21,6 +23,7 @@ class State:
     estimate: Estimate
     budget: Budget | None = None
     idle: int = 0  # rounds since the last draft was judged
+    first_context: int | None = None
     patience: int = FIRST_PROBE
     reports: bool = False  # whether the drafter has given its confidence,
     asks: bool = False  # and done so between its steps
@@ -37,6 +40,7 @@ class CostGate(Gate):
     When one sequence decodes alone, a drafter's confidence decides where its draft stops and which
     of its tokens are verified, in a tree of up to `nodes` if rows are cheap enough. At width 0 it
     now and then drafts a token that it does not verify, to see whether the drafter has improved.
+    It leaves a drafter idle whose prefill, or whose catching up, would cost more than it saves.
     """
 
     needs_prices = True
@@ -61,24 +65,48 @@ class CostGate(Gate):
         if len(candidates) == 1 and not situation.prompt_rows:
             return [self._plan_alone(candidates[0], prices)]
         states: list[State] = [candidate.state for candidate in candidates]
-        widths = best_widths(situation, [state.estimate.chances for state in states])
-        due = [not w and s.idle >= s.patience for w, s in zip(widths, states, strict=True)]
+        able = [self._repays_catching_up(candidate, prices) for candidate in candidates]
+        chances = [s.estimate.chances if own else [] for s, own in zip(states, able, strict=True)]
+        widths = best_widths(situation, chances)
+        each = zip(widths, states, able, strict=True)
+        due = [own and not width and s.idle >= s.patience for width, s, own in each]
         hopeful = any(due) and any(best_widths(situation, [[1.0] * self.width] * len(states)))
         for state, probe in zip(states, due, strict=True):
             state.probing, state.priced = probe and hopeful, False
         return [1 if s.probing else width for width, s in zip(widths, states, strict=True)]
 
     def _plan_alone(self, candidate: Candidate, prices: Prices) -> int:
-        state, context = candidate.state, candidate.context // CONTEXT_STEP * CONTEXT_STEP
-        budget = state.budget
-        if budget is None or budget.context != context or budget.prices is not prices:
-            budget = state.budget = Budget(prices, context, self.width, self._nodes)
-        width = budget.plan(state.estimate.chances[: max(0, candidate.limit)])
+        state = candidate.state
+        if not self._repays_catching_up(candidate, prices):
+            state.priced = state.probing = False
+            return 0
+        budget, width = self._budget(candidate, prices)
         state.priced = width > 0 or (state.reports and budget.drafts_for_free and budget.could_pay)
         state.probing = not state.priced and budget.could_pay and state.idle >= state.patience
         if state.priced and state.reports:
             return candidate.limit if state.asks else max(width, budget.worth_a_look())
         return 1 if state.probing else width
+
+    def _budget(self, candidate: Candidate, prices: Prices) -> tuple[Budget, int]:
+        """For the sequence alone, with its best width."""
+        state, context = candidate.state, candidate.context // CONTEXT_STEP * CONTEXT_STEP
+        budget = state.budget
+        if budget is None or budget.context != context or budget.prices is not prices:
+            budget = state.budget = Budget(prices, context, self.width, self._nodes)
+        return budget, budget.plan(state.estimate.chances[: max(0, candidate.limit)])
+
+    def _repays_catching_up(self, candidate: Candidate, prices: Prices) -> bool:
+        """Whether the rest of the answer should save the time to read what the drafter missed."""
+        state = candidate.state
+        state.first_context = state.first_context or candidate.context
+        if not (candidate.behind and (ms := prices.catch_up(candidate.behind))):
+            return True
+        emitted, (budget, _) = (
+            candidate.context - state.first_context,
+            self._budget(candidate, prices),
+        )
+        saved = budget.saving * min(candidate.room, SHORT_ANSWER + emitted)
+        return ms <= saved + IDLE_SHARE * budget.step * min(candidate.behind, emitted)
 
     def tree(self, state: State) -> tuple[int, int]:
         branches = self._nodes and state.priced and state.reports and state.budget

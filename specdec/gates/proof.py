@@ -83,6 +83,9 @@ class ToyPrices:
     def draft(self, width: int, context: int, sequences: int = 1) -> float:
         return 0.04 * width
 
+    def catch_up(self, rows: int) -> float:
+        return 0.001 * rows
+
 
 class ToySequence:
     """Every round starts from the same distributions, whatever the text so far."""

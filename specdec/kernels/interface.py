@@ -270,6 +270,9 @@ class Kernels(Protocol):
     def entropy(self, logits: mx.array) -> mx.array:
         """(rows,) float32: of each row's softmax, in nats."""
 
+    def dot_rows(self, x: mx.array, table: mx.array) -> mx.array:
+        """x @ table.T, for a table of floats that is too short-lived to become a projection."""
+
     def overflowed(self, logits: mx.array) -> mx.array:
         """(rows,) bool: whether a row holds NaN or +inf, or nothing but -inf."""
 

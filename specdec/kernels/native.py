@@ -199,6 +199,9 @@ class NativeKernels:
     def entropy(self, logits: mx.array) -> mx.array:
         return self.module.entropy(self.backend, logits.astype(mx.float32))
 
+    def dot_rows(self, x: mx.array, table: mx.array) -> mx.array:
+        return self.module.dot_rows(self.backend, x, table.astype(mx.float32))
+
     def overflowed(self, logits: mx.array) -> mx.array:
         return self.module.overflowed(self.backend, logits.astype(mx.float32))
 

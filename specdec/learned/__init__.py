@@ -5,10 +5,14 @@ from specdec.kernels.gradients import Places
 from specdec.learned.batch import Batch
 from specdec.learned.cached import CachedModel, DraftState, LayerCaches
 from specdec.learned.drafter import LearnedDrafter
-from specdec.learned.drafts import BuildsDrafts, DraftBuilder
-from specdec.learned.head import Head
+from specdec.learned.drafts import BuildsDrafts, DraftBuilder, TreeBuilder
+from specdec.learned.head import Head, cut_head
 from specdec.learned.layers import LayerSpec, Mlp, SelfAttention
+from specdec.learned.loading import StoredWeights
+from specdec.learned.losses import Loss, Teacher
+from specdec.learned.pretrained import LowRankWeights, Pretrained, read_update
 from specdec.learned.settings import Settings
+from specdec.learned.stored import Stored
 from specdec.learned.weights import Weights
 from specdec.target import Tap
 from specdec.target.layer import Layer
@@ -30,12 +34,21 @@ __all__ = [
     "LayerSpec",
     "Layout",
     "LearnedDrafter",
+    "Loss",
+    "LowRankWeights",
     "Matrix",
     "Mlp",
     "Norm",
     "Places",
+    "Pretrained",
     "SelfAttention",
     "Settings",
+    "Stored",
+    "StoredWeights",
     "Tap",
+    "Teacher",
+    "TreeBuilder",
     "Weights",
+    "cut_head",
+    "read_update",
 ]

@@ -7,6 +7,7 @@ from typing import Protocol
 import mlx.core as mx
 
 from specdec.kernels import Kernels, LayerCache, Layout
+from specdec.learned.head import Head
 from specdec.learned.layers import SelfAttention
 from specdec.speculation import DraftContext
 from specdec.target import Cache, Tap
@@ -22,6 +23,7 @@ class DraftState:
     context: DraftContext
     cache: Cache
     unseen: list[Mapping[Tap, mx.array]] = field(default_factory=list)  # `commit` appends its taps
+    head: Head = field(init=False, repr=False, compare=False)  # if it is from `new_state`
 
 
 class AttentionLayer(Protocol):
@@ -30,10 +32,16 @@ class AttentionLayer(Protocol):
 
 
 class CachedModel:
-    """The base of a drafter's model that has attention. Set these two in `__init__`."""
+    """The base of a drafter's model that has attention. Set these in `__init__`."""
 
     kernels: Kernels
     layers: Sequence[AttentionLayer]
+    head: Head  # which only `new_state` needs
+
+    def new_state(self, context: DraftContext) -> DraftState:
+        state = DraftState(context, self.new_cache())
+        state.head = self.head.for_sequence(context)
+        return state
 
     def new_cache(self) -> Cache:
         return Cache([layer.attention.attend.new_cache() for layer in self.layers])

@@ -9,11 +9,21 @@ from typing import Any, Generic, TypeVar
 import mlx.core as mx
 
 from specdec.calibration import cached_statistics, measure_drafter
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_integer
 from specdec.kernels import Kernels
 from specdec.learned.batch import Batch
+from specdec.learned.head import TOP_CHOICES
 from specdec.learned.loading import StoredWeights
-from specdec.learned.stored import Stored, read_json, read_stored, read_vocabulary, stamp_fits
+from specdec.learned.stored import (
+    MOST_TEXT_VOCAB,
+    TEXT_VOCAB,
+    Stored,
+    read_architectures,
+    read_json,
+    read_stored,
+    read_vocabulary,
+    stamp_fits,
+)
 from specdec.learned.weights import Weights
 from specdec.sources import short_hash
 from specdec.speculation import Drafter
@@ -30,12 +40,15 @@ class LearnedDrafter(Drafter, Generic[Model]):
     Args:
         path: a hub name, a folder or a safetensors file.
         weights: `stored`, or a format to convert to on load, as for a target.
-        draft_vocab: a file to use in place of the drafter's own draft_vocab.json.
+        draft_vocab: a file to use in place of the drafter's own draft_vocab.json, or a number of
+            ids from the first, which in most tokenizers are the commonest.
+        text_vocab: the most tokens that a sequence adds to the draft vocabulary.
     """
 
     tensor_files: tuple[str, ...] = ("model.safetensors",)  # looked for first; training writes [0]
     tensor_prefix = ""  # set if its tensors can lie among a whole model's
     shipped: tuple[Path, ...] = ()  # trained folders, of which one that fits serves as `path`
+    follows_text = False  # set it if each sequence drafts with `Head.for_sequence`
     model: Model  # once attached
     checkpoint_digest = ""  # likewise
 
@@ -43,12 +56,21 @@ class LearnedDrafter(Drafter, Generic[Model]):
         self,
         path: PathName | None = None,
         weights: str = "stored",
-        draft_vocab: PathName | None = None,
+        draft_vocab: PathName | int | None = None,
+        text_vocab: int | None = None,
     ) -> None:
         self.path, self.weights, self._converter = path, weights, Converter(weights)
-        self.vocabulary = (
-            None if draft_vocab is None else read_vocabulary(Path(draft_vocab).expanduser())
-        )
+        self.vocabulary: list[int] | None = None
+        self.text_vocab, self._first_ids = text_vocab, 0
+        if text_vocab is not None:
+            check_integer("drafter.text_vocab", text_vocab, 0, MOST_TEXT_VOCAB)
+        if str(draft_vocab).lstrip("-").isdecimal() and not os.path.exists(str(draft_vocab)):
+            self._first_ids = int(str(draft_vocab))
+            check_integer("drafter.draft_vocab", self._first_ids, 1)
+            self.text_vocab = TEXT_VOCAB if text_vocab is None else text_vocab
+        elif draft_vocab is not None:
+            self.vocabulary, listed = read_vocabulary(Path(str(draft_vocab)).expanduser())
+            self.text_vocab = listed if text_vocab is None else text_vocab
         self._target: Target | None = None
         self._key = ""
 
@@ -71,14 +93,51 @@ class LearnedDrafter(Drafter, Generic[Model]):
         """A scalar for training to lower."""
         raise NotImplementedError
 
+    def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
+        """Its own keys of a config in speculators' layout, with `speculative_tokens`. It may
+        change `tensors` to fit."""
+        raise no_layout(self)
+
+    def check_untrained(self, output_dir: Path) -> None:
+        """Refuses what training would otherwise ignore."""
+        if type(self).loss is LearnedDrafter.loss:
+            raise no_loss(self)
+        if self.path and Path(self.path).expanduser().resolve() != output_dir.resolve():
+            raise SpecdecError(
+                "Training starts from scratch. Leave drafter.path out, or give it as train.init."
+            )
+        if self.weights != "stored":
+            raise SpecdecError(
+                "drafter.weights is for loading. Use train.weights for what is saved."
+            )
+
+    @property
+    def recipe_name(self) -> str:
+        """Its name in a training record, which training must not change."""
+        return self.name
+
     @property
     def cost_key(self) -> str:
         return f"{self.name}, {self._key}"
 
     def attach(self, target: Target) -> None:
         if self._target is not target:
-            path = self._default_path(target) if self.path is None else self.path
-            self.attach_stored(read_stored(path, self.tensor_files, self.tensor_prefix), target)
+            self.attach_stored(self.read(target), target)
+
+    def read(self, target: Target, path: PathName | None = None) -> Stored:
+        """The checkpoint at `path`, by default its own."""
+        path = self.path if path is None else path
+        path = self._default_path(target) if path is None else self._find(path)
+        return read_stored(path, self.tensor_files, self.tensor_prefix)
+
+    def names_checkpoint(self, architecture: str) -> bool:
+        """Whether the config.json at `path` is of that architecture. No weight is fetched."""
+        return read_architectures(self._find(self.path or "")) == [architecture]
+
+    def given_vocabulary(self, target: Target) -> list[int] | None:
+        """What `draft_vocab` names."""
+        first = sorted({*range(min(self._first_ids, target.vocab_size)), *target.end_tokens})
+        return first if self._first_ids else self.vocabulary
 
     def set_path(self, path: PathName) -> None:
         """Makes the next `attach` read this checkpoint, even if it is the same path as before."""
@@ -86,15 +145,28 @@ class LearnedDrafter(Drafter, Generic[Model]):
 
     def attach_stored(self, stored: Stored, target: Target) -> None:
         """As `attach`, with tensors that are in memory: read from `path`, or under training."""
-        stored = replace(stored, vocabulary=self.vocabulary or stored.vocabulary)
-        self._target, digest = None, short_hash([stored.digest, stored.vocabulary])
+        stored = self.with_options(stored, target)
+        self._target = None
+        self.note_vocabulary(stored)
         if self._converter.calibrates:
-            self._calibrate(stored, target, digest)
+            self._calibrate(stored, target, self.checkpoint_digest)
         self._build(stored, target, self._converter, target.kernels)
         self.expanded = self._converter.coded and not target.kernels.native
-        self.checkpoint_digest = digest
-        tokens = len(stored.vocabulary) if stored.vocabulary else "all"
-        self._target, self._key = target, f"{self.weights}, {tokens} ids, {stored.revision}"
+        self._target, self._key = target, f"{self.weights}, {stored.scores}, {stored.revision}"
+
+    def note_vocabulary(self, stored: Stored) -> None:
+        """Sets what follows from the checkpoint in use."""
+        follows = [stored.text_vocab] if stored.text_vocab else []
+        if stored.digest or stored.vocabulary:
+            self.checkpoint_digest = short_hash([stored.digest, stored.vocabulary, *follows])
+        self.top_choices = TOP_CHOICES if follows else 0
+
+    def with_options(self, stored: Stored, target: Target) -> Stored:
+        """With the vocabulary that this drafter was given, if any."""
+        vocabulary = self.given_vocabulary(target) or stored.vocabulary
+        added = stored.text_vocab if self.text_vocab is None else self.text_vocab
+        added = added if vocabulary and self.follows_text else 0
+        return replace(stored, vocabulary=vocabulary, text_vocab=added)
 
     def _build(
         self, stored: Stored, target: Target, converter: Converter, kernels: Kernels
@@ -111,6 +183,11 @@ class LearnedDrafter(Drafter, Generic[Model]):
         statistics = cached_statistics(key, lambda: measure_drafter(self, target, build_on))
         self._converter.calibrate(statistics.by_path(), f"{key} {statistics.digest}")
 
+    def _find(self, path: PathName) -> PathName:
+        """One that ships goes by its folder's name."""
+        named = (own for own in self.shipped if own.name == path and not os.path.exists(path))
+        return next(named, path)
+
     def _default_path(self, target: Target) -> PathName:
         for folder in self.shipped:
             if stamp_fits(read_json(folder / "config.json"), target):
@@ -121,3 +198,17 @@ class LearnedDrafter(Drafter, Generic[Model]):
             f"No {self.name} drafter ships for {target.name}. "
             "Set drafter.path, or make one with `specdec train`."
         )
+
+
+def no_loss(drafter: object) -> SpecdecError:
+    return SpecdecError(
+        f"The drafter {getattr(drafter, 'name', drafter)} defines no loss to train with. Use "
+        "drafter=mtp, eagle3, dflash, dflash2, dspark or model, or a LearnedDrafter of your own."
+    )
+
+
+def no_layout(drafter: object) -> SpecdecError:
+    return SpecdecError(
+        f"speculators has no layout for the drafter {getattr(drafter, 'name', drafter)}. "
+        "Export one that is a dflash, dflash2, dspark or eagle3."
+    )

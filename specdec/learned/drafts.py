@@ -10,6 +10,7 @@ import numpy as np
 
 from specdec.learned.head import Head
 from specdec.speculation import Draft, DraftContext, Drafter
+from specdec.speculation.draft import first_choices
 
 CHOICES = 4  # children of each node that is continued
 
@@ -20,6 +21,7 @@ class DraftBuilder(ABC):
     def __init__(self, context: DraftContext, limit: int) -> None:
         self.context = context
         self.limit = limit  # the greatest depth, which a drafter may lower
+        self.beam = 1  # the tips at each depth, which a drafter may lower too
         self.depth = 0  # calls of `add` so far
         self._wants_entropy = "entropy" in context.features
 
@@ -124,11 +126,11 @@ class TreeBuilder(DraftBuilder):
 
     def __init__(self, context: DraftContext, limit: int, beam: int) -> None:
         super().__init__(context, limit)
-        self._beam = beam
+        self.beam = beam
         # For each node:
         self._tokens: list[int] = []
         self._parents: list[int] = []
-        self._features: dict[str, list[float]] = defaultdict(list)
+        self.features: dict[str, list[float]] = defaultdict(list)
         self._reach = {-1: 1.0}  # the product of the confidences down to it; -1 is the anchor
         # Lists of nodes:
         self._tips = [-1]
@@ -159,19 +161,23 @@ class TreeBuilder(DraftBuilder):
         for source, choices in enumerate(head.best(logits, self.context, paths, CHOICES, ids)):
             if confidence is not None:
                 choices = _with_first_chance(choices, float(confidence[source]))
-            for token, chance in choices:
-                self._reach[len(self._tokens)] = self._reach[self._tips[source]] * chance
-                self._tokens.append(token)
-                self._parents.append(self._tips[source])
-                self._features["confidence"].append(chance)
-                sources.append(source)
+            self.branch(self._tips[source], choices)
+            sources += [source] * (len(self._tokens) - first - len(sources))
         if self._wants_entropy:
-            self._features["entropy"] += np.asarray(head.entropy(logits))[sources].tolist()
+            self.features["entropy"] += np.asarray(head.entropy(logits))[sources].tolist()
         others = sorted(range(first + 1, len(self._tokens)), key=lambda node: -self._reach[node])
-        self._tips = [first, *others[: self._beam - 1]]
+        self._tips = [first, *others[: self.beam - 1]]
         self._sources = [sources[tip - first] for tip in self._tips]
         self._main_path.append(first)
         self.depth += 1
+
+    def branch(self, parent: int, choices: Sequence[tuple[int, float]]) -> None:
+        """Gives a node its children, the first choice first. The anchor is -1."""
+        for token, chance in choices:
+            self._reach[len(self._tokens)] = self._reach[parent] * chance
+            self._tokens.append(token)
+            self._parents.append(parent)
+            self.features["confidence"].append(chance)
 
     def carry(self, x: mx.array) -> mx.array:
         return x if len(x) == len(self._sources) == 1 else x[mx.array(self._sources)]
@@ -181,7 +187,7 @@ class TreeBuilder(DraftBuilder):
         if self.depth >= self.limit:
             return False
         return ask is None or ask(
-            {name: [values[node] for node in path] for name, values in self._features.items()}
+            {name: [values[node] for node in path] for name, values in self.features.items()}
         )
 
     def rows_of(self, tokens: Sequence[int]) -> list[int]:
@@ -189,7 +195,13 @@ class TreeBuilder(DraftBuilder):
         return [row for row, path in enumerate(paths) if path == list(tokens[: len(path)])]
 
     def draft(self) -> Draft:
-        return Draft(self._tokens, {"confidence": [], **self._features}, self._parents)
+        return Draft(self._tokens, {"confidence": [], **self.features}, self._parents)
+
+    def chain(self) -> Draft:
+        """Its first choices alone."""
+        nodes = first_choices(self._parents)
+        features = {name: [own[node] for node in nodes] for name, own in self.features.items()}
+        return Draft([self._tokens[node] for node in nodes], features)
 
     def _row(self, node: int) -> int:
         return -1 if node < 0 else self._fed.index(node)

@@ -1,14 +1,28 @@
 """Scores a draft vocabulary, and draws from it with the target's own noise."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from specdec.kernels import Matrix
+from specdec.kernels import Kernels, Matrix
 from specdec.speculation import DraftContext
 from specdec.target import Target
+from specdec.weights import Converter
+
+TOP_CHOICES = 3  # of the target's, at each position, that join a vocabulary which follows the text
+
+
+@dataclass(frozen=True)
+class FullMatrix:
+    """What a head was cut from, and where a sequence's further tokens get their rows."""
+
+    row_of: Mapping[int, int] | range  # for each token that it can score
+    take: Callable[[mx.array], Matrix]  # those rows, unquantised
+    most: int  # tokens that a sequence may add
 
 
 class Head:
@@ -20,7 +34,9 @@ class Head:
         score: Callable[[mx.array], mx.array],
         ids: Sequence[int] | None = None,
         rows: Sequence[int] | None = None,
+        full: FullMatrix | None = None,
     ) -> None:
+        self._full = full if full and full.most else None
         self._kernels, self._vocab_size, self._score = target.kernels, target.vocab_size, score
         self.ids = None if ids is None else mx.array(list(ids), mx.int32)  # None is every token
         # Which rows of the full matrix the columns are, for cutting other matrices to match.
@@ -28,6 +44,21 @@ class Head:
 
     def __call__(self, x: mx.array) -> mx.array:
         return self._score(x)
+
+    def for_sequence(self, context: DraftContext) -> "Head":
+        """The head to keep in a sequence's state. It may have further columns, for that text."""
+        return TextHead(self, self._full, context) if self._full else self
+
+    def catch_up(self) -> None:
+        """Before each draft. It may change `ids` and `rows`."""
+
+    def extend(self, logits: mx.array, x: mx.array) -> mx.array:
+        """Adds the sequence's own columns to what the shared head made of `x`."""
+        return logits
+
+    @cached_property
+    def core(self) -> frozenset[int]:
+        return frozenset(() if self.ids is None else np.asarray(self.ids).tolist())
 
     def entropy(self, logits: mx.array) -> mx.array:
         """(rows,): in nats, and like the confidence at a temperature of 1."""
@@ -91,6 +122,58 @@ class Head:
         return choices
 
 
+class TextHead(Head):
+    """A fixed core, then the latest other tokens of a sequence and of the target's top choices.
+
+    They join in the order of the text, so the columns do not depend on when drafts were asked for.
+    """
+
+    def __init__(self, shared: Head, full: FullMatrix, context: DraftContext) -> None:
+        vars(self).update(vars(shared))
+        self._shared, self._source, self._context = shared, full, context
+        self._added: dict[int, int] = {}  # their rows in the full matrix, the oldest first
+        self._matrix: Matrix | None = None
+        self._read = 0  # tokens
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.extend(self._score(x), x)
+
+    def catch_up(self) -> None:
+        if not (count := min(self._add_tokens(), len(self._added))):
+            return
+        ids, rows = (mx.array(list(own), mx.int32) for own in (self._added, self._added.values()))
+        arrays = self._source.take(rows[-count:]).arrays
+        if self._matrix is not None and (kept := len(self._added) - count):
+            pairs = zip(self._matrix.arrays, arrays, strict=True)
+            arrays = [mx.concatenate([old[-kept:], new]) for old, new in pairs]
+        self._matrix = Matrix(arrays[0], bias=arrays[1] if len(arrays) > 1 else None)
+        assert self._shared.ids is not None and self._shared.rows is not None
+        self.ids = mx.concatenate([self._shared.ids, ids])
+        self.rows = mx.concatenate([self._shared.rows, rows])
+
+    def extend(self, logits: mx.array, x: mx.array) -> mx.array:
+        if (matrix := self._matrix) is None:
+            return logits
+        own = self._kernels.dot_rows(x, matrix.weight)
+        own = own if matrix.bias is None else own + matrix.bias
+        return mx.concatenate([logits, own.astype(logits.dtype)], axis=1)
+
+    def _add_tokens(self) -> int:
+        """Returns how many joined."""
+        context, added, count = self._context, self._added, 0
+        core, row_of = self._shared.core, self._source.row_of
+        for position in range(self._read, len(context.tokens)):
+            place = position - context.prompt_length
+            choices = context.choices[place] if 0 <= place < len(context.choices) else ()
+            for token in (context.tokens[position], *choices):
+                if token not in core and token not in added and token in row_of:
+                    added[token], count = row_of[token], count + 1
+                    if len(added) > self._source.most:
+                        del added[next(iter(added))]
+        self._read = len(context.tokens)
+        return count
+
+
 def _shared_noise(chance: Any, first: bool) -> Any:
     """The confidence under sampling: half of the probability, plus a half for the drawn token.
 
@@ -101,7 +184,27 @@ def _shared_noise(chance: Any, first: bool) -> Any:
 
 def head_rows(target: Target, ids: Sequence[int]) -> Matrix:
     """Those rows of the target's head, unquantised, with its bias if it has one."""
-    head, rows = target.network.head, mx.array(list(ids), mx.int32)
-    weight = head.lookup(rows)
-    bias = head(mx.zeros((1, target.hidden_size), weight.dtype))[0, rows]
-    return Matrix(weight, bias=bias if bias.any() else None)
+    return row_reader(target)(mx.array(list(ids), mx.int32))
+
+
+def row_reader(model: Target) -> Callable[[mx.array], Matrix]:
+    head = model.network.head
+    bias = head(mx.zeros((1, model.hidden_size), head.lookup(mx.array([0])).dtype))[0]
+    has_bias = bool(bias.any())
+    return lambda rows: Matrix(head.lookup(rows), bias=bias[rows] if has_bias else None)
+
+
+def cut_head(
+    target: Target,
+    model: Target,
+    ids: Sequence[int],
+    weights: str | Converter,
+    most_added: int,
+    kernels: Kernels | None = None,
+) -> Head:
+    """`model`'s head for only those ids, in that format. `model` may be the target."""
+    converter = Converter(weights) if isinstance(weights, str) else weights
+    shared, take = range(min(model.vocab_size, target.vocab_size)), row_reader(model)
+    matrix = converter.convert(take(mx.array(list(ids), mx.int32)), path="draft_vocab")
+    full = FullMatrix(shared, take, most_added)
+    return Head(target, (kernels or model.kernels).projection([matrix]), ids, ids, full)

@@ -1,12 +1,13 @@
 """A checkpoint's tensors, handed out strictly."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import mlx.core as mx
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, Matrix
-from specdec.learned.head import Head, head_rows
+from specdec.learned.head import FullMatrix, Head, cut_head
 from specdec.learned.settings import Settings
 from specdec.learned.stored import STAMP, Stored, stamp_fits
 from specdec.learned.weights import Weights
@@ -18,8 +19,13 @@ ADVICE = "Check that drafter= names its kind, and that it was made for this targ
 
 class StoredWeights(Weights):
     def __init__(
-        self, stored: Stored, target: Target, converter: Converter, kernels: Kernels
+        self,
+        stored: Stored,
+        target: Target,
+        converter: Converter | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
+        converter, kernels = converter or Converter("stored"), kernels or target.kernels
         super().__init__(target, kernels, Settings(f"The config of {stored.name}", stored.config))
         self._stored, self._converter, self._unused = stored, converter, set(stored.tensors)
         self._check_target()
@@ -60,8 +66,14 @@ class StoredWeights(Weights):
         scales, biases = (self._take(f"{stem}.{part}", groups) for part in ("scales", "biases"))
         return self._converter.convert(Matrix(weight, scales, biases, bits, group_size), path=stem)
 
+    def dense(self, name: str, *shape: int) -> mx.array:
+        """Any tensor, unquantised: in float32, unless it holds integers."""
+        is_coded = self.has(f"{name.removesuffix('.weight')}.scales")
+        x = self.table(name, *shape).dense() if is_coded else self._take(name, shape)
+        return x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.floating) else x
+
     def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
-        target, wanted = self.target, self._stored.vocabulary
+        target, wanted, most_added = self.target, self._stored.vocabulary, self._stored.text_vocab
         for listed in (ids, wanted):
             if listed is not None and not 0 <= min(listed) <= max(listed) < target.vocab_size:
                 raise SpecdecError(
@@ -75,16 +87,16 @@ class StoredWeights(Weights):
             converter = self._converter
             if converter.name == "stored":
                 converter = Converter("q8" if target.weights == "stored" else target.weights)
-            own = converter.convert(head_rows(target, wanted), path="draft_vocab")
-            return Head(target, self.kernels.projection([own]), wanted, wanted)
-        allowed = set(wanted)
-        kept = {row: i for row, i in enumerate(ids or range(target.vocab_size)) if i in allowed}
+            return cut_head(target, target, wanted, converter, most_added, self.kernels)
+        row_of = {token: row for row, token in enumerate(ids or range(target.vocab_size))}
+        kept = dict(sorted((row_of[token], token) for token in wanted if token in row_of))
         if not kept:
             raise SpecdecError(
                 f"{self._stored.name} drafts no token of its draft vocabulary. Leave that out."
             )
         project = self.kernels.projection([own.take(mx.array(list(kept)))])
-        return Head(target, project, list(kept.values()), list(kept))
+        full = FullMatrix(row_of, partial(_dense_rows, own), most_added)
+        return Head(target, project, list(kept.values()), list(kept), full)
 
     def check_all_used(self) -> None:
         if unused := sorted(self._unused):
@@ -132,3 +144,8 @@ class StoredWeights(Weights):
                 f"{self._stored.name} was made for {other}, not {target.name}: {causes[0]}. "
                 "Change target=, or make a drafter for this one with `specdec train`."
             )
+
+
+def _dense_rows(matrix: Matrix, rows: mx.array) -> Matrix:
+    own = matrix.take(rows)
+    return Matrix(own.dense(), bias=own.bias)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.digests import digest_of
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import SpecdecError, check_integer, first_line
 from specdec.file_format import FileFormat
 from specdec.files import replacing, write_json, write_text
 from specdec.target import Target
@@ -20,6 +21,7 @@ from specdec.target.checkpoint import check_whole, download, fingerprint
 STAMP = FileFormat(1)  # of the "specdec" section in a trained drafter's config.json
 VOCABULARY = "draft_vocab.json"
 MOST_JSON_BYTES = 64 << 20
+TEXT_VOCAB, MOST_TEXT_VOCAB = 1024, 65536  # the default where it is on, and the limit
 SAME_MODEL = 0.9  # the cosine that embeddings keep through quantising or fine-tuning
 
 
@@ -31,13 +33,21 @@ class Stored:
     vocabulary: list[int] | None = None  # the target's ids that it drafts; by default all
     revision: str = ""  # from samples of its weights
     digest: str = ""  # of every byte of its files
+    text_vocab: int = 0  # ids that each sequence may add to `vocabulary`
+
+    @property
+    def scores(self) -> str:
+        """Its vocabulary, for a cost key."""
+        added = f" and {self.text_vocab}" if self.text_vocab else ""
+        return f"{len(self.vocabulary)}{added} ids" if self.vocabulary else "all ids"
 
     def save(self, folder: Path, tensor_file: str) -> None:
         with replacing(folder / tensor_file) as scratch, scratch.open("wb") as file:
             mx.save_safetensors(file, self.tensors, {"format": "pt"})
         write_json(folder / "config.json", self.config)
         if self.vocabulary is not None:
-            write_text(folder / VOCABULARY, json.dumps({"ids": self.vocabulary}) + "\n")
+            follows = {"text_vocab": self.text_vocab} if self.text_vocab else {}
+            write_text(folder / VOCABULARY, json.dumps(follows | {"ids": self.vocabulary}) + "\n")
 
 
 def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: str) -> Stored:
@@ -66,14 +76,28 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
             else f"{name} has no safetensors file. Convert its weights; pickles are never loaded."
         )
     config, listed = folder / "config.json", folder / VOCABULARY
+    vocabulary, text_vocab = read_vocabulary(listed) if listed.is_file() else (None, 0)
     return Stored(
         name,
         read_json(config) if config.is_file() else {},
         tensors,
-        read_vocabulary(listed) if listed.is_file() else None,
+        vocabulary,
         fingerprint(config.read_bytes() if config.is_file() else b"", files),
         digest_of([*filter(Path.is_file, (config, listed)), *files]),
+        text_vocab,
     )
+
+
+def read_architectures(path: str | os.PathLike[str]) -> object:
+    """None for a path with no config.json that can be read. Loading it will say why."""
+    with suppress(SpecdecError):
+        folder = Path(os.path.expanduser(path))
+        if not folder.exists():
+            folder = download(
+                os.fspath(path), ["config.json"], lambda f: (f / "config.json").is_file()
+            )
+        return read_json(folder / "config.json").get("architectures")
+    return None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -88,11 +112,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
-def read_vocabulary(path: Path) -> list[int]:
-    ids = read_json(path).get("ids")
+def read_vocabulary(path: Path) -> tuple[list[int], int]:
+    """Its ids, and its `text_vocab`."""
+    fields = read_json(path)
+    ids, text_vocab = fields.get("ids"), fields.get("text_vocab", 0)
+    check_integer(f"text_vocab in {path}", text_vocab, 0, MOST_TEXT_VOCAB)
     if not isinstance(ids, list) or {type(i) for i in ids} != {int}:
         raise SpecdecError(f'{path} has no list of token ids. Write it as {{"ids": [1, 2, 3]}}.')
-    return sorted(set(ids))
+    return sorted(set(ids)), text_vocab
 
 
 def stamp(target: Target) -> dict[str, Any]:
@@ -100,20 +127,24 @@ def stamp(target: Target) -> dict[str, Any]:
     return {
         "format_version": STAMP.version,
         "target": target.name if not os.path.isdir(target.name) else Path(target.name).name,
-        "embedding_sample": [round(value, 4) for value in _embedding_sample(target).tolist()],
+        "embedding_sample": embedding_sample(target.embed, target.vocab_size),
     }
 
 
 def stamp_fits(config: dict[str, Any], target: Target) -> bool:
-    ours, theirs = _embedding_sample(target), np.array(config["specdec"]["embedding_sample"], float)
-    return ours.shape == theirs.shape and bool(
-        ours @ theirs >= SAME_MODEL * np.linalg.norm(ours) * np.linalg.norm(theirs)
-    )
+    ours = embedding_sample(target.embed, target.vocab_size)
+    return are_alike(ours, config["specdec"]["embedding_sample"])
 
 
-def _embedding_sample(target: Target) -> np.ndarray:
-    ids = mx.array([i % target.vocab_size for i in (300, 1001, 2002, 3003)], mx.int32)
-    return np.asarray(target.embed(ids)[:, :8].astype(mx.float32), float).ravel()
+def embedding_sample(embed: Callable[[mx.array], mx.array], vocab_size: int) -> list[float]:
+    ids = mx.array([i % vocab_size for i in (300, 1001, 2002, 3003)], mx.int32)
+    values = np.asarray(embed(ids)[:, :8].astype(mx.float32), float).ravel()
+    return [round(value, 4) for value in values.tolist()]
+
+
+def are_alike(a: Sequence[float], b: Sequence[float]) -> bool:
+    least = SAME_MODEL * np.linalg.norm(a) * np.linalg.norm(b)
+    return len(a) == len(b) and bool(np.dot(a, b) >= least)
 
 
 def _download(name: str, sidecars: Sequence[str], prefix: str) -> Path:

@@ -43,11 +43,18 @@ class Weights(ABC):
         down to the draft vocabulary."""
 
     def matrix(
-        self, name: str, outputs: int, inputs: int, *, bias: bool = False, start: float = 1.0
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        start: float = 1.0,
+        unit: mx.array | None = None,
     ) -> Matrix:
         """`name`.weight, and `name`.bias if asked. Training starts it at `start` times the size
-        that would keep its inputs' scale."""
-        matrix = self._matrix(f"{name}.weight", outputs, inputs, start)
+        that would keep its inputs' scale. A `unit` scales that, and every step."""
+        matrix = self._matrix(f"{name}.weight", outputs, inputs, start, unit)
         return replace(matrix, bias=self.array(f"{name}.bias", outputs)) if bias else matrix
 
     def projection(
@@ -57,10 +64,10 @@ class Weights(ABC):
         return self.kernels.projection([self.matrix(name, outputs, inputs, bias=bias, start=start)])
 
     def tap_projection(
-        self, name: str, outputs: int, taps: Sequence[Tap]
+        self, name: str, outputs: int, taps: Sequence[Tap], *, start: float = 1.0, unit: float = 1.0
     ) -> Callable[[Mapping[Tap, mx.array]], mx.array]:
         """A `projection` of the taps side by side. It trains well whatever their scales."""
-        project = self.projection(name, outputs, len(taps) * self.target.hidden_size)
+        project = self.projection(name, outputs, len(taps) * self.target.hidden_size, start=start)
         return lambda given: project(mx.concatenate([given[tap] for tap in taps], axis=1))
 
     def norm(
@@ -74,5 +81,7 @@ class Weights(ABC):
         """In training, the root mean square of each of the tap's dimensions. Otherwise ones."""
         return mx.ones(self.target.hidden_size)
 
-    def _matrix(self, name: str, outputs: int, inputs: int, start: float) -> Matrix:
+    def _matrix(
+        self, name: str, outputs: int, inputs: int, start: float, unit: mx.array | None
+    ) -> Matrix:
         return self.table(name, outputs, inputs)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from specdec.sampling import Draws, Sampler, Sampling
 from specdec.speculation.cursor import DraftCursor, Taps
 from specdec.speculation.protocols import DraftContext, Drafter, Verification
@@ -30,7 +32,9 @@ class TeacherForcing:
         # A pass of its own, so only for a drafter that may read them.
         self._logits = target.logits(tokens[:-1], len(answer)) if drafter.learns_online else None
         sampler = Sampler(target.kernels, Sampling(), draws)
-        context = DraftContext(self._tokens, prompt_length, sampler, answer)
+        self._all_choices = self._top_choices(target, drafter.top_choices)
+        self._choices: list[list[int]] = []
+        context = DraftContext(self._tokens, prompt_length, sampler, answer, choices=self._choices)
         self.cursor = DraftCursor(drafter, replace(context, **options))  # type: ignore[arg-type]
         self._report(0)
 
@@ -51,8 +55,18 @@ class TeacherForcing:
         if emitted:
             self._report(anchor)
 
+    def _top_choices(self, target: Target, count: int) -> list[list[int]]:
+        if not count:
+            return []
+        if (logits := self._logits) is None and "final" in self._taps:
+            logits = target.network.head(self._taps["final"][self._prompt_length - 1 :])
+        elif logits is None:
+            logits = target.logits(self._whole[:-1], len(self._whole) - self._prompt_length)
+        return np.sort(target.kernels.top_k(logits, min(count, logits.shape[1]))).tolist()
+
     def _report(self, first: int) -> None:
         """The rows from `first` up to the new anchor."""
+        self._choices += self._all_choices[len(self._choices) : self._known - self._prompt_length]
         end, taps = self._known - 1, self.cursor.drafter.taps
         self.cursor.keep(self._whole[first:end], {t: self._taps[t][first:end] for t in taps})
         if self._logits is not None:

@@ -49,6 +49,8 @@ class DraftContext:
     goes_on: GoesOn | None = None
     features: tuple[str, ...] = ()  # that the gate wants beside "confidence"
     reuses_prefixes: bool = False  # the engine has a prefix cache, so a drafter may keep one too
+    # For each token of the output, the target's `top_choices` best ids there, in rising order.
+    choices: Sequence[Sequence[int]] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Drafter(Stateful, ABC):
 
     taps: tuple[Tap, ...] = ()  # the target's hidden states that it is to receive
     needs_continuation = False  # asks for the target's own output, which is made off the clock
+    top_choices = 0  # how many of the target's best tokens `context.choices` is to list
     expanded = False  # as `Target.expanded`, of its own weights
 
     @property
@@ -95,9 +98,14 @@ class Drafter(Stateful, ABC):
         return self.name
 
     @cached_property
+    def observes(self) -> bool:
+        """Whether it reads each pass."""
+        return overrides(self, Drafter.on_verify)
+
+    @cached_property
     def learns_online(self) -> bool:
         """Whether its drafts may depend on more than its own sequence's text."""
-        return overrides(self, Drafter.on_verify) or overrides(self, Drafter.state_dict)
+        return self.observes or overrides(self, Drafter.state_dict)
 
     def attach(self, target: Target) -> None:
         """Called before any use with a target. Raises SpecdecError if the two do not fit."""
@@ -145,6 +153,9 @@ class Prices(Protocol):
     def draft(self, width: int, context: int, sequences: int = 1) -> float:
         """For that many sequences, drafted together."""
 
+    def catch_up(self, rows: int) -> float:
+        """What the drafter needs first, to read a prompt or the rows of rounds that skipped it."""
+
 
 class Text(Protocol):
     """What a gate may read of a sequence."""
@@ -162,6 +173,8 @@ class Candidate:
     context: int  # tokens in the target's cache
     limit: int  # the widest draft allowed: the gate's cap, or less near the end
     _text: Text = field(repr=False, compare=False)
+    behind: int = 0  # rows that the drafter must read before it can draft
+    room: int = MAX_WIDTH  # tokens that may still follow the next
 
     @property
     def tokens(self) -> Sequence[int]:

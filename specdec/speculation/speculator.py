@@ -106,6 +106,7 @@ class ProbeTracker:
 @dataclass(slots=True)
 class GateState:
     own: Any  # from `Gate.start`
+    behind: int  # as a `Candidate` has it
     probe: ProbeTracker = field(default_factory=ProbeTracker)
     width: int | None = None  # of the round that is planned, if one is
     kept: DraftTree | None = None  # what the gate kept of that round's draft
@@ -129,10 +130,10 @@ class Speculator(Generic[S]):
         self.features, self._said_chains = tuple(gate.needs_features), False
         self.states: dict[S, GateState] = {}
 
-    def start(self, sequence: S) -> GoesOn | None:
+    def start(self, sequence: S, reused: int = 0) -> GoesOn | None:
         """Returns the question for a drafter to ask between its steps. Each costs a wait, so there
-        is none unless the gate has its own answer."""
-        state = self.states[sequence] = GateState(self._gate.start())
+        is none unless the gate has its own answer. `reused` tokens came from a prefix cache."""
+        state = self.states[sequence] = GateState(self._gate.start(), sequence.context - reused)
         if not overrides(self._gate, Gate.goes_on):
             return None
         # The sequence will hold this, and a cycle would keep its cache alive.
@@ -148,7 +149,8 @@ class Speculator(Generic[S]):
             return
         cap = self._gate.width
         candidates = [
-            Candidate(state.own, s.context, min(cap, s.max_width), s) for s, state in states.items()
+            Candidate(state.own, s.context, min(cap, s.max_width), s, state.behind, s.max_width)
+            for s, state in states.items()
         ]
         widths = self._gate.plan(Situation(candidates, prompt_rows, self._prices, self._drafter))
         if not isinstance(widths, Sized) or len(widths) != len(candidates):
@@ -185,6 +187,7 @@ class Speculator(Generic[S]):
     def settle(self, sequence: S, emitted: Sequence[int]) -> dict[str, float]:
         """Tells the gate how the round ended, and returns its notes for the record."""
         state = self.states[sequence]
+        state.behind = 0 if state.width else state.behind + 1
         kept, state.width, state.kept = state.kept or NO_DRAFT, None, None
         self._gate.observe(state.own, kept.depth, len(kept.path(emitted)))
         self._review(state, state.probe.see(emitted, verified=bool(kept.tokens)))

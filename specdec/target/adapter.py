@@ -1,12 +1,16 @@
-"""Merges an adapter that `mlx_lm.lora` trained into a model."""
+"""Merges a low-rank adapter into a model: a folder from `mlx_lm.lora`, or a drafter's own."""
 
 import hashlib
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
+from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.utils import load_adapters
 
 from specdec.digests import digest_of
@@ -16,8 +20,19 @@ from specdec.target.checkpoint import Checkpoint, check_whole
 FILES = ("adapter_config.json", "adapters.safetensors")
 
 
+@dataclass(frozen=True)
+class LowRankUpdate:
+    """By a matrix's path: `down` (rank, inputs) and `up` (outputs, rank). It gains up @ down."""
+
+    factors: Mapping[str, tuple[mx.array, mx.array]]
+    digest: str
+
+
+Adapter = str | os.PathLike[str] | LowRankUpdate
+
+
 def open_adapted(
-    checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None
+    checkpoint: Checkpoint, adapter: Adapter | None
 ) -> tuple[nn.Module, dict[str, Any], str]:
     """The model with any adapter merged in, its config, and the revision that names the two."""
     model, config = checkpoint.open_model()
@@ -25,17 +40,41 @@ def open_adapted(
     return model, config, checkpoint.revision + suffix
 
 
-def adapted_digest(checkpoint: Checkpoint, adapter: str | os.PathLike[str] | None) -> str:
+def adapted_digest(checkpoint: Checkpoint, adapter: Adapter | None) -> str:
     """What `Target.digest` will be, found without loading the model."""
     if adapter is None:
         return checkpoint.digest
+    if isinstance(adapter, LowRankUpdate):
+        return f"{checkpoint.digest}+{adapter.digest}"
     folder = _find_adapter(adapter)
     return f"{checkpoint.digest}+{digest_of(folder / name for name in FILES)}"
 
 
-def merge_adapter(model: nn.Module, path: str | os.PathLike[str]) -> str:
+def merge_adapter(model: nn.Module, adapter: Adapter) -> str:
     """Returns the adapter's fingerprint. Adapted matrices come out unquantised, since rounding
     them to the base's few bits would lose much of the change."""
+    if isinstance(adapter, LowRankUpdate):
+        fingerprint = _load_update(model, adapter)
+    else:
+        fingerprint = _load_folder(model, adapter)
+    merged = [(p, m.fuse(dequantize=True)) for p, m in model.named_modules() if "lora_a" in m]
+    if merged:
+        model.update_modules(tree_unflatten(merged))
+    model.eval()
+    return fingerprint
+
+
+def _load_update(model: nn.Module, update: LowRankUpdate) -> str:
+    modules, adapted = dict(model.named_modules()), []
+    for path, (down, up) in update.factors.items():
+        layer = LoRALinear.from_base(modules[path], len(down), scale=1.0)
+        layer.lora_a, layer.lora_b = down.T.astype(mx.float32), up.T.astype(mx.float32)
+        adapted.append((path, layer))
+    model.update_modules(tree_unflatten(adapted))
+    return update.digest
+
+
+def _load_folder(model: nn.Module, path: str | os.PathLike[str]) -> str:
     folder = _find_adapter(path)
     check_whole(folder / FILES[1])
     try:
@@ -45,10 +84,6 @@ def merge_adapter(model: nn.Module, path: str | os.PathLike[str]) -> str:
             f"Cannot apply the adapter {path} ({first_line(error)}). "
             "Check that it was trained for this model."
         ) from error
-    merged = [(p, m.fuse(dequantize=True)) for p, m in model.named_modules() if "lora_a" in m]
-    if merged:
-        model.update_modules(tree_unflatten(merged))
-    model.eval()
     return hashlib.sha256(b"".join((folder / name).read_bytes() for name in FILES)).hexdigest()[:16]
 
 

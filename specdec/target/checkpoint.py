@@ -112,7 +112,7 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         if (folder / "training.json").is_file():
             raise SpecdecError(
                 f"{name} is a trained drafter, not a language model. "
-                "Name its kind as well, as in drafter=mtp."
+                "Give it as drafter.path, and name its kind, as in drafter=mtp."
             )
         raise SpecdecError(
             f"{name} has no model*.safetensors. Convert its weights; pickles are never loaded."

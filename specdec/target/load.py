@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels
 from specdec.memory import release_memory
 from specdec.progress import progress_bar
-from specdec.target.adapter import adapted_digest, open_adapted
+from specdec.target.adapter import Adapter, adapted_digest, open_adapted
 from specdec.target.checkpoint import Checkpoint, find_checkpoint
 from specdec.target.families import Builder, find_family
 from specdec.target.generic import GenericNetwork
@@ -30,7 +30,7 @@ class Calibration(Protocol):
 
 def open_target(
     checkpoint: Checkpoint,
-    adapter: str | os.PathLike[str] | None,
+    adapter: Adapter | None,
     kernels: Kernels,
     converter: Converter,
     kv_bits: int | None = None,

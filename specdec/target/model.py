@@ -31,6 +31,7 @@ class Rows:
     # Each row's parent, as an index into the cache's pending rows, these included; -1 is the last
     # committed token. By default the rows form a chain after the last pending row.
     parents: Sequence[int] | None = None
+    embeddings: mx.array | None = None  # (tokens, hidden), to feed in place of the tokens' own
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,10 @@ class Target:
                 raise ValueError(f"Cannot give logits for {count} of {span.rows} rows.")
             if not (self.takes_trees or span.is_chain):
                 raise SpecdecError(f"{self.name} verifies chains only. Leave `parents` out.")
+        for rows in batch:
+            shape = len(rows.tokens), self.hidden_size
+            if rows.embeddings is not None and rows.embeddings.shape != shape:
+                raise ValueError(f"These rows need embeddings of shape {shape}.")
 
         layers = [rows.cache.layers for rows in batch]
         logits, states = self.network(self._pack(batch), spans, layers, scored, taps)
@@ -226,6 +231,13 @@ class Target:
             else:
                 self._check_ids(rows.tokens)
                 arrays.append(mx.array(list(map(int, rows.tokens)), mx.int32))
+        if any(rows.embeddings is not None for rows in batch):
+            if not self.network.takes_embeddings:
+                raise SpecdecError(f"{self.name} takes only tokens. Leave `embeddings` out.")
+            arrays = [
+                self.embed(ids) if rows.embeddings is None else rows.embeddings
+                for rows, ids in zip(batch, arrays, strict=True)
+            ]
         return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
 
     def _check_ids(self, tokens: Sequence[int] | np.ndarray) -> None:

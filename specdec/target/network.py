@@ -20,6 +20,7 @@ class Network(Protocol):
     nbytes: int  # of the weights that one pass reads
     tuned: bool  # built from our fused layers, not run through mlx-lm's
     takes_trees: bool
+    takes_embeddings: bool  # (rows, hidden), in place of `tokens`
 
     @property
     def embedding(self) -> Projection: ...

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
+from statistics import median
 from time import perf_counter
 
 from specdec.analysis.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES
 from specdec.costs import CostTable
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
+from specdec.gates import FixedGate
 from specdec.progress import progress_bar
 from specdec.prompts import Conversation
 from specdec.prompts.rows import sequence_id
@@ -67,7 +69,8 @@ class Tracer:
     ) -> None:
         self._target, self._drafter, self._about = target, drafter, about
         self._request = replace(request, logprobs=0)  # for the entropy
-        self._engine = Engine(target, batch_size=TOGETHER, taps=drafter.taps)
+        taps = [*drafter.taps, "final"] if drafter.top_choices else drafter.taps  # which gives them
+        self._engine = Engine(target, batch_size=TOGETHER, taps=taps)
         self._examined = False
         self._asked: dict[TeacherForcing, list[Features]] = {}  # during the latest draft
         self.misreports = False  # whether a draft's features were ever not those it asked with
@@ -107,6 +110,14 @@ class Tracer:
             for examine in (self._time_catch_up, self._check_widths, self._check_beam):
                 with restoring(self._drafter):
                     examine(self._force(*longest), longest[1])
+            self._time_rounds(longest[0].prompt_tokens[-SPOT_CHECKS:])
+
+    def _time_rounds(self, prompt: list[int]) -> None:
+        request = replace(self._request, prompt=prompt, max_tokens=2 * SPOT_CHECKS, logprobs=None)
+        with restoring(self._drafter):
+            engine = Engine(self._target, self._drafter, FixedGate(2))
+            (result,) = engine.generate([replace(request, end_tokens=(), stop=())])
+        self._about.round_ms = median([own.other_ms for own in result.rounds] or [0.0])
 
     def _time_catch_up(self, forced: TeacherForcing, output: TracedOutput) -> None:
         """The first draft alone has the prompt to read."""
@@ -165,5 +176,5 @@ class Tracer:
         for tree, asked in zip(trees, self._asked.values(), strict=True):
             chain = tree.main_path()
             starts = [chain.head(n).features for n in range(1, len(chain.tokens))]
-            self.misreports |= asked[: len(starts)] != starts
+            self.misreports |= "spared" not in chain.features and asked[: len(starts)] != starts
         return trees

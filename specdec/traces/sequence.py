@@ -49,10 +49,11 @@ class TracedSequence:
                 "Give gate.beam=1, or use `run`."
             )
         draft, chain = self._output.drafts[self.anchor], self._output.main_paths[self.anchor]
-        if self._about.asks and (goes_on := self.goes_on):
+        is_spared = "spared" in chain.features
+        if self._about.asks and not is_spared and (goes_on := self.goes_on):
             asked = range(1, min(width, len(chain.tokens)))
             width = next((n for n in asked if not goes_on(chain.head(n).features)), width)
-        self.steps = width
+        self.steps = 0 if is_spared else width
         if beam is None or draft.parents is None:
             return chain.head(width)
         return draft.within(width)

@@ -58,6 +58,7 @@ class Replay:
         self.costs = costs = self.costs.with_drafter(about.drafter_key, lambda: own)
         self._prices, scale = costs.prices(about.drafter_key), costs.step_ms / own.step_ms
         self._row_ms = 0.0 if costs.whole_rounds else about.catch_up_ms * scale
+        self._round_ms = 0.0 if costs.kind != "measured" else about.round_ms
         self._gate_ms = 1000 * (scale if costs.relative else 1.0)  # for a second on this machine
         self._speculator = Speculator(self.gate, traced_drafts, about.drafter, self._prices)
         self.doubts = list(about.doubts)  # why the rounds may not be a live run's
@@ -126,14 +127,21 @@ class Replay:
             notes = speculator.settle(sequence, emitted)
             gate_ms = (perf_counter() - started) * self._gate_ms
 
-            draft_ms, behind = behind * self._row_ms if width else 0.0, 0 if width else behind + 1
+            steps = sequence.steps if width else 0
+            draft_ms = self._catch_up_ms(behind) if steps else 0.0
+            draft_ms += self._round_ms if width else 0.0
+            behind = 0 if steps else behind + len(emitted)
             # A table of whole rounds goes by the rows, so an empty draft costs nothing on it.
-            if width and (output.drafts[anchor].tokens or not prices.whole_rounds):
-                draft_ms += prices.draft(sequence.steps, context)
+            if steps and (output.drafts[anchor].tokens or not prices.whole_rounds):
+                draft_ms += prices.draft(steps, context)
             times = draft_ms, prices.verify(rows, context), gate_ms
             yield Round(width, kept.depth, rows, accepted, len(emitted), context, *times, notes)
             sequence.anchor += len(emitted)
         speculator.forget(sequence)
+
+    def _catch_up_ms(self, rows: int) -> float:
+        """By the table, or if that has no such price, at the rate that the trace timed."""
+        return self._prices.catch_up(rows) or rows * self._row_ms
 
     def _oracle_ms(self, output: TracedOutput) -> float:
         width, anchors = self.trace.about.width, range(len(output.drafts))
@@ -142,4 +150,4 @@ class Replay:
         limits = [min(width, output.max_width(anchor)) for anchor in anchors]
         plain = oracle_ms(runs, [0] * len(runs), output.prompt_length, self._prices)
         drafting = oracle_ms(runs, limits, output.prompt_length, self._prices)
-        return min(plain, drafting + output.prompt_length * self._row_ms)
+        return min(plain, drafting + self._catch_up_ms(output.prompt_length))

@@ -63,6 +63,7 @@ class TraceInfo:
     takes_beam: bool = False  # whether it does at a beam above 1, if at no other
     asks: bool = False  # whether it asks the gate between its steps
     catch_up_ms: float = 0.0  # for each row that it has not seen
+    round_ms: float = 0.0  # the engine's own, in a round with a draft. A plain step hides it
     doubts: list[str] = field(default_factory=list)  # why a replay may differ from a live run
     features: list[str] = field(default_factory=list)  # that the drafter was asked for
 

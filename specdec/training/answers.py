@@ -5,8 +5,9 @@ import json
 import os
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import mlx.core as mx
@@ -15,11 +16,13 @@ from specdec.engine import Engine, Request
 from specdec.errors import SpecdecError
 from specdec.learned.batch import Example
 from specdec.progress import progress_bar
-from specdec.target import Prompt, Tap, Target
+from specdec.target import PrefixCache, Prompt, Tap, Target
 from specdec.target.chat import FIXED_DAY
-from specdec.training.shards import AnswersFolder, StoredAnswers
+from specdec.training.group import Group, check_shared
+from specdec.training.shards import INDEX, AnswersFolder, Shard, StoredAnswers
 
 SHARD_PROMPTS = 64
+PREFIX_BYTES = 2**28
 
 
 def collect_answers(
@@ -31,6 +34,7 @@ def collect_answers(
     *,
     tokens: int | None = None,
     batch_size: int = 32,
+    group: Group | None = None,
 ) -> StoredAnswers:
     """Makes whatever `folder` still lacks: whole shards, or taps of the shards that it has.
 
@@ -38,33 +42,56 @@ def collect_answers(
         prompts: (category, prompt). They are answered in an order that the request's seed fixes.
         request: everything but the prompt.
         tokens: stops at the first shard that brings prompts and answers to this many tokens.
+        group: its processes take the shards in turn.
     """
     target.check_taps(taps)
     prompts = random.Random(request.seed).sample(prompts, len(prompts))
-    groups = [prompts[i : i + SHARD_PROMPTS] for i in range(0, len(prompts), SHARD_PROMPTS)]
-
-    used, total = [], 0
+    parts = [prompts[i : i + SHARD_PROMPTS] for i in range(0, len(prompts), SHARD_PROMPTS)]
+    group, job = (
+        group or Group(),
+        AnswersFolder(Path(folder), describe_origin(target, prompts, request)),
+    )
+    shards, used, total = job.shards(len(parts)), list[Shard](), 0
     with (
-        AnswersFolder(Path(folder), describe_origin(target, prompts, request)) as job,
+        job if group.leads else nullcontext(),
         progress_bar("Answering", "tokens" if tokens else "shards") as progress,
     ):
-        shards = job.shards(len(groups))
-        absent = [group for group, shard in zip(groups, shards, strict=True) if not shard.exists]
-        fresh = answer_groups(target, absent, taps, request, batch_size)
-        for shard in shards:
-            if is_new := not shard.exists:
-                shard.write(next(fresh))
-            examples = shard.read()
-            if missing := shard.missing(taps):
-                shard.write_taps([_with_taps(target, example, missing) for example in examples])
-            if is_new or missing:
-                job.record(shard)
+        if group.leads:
+            job.prepare()
+        group.from_leader()
+        check_shared(job.path / INDEX)
+        absent = [not shard.exists for shard in shards]
+        changes = [
+            own or bool(shard.missing(taps)) for own, shard in zip(absent, shards, strict=True)
+        ]
+        ours = slice(group.rank, None, group.size)
+        fresh = answer_groups(
+            target, list(compress(parts[ours], absent[ours])), taps, request, batch_size
+        )
+        group.from_leader()  # all have looked before any writes
+        for number, shard in enumerate(shards):
+            if number % group.size == 0:
+                for own in shards[number + group.rank : number + group.rank + 1]:
+                    _complete(own, target, taps, fresh)
+                group.from_leader()
+                for i in range(number, min(number + group.size, len(shards))):
+                    if changes[i] and group.leads:
+                        job.record(shards[i])
             used.append(shard)
-            total += sum(len(example.tokens) for example in examples)
+            total += sum(len(example.tokens) for example in shard.read())
             progress(*((min(total, tokens), tokens) if tokens else (len(used), len(shards))))
             if tokens and total >= tokens:
                 break
     return StoredAnswers(used, taps)
+
+
+def _complete(
+    shard: Shard, target: Target, taps: Sequence[Tap], fresh: Iterator[list[Example]]
+) -> None:
+    if not shard.exists:
+        shard.write(next(fresh))
+    if missing := shard.missing(taps):
+        shard.write_taps([_with_taps(target, example, missing) for example in shard.read()])
 
 
 def describe_origin(
@@ -106,7 +133,9 @@ def answer_groups(
     batch_size: int,
 ) -> Iterator[list[Example]]:
     """Yields each group's examples. The batch stays full from one group into the next."""
-    engine, prompts = Engine(target, batch_size=batch_size, taps=taps), chain(*groups)
+    prefixes = PrefixCache(target, PREFIX_BYTES)  # mostly for the chat template's start
+    engine = Engine(target, batch_size=batch_size, taps=taps, prefix_cache=prefixes)
+    prompts = chain(*groups)
     categories: list[str] = []  # by request id
     done: dict[int, Example] = {}
     first, running, variables = 0, 0, {**FIXED_DAY, **(request.template_kwargs or {})}

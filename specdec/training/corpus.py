@@ -25,7 +25,7 @@ class Corpus:
     ) -> None:
         """`begun` is the `sizes` of a training that is being resumed."""
         self._answers, self._texts = answers, answers.without_taps
-        self._anchors = np.array([len(e.tokens) - e.prompt_length - 1 for e in self._texts])
+        self._anchors = np.array([example.anchors for example in self._texts])
         usable = np.flatnonzero(self._anchors > 0)
         prompts = [tuple(self._texts[i].tokens[: self._texts[i].prompt_length]) for i in usable]
         first_answers: dict[tuple[int, ...], int] = {}
@@ -65,6 +65,10 @@ class Corpus:
 
     def read(self, indices: Sequence[int]) -> list[Example]:
         return [self._answers[index] for index in indices]
+
+    def texts(self, indices: Sequence[int]) -> list[Example]:
+        """Without their taps."""
+        return [self._texts[index] for index in indices]
 
     def batches(self, batch_tokens: int, epochs: float, seed: int) -> list[list[int]]:
         """Each batch takes whole examples until it has `batch_tokens` anchors, or an epoch's."""

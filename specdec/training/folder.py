@@ -20,6 +20,7 @@ from specdec.training.shards import with_digest
 FORMAT = FileFormat(1)  # of training.json and checkpoint.safetensors
 RECORD, CHECKPOINT = "training.json", "checkpoint.safetensors"
 ADVICE = "Choose another output_dir."
+NEWER_SETUP = ("cuts_loops", "text_vocab")  # a run from release 0.1 goes on without these
 
 
 @dataclass
@@ -55,7 +56,8 @@ class TrainingFolder(JobFolder):
         if not (report.finished or self._checkpoint.exists()):
             return self.options
         answers = with_digest(report.setup.get("answers", {}), self.options["answers"])
-        return report.setup | {"answers": answers}
+        newer = {name: self.options[name] for name in NEWER_SETUP}
+        return newer | report.setup | {"answers": answers}
 
     @property
     def is_finished(self) -> bool:
@@ -114,14 +116,17 @@ def _as_report(fields: dict[str, Any], source: Path) -> Report:
 def _card(report: Report) -> str:
     setup, data = report.setup, report.data
     drafter, target = _plain(setup["drafter"]), _plain(setup["config"]["specdec"]["target"])
+    base = setup["config"].get("base_model")
+    needs = f"the weights of {_plain(base)}" if base else "its target's embedding and head"
+    made = "fine-tuned" if "init" in setup else "distilled"
     return f"""\
 # {drafter} drafter for {target}
 
-A speculative-decoding drafter of {report.parameters:,} parameters, made by `specdec train`. It
-needs its target's embedding and head, and writes no text by itself. Give this folder to specdec as
-`drafter.path`.
+A speculative-decoding drafter of {report.parameters:,} trained parameters, made by `specdec train`.
+It needs {needs}, and writes no text by itself.
+Give this folder to specdec as `drafter.path`.
 
-It was distilled from the target's own answers to {data["prompts"]:,} prompts
+It was {made} on the target's own answers to {data["prompts"]:,} prompts
 ({data["answer_tokens"]:,} tokens of answers), in {report.steps:,} steps.
 training.json has the settings.
 {_held_out_figures(report) if report.evaluations else ""}"""

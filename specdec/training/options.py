@@ -1,9 +1,11 @@
 """The settings of a training run."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.learned.losses import Loss, find_loss
 from specdec.speculation import MAX_WIDTH
 from specdec.target import Tap
 
@@ -14,6 +16,8 @@ EXPORT_FORMATS = ("bf16", "f32", "q8", "q4")
 class TrainingOptions:
     """Described in docs/training.md."""
 
+    init: str | None = None
+    loss: str | Mapping[str, float] | Loss = "kl"
     answers: str | None = None
     tokens: int | None = None
     taps: Sequence[Tap] = ()
@@ -31,6 +35,9 @@ class TrainingOptions:
     checkpoint_seconds: float = 120.0
 
     def __post_init__(self) -> None:
+        find_loss(self.loss)
+        if not isinstance(self.init, str | os.PathLike | None):
+            raise SpecdecError("train.init must be a drafter's hub name or folder.")
         for name in ("held_out", "batch_tokens", "tokens", "vocabulary"):
             if getattr(self, name) is not None or name not in ("tokens", "vocabulary"):
                 check_integer(f"train.{name}", getattr(self, name), 1)

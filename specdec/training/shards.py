@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from specdec.file_format import FileFormat
 from specdec.files import write_bytes
 from specdec.job_folder import JobFolder
 from specdec.learned.batch import Example
+from specdec.loops import length_before_loop
 from specdec.target import Tap
 
 log = logging.getLogger(__name__)
@@ -108,6 +110,12 @@ class StoredAnswers(Sequence[Example]):
     def without_taps(self) -> list[Example]:
         return [example for _, _, example in self._places]
 
+    def cut_loops(self) -> None:
+        """Ends each answer that loops where it first repeats itself."""
+        for i, (shard, first, e) in enumerate(self._places):
+            end = e.prompt_length + length_before_loop(e.tokens[e.prompt_length :])
+            self._places[i] = shard, first, replace(e, tokens=e.tokens[:end])
+
     def __len__(self) -> int:
         return len(self._places)
 
@@ -132,7 +140,11 @@ class AnswersFolder(JobFolder):
         return with_digest(FORMAT.read(index, "Choose another train.answers."), self.options)
 
     def shards(self, count: int) -> list[Shard]:
-        """Some may exist already. A file that has changed is removed, to be made again."""
+        """Some may exist already."""
+        return [Shard(self.path / f"{number:05}") for number in range(count)]
+
+    def prepare(self) -> None:
+        """A file that has changed is removed, to be made again."""
         listing = self.path / CHECKSUMS
         if not (self.path / INDEX).is_file():
             FORMAT.write(self.path / INDEX, self.options)
@@ -141,7 +153,6 @@ class AnswersFolder(JobFolder):
             if file.suffix == ".safetensors" and file.is_file():
                 log.info("%s is damaged, so it is made again.", file)
                 file.unlink()
-        return [Shard(self.path / f"{number:05}") for number in range(count)]
 
     def record(self, shard: Shard) -> None:
         """After a shard is written to. Answers from release 0.1 have no checksums."""

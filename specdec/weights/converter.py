@@ -60,7 +60,7 @@ class Converter:
         """The path of a matrix that is stored at the width that it should be calibrated to."""
         for path, leaf in model.named_modules():
             format = "scales" in leaf and self._choose(path, 0, True)
-            if format and format.calibrated and format.keep(_read(leaf)):
+            if format and format.calibrated and format.keep(read_matrix(leaf)):
                 return path
         return None
 
@@ -104,7 +104,7 @@ class Converter:
 
         `advice` is what mlx-lm's `quant_predicate` says of it: not to quantise it, or how finely.
         """
-        return self.convert(_read(leaf), advice, self._paths.get(id(leaf), ""))
+        return self.convert(read_matrix(leaf), advice, self._paths.get(id(leaf), ""))
 
     def convert(self, m: Matrix, advice: bool | dict[str, int] = True, path: str = "") -> Matrix:
         format = self._choose(path, m.inputs, advice)
@@ -176,7 +176,7 @@ def _join(matrices: list[Matrix], join: Callable[[list[mx.array]], mx.array]) ->
     return replace(matrices[0], **joined)
 
 
-def _read(leaf: nn.Module) -> Matrix:
+def read_matrix(leaf: nn.Module) -> Matrix:
     if (coded := getattr(leaf, "coded", None)) is not None:  # from `specdec quantize`
         return replace(coded, bias=leaf.get("bias"))
     if "scales" not in leaf:

@@ -1,7 +1,7 @@
 import numpy as np
 
 from specdec.analysis import format_summaries, summarise
-from specdec.analysis.metrics import ends_in_loop
+from specdec.loops import ends_in_loop
 
 
 def generation(prompt_id, count, seconds, baseline_seconds, **rest):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -77,14 +78,17 @@ def test_a_file_as_output_dir_is_refused_before_the_work(cli, tmp_path, command)
     assert done.err == "specdec: notes is a file. Choose a folder for output_dir.\n"
 
 
-def test_a_mix_that_spares_its_parts_is_not_replayed(cli, relative, native_path, tmp_path):
-    words = ["drafter=mix", "drafter@drafter.parts.second=model", "data.limit=2"]
+def test_a_mix_is_calibrated_on_its_trace_and_replayed(cli, relative, native_path):
+    words = ["drafter=mix", "drafter@drafter.parts.second=model", "data.limit=2", "max_tokens=40"]
     words += [f"drafter.parts.second.path={relative}", "drafter.parts.first.min_n=1"]
-    for name, options, refused in [("a", [], False), ("b", ["drafter.enough=0.3"], True)]:
-        traced = cli("trace", *words, *options, "max_tokens=40", f"output_dir={name}")
-        done = cli("replay", f"trace={name}", f"output_dir={name}-replay", defaults=False)
-        assert (traced.status, done.status) == (0, refused)
-        assert ["cannot be replayed" in text for text in (traced.out, done.err)] == [refused] * 2
+    assert cli("trace", *words, "output_dir=first").status == 0
+    words += ["drafter.enough=0.3"]
+    fitted = cli("trace", *words, "drafter.calibration=first", "output_dir=a").err
+    cli("trace", *words, re.search(r"drafter\.calibration=\S+", fitted)[0], "output_dir=b")
+    frame = specdec.load_trace("a").frame()
+    assert frame.equals(specdec.load_trace("b").frame())
+    assert 0 < frame.spared.notna().mean() < 1
+    assert cli("replay", "trace=a", "output_dir=replay", defaults=False).status == 0
 
 
 def test_a_replay_records_its_traces_options_or_none(cli, llama, native_path):

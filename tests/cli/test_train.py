@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from drafters import DFlash2Drafter, DFlashDrafter
-from drafters.mtp.drafter import RECIPE
+from drafters.stepwise import RECIPE
 from specdec.training import TrainingOptions
 
 
@@ -38,6 +38,22 @@ def test_two_drafters_share_their_answers_and_then_run(cli, prompts, tmp_path):
     assert files == {f"{name}.safetensors" for name in ("tokens", "tap_final", "tap_0", "tap_1")}
 
 
+def test_a_loss_of_ones_own_and_a_weighted_one(cli, prompts, tmp_path):
+    (tmp_path / "own_loss.py").write_text(
+        "import specdec\n"
+        "class Scaled(specdec.Loss):\n"
+        "    def __init__(self, by): self.by = by\n"
+        "    def __call__(self, logits, teacher): return self.by * teacher.kl(logits)\n"
+    )
+    own = ["train.loss._target_=own_loss.Scaled", "train.loss.by=3"]
+    for folder, loss in [("own", own), ("weighted", ["train.loss={kl:3}"]), ("plain", [])]:
+        assert cli("train", "drafter=mtp", prompts, *loss, f"output_dir={folder}").status == 0
+    own, weighted, plain = (
+        (tmp_path / run / "mtp.safetensors").read_bytes() for run in ("own", "weighted", "plain")
+    )
+    assert own == weighted != plain
+
+
 def test_it_resumes_after_kill_9(cli, prompts, llama, tmp_path):
     words = [
         "drafter=mtp",
@@ -61,7 +77,10 @@ def test_it_resumes_after_kill_9(cli, prompts, llama, tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["drafter=eagle3"], "defines no loss"),
+        (["drafter=suffix"], "defines no loss"),
+        (["drafter=mtp", "train.loss=l2"], "Unknown train.loss"),
+        (["drafter=mtp", "train.loss._target_=drafters.NgramDrafter"], "is no Loss"),
+        (["drafter=eagle3", "drafter.recipe.size=1"], "no setting 'size'"),
         (["drafter=none"], "defines no loss"),
         (["drafter=mtp", "data.path=null"], "needs a file of prompts"),
         (["drafter=mtp", "train.epoch=1"], "Did you mean 'train.epochs'"),

@@ -152,3 +152,35 @@ def test_live_it_probes_with_no_rows_and_is_back_within_40_tokens(target):
     assert {r.rows for r in idle} == {1}
     assert 0 < sum(r.width for r in idle) <= 3
     assert next(r.context for r in rounds if r.accepted) < 150 + 40
+
+
+def with_catch_up(row_ms):
+    verify, draft = {0: {1: 1.0, 32: 4.0}}, {"any": {0: {1: 0.3, 8: 2.4}}}
+    return CostTable({}, verify, draft, kind="written", catch_up_ms={"any": {100: 100 * row_ms}})
+
+
+def priced_rounds(target, costs, prompt, acceptance, tokens):
+    """The rounds, and their speed-up by the table, with the drafter's reading."""
+    options = {"gate": CostGate(), "costs": costs, "max_tokens": tokens}
+    rounds = decode(target, [1] * prompt, SyntheticDrafter(acceptance), **options).rounds
+    table, clock, behind = costs.prices("any"), 0.0, prompt
+    for r in rounds:
+        clock += table.verify(r.rows, 0) + table.draft(r.width, 0)
+        clock += table.catch_up(behind) if r.width else 0
+        behind = 0 if r.width else behind + 1
+    return rounds, sum(r.emitted for r in rounds) / clock
+
+
+@pytest.mark.parametrize("acceptance", [0.0, 0.4, 0.7])
+@pytest.mark.parametrize("prompt", [10, 200, 800])
+def test_a_slow_prefill_makes_no_loss(target, prompt, acceptance):
+    assert priced_rounds(target, with_catch_up(0.1), prompt, acceptance, 200)[1] > 0.97
+
+
+def test_a_prefill_is_paid_for_once_the_answer_is_long_enough_to_repay_it(target):
+    def first_draft(prompt, tokens):
+        rounds, _ = priced_rounds(target, with_catch_up(0.05), prompt, 0.9, tokens)
+        return next((r.context - prompt for r in rounds if r.width), None)
+
+    assert first_draft(20, 100) == 0 < first_draft(300, 400) < 100
+    assert first_draft(300, 40) is None

@@ -62,6 +62,7 @@ OPERATORS = {
     "rotate": (lambda k, x: k.rotate(x, COS, SIN, 8), [(6, 24)]),
     "convolve": (lambda k, *xs: k.convolve(*xs, SLOTS), [(7, 20), (3, 20), (7, 12)]),
     "cross entropy": (lambda k, x: k.cross_entropy(x, PROBS, PICKS), [(5, 37)]),
+    "overlap": (lambda k, x: k.overlap(x, PROBS, PICKS), [(5, 37)]),
 }
 
 
@@ -125,6 +126,14 @@ def test_softmax_and_top_k(kernels):
     for k in (1, 16, 301):
         best = np.sort(np.argsort(-weights, axis=1)[:, :k])
         np.testing.assert_array_equal(np.sort(np.array(kernels.top_k(x, k))), best)
+
+
+@pytest.mark.parametrize("count", [1, 32, 77])
+def test_dot_rows(kernels, count):
+    x, table = arrays(0, (3, 45), (count, 45))
+    found = kernels.dot_rows(x, table)
+    np.testing.assert_allclose(found, np.array(x) @ np.array(table).T, atol=1e-4)
+    assert not kernels.exact or mx.array_equal(found[1:2], kernels.dot_rows(x[1:2], table))
 
 
 def test_indices_outside_the_keys_are_refused(native):

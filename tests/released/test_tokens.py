@@ -18,4 +18,10 @@ def models(tmp_path_factory):
 )
 def test_tokens_and_rounds(models, kernels, setup):
     """Stock MLX is slow on a Linux CPU, so it gets a third of them there."""
-    assert decode(models[kernels], setup, RELEASED[setup]["seed"]) == RELEASED[setup]["outputs"]
+    found, released = (
+        decode(models[kernels], setup, RELEASED[setup]["seed"]),
+        RELEASED[setup]["outputs"],
+    )
+    if setup.split()[1] in ("mix", "enough"):  # it merges its parts' drafts otherwise now
+        found, released = ([own["tokens"] for own in outputs] for outputs in (found, released))
+    assert found == released

@@ -9,7 +9,9 @@ from tiny import oracle_greedy, random_tokens
 import specdec
 from specdec import Rows, SpecdecError
 from specdec.engine import Request
+from specdec.learned.batch import Example
 from specdec.training.answers import collect_answers
+from specdec.training.shards import Shard, StoredAnswers
 
 PROMPTS = [("ab"[i % 2], random_tokens(2 + i % 5, seed=i)) for i in range(10)]
 REQUEST = Request([], 8)
@@ -84,3 +86,12 @@ def test_a_damaged_file_is_made_again_or_named(teacher, tmp_path):
     file.write_bytes(whole[:-9])
     with pytest.raises(SpecdecError, match=r"tap_0\.safetensors is damaged"):
         list(collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST))
+
+
+def test_an_answer_that_loops_is_cut_where_it_first_repeats(tmp_path):
+    tokens = [9, 9, 9, 7, 8, *[1, 2, 3] * 10]
+    taps = {0: mx.arange(len(tokens) - 1.0)[:, None]}
+    Shard(tmp_path).write([Example(tokens, 3, taps), Example(tokens[:20], 3, {0: taps[0][:19]})])
+    (answers := StoredAnswers([Shard(tmp_path)], [0])).cut_loops()
+    assert [e.tokens for e in answers] == [[9, 9, 9, 7, 8, 1, 2, 3], tokens[:20]]
+    assert [e.taps[0][:, 0].tolist() for e in answers] == [list(range(7)), list(range(19))]

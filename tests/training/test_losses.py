@@ -5,26 +5,39 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+from architectures import TUNED
 from drafter_files import record_draws
 from mlx.optimizers import Adam
 from scipy.special import log_softmax
-from tiny import random_tokens
+from tiny import LLAMA, random_tokens, write_checkpoint
 
-from drafters import DFlash2Drafter, DFlashDrafter, MtpDrafter
+from drafters import (
+    DFlash2Drafter,
+    DFlashDrafter,
+    DSparkDrafter,
+    Eagle3Drafter,
+    ModelDrafter,
+    MtpDrafter,
+)
 from specdec import Rows
 from specdec.kernels.gradients import with_gradients
 from specdec.learned import Batch, Head
 from specdec.learned.batch import Example
+from specdec.learned.losses import find_loss
 from specdec.learned.stored import Stored, stamp
 from specdec.speculation.forcing import TeacherForcing
+from specdec.training.frozen import Frozen
 from specdec.training.optimizer import Optimizer, rate_at
-from specdec.training.parameters import Frozen, Parameters
+from specdec.training.parameters import Parameters
 
 BLOCK = {"window": 6, "anchors": 1.0, "gamma": 1e6, "head_dim": 16}  # every slot of every anchor
 DRAFTERS = {
     "mtp": lambda: MtpDrafter(recipe={"window": 6}),
     "dflash": lambda: DFlashDrafter(recipe=BLOCK),
     "dflash2": lambda: DFlash2Drafter(recipe=BLOCK),
+    "eagle3": lambda: Eagle3Drafter(recipe={"window": 6}),
+    "dspark": lambda: DSparkDrafter(recipe=BLOCK),
+    "dspark-rnn": lambda: DSparkDrafter(recipe=BLOCK | {"markov_head_type": "rnn"}),
 }
 IDS = list(range(1, 64, 4))  # no more than the selector's candidates, so that it scores them all
 
@@ -56,12 +69,15 @@ def training_logits(drafter, frozen, values, examples, monkeypatch):
     distil = batch.distil
     monkeypatch.setattr(batch, "distil", lambda x, rows: calls.append((x, rows)) or distil(x, rows))
     drafter.loss(drafter.build(Parameters(frozen, values)), batch)
-    if drafter.name == "mtp":
+    if drafter.name in ("mtp", "eagle3", "dspark"):
         steps = [
             (x, row, depth)
             for depth, call in enumerate(calls)
             for x, row in zip(*call, strict=True)
         ]
+    elif drafter.recipe_name == "model":
+        later = [np.arange(1, room) for room in batch.room[batch.anchors]]
+        steps = zip(*calls[-1], np.concatenate([0 * batch.anchors, *later]), strict=True)
     else:
         depths = np.concatenate([np.arange(min(4, room)) for room in batch.room[batch.anchors]])
         steps = zip(*calls[-1], depths, strict=True)
@@ -70,7 +86,19 @@ def training_logits(drafter, frozen, values, examples, monkeypatch):
 
 @pytest.mark.parametrize("kind", DRAFTERS)
 def test_training_and_decoding_give_the_same_logits(kind, target, monkeypatch):
-    drafter, examples = DRAFTERS[kind](), [example(9, 3, seed=1), example(20, 4, seed=2)]
+    assert_trains_what_it_decodes(DRAFTERS[kind](), target, monkeypatch)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_so_they_do_for_a_small_model_with_taps(family, target, tmp_path, monkeypatch):
+    small = write_checkpoint(tmp_path, TUNED.get(family, LLAMA), seed=3)
+    recipe = {"rank": 4, "taps": [0, "final"], "anchors": 1.0, "gamma": 1e6}
+    drafter = ModelDrafter(small, "f32", prompt_tokens=3, recipe=recipe)
+    assert_trains_what_it_decodes(drafter, target, monkeypatch)
+
+
+def assert_trains_what_it_decodes(drafter, target, monkeypatch):
+    examples = [example(9, 3, seed=1), example(20, 4, seed=2)]
     frozen, values = random_model(drafter, target)
     trained = training_logits(drafter, frozen, values, examples, monkeypatch)
 
@@ -106,19 +134,26 @@ def test_a_draft_sees_neither_its_future_nor_other_sequences(kind, teacher, monk
     assert np.abs(before[10 + anchor, 0] - after[10 + anchor, 0]).max() > 1e-2
 
 
-def test_the_loss_is_against_the_targets_distribution_after_that_row(teacher):
+def by_formula(loss, guess, p, labels):
+    logq = log_softmax(guess, axis=1)
+    kl, overlap = (p * (np.log(p) - logq)).sum(axis=1), np.minimum(p, np.exp(logq)).sum(axis=1)
+    share = np.exp(-3 * overlap)
+    terms = {"kl": kl, "ce": -logq[range(len(p)), labels]}
+    terms["lk"] = share * kl + (1 - share) * (1 - overlap)
+    return sum(weight * terms[name] for name, weight in loss.items())
+
+
+@pytest.mark.parametrize("loss", [{"kl": 1}, {"ce": 1}, {"lk": 1}, {"ce": 0.1, "kl": 2}], ids=str)
+def test_the_loss_is_against_the_targets_distribution_after_that_row(target, loss):
     text, tokens = example(6, 2, 0), random_tokens(6)
-    (output,) = teacher.forward([Rows(teacher.new_cache(), tokens[:-1])], ["final"])
-    frozen = Frozen(teacher, with_gradients(teacher.kernels, False), {}, 0)
-    batch = Batch(
-        [replace(text, tokens=tokens, taps=output.taps)], frozen.kernels, frozen.head, 0.5, None
-    )
+    (output,) = target.forward([Rows(target.new_cache(), tokens[:-1])], ["final"])
+    frozen = Frozen(target, with_gradients(target.kernels, False), {}, 0)
+    examples = [replace(text, tokens=tokens, taps=output.taps)]
+    batch = Batch(examples, frozen.kernels, frozen.head, 0.5, None, find_loss(loss))
     guess = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float32)
     probs = np.exp(log_softmax(2 * np.array(output.logits)[2:], axis=1))
-    expected = -(probs * log_softmax(guess, axis=1)).sum(axis=1)
-    np.testing.assert_allclose(
-        np.array(batch.distil(mx.array(guess), batch.anchors)), expected, rtol=1e-3
-    )
+    found = np.array(batch.distil(mx.array(guess), batch.anchors))
+    np.testing.assert_allclose(found, by_formula(loss, guess, probs, tokens[3:]), rtol=1e-3)
     with pytest.raises(ValueError, match="anchors"):
         batch.distil(mx.array(guess), batch.anchors - 1)
 

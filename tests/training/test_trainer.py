@@ -7,16 +7,27 @@ from doubles import decode
 from tiny import random_tokens, write_checkpoint
 
 import specdec
-from drafters import DFlash2Drafter, DFlashDrafter, MtpDrafter, NgramDrafter
+from drafters import (
+    DFlash2Drafter,
+    DFlashDrafter,
+    DSparkDrafter,
+    Eagle3Drafter,
+    ModelDrafter,
+    MtpDrafter,
+    NgramDrafter,
+    SkipDrafter,
+)
 from specdec import SpecdecError
-from specdec.training import trainer
+from specdec.training import distillation
 
 PROMPTS = [random_tokens(4, seed=i) for i in range(5)]
 HELD_OUT, *TRAINED = random.Random(0).sample(PROMPTS, len(PROMPTS))
 BRIEF = {"max_tokens": 12, "epochs": 3, "evaluations": 1}
 
 
-@pytest.mark.parametrize("kind", [MtpDrafter, DFlashDrafter, DFlash2Drafter])
+@pytest.mark.parametrize(
+    "kind", [MtpDrafter, Eagle3Drafter, DFlashDrafter, DFlash2Drafter, DSparkDrafter]
+)
 def test_an_overfitted_drafter_is_accepted_live_after_a_reload(kind, teacher, tmp_path):
     options = {"max_tokens": 14, "epochs": 120, "learning_rate": 0.02, "temperature": 0.05}
     specdec.train(kind(), teacher, PROMPTS, tmp_path, weights="q8", evaluations=1, **options)
@@ -45,10 +56,29 @@ def test_held_out_acceptance_is_what_the_engine_gets(kind, teacher, tmp_path):
     assert live > 1.1
 
 
+@pytest.mark.parametrize("taps", [[], [1, "final"]], ids=["alone", "with taps"])
+def test_a_small_model_learns_its_targets_answers(taps, teacher, tmp_path):
+    def accepted(drafter):
+        rounds = [r for p in TRAINED for r in decode(teacher, p, drafter, 3, max_tokens=14).rounds]
+        return sum(r.accepted for r in rounds) / sum(r.drafted for r in rounds)
+
+    small = write_checkpoint(tmp_path / "small", noise=0.3)
+    options = {"max_tokens": 14, "epochs": 50, "learning_rate": 0.1, "loss": "ce", "evaluations": 1}
+    drafter = ModelDrafter(small, recipe={"taps": taps, "anchors": 0.7})
+    assert accepted(drafter) < 0.3
+    specdec.train(drafter, teacher, PROMPTS, tmp_path / "out", vocabulary=32, **options)
+    assert accepted(drafter) == accepted(ModelDrafter(tmp_path / "out")) > 0.7
+    specdec.check_drafter(drafter, teacher)
+
+    write_checkpoint(small, seed=9)
+    with pytest.raises(SpecdecError, match="made from other weights"):
+        ModelDrafter(tmp_path / "out").attach(teacher)
+
+
 def test_a_stopped_run_resumes_to_the_same_weights(teacher, tmp_path, monkeypatch):
     options = BRIEF | {"batch_tokens": 10, "checkpoint_seconds": 0}
     whole = specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "whole", **options)
-    steps, rate_at = [], trainer.rate_at
+    steps, rate_at = [], distillation.rate_at
 
     def stop_once(step, total):
         steps.append(step)
@@ -56,7 +86,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(teacher, tmp_path, monkeypatc
             raise KeyboardInterrupt
         return rate_at(step, total)
 
-    monkeypatch.setattr(trainer, "rate_at", stop_once)
+    monkeypatch.setattr(distillation, "rate_at", stop_once)
     with pytest.raises(KeyboardInterrupt):
         specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "cut", **options)
     with pytest.raises(SpecdecError, match=r"train\.width=4 there, and 2 here"):
@@ -105,6 +135,9 @@ def test_bad_requests_are_refused_and_nothing_is_overwritten(teacher, tmp_path):
     for drafter, prompts, folder, options, cause in [
         (MtpDrafter(), PROMPTS, "", {}, "holds other files"),
         (NgramDrafter(), PROMPTS, "a", {}, "defines no loss"),
+        (SkipDrafter(), PROMPTS, "a", {}, "defines no loss"),
+        (MtpDrafter(), PROMPTS, "a", {"loss": "l2"}, "Choose from ce, kl, lk"),
+        (MtpDrafter(), PROMPTS, "a", {"loss": {"kl": -1}}, "train.loss.kl"),
         (MtpDrafter("some/head"), PROMPTS, "b", {}, "from scratch"),
         (MtpDrafter(), PROMPTS[:1], "c", {}, "two or more"),
         (MtpDrafter(), PROMPTS, "d", {"epochs": 0}, "train.epochs"),

@@ -66,6 +66,7 @@ void bind_backend(nb::module_& m) {
   bind_function(m, "softmax", softmax);
   bind_function(m, "log_softmax", log_softmax);
   bind_function(m, "entropy", entropy);
+  bind_function(m, "dot_rows", dot_rows);
   bind_function(m, "overflowed", overflowed);
   bind_function(m, "top_k", top_k);
   bind_function(m, "convolve", convolve);
@@ -224,6 +225,7 @@ void bind_training(nb::module_& m) {
   bind_function(m, "silu_gate_gradient", silu_gate_gradient);
   bind_function(m, "rotate", rotate);
   bind_function(m, "cross_entropy", cross_entropy);
+  bind_function(m, "overlap", overlap);
   bind_function(m, "branch_attention", branch_attention);
   using A = mx::array;
   nb::class_<BranchInputs>(m, "BranchInputs").def(nb::init<A, A, A, A, A, int, float>());

@@ -73,9 +73,21 @@ mx::array rotate(std::shared_ptr<Backend> backend, const mx::array& x, const mx:
   });
 }
 
-mx::array cross_entropy(std::shared_ptr<Backend> backend, const mx::array& logits,
-                        const mx::array& probs, const mx::array& picks,
-                        const std::optional<mx::array>& gradient) {
+namespace {
+
+// One row of logits beside the distribution that it is compared with.
+struct ComparedRow {
+  const float *logits, *probs;
+  int size;
+  float* weights;   // exp(logits - top), which a gradient overwrites
+  float top, total;  // of the logits, and of the weights
+};
+
+// Gives `value` of each row, or with a gradient, lets `backward` turn its weights into the logits'.
+template <typename Value, typename Backward>
+mx::array compare(const char* name, std::shared_ptr<Backend> backend, const mx::array& logits,
+                  const mx::array& probs, const mx::array& picks,
+                  const std::optional<mx::array>& gradient, Value value, Backward backward) {
   require_matrix("the logits", logits, -1, -1);
   const int rows = logits.shape(0), n = logits.shape(1);
   require_matrix("the distributions", probs, -1, n);
@@ -85,27 +97,59 @@ mx::array cross_entropy(std::shared_ptr<Backend> backend, const mx::array& logit
     require_vector("the gradient", *gradient, mx::float32, rows);
     inputs.push_back(*gradient);
   }
-  const bool backward = gradient.has_value();
-  auto work = [backend, rows, n, backward, count = probs.shape(0)](const Inputs& in, void* data) {
-    const int* picks = static_cast<const int*>(in.data[2]);
-    require(std::all_of(picks, picks + rows, [=](int i) { return i >= 0 && i < count; }),
+  const bool forward = !gradient;
+  auto work = [=, count = probs.shape(0)](const Inputs& in, void* data) {
+    const int* chosen = static_cast<const int*>(in.data[2]);
+    require(std::all_of(chosen, chosen + rows, [=](int i) { return i >= 0 && i < count; }),
             "a pick is outside the distributions");
     float* out = static_cast<float*>(data);
     backend->pool.run(rows, [&](size_t row) {
-      const float *x = in.floats(0) + row * n, *p = in.floats(1) + size_t(picks[row]) * n;
-      float* weights = backward ? out + row * n : scratch<struct Exponentials>(n);
+      const float *x = in.floats(0) + row * n, *p = in.floats(1) + size_t(chosen[row]) * n;
+      float* weights = forward ? scratch<struct Exponentials>(n) : out + row * n;
       const float top = x[backend->isa.argmax(x, n)];
-      const float total = backend->isa.exp_shifted(x, top, 1, n, weights);
-      if (backward) {
-        const float dy = in.floats(3)[row], inverse = 1 / total;
-        for (int i = 0; i < n; ++i) weights[i] = (weights[i] * inverse - p[i]) * dy;
-      } else {
-        out[row] = top + std::log(total) - dot(p, x, n);
-      }
+      const ComparedRow own{x, p, n, weights, top, backend->isa.exp_shifted(x, top, 1, n, weights)};
+      forward ? void(out[row] = value(own)) : backward(own, in.floats(3)[row]);
     });
   };
-  return launch("CrossEntropy", backward ? logits.shape() : mx::Shape{rows}, mx::float32,
-                std::move(inputs), work);
+  return launch(name, forward ? mx::Shape{rows} : logits.shape(), mx::float32, std::move(inputs),
+                work);
+}
+
+}  // namespace
+
+mx::array cross_entropy(std::shared_ptr<Backend> backend, const mx::array& logits,
+                        const mx::array& probs, const mx::array& picks,
+                        const std::optional<mx::array>& gradient) {
+  auto value = [](ComparedRow r) {
+    return r.top + std::log(r.total) - dot(r.probs, r.logits, r.size);
+  };
+  auto backward = [](ComparedRow r, float dy) {
+    const float inverse = 1 / r.total;
+    for (int i = 0; i < r.size; ++i) r.weights[i] = (r.weights[i] * inverse - r.probs[i]) * dy;
+  };
+  return compare("CrossEntropy", backend, logits, probs, picks, gradient, value, backward);
+}
+
+mx::array overlap(std::shared_ptr<Backend> backend, const mx::array& logits, const mx::array& probs,
+                  const mx::array& picks, const std::optional<mx::array>& gradient) {
+  auto value = [](ComparedRow r) {
+    const float inverse = 1 / r.total;
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < r.size; ++i) sum += std::min(r.weights[i] * inverse, +r.probs[i]);
+    return sum;
+  };
+  // Only where q is under p does it count, so d/dx_i = q_i * ([q_i < p_i] - the sum of such q).
+  auto backward = [](ComparedRow r, float dy) {
+    const float inverse = 1 / r.total;
+    float* q = r.weights;
+    float under = 0;
+    for (int i = 0; i < r.size; ++i) q[i] *= inverse;
+#pragma omp simd reduction(+ : under)
+    for (int i = 0; i < r.size; ++i) under += q[i] * float(q[i] < r.probs[i]);
+    for (int i = 0; i < r.size; ++i) q[i] *= (float(q[i] < r.probs[i]) - under) * dy;
+  };
+  return compare("Overlap", backend, logits, probs, picks, gradient, value, backward);
 }
 
 }  // namespace specdec

@@ -24,4 +24,8 @@ mx::array cross_entropy(std::shared_ptr<Backend> backend, const mx::array& logit
                         const mx::array& probs, const mx::array& picks,
                         const std::optional<mx::array>& gradient);
 
+// Likewise, the sum of the smaller of the two probabilities: the chance that a draft is accepted.
+mx::array overlap(std::shared_ptr<Backend> backend, const mx::array& logits, const mx::array& probs,
+                  const mx::array& picks, const std::optional<mx::array>& gradient);
+
 }  // namespace specdec

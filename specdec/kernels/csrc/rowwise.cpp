@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "loops.h"
+
 namespace specdec {
 
 mx::array rms_norm(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& gain,
@@ -86,6 +88,25 @@ mx::array entropy(std::shared_ptr<Backend> backend, const mx::array& x) {
       static_cast<float*>(out)[row] = std::log(total) + gaps / total;
     });
   });
+}
+
+mx::array dot_rows(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& table) {
+  require_matrix("a product's left side", x, -1, -1);
+  const int rows = x.shape(0), n = x.shape(1);
+  require_matrix("the table", table, -1, n);
+  const int count = table.shape(0);
+  constexpr int kShare = 32;
+  auto work = [backend, rows, n, count](const Inputs& in, void* out) {
+    backend->pool.run(divide_up(count, kShare), [&](int share) {
+      for (size_t j = share * kShare; j < size_t(std::min(count, (share + 1) * kShare)); ++j) {
+        for (size_t i = 0; i < size_t(rows); ++i) {
+          static_cast<float*>(out)[i * count + j] =
+              dot(in.floats(0) + i * n, in.floats(1) + j * n, n);
+        }
+      }
+    });
+  };
+  return launch("DotRows", {rows, count}, mx::float32, {x, table}, work);
 }
 
 mx::array overflowed(std::shared_ptr<Backend> backend, const mx::array& x) {

@@ -28,6 +28,9 @@ mx::array entropy(std::shared_ptr<Backend> backend, const mx::array& x);
 // (rows, k) int32: the columns of each row's largest values, the largest first.
 mx::array top_k(std::shared_ptr<Backend> backend, const mx::array& x, int k);
 
+// x @ table.T, for a table that is too small and short-lived to be worth packing.
+mx::array dot_rows(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& table);
+
 // (rows,) bool: whether a row holds NaN or +inf, or nothing but -inf.
 mx::array overflowed(std::shared_ptr<Backend> backend, const mx::array& x);
 

@@ -2,11 +2,11 @@
 
 from specdec.kernels.gradients.attention import Places
 from specdec.kernels.gradients.native import NativeGradients
-from specdec.kernels.gradients.stock import StockGradients
+from specdec.kernels.gradients.stock import LowRankMatrix, StockGradients
 from specdec.kernels.interface import Kernels
 from specdec.kernels.native import NativeKernels
 
-__all__ = ["Places", "StockGradients", "with_gradients"]
+__all__ = ["LowRankMatrix", "Places", "StockGradients", "with_gradients"]
 
 
 def with_gradients(kernels: Kernels, byte_products: bool = True) -> StockGradients:

@@ -119,6 +119,16 @@ class NativeGradients(StockGradients):
 
         return _differentiable(run, run, logits)
 
+    def overlap(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
+        def run(logits: mx.array, dy: mx.array | None = None) -> mx.array:
+            return self._module.overlap(self._backend, logits, probs, picks, dy)
+
+        return _differentiable(run, run, logits)
+
+    def entropy(self, logits: mx.array) -> mx.array:
+        """It has no gradient."""
+        return self._forward.entropy(mx.stop_gradient(logits))
+
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
         """It has no gradient."""
         return self._forward.softmax(mx.stop_gradient(logits), scale)

@@ -1,28 +1,57 @@
 """Training's operators on stock MLX, which derives their gradients."""
 
 from collections.abc import Sequence
-from typing import cast
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NoReturn, cast
 
 import mlx.core as mx
 import numpy as np
 
+from specdec.errors import SpecdecError
 from specdec.kernels.gradients.attention import BranchAttention, KeyRanges
 from specdec.kernels.interface import Activation, Attention, AttentionSpec, Matrix, Norm, Projection
 from specdec.kernels.stock import StockKernels
 from specdec.kernels.unfused import UnfusedProjection
 
 
+@dataclass(frozen=True, kw_only=True)
+class LowRankMatrix(Matrix):
+    """`weight` + `up` @ `down`. It is never formed, so a frozen weight needs no gradient."""
+
+    down: mx.array  # (rank, inputs)
+    up: mx.array  # (outputs, rank)
+
+
 class Linear:
-    def __init__(self, kernels: "StockGradients", matrix: Matrix) -> None:
-        self._kernels, self._weight, self._bias = kernels, matrix.weight, matrix.bias
-        self.nbytes = matrix.weight.nbytes
+    """The parts' outputs side by side. Joining the weights costs less than joining the rows."""
+
+    def __init__(self, kernels: "StockGradients", parts: Sequence[Matrix]) -> None:
+        self._kernels = kernels
+        self._weight, *self._bias = map(_joined, zip(*(p.arrays for p in parts), strict=True))
+        self.nbytes, self._factors = self._weight.nbytes, None
+        if updates := [part for part in parts if isinstance(part, LowRankMatrix)]:
+            ends = list(accumulate(len(part.down) for part in updates))
+            ups = [  # the blocks of a diagonal
+                mx.pad(part.up, [(0, 0), (end - len(part.down), ends[-1] - end)])
+                for part, end in zip(updates, ends, strict=True)
+            ]
+            self._factors = _joined([part.down for part in updates]), _joined(ups)
 
     def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
-        y = self._kernels.linear(x, self._weight, residual)
-        return y if self._bias is None else y + self._bias
+        linear = self._kernels.linear
+        y = linear(x, self._weight, residual)
+        if self._factors:
+            down, up = self._factors
+            y = linear(linear(x, down), up, y)
+        return y + self._bias[0] if self._bias else y
 
     def lookup(self, ids: mx.array) -> mx.array:
         return self._weight[ids]
+
+
+def _joined(arrays: Sequence[mx.array]) -> mx.array:
+    return arrays[0] if len(arrays) == 1 else mx.concatenate(list(arrays))
 
 
 class StockGradients(StockKernels):
@@ -33,16 +62,14 @@ class StockGradients(StockKernels):
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
-        if gate is None and len(parts) > 1 and len({part.bias is None for part in parts}) == 1:
-            # Joining the weights costs less than joining the rows.
-            weight, *bias = map(
-                mx.concatenate, map(list, zip(*(p.arrays for p in parts), strict=True))
-            )
-            parts = [Matrix(weight, bias=bias[0] if bias else None)]
-        linears = [Linear(self, part) for part in parts]
+        joins = gate is None and len({(type(part), part.bias is None) for part in parts}) == 1
+        linears = [Linear(self, parts)] if joins else [Linear(self, [part]) for part in parts]
         if len(linears) == 1 and norm is None:
             return linears[0]
         return UnfusedProjection(self, linears, norm, gate)
+
+    def experts(self, stacked: Matrix) -> NoReturn:
+        raise SpecdecError("Training has no mixture of experts. Train a dense drafter.")
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return cast(Attention, BranchAttention(self, spec))  # its layout is `Places`
@@ -99,3 +126,7 @@ class StockGradients(StockKernels):
     def cross_entropy(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
         """(rows,): of each row's softmax, against the row of `probs` that `picks` names."""
         return mx.logsumexp(logits, axis=-1) - (probs[picks] * logits).sum(axis=-1)
+
+    def overlap(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
+        """(rows,): likewise, the sum of the smaller of the two probabilities."""
+        return mx.minimum(mx.softmax(logits, axis=-1), probs[picks]).sum(axis=-1)

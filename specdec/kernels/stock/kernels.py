@@ -155,6 +155,9 @@ class StockKernels:
         surprise = mx.where(mx.isneginf(logprobs), 0, -logprobs)  # 0 * inf would be NaN
         return (mx.exp(logprobs) * surprise).sum(axis=-1)
 
+    def dot_rows(self, x: mx.array, table: mx.array) -> mx.array:
+        return x @ table.T
+
     def overflowed(self, logits: mx.array) -> mx.array:
         top = logits.max(axis=-1)  # NaN, if any logit is
         return mx.isnan(top - top)  # in fewer operations than mx.isfinite

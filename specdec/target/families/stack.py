@@ -26,7 +26,7 @@ L = TypeVar("L", bound=StackLayer)
 class Stack(ABC, Generic[L]):
     """Embedding, layers, final norm and head."""
 
-    tuned = True
+    tuned, takes_embeddings = True, False
 
     def __init__(
         self,
@@ -85,10 +85,13 @@ class Stack(ABC, Generic[L]):
 
 
 class PreNormStack(Stack[Layer[Mixer]]):
+    takes_embeddings = True
+
     def _residual_stream(
         self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
     ) -> Iterator[tuple[int, mx.array]]:
-        x, runs = self.embedding.lookup(tokens), [layer.run for layer in self.layers]
+        x = tokens if tokens.ndim == 2 else self.embedding.lookup(tokens)
+        runs = [layer.run for layer in self.layers]
         for first, end in pairwise([0, *(i + 1 for i in wanted)]):
             x = self.kernels.run_layers(runs[first:end], x, layout, caches[first:end])
             yield end - 1, x

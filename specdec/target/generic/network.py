@@ -37,7 +37,7 @@ class Observer:
 
 class GenericNetwork:
     tuned = False
-    takes_trees = False
+    takes_trees = takes_embeddings = False
 
     def __init__(self, model: nn.Module, builder: Builder) -> None:
         self.kernels, self._model, self._observer = builder.kernels, model, Observer()

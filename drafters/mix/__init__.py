@@ -1,0 +1,5 @@
+"""Joins drafters into one tree of their likeliest tokens."""
+
+from drafters.mix.drafter import MixDrafter
+
+__all__ = ["MixDrafter"]

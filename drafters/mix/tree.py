@@ -1,0 +1,87 @@
+"""The one tree that a mix's parts fill."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from drafters.mix.calibration import Calibration, part_feature
+from specdec import Draft, DraftContext
+from specdec.learned import TreeBuilder
+
+UNSTATED = 0.5  # the confidence of a drafter that reports none
+
+
+@dataclass(slots=True)
+class Offer:
+    """A token, after a path."""
+
+    confidences: list[float]  # by part
+    depth: int = 0
+    children: dict[int, "Offer"] = field(default_factory=dict)
+    is_placed: bool = False  # whether its children are in the tree
+
+    def offer(self, token: int, part: int, confidence: float) -> "Offer":
+        if token not in self.children:
+            self.children[token] = Offer([0.0] * len(self.confidences), self.depth + 1)
+        child = self.children[token]
+        child.confidences[part] = min(confidence, 1.0) if confidence > 0 else 0.0
+        return child
+
+
+class FusedTree(TreeBuilder):
+    """Takes in whole drafts, and then lets the last part add a depth at a time. That part so goes
+    on from whichever tokens are likeliest by all the parts, and need not have proposed them."""
+
+    def __init__(
+        self, context: DraftContext, limit: int, beam: int, parts: int, calibration: Calibration
+    ) -> None:
+        super().__init__(context, limit, beam)
+        self._calibration, self._last_part, self._deepest = calibration, parts - 1, limit
+        self._offers = {-1: Offer([0.0] * parts)}  # by node
+        self._names = list(map(part_feature, range(parts)))
+
+    @property
+    def confidence(self) -> float:
+        """In the likeliest first token so far, or -1."""
+        return max((chance for _, chance in self._ranked(self._offers[-1])), default=-1)
+
+    def merge(self, part: int, draft: Draft) -> None:
+        tokens, offers = _numbers(draft.tokens), {-1: self._offers[-1]}
+        chances = _numbers(draft.features.get("confidence", [UNSTATED] * len(tokens)))
+        for i, parent in enumerate(draft.parents or range(-1, len(tokens) - 1)):
+            offers[i] = offers[parent].offer(tokens[i], part, chances[i])
+
+    def branch(self, parent: int, choices: Sequence[tuple[int, float]]) -> None:
+        own = self._offers[parent]
+        for token, chance in choices:
+            own.offer(token, self._last_part, chance)
+        own.is_placed, ranked = True, self._ranked(own)
+        for node, (token, _) in enumerate(ranked, start=len(self._offers) - 1):
+            child = self._offers[node] = own.children[token]
+            for name, confidence in zip(self._names, child.confidences, strict=True):
+                self.features[name].append(confidence)
+        super().branch(parent, ranked)
+
+    def goes_on(self) -> bool:
+        if not (going := super().goes_on()):
+            self._deepest = self.depth  # the whole draft ends here
+        return going
+
+    def finish(self, spared: bool, branches: bool) -> Draft:
+        """Adds what the earlier parts offer below the nodes that were not continued."""
+        node = -1
+        while node < len(self._offers) - 1:
+            if not self._offers[node].is_placed and self._offers[node].depth < self._deepest:
+                self.branch(node, [])
+            node += 1
+        if spared:
+            self.features["spared"] = [1.0] * node
+        return self.draft() if branches else self.chain()
+
+    def _ranked(self, parent: Offer) -> list[tuple[int, float]]:
+        chances = self._calibration.chances([own.confidences for own in parent.children.values()])
+        return sorted(zip(parent.children, chances, strict=True), key=lambda pair: -pair[1])
+
+
+def _numbers(values: Any) -> list[Any]:
+    return list(values.tolist() if hasattr(values, "tolist") else values)

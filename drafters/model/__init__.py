@@ -1,0 +1,5 @@
+"""Drafts with a smaller language model, as it was published or adapted to its target."""
+
+from drafters.model.drafter import ModelDrafter
+
+__all__ = ["ModelDrafter"]

@@ -1,0 +1,120 @@
+"""The rounds of a small model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from drafters.model.student import FromTaps, skipped
+from specdec import Cache, DraftContext, PrefixCache, Rows, Target
+from specdec.learned import PREFILL_CHUNK, DraftBuilder, Head, Tap
+
+PREFIX_BYTES = 2**28  # for its own caches of prompts, where the engine reuses the target's
+
+
+@dataclass
+class ModelState:
+    context: DraftContext
+    cache: Cache
+    head: Head
+    builder: DraftBuilder | None = None  # of the last draft, whose rows are still pending
+    unseen: list[dict[Tap, mx.array]] = field(default_factory=list)  # the target's taps
+
+
+class Decoder:
+    """`cut` is a head over a draft vocabulary. Without one, the model's own logits serve."""
+
+    def __init__(
+        self,
+        target: Target,
+        model: Target,
+        prompt_tokens: int | None,
+        cut: Head | None,
+        from_taps: FromTaps | None,
+    ) -> None:
+        self._model, self._prompt_tokens, self._from_taps = model, prompt_tokens, from_taps
+        self._prefixes, self._is_cut = PrefixCache(model, PREFIX_BYTES), cut is not None
+        # Either vocabulary may be padded. Only the ids that both have are drafted.
+        self._shared_ids = shared = min(model.vocab_size, target.vocab_size)
+        self._head = cut or Head(target, lambda x: x[:, :shared] if shared < x.shape[1] else x)
+
+    def start(self, context: DraftContext) -> ModelState:
+        return ModelState(context, self._model.new_cache(), self._head.for_sequence(context))
+
+    def build_drafts(self, states: Sequence[ModelState], builders: Sequence[DraftBuilder]) -> None:
+        model, live, scored = self._model, [], 0 if self._is_cut else None
+        for state, builder in zip(states, builders, strict=True):
+            builder.limit = min(builder.limit, model.context_length - len(self._read(state)))
+            builder.beam = builder.beam if model.takes_trees else 1
+            if builder.limit > 0:
+                live.append((state, builder, self._catch_up(state)))
+                state.builder = builder
+        while live:
+            outputs = model.forward([rows for *_, rows in live], ["final"] if self._is_cut else [])
+            for (state, builder, _), output in zip(live, outputs, strict=True):
+                x = output.taps["final"] if self._is_cut else output.logits
+                if not builder.depth:
+                    state.cache.commit()  # these rows were real tokens
+                    x = x[-1:] if len(x) > 1 else x
+                builder.add(state.head, state.head(x))
+            live = [
+                (s, b, Rows(s.cache, b.tips, scored, b.parents)) for s, b, _ in live if b.goes_on()
+            ]
+
+    def _read(self, state: ModelState) -> Sequence[int]:
+        """The text as this model sees it."""
+        tokens, gap = (
+            state.context.tokens,
+            skipped(state.context.prompt_length, self._prompt_tokens),
+        )
+        return [*tokens[: gap.start], *tokens[gap.stop :]] if gap else tokens
+
+    def _catch_up(self, state: ModelState) -> Rows:
+        """Feeds what it has missed, but for a last chunk, which goes in the draft's first pass."""
+        tokens, context = self._read(state), state.context
+        answered = len(context.tokens) - context.prompt_length
+        if context.reuses_prefixes and not state.builder:
+            state.cache = self._prompt_cache(self._known(tokens[:-answered]))
+        # Accepted rows stay, unless they are now to be fed again with their taps.
+        cache, last = state.cache, None if self._from_taps else state.builder
+        cache.commit(last.rows_of(tokens[cache.length : -1]) if last else 0)
+        state.head.catch_up()
+        unseen = self._known(tokens[cache.length :])
+        x = self._embeddings(state, unseen, min(answered, len(unseen)))
+        for first in range(0, len(unseen), PREFILL_CHUNK):
+            chunk, is_last = (
+                slice(first, first + PREFILL_CHUNK),
+                first + PREFILL_CHUNK >= len(unseen),
+            )
+            own = x if x is None or len(x) <= PREFILL_CHUNK else x[chunk]
+            rows = Rows(cache, unseen[chunk], int(is_last and not self._is_cut), embeddings=own)
+            if not is_last:
+                self._model.forward([rows])
+                cache.commit()
+                mx.async_eval(cache.state)
+        return rows
+
+    def _embeddings(self, state: ModelState, tokens: list[int], answered: int) -> mx.array | None:
+        """The last `answered` tokens each get the taps of the row before them."""
+        if not self._from_taps:
+            return None
+        unseen, state.unseen = state.unseen, []
+        taps = {tap: mx.concatenate([own[tap] for own in unseen])[-answered:] for tap in unseen[0]}
+        x = self._model.embed(tokens)
+        added = self._from_taps(taps).astype(x.dtype)
+        return x + (
+            added if answered == len(x) else mx.pad(added, [(len(x) - answered, 0), (0, 0)])
+        )
+
+    def _prompt_cache(self, prompt: list[int]) -> Cache:
+        model = self._model
+        cache, _ = self._prefixes.fetch(prompt) or (model.new_cache(), {})
+        # Where rounding depends on a pass's rows, only whole chunks are worth keeping.
+        whole = len(prompt) // PREFILL_CHUNK * PREFILL_CHUNK
+        model.prefill(cache, prompt[cache.length : len(prompt) if model.exact else whole])
+        self._prefixes.store(prompt, cache, {}, len(prompt))
+        return cache
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """A padding id that this model lacks has no text, so any token can stand in for it."""
+        return [token if token < self._shared_ids else 0 for token in tokens]

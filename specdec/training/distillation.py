@@ -1,0 +1,153 @@
+"""The training loop."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_map
+
+from specdec.errors import SpecdecError
+from specdec.learned import Batch, LearnedDrafter
+from specdec.learned.losses import find_loss
+from specdec.learned.stored import Stored
+from specdec.progress import progress_bar
+from specdec.sources import short_hash
+from specdec.training.acceptance import measure_acceptance
+from specdec.training.corpus import Corpus
+from specdec.training.folder import Report, TrainingFolder
+from specdec.training.frozen import Frozen
+from specdec.training.group import Group
+from specdec.training.optimizer import Optimizer, rate_at
+from specdec.training.options import TrainingOptions
+from specdec.training.parameters import Parameters
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[int, dict[str, float]], None]  # hears a step's loss, or its evaluation
+
+
+class Distillation:
+    """Every process takes each step, on its share of the batch. Only the leader evaluates."""
+
+    def __init__(
+        self,
+        drafter: LearnedDrafter,
+        frozen: Frozen,
+        corpus: Corpus,
+        options: TrainingOptions,
+        group: Group,
+        report: Report,
+    ) -> None:
+        self._drafter, self._corpus, self._options = drafter, corpus, options
+        self._group, self._report, self._loss = group, report, find_loss(options.loss)
+        self._frozen = replace(frozen, tap_sizes=corpus.tap_sizes())
+        self._text_vocab = report.setup.get("text_vocab", 0) if frozen.vocabulary else 0
+        self._parameters = parameters = Parameters(self._frozen, {})
+        drafter.build(parameters)
+        if not frozen.init:
+            parameters.start_from(drafter.starting_values(parameters))
+        self._optimizer = Optimizer(frozen.kernels, parameters.matrices, options.weight_decay)
+        self._batches = corpus.batches(options.batch_tokens, options.epochs, frozen.seed)
+        self._losses: list[float] = []
+        report.parameters = sum(value.size for value in parameters.values.values())
+
+    def resume(self, arrays: dict[str, mx.array]) -> None:
+        self._parameters.values = {name: arrays.pop(name) for name in self._parameters.values}
+        self._optimizer.state = arrays
+        log.info("Resuming after step %d.", self._report.steps)
+
+    def run(self, folder: TrainingFolder, listen: Listener) -> Stored:
+        report, options, leads = self._report, self._options, self._group.leads
+        steps, saved_at = len(self._batches), perf_counter()
+        pauses = {steps * i // options.evaluations for i in range(1, options.evaluations)}
+        with progress_bar("Training", "steps") as progress:
+            while report.steps < steps:
+                values = self._step()
+                listen(report.steps, values)
+                progress(report.steps, steps, f"loss {np.mean(self._losses[-20:]):.3f}")
+                if leads and report.steps in pauses:
+                    self._evaluate(listen)
+                if leads and perf_counter() - saved_at >= options.checkpoint_seconds:
+                    folder.save_checkpoint(report, self._parameters.values | self._optimizer.state)
+                    saved_at = perf_counter()
+        return self._evaluate(listen) if leads else self._stored()
+
+    def _step(self) -> dict[str, float]:
+        started, report, parameters = perf_counter(), self._report, self._parameters
+        step, indices = report.steps, self._batches[report.steps]
+        loss, gradients = self._group.mean(*self._gradients(indices))
+        rate = self._options.learning_rate * rate_at(step, len(self._batches))
+        parameters.values = self._optimizer.update(parameters.values, gradients, step, rate)
+        mx.eval(loss, parameters.values, self._optimizer.state)
+        if not math.isfinite(loss.item()):
+            raise SpecdecError(
+                f"The loss is {loss.item()} at step {step + 1}. "
+                "Lower train.learning_rate, and choose another output_dir."
+            )
+        self._losses.append(float(loss))
+        report.steps += 1
+        report.anchors += sum(text.anchors for text in self._corpus.texts(indices))
+        report.seconds += perf_counter() - started
+        return {"loss": float(loss), "learning_rate": rate}
+
+    def _gradients(self, indices: list[int]) -> tuple[Any, int]:
+        """The loss and its gradients on this process's examples, and the rows that it averages."""
+        frozen, values, texts = self._frozen, self._parameters.values, self._corpus.texts(indices)
+        ours = self._group.share([len(text.tokens) for text in texts])
+        if not indices[ours]:
+            return (mx.array(0.0), tree_map(mx.zeros_like, values)), 0
+        # Decoding will add the text's tokens to the vocabulary, so training does too.
+        tokens = {token for text in texts for token in text.tokens} if self._text_vocab else set()
+        if tokens and self._parameters.scorable is not None:
+            tokens = tokens.intersection(self._parameters.scorable)
+        teacher, anchors = frozen.head_with(tokens), [text.anchors for text in texts]
+        batch = Batch(
+            self._corpus.read(indices[ours]),
+            frozen.kernels,
+            teacher,
+            self._options.temperature,
+            np.random.default_rng([frozen.seed, self._report.steps]),
+            self._loss,
+            (sum(anchors[: ours.start]), sum(anchors[ours.stop :])),
+        )
+
+        def loss_of(values: dict[str, mx.array]) -> mx.array:
+            model = self._drafter.build(Parameters(frozen, values, teacher))
+            return self._drafter.loss(model, batch)
+
+        with_gradient: Callable[..., Any] = mx.value_and_grad(loss_of)
+        return with_gradient(values), batch.distilled or len(batch.anchors)
+
+    def _stored(self) -> Stored:
+        frozen, weights = self._frozen, self._options.weights
+        config = {key: value for key, value in frozen.config.items() if key != "quantization"}
+        if weights.startswith("q"):
+            config["quantization"] = {"bits": int(weights[1:]), "group_size": 64}
+        tensors, name = self._parameters.export(weights), self._drafter.name
+        digest = short_hash([self._report.setup, self._report.steps, self._losses])
+        return Stored(name, config, tensors, frozen.vocabulary, "", digest, self._text_vocab)
+
+    def _evaluate(self, listen: Listener) -> Stored:
+        """Through the drafter's own decoding path, on the very tensors that would be saved."""
+        stored, target, report = self._stored(), self._frozen.target, self._report
+        self._drafter.attach_stored(stored, target)
+        if not (examples := self._corpus.held_out()):
+            return stored
+        found = measure_acceptance(self._drafter, target, examples, self._options.width)
+        loss = round(float(np.mean(self._losses[-20:])), 4) if self._losses else None
+        report.evaluations.append({"step": report.steps, "loss": loss, **asdict(found)})
+        held_out = {
+            f"acceptance_{i}": x for i, x in enumerate(found.by_position, 1) if x is not None
+        }
+        listen(report.steps, {"tokens_per_round": found.tokens_per_round, **held_out})
+        rates = " ".join("-" if rate is None else f"{rate:.2f}" for rate in found.by_position)
+        log.info(
+            "Step %d: held-out acceptance by position %s; %.2f tokens a round",
+            *(report.steps, rates, found.tokens_per_round),
+        )
+        return stored
