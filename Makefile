@@ -1,11 +1,11 @@
-PYTHON ?= python3
+# PYTHON=python3.12 chooses the Python. CUDA=13 (or 12) installs MLX for that, in place of the CPU.
 BIN := .venv/bin
 # An editable install follows Python edits, but must be redone after these change.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find specdec/kernels/csrc -type f)
 # The trained drafters fit only their own target, and `quick` fits any.
 EXPERIMENT := $(if $(filter target=% target.path=% target.adapter=% drafter% +drafter% also.ngram%,$(ARGS)),quick,drafters)
 
-.PHONY: run test test-avx512 test-neon test-address test-thread lint paper experiments bench setup
+.PHONY: run test test-avx512 test-neon test-address test-thread lint paper experiments bench setup always
 
 run: setup ## Compare plain and speculative decoding. Pass options as ARGS="name=value ..."
 	$(BIN)/specdec run experiment=$(EXPERIMENT) $(ARGS)
@@ -67,8 +67,18 @@ lint: setup
 
 setup: .venv/installed
 
-.venv/installed: $(BUILD_INPUTS)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: always
+	@sh scripts/make_venv.sh "$(PYTHON)"
+
+# Every backend of MLX writes the same library, so only one may be installed.
+.venv/installed: .venv/pyvenv.cfg $(BUILD_INPUTS) $(if $(CUDA),always)
 	@echo "Installing specdec into .venv. On Linux this compiles the kernels, in about a minute."
+ifeq ($(or $(CUDA),$(wildcard .venv/cuda)),)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+else
+	$(if $(CUDA),echo $(CUDA) > .venv/cuda)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" --config-settings=wheel.cmake=false
+	$(BIN)/python -m pip uninstall --quiet --yes mlx-cpu mlx-cuda-12 mlx-cuda-13
+	$(BIN)/python -m pip install --quiet "mlx[cuda$$(cat .venv/cuda)]"
+endif
 	touch $@

@@ -14,6 +14,8 @@ target:
   adapter: null
   kv_bits: null
   calibration: null # the model writes its own text
+  exact: false
+  mtp_head: null
 
 prompt: null
 data:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
@@ -30,7 +30,7 @@ from specdec.learned import (
     Weights,
 )
 
-FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+FLAGS = ("norm_before_residual", "norm_before_fc", "norm_output")
 
 
 class FirstLayer:
@@ -54,10 +54,13 @@ class Eagle3Model(StepModel):
     def __init__(self, weights: Weights) -> None:
         config = weights.config.within("transformer_layer_config", "eagle_config")
         check_kind(config, "eagle3")
+        config.require(is_causal=True, layer_ids=None)
+        if not (weights.has("lm_head.weight") or weights.target.config.get("tie_word_embeddings")):
+            config.require(tie_word_embeddings=False)  # SGLang would take the embedding as its head
         original = weights.has("midlayer.hidden_norm.weight")
         name = "midlayer" if original else "layers.0"
         spec = LayerSpec.read(weights, config, weights.has(f"{name}.self_attn.q_norm.weight"))
-        self.kernels, self.taps = weights.kernels, _read_taps(config, weights.target.depth)
+        self.kernels, self.taps = weights.kernels, _read_taps(config, weights)
 
         self.config, self._fc = config, _read_fc(weights, spec, config, self.taps)
         self.specs = [spec.with_window(window) for window in read_windows(config)]
@@ -102,7 +105,7 @@ class Eagle3Model(StepModel):
 def _read_fc(
     weights: Weights, spec: LayerSpec, config: Settings, taps: list[int]
 ) -> Callable[[Mapping[Tap, mx.array]], mx.array]:
-    each, whole = config.flag("fc_norm"), config.flag("norm_before_fc")
+    each, whole = config.flag("fc_norm", config.flag("use_aux_norm")), config.flag("norm_before_fc")
     if not (each or whole):
         return weights.tap_projection("fc", spec.hidden, taps)
     kernels, count, size = weights.kernels, len(taps), weights.target.hidden_size
@@ -124,16 +127,21 @@ def _later_layer(
     return Layer(weights.kernels, attention, Mlp(weights, name, spec, size))
 
 
-def _read_taps(config: Settings, depth: int) -> list[int]:
-    """speculators, like the original, numbers a state by the layer that it enters."""
-    original = [2, depth // 2, depth - 3]
-    if config.get("speculators_model_type"):
-        return [i - 1 for i in config.items("eagle_aux_hidden_state_layer_ids", int, original)]
-    listed = config.items("eagle_aux_hidden_state_layer_ids", int, [i - 1 for i in original])
+def _read_taps(config: Settings, weights: Weights) -> list[int]:
+    """speculators and vLLM, like the original, number a state by the layer that it enters. Inside
+    `eagle_config`, and in `target_layer_ids`, it is the layer that it leaves."""
+    key, depth = "eagle_aux_hidden_state_layer_ids", weights.target.depth
+    if weights.config.get(key) is not None:
+        return [i - 1 for i in weights.config.items(key, int)]
+    listed = config.items(key, int, [1, depth // 2 - 1, depth - 4])
     return config.items("target_layer_ids", int, listed)
 
 
 class Eagle3Drafter(StepDrafter[Eagle3Model]):
+    other_names: ClassVar = {
+        f"^aux_norm_{own}": f"fc_norm.{i}" for i, own in enumerate(["low", "mid", "high"])
+    }
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
@@ -175,7 +183,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
 
     def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
         model = self.model
-        if model.config.flag("fc_norm") and model.config.flag("norm_before_fc"):
+        if "fc_norm.0.weight" in tensors and model.config.flag("norm_before_fc"):
             raise cannot_export(model.config, "both fc_norm and norm_before_fc")
         for name in [name for name in tensors if name.startswith("midlayer.")]:
             tensors[name.replace("midlayer", "layers.0")] = tensors.pop(name)
@@ -189,5 +197,6 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
             "transformer_layer_config": exported_layers(model.config, model.specs, target),
             "eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in model.taps],
             **{flag: model.config.flag(flag) for flag in FLAGS},
+            "fc_norm": "fc_norm.0.weight" in tensors,
             "speculative_tokens": 3,
         }

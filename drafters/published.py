@@ -9,6 +9,15 @@ import numpy as np
 from specdec import SpecdecError, Target
 from specdec.learned import Head, LayerSpec, Settings, Weights
 
+# Keys by which vLLM or SGLang would draft otherwise, with the values that change nothing.
+NEUTRAL: dict[str, object] = {
+    "logit_scale": 1,
+    "use_aux_hidden_state": True,
+    "dspark_config": None,
+    "dspark_draft_topk": None,
+    "dual_chunk_attention_config": None,
+}
+
 
 def read_embedding(weights: Weights, hidden: int) -> Callable[[mx.array], mx.array]:
     """The drafter's own copy if it has one, and otherwise the target's."""
@@ -42,7 +51,8 @@ def read_windows(config: Settings) -> list[int]:
 
 
 def check_kind(config: Settings, wanted: str) -> None:
-    """Refuses a config.json that says it is of another kind."""
+    """Refuses a config.json that is of another kind, or that asks for maths that we lack."""
+    config.require(**NEUTRAL)
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
     named += str(config.within("dflash_config").get("projector_type"))
     found = next((k for k in ("dspark", "dflash2", "dflash", "eagle3") if k in named), wanted)
@@ -61,12 +71,9 @@ def exported_layers(config: Settings, specs: Sequence[LayerSpec], target: Target
         raise cannot_export(config, "a hidden size that is not its target's")
     if len(set(windows) - {0}) > 1:
         raise cannot_export(config, "windows of several sizes")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope = rope.get("sliding_attention") or rope.get("full_attention") or rope
-    rope = {
-        "rope_type": rope.get("type", "default"),
-        "rope_theta": config.number("rope_theta", 1e4),
-    } | rope
+    if spec.attention.rope.interleaved:
+        raise cannot_export(config, "interleaved RoPE")
+    rope = config.rope_parameters()
     if 2 * len(spec.attention.rope.frequencies) != spec.attention.head_dim:
         raise cannot_export(config, "RoPE on a part of each head")
     return {
@@ -82,7 +89,9 @@ def exported_layers(config: Settings, specs: Sequence[LayerSpec], target: Target
         "attention_bias": spec.bias,
         "rms_norm_eps": spec.eps,
         "max_position_embeddings": config.get("max_position_embeddings", target.context_length),
-        "rope_parameters": {k: v for k, v in rope.items() if k != "partial_rotary_factor"},
+        "rope_parameters": {
+            k: v for k, v in rope.items() if k not in ("partial_rotary_factor", "rope_dim")
+        },
         "layer_types": ["sliding_attention" if own else "full_attention" for own in windows],
         "use_sliding_window": any(windows),
         "sliding_window": max(windows) or None,

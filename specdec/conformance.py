@@ -159,7 +159,7 @@ class Trial:
 
     def compare(self, expected: Drafts, found: Drafts, when: str, advice: str) -> None:
         differing = sum(expected[place] != tokens for place, tokens in found.items())
-        if differing > (0 if self._target.kernels.exact else NEAR_TIES * len(found)):
+        if differing > (0 if self._target.kernels.native else NEAR_TIES * len(found)):
             raise self.fault(f"changed {differing} of {len(found)} drafts {when}", advice)
 
     def fault(self, problem: str, advice: str) -> SpecdecError:

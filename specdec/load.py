@@ -8,6 +8,7 @@ from specdec.kernels import select_kernels
 from specdec.target import Target
 from specdec.target.adapter import Adapter
 from specdec.target.checkpoint import find_checkpoint
+from specdec.target.exact import check_exact
 from specdec.target.load import encoder_threads, open_target
 from specdec.weights import Converter
 
@@ -21,21 +22,30 @@ def load_target(
     adapter: Adapter | None = None,
     kv_bits: int | None = None,
     calibration: str | os.PathLike[str] | None = None,
+    exact: bool = False,
 ) -> Target:
     """Loads a model from the Hugging Face hub or a folder.
 
     Args:
         weights: `stored` (as the checkpoint has them), or a format of docs/weights.md, as `q4`.
-        kernels: `auto`, `stock`, or an instruction set of docs/kernels.md, as `avx2`.
+        kernels: `auto`, `stock`, `metal`, or an instruction set of docs/kernels.md, as `avx2`.
         threads: for the native kernels; by default, every CPU that the process may use.
         adapter: a folder from `mlx_lm.lora`, which is merged before any quantising.
         kv_bits: 8 or 4 quantises the attention cache.
         calibration: a file of prompts, for `q4-calibrated` and its kin. None is needed.
+        exact: on a GPU or stock MLX, pads passes so that output is bit-identical. It is slower.
     """
     if kv_bits is not None and (not isinstance(kv_bits, int) or kv_bits not in (4, 8)):
         raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
+    if not isinstance(exact, bool):
+        raise SpecdecError(f"exact must be true or false, not {exact!r}.")
     chosen = select_kernels(kernels, threads)
     converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
     checkpoint = find_checkpoint(path)
     found = find_calibration(checkpoint, adapter, converter, calibration, chosen)
-    return open_target(checkpoint, adapter, chosen, converter, kv_bits, found)
+    target = open_target(
+        checkpoint, adapter, select_kernels(kernels, threads, exact), converter, kv_bits, found
+    )
+    if exact and not (chosen.native and target.exact):
+        check_exact(target)
+    return target

@@ -22,6 +22,11 @@ SLOW_ON_STOCK = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "gpu"], default="cpu", help="where MLX runs")
+    parser.addoption("--require-native", action="store_true", help="fail without our C++ kernels")
+
+
 def pytest_configure(config):
     """Each worker gets cores of its own, since an idle kernel thread spins and holds up others."""
     if sys.platform == "linux" and (worker := getattr(config, "workerinput", None)):
@@ -48,7 +53,7 @@ def kernels_or_skip(name):
         name = available_kernels()[0]
         if name == "stock":
             pytest.skip("the extension is not built")
-    if name not in available_kernels():
+    if name not in available_kernels() or (name in ISAS and mx.default_device() == mx.gpu):
         pytest.skip(f"this machine cannot run {name}")
     return name
 
@@ -72,8 +77,9 @@ def move_threads(cpus):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def on_the_cpu():
-    mx.set_default_device(mx.cpu)
+def on_the_device(pytestconfig):
+    os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products
+    mx.set_default_device(mx.gpu if pytestconfig.getoption("device") == "gpu" else mx.cpu)
 
 
 @pytest.fixture(autouse=True)

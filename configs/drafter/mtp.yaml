@@ -1,5 +1,5 @@
 _target_: drafters.MtpDrafter
-path: null # the one that ships for the target, or else the target's own head
+path: ${target.mtp_head} # if null, the one that ships for the target, or else the target's own head
 weights: stored
 draft_vocab: null
 text_vocab: null

@@ -1,5 +1,5 @@
 # @package _global_
-# Trains the mtp drafter that ships. Give data.path the train.jsonl of experiments/drafters/prompts.py.
+# Trains the mtp drafter that ships. docs/training.md says which prompts to give as data.path.
 defaults:
   - override /target: smollm2-360m
   - override /drafter: mtp

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from drafters.published import check_kind, read_windows
+from drafters.trained import settings_of
+from specdec import Target
 from specdec.learned import LayerSpec, Settings, Weights
 
 # Any other key of `dflash_config` could change the maths in a way that would pass unnoticed.
@@ -12,9 +14,10 @@ KNOWN_KEYS = {
     *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
     *("projector_type", "markov_rank", "markov_head_type", "num_anchors", "sample_from_anchor"),
     *("enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha"),
-    *("attention_mode", "shift_label"),
+    *("attention_mode", "shift_label", "rope_is_neox_style", "is_neox_style"),
 }
 MUST_BE_OFF = {"attention_sink_bias", "use_swa"}
+VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"  # the layers that the states enter
 
 
 @dataclass(frozen=True)
@@ -46,20 +49,35 @@ class BlockConfig:
             raise config.error("has Gemma layers", "Only drafters with Qwen3's can be loaded.")
 
         windows, target = read_windows(config), weights.target
-        size = config.integer("block_size", 16, low=2, high=256)
+        is_speculators = bool(config.get("speculators_model_type"))
+        size = config.integer("block_size", 8 if is_speculators else 16, low=2, high=256)
         if any(0 < window < size for window in windows):
             raise config.error("has a sliding window that is shorter than its block")
-        if config.get("speculators_model_type"):
+        if is_speculators:
             taps = [i - 1 for i in config.items("aux_hidden_state_layer_ids", int)]
             sliding_looks_ahead = config.flag("sliding_window_non_causal", kind == "dflash2")
             ahead = [sliding_looks_ahead or not window for window in windows]
+            config.require(is_causal=not any(ahead))  # which only vLLM reads
         else:
-            taps = config.items("target_layer_ids", int, default_taps(target.depth, len(windows)))
+            entered = config.items(
+                VLLM_TAPS, int, [i + 1 for i in default_taps(target.depth, len(windows))]
+            )
+            taps = config.items("target_layer_ids", int, [i - 1 for i in entered])
             ahead = [not config.flag("is_causal", config.flag("causal", w > 0)) for w in windows]
-        shifted = config.flag("sample_from_anchor", kind == "dspark")
+        shifted = _samples_from_anchor(config, kind, size)
+        # Other spellings of the same settings, which vLLM or SGLang would prefer.
+        config.require(
+            **{VLLM_TAPS: [tap + 1 for tap in taps]},
+            dspark_bonus_anchor=not shifted,
+            dspark_block_size=size,
+            dspark_target_layer_ids=taps,
+            dspark_noise_token_id=config.get("mask_token_id"),
+            dspark_markov_rank=config.get("markov_rank", 256),
+            dspark_markov_head_type=config.get("markov_head_type", "vanilla"),
+        )
         if config.flag("shift_label", shifted) != shifted:
             raise config.error("has a shift_label that its kind lacks", "It cannot be loaded yet.")
-        # RoPE turns the whole head, even where the config inherits a target's partial one.
+        _check_partial_rope(config, target)
         spec = LayerSpec.read(weights, config, head_norms=True, rotated=None)
         return cls(
             config,
@@ -68,6 +86,25 @@ class BlockConfig:
             size,
             config.integer("mask_token_id", low=0, high=target.vocab_size - 1),
             first_slot=0 if shifted else 1,
+        )
+
+
+def _samples_from_anchor(config: Settings, kind: str, size: int) -> bool:
+    """Before speculators had the key, slot 0 was never trained, and it listed a token fewer."""
+    methods = config.within("speculators_config").items("proposal_methods", dict, [{}])
+    usual = kind == "dspark" and methods[0].get("speculative_tokens") != size - 1
+    return config.flag("sample_from_anchor", not config.flag("dspark_bonus_anchor", not usual))
+
+
+def _check_partial_rope(config: Settings, target: Target) -> None:
+    """z-lab's code turns the whole head even where a config inherits its target's share. vLLM and
+    SGLang obey the share, so any other is ambiguous."""
+    own, inherited = config.rope_section(), settings_of(target).rope_section()
+    share = own.number("partial_rotary_factor", 1.0)
+    if share not in (1, inherited.get("partial_rotary_factor")) and own.get("rope_dim") is None:
+        raise config.error(
+            f"has partial_rotary_factor={share}, which engines read differently",
+            "Give the dimensions that turn as rope_dim.",
         )
 
 

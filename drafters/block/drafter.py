@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 import numpy as np
@@ -28,6 +28,13 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
 
     kind: str
     follows_text = True
+    other_names: ClassVar = {
+        r"^model\.": "",
+        r"^midlayer\.": "layers.0.",
+        r"^encoder\.fc\.": "fc.",
+        r"^encoder\.output_norm_enc\.": "hidden_norm.",
+        r"(?<=_codebook)\.weight$": "",
+    }
 
     @property
     def name(self) -> str:

@@ -164,7 +164,8 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         return base
 
     def _load(self, path: Any, target: Target, adapter: Any = None) -> Target:
-        name, threads = target.kernels.name, target.kernels.threads
+        # A draft need not be exact.
+        name, threads = target.kernels.name.removesuffix("+exact"), target.kernels.threads
         return load_target(
             path, weights=self.weights, kernels=name, threads=threads, adapter=adapter
         )

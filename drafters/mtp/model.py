@@ -30,6 +30,7 @@ class MtpModel(StepModel):
             > 1
         ):
             raise config.error("has several MTP layers", "Only a head of one can be loaded.")
+        config.require(is_causal=True, dual_chunk_attention_config=None)
         kind = str(config.get("model_type"))
         gated = kind.startswith(GATED_TYPES)
         spec = LayerSpec.read(weights, config, kind.startswith("qwen3"), 0.25 if gated else 1.0)

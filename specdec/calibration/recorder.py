@@ -6,7 +6,16 @@ from typing import Any, cast
 import mlx.core as mx
 
 from specdec.errors import SpecdecError
-from specdec.kernels import Activation, Kernels, LayerFunction, LayerParts, Matrix, Norm, Projection
+from specdec.kernels import (
+    Activation,
+    Experts,
+    Kernels,
+    LayerFunction,
+    LayerParts,
+    Matrix,
+    Norm,
+    Projection,
+)
 from specdec.weights.statistics import Statistics
 
 PRIOR_ROWS = 16  # an expert counts as having seen so many rows of all the experts' mean
@@ -62,13 +71,13 @@ class Recorder:
             lambda x: squares.add(x if norm is None else kernels.rms_norm(x, norm)),
         )
 
-    def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
+    def experts(self, stacked: Matrix) -> Experts:
         squares = self._squares[stacked.path] = Squares(len(stacked.weight), stacked.inputs)
         run = self._kernels.experts(stacked)
 
-        def recorded(x: mx.array, experts: mx.array) -> mx.array:
-            squares.add(x, experts)
-            return run(x, experts)
+        def recorded(x: mx.array, indices: mx.array, is_sorted: bool = False) -> mx.array:
+            squares.add(x, indices)
+            return run(x, indices, is_sorted)
 
         return recorded
 

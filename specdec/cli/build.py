@@ -15,6 +15,7 @@ from specdec.grammar import Grammar, read_schema
 from specdec.kernels import select_kernels
 from specdec.kernels.cores import taking_turn
 from specdec.load import load_target
+from specdec.memory import release_memory
 from specdec.prompts import Conversation, read_prompts, select_prompts
 from specdec.runs import LazyTarget, check_lengths
 from specdec.sampling import AcceptRule, Sampling, find_rule
@@ -28,18 +29,24 @@ _loaded: dict[tuple[object, ...], Target] = {}  # a sweep's jobs share their tar
 
 def build_target(config: Config) -> Target:
     options = asdict(config.target)
-    del options["small_model"]
+    del options["small_model"], options["mtp_head"]
     if (key := tuple(options.values())) not in _loaded:
-        _loaded.clear()  # first, so that two are never in memory
-        gc.collect()
+        unload_target()  # first, so that two are never in memory
         _loaded[key] = load_target(**options)
     return _loaded[key]
+
+
+def unload_target() -> None:
+    _loaded.clear()
+    gc.collect()
+    release_memory()
 
 
 def lazy_target(config: Config) -> LazyTarget:
     own = config.target
     is_altered = bool(own.adapter or own.calibration)
-    return LazyTarget(own.path, is_altered, lambda: build_target(config), own.kernels, own.threads)
+    kernels = own.kernels, own.threads, own.exact
+    return LazyTarget(own.path, is_altered, lambda: build_target(config), *kernels)
 
 
 def cores_turn(config: Config) -> AbstractContextManager[None]:

@@ -25,6 +25,8 @@ class TargetConfig:
     adapter: str | None = None
     kv_bits: int | None = None
     calibration: str | None = None
+    exact: bool = False
+    mtp_head: str | None = None  # the checkpoint with its MTP head, if `path` has lost that
     small_model: str | None = None  # what drafter=model uses unless drafter.path is given
 
 

@@ -18,9 +18,10 @@ class RecordFolder(JobFolder):
 
     holds = "a record"
 
-    def __init__(self, path: Path, name: str, format: FileFormat, field: str) -> None:
+    def __init__(self, path: Path, name: str, format: FileFormat, field: str, *others: str) -> None:
         super().__init__(path, {})
-        self.files, self._file, self._format, self._field = (name,), path / name, format, field
+        self.files, self._file = (name, *others), path / name
+        self._format, self._field = format, field
 
     def saved_options(self) -> Mapping[str, Any] | None:
         with suppress(SpecdecError):

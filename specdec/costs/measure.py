@@ -34,6 +34,7 @@ REFERENCE: Point = (0, 1)  # stands for the plain step that is timed beside a dr
 def measure_verify(target: Target, pause: Pause = lambda: None) -> Curves:
     probe = VerifyProbe(target)
     jobs = {(c, rows): partial(probe, c, rows) for c in _contexts(target) for rows in ROWS}
+    jobs |= {(c, 1): partial(probe.plain_step, c) for c in _contexts(target)}
     return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS, pause))
 
 
@@ -47,13 +48,13 @@ def measure_draft(
     """
     drafter.attach(target)
     draft, contexts = DraftProbe(target, drafter), _contexts(target)
-    step = partial(VerifyProbe(target), shortest := min(verify_ms), 1)
+    verify, shortest = VerifyProbe(target), min(verify_ms)
 
     def after_a_pass(context: int, width: int) -> float:
-        step()  # which pushes a small drafter's weights out of the caches, as in a round
+        verify(shortest, 1)  # pushes a small drafter's weights out of the caches, as in a round
         return draft(context, width)
 
-    jobs: dict[Point, Callable[[], float]] = {REFERENCE: step}
+    jobs: dict[Point, Callable[[], float]] = {REFERENCE: partial(verify.plain_step, shortest)}
     jobs |= {(c, w): partial(after_a_pass, c, w) for c in contexts for w in WIDTHS}
     with restoring(drafter):
         draft.first_draft(BATCH_CONTEXT)  # warms up

@@ -11,6 +11,7 @@ from specdec.speculation.cursor import propose
 from specdec.target import Cache, Rows, Tap, Target
 
 DRIFT = 24  # tokens that a timed cache may grow before it is made again
+PLAIN_STEPS = 2  # whose ends are timed, each with the next in flight
 KEPT = 2  # rows, of a usual round
 
 
@@ -35,17 +36,38 @@ class VerifyProbe(Probe):
         self._caches: dict[int, Cache] = {}
 
     def __call__(self, context: int, rows: int) -> float:
-        if context not in self._caches or self._caches[context].length > context + DRIFT:
-            self._caches[context] = self._target.new_cache()
-            self._caches[context].fill(context)
-            self(context, 1)  # warms up
-        cache, tokens = self._caches[context], self._tokens(rows)
+        cache, tokens = self._cache(context), self._tokens(rows)
         started = perf_counter()
         (output,) = self._target.forward([Rows(cache, tokens)])
         chosen = self._sampler.draw(output.logits, tokens)
         cache.commit(1)
         mx.eval(chosen, cache.state)
         return perf_counter() - started
+
+    def plain_step(self, context: int) -> float:
+        """The engine queues each before it waits for the last, so Python's time is hidden."""
+        cache, tokens = self._cache(context), self._tokens(1)
+
+        def launch(token: mx.array) -> mx.array:
+            (output,) = self._target.forward([Rows(cache, token)])
+            cache.commit()
+            mx.async_eval(chosen := self._sampler.draw(output.logits, tokens))
+            return chosen
+
+        queued, ends = launch(mx.array(tokens, mx.int32)), []
+        for _ in range(PLAIN_STEPS):
+            last, queued = queued, launch(queued)
+            mx.eval(last)
+            ends.append(perf_counter())
+        mx.eval(queued)
+        return (ends[-1] - ends[0]) / (PLAIN_STEPS - 1)
+
+    def _cache(self, context: int) -> Cache:
+        if context not in self._caches or self._caches[context].length > context + DRIFT:
+            self._caches[context] = self._target.new_cache()
+            self._caches[context].fill(context)
+            self(context, 1)  # warms up
+        return self._caches[context]
 
 
 class DraftProbe(Probe):

@@ -10,12 +10,15 @@ from specdec.engine.logprobs import LogprobReader
 from specdec.engine.overflow import tokens_before_overflow
 from specdec.engine.sequence import Sequence
 from specdec.engine.timing import Clock, share_time
+from specdec.kernels import release_buffers
 from specdec.sampling import AcceptRule
 from specdec.sampling.verdicts import MatchVerdict, RuleVerdict
 from specdec.speculation import DraftContext, DraftCursor, Drafter, Speculator
 from specdec.speculation.cursor import join_taps
 from specdec.speculation.speculator import failing
 from specdec.target import PrefixCache, Tap, Target
+
+RELEASE_TOKENS = 256  # between two releases of freed buffers, as in mlx-lm
 
 
 class Runner:
@@ -71,6 +74,8 @@ class Runner:
                 # 5. Keep the rows that led to them, and roll the rest back.
                 self._commit(rows)
                 self._tell_drafter(rows)
+        if any(rows.is_prompt or _passes_mark(rows) for rows in batch):
+            release_buffers(self.target.kernels)
         share_time(batch, done.drafting, verifying, self.clock.lap(), done.idle)
 
     def commit_early(self, plain: Pass) -> None:
@@ -174,3 +179,7 @@ class Runner:
         if self.prefixes is not None:
             taps = join_taps(sequence.taps, self.taps)
             self.prefixes.store(sequence.tokens, sequence.cache, taps, len(sequence.prompt))
+
+
+def _passes_mark(rows: ScheduledRows) -> bool:
+    return rows.context % RELEASE_TOKENS + len(rows.emitted) >= RELEASE_TOKENS

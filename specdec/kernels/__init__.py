@@ -1,10 +1,12 @@
 """The operators that models are built from: our CPU primitives, or stock MLX."""
 
+from specdec.kernels.buffers import release_buffers
 from specdec.kernels.interface import (
     Activation,
     Attention,
     AttentionSpec,
     DeltaSpec,
+    Experts,
     Filters,
     Kernels,
     LayerCache,
@@ -28,6 +30,7 @@ __all__ = [
     "Attention",
     "AttentionSpec",
     "DeltaSpec",
+    "Experts",
     "Filters",
     "Kernels",
     "LayerCache",
@@ -42,5 +45,6 @@ __all__ = [
     "available_kernels",
     "borrow_streams",
     "claim_stream",
+    "release_buffers",
     "select_kernels",
 ]

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import mlx.core as mx
 
 Activation = Literal["silu", "gelu", "sigmoid"]
+NVFP4_RANGE = 448 * 6  # the largest scale times the largest code, which a global scale stands for
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,11 @@ class Matrix:
     byte_activations: bool = False  # 8-bit weights may meet 8-bit activations, not 16-bit ones
     table: mx.array | None = None  # for formats that look their codes up
     path: str = ""  # in its model, by which calibration knows it
+    global_scale: mx.array | None = None  # (experts,), in nvfp4
 
     @property
     def arrays(self) -> list[mx.array]:
-        arrays = self.weight, self.scales, self.biases, self.table, self.bias
+        arrays = self.weight, self.scales, self.biases, self.table, self.global_scale, self.bias
         return [array for array in arrays if array is not None]
 
     @property
@@ -45,10 +47,17 @@ class Matrix:
 
     def take(self, index: int | mx.array) -> "Matrix":
         """Indexes the first axis."""
-        scales, biases, bias = (
-            a if a is None else a[index] for a in (self.scales, self.biases, self.bias)
-        )
-        return replace(self, weight=self.weight[index], scales=scales, biases=biases, bias=bias)
+        names = "weight", "scales", "biases", "bias", "global_scale"
+        parts = {name: getattr(self, name) for name in names}
+        return replace(self, **{name: x[index] for name, x in parts.items() if x is not None})
+
+    def lookup(self, ids: mx.array) -> mx.array:
+        """Those rows, as floats."""
+        return self.take(ids).dense()
+
+    def rotate(self, x: mx.array) -> mx.array:
+        """Inputs, in the basis that its codes are in."""
+        return x
 
     def for_stock(self) -> "Matrix":
         """In a form that stock MLX multiplies."""
@@ -57,9 +66,12 @@ class Matrix:
     def dense(self) -> mx.array:
         if self.scales is None:
             return self.weight
-        return mx.dequantize(
+        x = mx.dequantize(
             self.weight, self.scales, self.biases, self.group_size, self.bits, self.mode
         )
+        if self.global_scale is None:
+            return x
+        return (x * (self.global_scale[..., None, None] / NVFP4_RANGE)).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -145,6 +157,11 @@ class Projection(Protocol):
         """The weights' rows for int32 `ids`, as an embedding table."""
 
 
+class Experts(Protocol):
+    def __call__(self, x: mx.array, indices: mx.array, is_sorted: bool = False) -> mx.array:
+        """`indices` has an int32 expert for each row. If they rise, Metal reads each once."""
+
+
 class LayerCache(Protocol):
     """One layer's memory of one sequence. `specdec.target.Cache` drives it."""
 
@@ -215,15 +232,19 @@ class Kernels(Protocol):
     threads: int
     exact: bool  # a row's result is bit-identical whatever shares its pass
     native: bool  # our C++ primitives on a pool of CPU threads, not stock MLX
+    takes_trees: bool
     dtype: mx.Dtype | None  # that activations must have; None is the model's own
+
+    def expands(self, mode: str, of_experts: bool) -> bool:
+        """Whether it lacks that format, and so multiplies by floats."""
 
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
         """The parts' outputs side by side, or `gate(first) * second`; `norm` comes before."""
 
-    def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
-        """Takes (experts, outputs, inputs) weights. Maps rows and an int32 expert for each."""
+    def experts(self, stacked: Matrix) -> Experts:
+        """Takes (experts, outputs, inputs) weights."""
 
     def attention(self, spec: AttentionSpec) -> Attention:
         """RoPE, the cache write and attention, on (rows, [queries | keys | values])."""

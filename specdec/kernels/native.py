@@ -1,7 +1,7 @@
 """Our C++ primitives for the CPU. They compute in float32."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +13,7 @@ from specdec.kernels.interface import (
     Attention,
     AttentionSpec,
     DeltaSpec,
+    Experts,
     Filters,
     LayerCache,
     LayerFunction,
@@ -48,12 +49,16 @@ def load_extension() -> Any:
 class NativeKernels:
     exact = True
     native = True
+    takes_trees = True
     dtype: mx.Dtype | None = mx.float32
 
     def __init__(self, isa: str, threads: int) -> None:
         self.name, self.threads = isa, threads
         self.module = load_extension()
         self.backend = self.module.backend(isa, threads)
+
+    def expands(self, mode: str, of_experts: bool) -> bool:
+        return False
 
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
@@ -110,9 +115,10 @@ class NativeKernels:
         parts = codes, grids[:, 0].astype(weight.dtype), grids[:, 1].astype(weight.dtype)
         return [part.reshape(*weight.shape[:-1], -1) for part in parts]
 
-    def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
+    def experts(self, stacked: Matrix) -> Experts:
         count = len(stacked.weight)
-        return self.module.experts([self.projection([stacked.take(i)]) for i in range(count)])
+        run = self.module.experts([self.projection([stacked.take(i)]) for i in range(count)])
+        return lambda x, indices, is_sorted=False: run(x, indices)  # it groups the rows itself
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return self.module.attention(

@@ -11,27 +11,37 @@ import mlx.core as mx
 
 from specdec.errors import SpecdecError, check_integer, first_line
 from specdec.kernels.interface import Kernels
+from specdec.kernels.metal import ExactMetalKernels, MetalKernels
+from specdec.kernels.metal.trial import metal_fault
 from specdec.kernels.native import NativeKernels, load_extension
 from specdec.kernels.schedules import apply_cached
 from specdec.kernels.stock import StockKernels
+from specdec.kernels.stock.exact import ExactKernels
 from specdec.kernels.streams import claim_stream
 
 log = logging.getLogger(__name__)
 
+ON_MLX: dict[str, type[StockKernels]] = {
+    kind.name: kind for kind in (StockKernels, ExactKernels, MetalKernels, ExactMetalKernels)
+}
 # A pool's threads end with the last model that runs on it.
 _in_use: WeakValueDictionary[tuple[str, int], Kernels] = WeakValueDictionary()
 
 
 def available_kernels() -> list[str]:
     """The names that this machine can run, the fastest CPU path first."""
+    metal = ["metal"] if mx.metal.is_available() and mx.default_device() == mx.gpu else []
     try:
-        return [*load_extension().supported_isas(), "stock"]
+        return [*load_extension().supported_isas(), "stock", *metal]
     except ImportError:
-        return ["stock"]
+        return ["stock", *metal]
 
 
-def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
-    """Equal arguments give the same object, so a target and its drafter share one thread pool."""
+def select_kernels(name: str = "auto", threads: int | None = None, exact: bool = False) -> Kernels:
+    """Equal arguments give the same object, so a target and its drafter share one thread pool.
+
+    `exact` makes MLX's own kernels row-invariant, as the native ones always are.
+    """
     claim_stream()
     if threads is not None:
         check_integer("threads", threads, 1, 1024)
@@ -43,7 +53,12 @@ def select_kernels(name: str = "auto", threads: int | None = None) -> Kernels:
     if name not in available:
         choices = ", ".join(["auto", *available])
         raise SpecdecError(f"This machine has no {name!r} kernels. Choose one of: {choices}.")
-    return _build(name, 1 if name == "stock" else threads or usable_cpus())
+    if name == "metal" and (fault := metal_fault()):
+        _announce_fallback(fault)
+        name = "stock"
+    if name in ON_MLX:
+        return _build(f"{name}+exact" if exact else name, 1)
+    return _build(name, threads or usable_cpus())
 
 
 def native_encoder(threads: int) -> NativeKernels | None:
@@ -66,11 +81,16 @@ def usable_cpus() -> int:
 def _build(name: str, threads: int) -> Kernels:
     if (kernels := _in_use.get((name, threads))) is not None:
         return kernels
-    if name == "stock":
-        kernels = StockKernels()
+    if name in ON_MLX:
+        kernels = ON_MLX[name]()
     else:
         apply_cached(kernels := NativeKernels(name, threads))
     return _in_use.setdefault((name, threads), kernels)
+
+
+@functools.cache
+def _announce_fallback(fault: str) -> None:
+    log.warning("Running on stock MLX in place of our Metal kernels, since %s.", fault)
 
 
 @functools.cache

@@ -8,7 +8,10 @@ from specdec.kernels.interface import Activation, Kernels, Norm, Projection
 
 
 class UnfusedProjection:
-    """Serves stock MLX, and native parts whose formats differ and so cannot be stacked."""
+    """Serves stock MLX, and native parts whose formats differ and so cannot be stacked.
+
+    With a gate, one part holds both halves.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,8 @@ class UnfusedProjection:
             x = self._kernels.rms_norm(x, self._norm)
         outputs = [part(x) for part in self._parts]
         if self._gate is not None:
-            y = self._kernels.gate(self._gate, *outputs)
+            halves = mx.split(outputs[0], 2, axis=-1) if len(outputs) == 1 else outputs
+            y = self._kernels.gate(self._gate, *halves)
         else:
             y = outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=-1)
         return y if residual is None else residual + y

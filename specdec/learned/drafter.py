@@ -1,10 +1,12 @@
 """A drafter with weights, which can be loaded and perhaps trained."""
 
 import os
+import re
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import mlx.core as mx
 
@@ -47,6 +49,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
 
     tensor_files: tuple[str, ...] = ("model.safetensors",)  # looked for first; training writes [0]
     tensor_prefix = ""  # set if its tensors can lie among a whole model's
+    other_names: ClassVar[Mapping[str, str]] = {}  # {a pattern in published names: ours for it}
     shipped: tuple[Path, ...] = ()  # trained folders, of which one that fits serves as `path`
     follows_text = False  # set it if each sequence drafts with `Head.for_sequence`
     model: Model  # once attached
@@ -128,7 +131,13 @@ class LearnedDrafter(Drafter, Generic[Model]):
         """The checkpoint at `path`, by default its own."""
         path = self.path if path is None else path
         path = self._default_path(target) if path is None else self._find(path)
-        return read_stored(path, self.tensor_files, self.tensor_prefix)
+        stored = read_stored(path, self.tensor_files, self.tensor_prefix)
+        names = list(stored.tensors)
+        for pattern, ours in self.other_names.items():
+            names = [re.sub(pattern, ours, name) for name in names]
+        if len(set(names)) < len(names):
+            raise SpecdecError(f"{stored.name} holds a tensor under two names. Remove one of them.")
+        return replace(stored, tensors=dict(zip(names, stored.tensors.values(), strict=True)))
 
     def names_checkpoint(self, architecture: str) -> bool:
         """Whether the config.json at `path` is of that architecture. No weight is fetched."""
@@ -151,7 +160,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
         if self._converter.calibrates:
             self._calibrate(stored, target, self.checkpoint_digest)
         self._build(stored, target, self._converter, target.kernels)
-        self.expanded = self._converter.coded and not target.kernels.native
+        self.expanded = self._converter.is_expanded_on(target.kernels)
         self._target, self._key = target, f"{self.weights}, {stored.scores}, {stored.revision}"
 
     def note_vocabulary(self, stored: Stored) -> None:

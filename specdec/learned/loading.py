@@ -15,6 +15,8 @@ from specdec.target import Target
 from specdec.weights import Converter
 
 ADVICE = "Check that drafter= names its kind, and that it was made for this target."
+# By the bits and the group size. Their scales are bytes, and they have no biases.
+FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
 
 
 class StoredWeights(Weights):
@@ -59,12 +61,18 @@ class StoredWeights(Weights):
         # The sizes of the codes and the scales tell how MLX quantised it.
         weight, scales = self._take(name), self._take(f"{stem}.scales")
         bits, group_size = 32 * weight.shape[-1] // shape[-1], shape[-1] // scales.shape[-1]
-        if bits not in (2, 3, 4, 5, 6, 8) or group_size not in (32, 64, 128):
+        mode = FLOAT_MODES.get((bits, group_size)) if scales.dtype == mx.uint8 else "affine"
+        is_affine = bits in (2, 3, 4, 5, 6, 8) and group_size in (32, 64, 128)
+        if mode is None or (mode == "affine" and not is_affine):
             raise self._misfit(name, weight.shape, shape)
         self._take(name, (*shape[:-1], shape[-1] * bits // 32))
         groups = (*shape[:-1], shape[-1] // group_size)
-        scales, biases = (self._take(f"{stem}.{part}", groups) for part in ("scales", "biases"))
-        return self._converter.convert(Matrix(weight, scales, biases, bits, group_size), path=stem)
+        scales = self._take(f"{stem}.scales", groups)
+        biases = self._take(f"{stem}.biases", groups) if mode == "affine" else None
+        matrix = Matrix(weight, scales, biases, bits, group_size, mode)
+        if mode != "affine" and self.kernels.native:  # which lack these modes
+            matrix = Matrix(matrix.dense())
+        return self._converter.convert(matrix, path=stem)
 
     def dense(self, name: str, *shape: int) -> mx.array:
         """Any tensor, unquantised: in float32, unless it holds integers."""

@@ -75,7 +75,9 @@ class Pretrained:
         return self._find("lm_head", "embed_tokens", "wte")
 
     def _find(self, *names: str) -> str:
-        found = (path for name in names for path in self._modules if f".{path}".endswith(f".{name}"))
+        found = (
+            path for name in names for path in self._modules if f".{path}".endswith(f".{name}")
+        )
         if (path := next(found, None)) is None:
             raise SpecdecError(f"Cannot find {names[0]} in {self.name}. Use another model.")
         return path

@@ -3,13 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mlx_lm.models.rope_utils import initialize_rope
-
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Rope
-from specdec.target.rotary import read_rope
+from specdec.target.rotary import ROPE_TYPES, scaled_rope
 
 REQUIRED: Any = object()
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class Settings:
@@ -48,26 +47,49 @@ class Settings:
 
         return self._read(key, default, f"a list of {kind.__name__} values", fits)
 
-    def rope(self, head_dim: int, rotated: float | None = 1.0) -> Rope:
-        """From `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-
-        `rotated` is the share of a head that turns unless the config says; None is always all.
-        """
+    def rope_section(self) -> "Settings":
+        """`rope_parameters` or the older `rope_scaling`, in front of these settings."""
         own = self.within("rope_scaling", "rope_parameters")
-        scaling = dict(own._sections[0] or own._sections[1])
-        if any(isinstance(value, dict) for value in scaling.values()):
-            # A section for each type of layer. speculators gives every layer the sliding one.
-            own = own.within(
-                "sliding_attention" if "sliding_attention" in scaling else "full_attention"
-            )
-            scaling = dict(own._sections[0])
-        share = 1.0 if rotated is None else own.number("partial_rotary_factor", rotated)
-        dims, base = int(head_dim * min(share, 1.0)), own.number("rope_theta", 1e4)
+        section = own._sections[0] or own._sections[1]
+        if any(isinstance(value, dict) for value in section.values()):
+            # One for each type of layer. speculators gives every layer the sliding one.
+            kind = "sliding_attention" if "sliding_attention" in section else "full_attention"
+            section = own.within(kind)._sections[0]
+        return Settings(self.source, section, *own._sections)
+
+    def rope_parameters(self) -> dict[str, Any]:
+        """As one flat section, with its type and its base."""
+        own = self.rope_section()
+        section = {key: value for key, value in own._sections[0].items() if value is not None}
+        kind = own.choice("rope_type", ROPE_TYPES, section.pop("type", "default"))
+        return section | {"rope_type": kind, "rope_theta": own.number("rope_theta", 1e4)}
+
+    def rope(self, head_dim: int, rotated: float | None = 1.0) -> Rope:
+        """`rotated` is the share of a head that turns unless the config says. With None, only
+        `rope_dim` can say."""
+        own, settings = self.rope_section(), self.rope_parameters()
+        own.require(alpha=None, use_fope=False)
+        if settings["rope_type"] not in ROPE_TYPES or settings["rope_type"] == "longrope":
+            raise self.error(f"has rope_type={settings['rope_type']}", "It cannot be loaded yet.")
+        if original := self.get(ORIGINAL_LENGTH):
+            self.require(**{ORIGINAL_LENGTH: settings.setdefault(ORIGINAL_LENGTH, original)})
+        is_partial = rotated is not None and settings["rope_type"] != "proportional"
+        share = own.number("partial_rotary_factor", rotated or 1.0) if is_partial else 1.0
+        dims = own.integer("rope_dim", int(head_dim * min(share, 1.0)), high=head_dim)
+        in_halves = self.flag("rope_is_neox_style", self.flag("is_neox_style", True))
+        self.require(is_neox_style=in_halves)
+        longest = self.integer("max_position_embeddings", 32768, high=2**31)
+        settings.setdefault(ORIGINAL_LENGTH, longest)
         try:
-            longest = self.get("max_position_embeddings")
-            return read_rope(initialize_rope(dims, base, False, scaling or None, longest))
-        except Exception as error:  # mlx-lm reads these settings unchecked
+            return scaled_rope(settings, dims, longest, interleaved=not in_halves)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise self.error(f"has RoPE settings that do not work ({first_line(error)})") from error
+
+    def require(self, **usual: object) -> None:
+        """Refuses any of these keys that is given with another value."""
+        for key, value in usual.items():
+            if (given := self.get(key, value)) != value:
+                raise self.error(f"has {key}={str(given)[:40]}", "It cannot be loaded yet.")
 
     def error(self, problem: str, advice: str = "Correct it.") -> SpecdecError:
         return SpecdecError(f"{self.source} {problem}. {advice}")

@@ -19,7 +19,7 @@ from specdec.target import Target
 from specdec.target.checkpoint import check_whole, download, fingerprint
 
 STAMP = FileFormat(1)  # of the "specdec" section in a trained drafter's config.json
-VOCABULARY = "draft_vocab.json"
+VOCABULARY, MASK_EMBEDDING = "draft_vocab.json", "mask_embedding.pt"
 MOST_JSON_BYTES = 64 << 20
 TEXT_VOCAB, MOST_TEXT_VOCAB = 1024, 65536  # the default where it is on, and the limit
 SAME_MODEL = 0.9  # the cosine that embeddings keep through quantising or fine-tuning
@@ -67,13 +67,19 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
     else:
         folder = folder if folder.is_dir() else _download(name, sidecars, prefix)
         files = _tensor_files(folder, sidecars, prefix)
+    if (folder / MASK_EMBEDDING).exists():
+        raise SpecdecError(
+            f"{name} has {MASK_EMBEDDING}, a pickle with which vLLM replaces the mask token's "
+            "embedding. It cannot be loaded yet."
+        )
     tensors = _read_tensors(files, prefix)
     if not tensors:
         raise SpecdecError(
             f"{name} has no {prefix}* tensors. Give drafter.path the original checkpoint or a "
             "sidecar file, or make a drafter with `specdec train`."
             if files
-            else f"{name} has no safetensors file. Convert its weights; pickles are never loaded."
+            else f"{name} has no safetensors file, and pickles are never loaded. To convert a .bin "
+            'file safely, see "PyTorch files" in docs/drafters.md.'
         )
     config, listed = folder / "config.json", folder / VOCABULARY
     vocabulary, text_vocab = read_vocabulary(listed) if listed.is_file() else (None, 0)
@@ -154,7 +160,7 @@ def _download(name: str, sidecars: Sequence[str], prefix: str) -> Path:
         files = _tensor_files(folder, sidecars, prefix)
         return all(file.is_file() for file in files) and bool(_read_tensors(files, prefix))
 
-    folder = download(name, ["*.json", *sidecars], is_whole)
+    folder = download(name, ["*.json", MASK_EMBEDDING, *sidecars], is_whole)
     listed = _listed_files(folder, prefix)
     if listed == [] or is_whole(folder):
         return folder

@@ -1,9 +1,11 @@
 """The measurements behind `specdec check`."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,6 +20,7 @@ from specdec.weights import Converter
 from specdec.weights.formats.floats import Floats
 
 REPEATS = 3
+USABLE_SHARE = 0.8  # of memory, for weights
 SECONDS_A_REPEAT = 4.0  # stock MLX on a CPU can take longer than this for one token
 
 
@@ -36,19 +39,37 @@ def width_noise(target: Target, tokens: list[int], rows: int) -> float:
 
 
 def plain_speeds(
-    target: Target, adapter: str | None, prompt: list[int], max_tokens: int
+    load: Callable[[], Target],
+    unload: Callable[[], None],
+    adapter: str | None,
+    prompt: list[int],
+    max_tokens: int,
 ) -> tuple[float, float]:
-    """Tokens a second of our plain decoding and of mlx-lm's, interleaved, at the same bits."""
-    model = load_with_mlx_lm(target.name, target.weights, adapter)
-    request = Request(prompt, max_tokens, end_tokens=())
-    rates = [
-        (
-            _rate(Engine(target).stream([request])),
-            _rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)),
-        )
-        for _ in range(REPEATS)
-    ]
-    return median(ours for ours, _ in rates), median(theirs for _, theirs in rates)
+    """Tokens a second of our plain decoding and of mlx-lm's, at the same bits.
+
+    They take turns if both models fit in memory. Otherwise ours goes first, and is then unloaded.
+    """
+    name, weights, size = load().name, load().weights, load().network.nbytes
+
+    def ours() -> float:
+        return _rate(Engine(load()).stream([Request(prompt, max_tokens, end_tokens=())]))
+
+    our_rates, their_rates = list[float](), list[float]()
+    if 2 * size > USABLE_SHARE * memory_size():
+        our_rates = [ours() for _ in range(REPEATS)]
+        unload()
+    model = load_with_mlx_lm(name, weights, adapter)
+    for _ in range(REPEATS):
+        our_rates += [ours()] if len(our_rates) < REPEATS else []
+        their_rates.append(_rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)))
+    return median(our_rates), median(their_rates)
+
+
+def memory_size() -> int:
+    """Bytes that the device can keep resident."""
+    info: Any = mx.device_info()
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return info.get("max_recommended_working_set_size") or info.get("total_memory") or host
 
 
 def _rate(tokens: Iterator[object]) -> float:

@@ -9,6 +9,7 @@ from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
 from specdec.prompts.rows import Conversation, Unusable, sequence_id
+from specdec.runs.baseline import plain_engine
 from specdec.speculation import restoring
 from specdec.target import Target
 from specdec.target.chat import FIXED_DAY
@@ -47,7 +48,7 @@ def compare(
     All the engines share one plain decoding.
     """
     target, batch_size, earlier = engines[0].target, engines[0].batch_size, earlier or {}
-    arms = [Engine(target, batch_size=batch_size), *engines]
+    arms = [plain_engine(target, batch_size), *engines]
     warm_up = _encode(conversations[0], [], target.encode)[-32:]
     for arm in arms:
         with restoring(arm.drafter, arm.gate):

@@ -35,11 +35,12 @@ class LazyTarget:
     load: Callable[[], Target]  # gives the same target each time
     kernels: str = "auto"
     threads: int | None = None
+    exact: bool = False
 
 
 def kernels_of(target: Target | LazyTarget) -> Kernels:
     if isinstance(target, LazyTarget):
-        return select_kernels(target.kernels, target.threads)
+        return select_kernels(target.kernels, target.threads, target.exact)
     return target.kernels
 
 

@@ -59,7 +59,7 @@ def open_target(
         network=network,
         config=config,
         kv_bits=kv_bits,
-        expanded=converter.coded and not kernels.native,
+        expanded=converter.is_expanded_on(kernels),
     )
 
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.kernels import Kernels, claim_stream
+from specdec.kernels import Kernels, claim_stream, release_buffers
 from specdec.target.cache import Cache
 from specdec.target.chat import Variables
 from specdec.target.network import Network, Tap
@@ -83,13 +83,16 @@ class Target:
 
     @property
     def takes_trees(self) -> bool:
-        return self.network.takes_trees
+        kernels = self.kernels
+        # Our Metal attention has no quantised cache, and stock MLX's is not exact on a tree.
+        is_inexact = kernels.exact and not kernels.native and self.kv_bits is not None
+        return self.network.takes_trees and kernels.takes_trees and not is_inexact
 
     def describe(self) -> str:
         kernels = self.kernels
-        where = (
-            f"{kernels.name} kernels, {kernels.threads} threads" if kernels.native else "stock MLX"
-        )
+        where = f"{kernels.name} kernels, {kernels.threads} threads"
+        if not kernels.native:
+            where = "stock MLX" if kernels.name == "stock" else f"{kernels.name} kernels"
         path = "" if self.network.tuned else ", generic path"
         expanded = " (expanded, so not at that format's cost)" if self.expanded else ""
         cache = f", {self.kv_bits}-bit cache" if self.kv_bits else ""
@@ -199,6 +202,7 @@ class Target:
             # MLX queues only so much work, so a chunk's activations are freed as the next runs.
             mx.async_eval(cache.state, output.logits, output.taps)
             outputs.append(output)
+            release_buffers(self.kernels)
         return Output(
             mx.concatenate([output.logits for output in outputs]),
             {tap: mx.concatenate([output.taps[tap] for output in outputs]) for tap in taps},

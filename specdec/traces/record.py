@@ -44,7 +44,7 @@ def record_trace(
         drafter.name, drafter.cost_key, drafter.needs_continuation, width, target.takes_trees
     )
     about.features = sorted({"entropy", *features})
-    if not target.exact:
+    if not _drafts_repeat(target):
         about.doubts.append(NEAR_TIES)
     if drafter.learns_online:
         about.doubts.append(LEARNS)
@@ -56,6 +56,11 @@ def record_trace(
     if about.asks and tracer.misreports:
         about.doubts.append(OTHER_FEATURES)
     return Trace(about, outputs, costs)
+
+
+def _drafts_repeat(target: Target) -> bool:
+    """Padding makes the target exact, but not every drafter."""
+    return target.exact and target.kernels.native
 
 
 def check_traceable(request: Request) -> None:
@@ -136,7 +141,7 @@ class Tracer:
             (draft,) = self._propose([forced], width)
             differs.append(draft.tokens != wide.tokens[:width])
             forced.advance(2)
-        allowed = 0 if self._target.exact else len(differs) // 2  # for near-ties
+        allowed = 0 if _drafts_repeat(self._target) else len(differs) // 2  # for near-ties
         if sum(differs) > allowed and not self._drafter.learns_online:
             self._about.doubts.append(BY_WIDTH)
 

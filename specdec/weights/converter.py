@@ -13,7 +13,7 @@ import mlx.nn as nn
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.kernels import Matrix, borrow_streams
+from specdec.kernels import Kernels, Matrix, borrow_streams
 from specdec.sources import short_hash
 from specdec.weights.cache import cached, contents_key
 from specdec.weights.files import PARTS
@@ -40,7 +40,7 @@ class Converter:
         self._paths: dict[int, str] = {}  # by a module's id, since layers are popped off the model
         self._importance: Mapping[str, np.ndarray] = {}
         self._source = ""
-        self.coded = False  # whether it has given a matrix in a format that stock MLX lacks
+        self._kinds: set[tuple[str, bool]] = set()  # given so far: (mode, whether of experts)
         self._spare_streams = threads - 1  # a CPU stream is one thread, so matrices use several
 
     @property
@@ -51,6 +51,9 @@ class Converter:
     def uncalibrated(self) -> str:
         """The name of plain formats of the same widths. Under 4 bits those write nonsense."""
         return re.sub("q[23]-", "q4-", self.name).replace("-calibrated", "")
+
+    def is_expanded_on(self, kernels: Kernels) -> bool:
+        return any(kernels.expands(*kind) for kind in self._kinds)
 
     def is_calibrated(self, path: str) -> bool:
         format = self._choose(path, 0, True)
@@ -109,7 +112,7 @@ class Converter:
     def convert(self, m: Matrix, advice: bool | dict[str, int] = True, path: str = "") -> Matrix:
         format = self._choose(path, m.inputs, advice)
         found = m if format is None else format.keep(m) or self._encode(format, m, path)
-        self.coded |= type(found) is not Matrix
+        self._kinds.add((found.mode, found.weight.ndim > 2))
         return replace(found, path=path, bias=None if m.bias is None else self.vector(m.bias))
 
     def _choose(self, path: str, inputs: int, advice: bool | dict[str, int]) -> Format | None:
@@ -189,4 +192,5 @@ def read_matrix(leaf: nn.Module) -> Matrix:
         leaf.group_size,
         leaf.mode,
         leaf.get("bias"),
+        global_scale=leaf.get("global_scale"),
     )

@@ -11,7 +11,7 @@ import mlx.core as mx
 from specdec.kernels import Matrix
 from specdec.weights.formats import matrix_type
 
-PARTS = ("weight", "scales", "biases", "table")
+PARTS = ("weight", "scales", "biases", "table", "global_scale")
 
 
 def to_tensors(m: Matrix, prefix: str = "") -> tuple[dict[str, mx.array], dict[str, Any]]:

@@ -1,7 +1,9 @@
+import gc
 import json
 import re
 from pathlib import Path
 
+import mlx.core as mx
 import pyarrow.parquet as pq
 import pytest
 import yaml
@@ -9,6 +11,8 @@ from omegaconf import OmegaConf
 
 import specdec
 from specdec.analysis import summarise
+from specdec.cli import build
+from specdec.runs import checks
 
 AWKWARD = """Café, "quotes", it's ${HOME} \\${x} = [1, 2] {a: b} 100% #tag.yaml"""
 
@@ -135,6 +139,22 @@ def test_check_passes_on_either_path(cli, path):
     for text in ("context 128", "3 of 3 outputs", "mlx-lm:", "The check passed."):
         assert text in done.out
     assert read_json("a/check.json")["mlx_lm_tokens_per_second"] > 0
+    report = Path("a/check.md").read_text()
+    assert ("target.exact=true: 3 of 3" in report) == (path == "stock")
+    assert f"mlx {mx.__version__}" in report
+
+
+def test_check_holds_one_copy_at_a_time_if_two_would_not_fit(cli, monkeypatch):
+    def alive():
+        return sum(isinstance(own, specdec.Target) for own in gc.get_objects())
+
+    build.unload_target()
+    before, seen, load = alive(), [], checks.load_with_mlx_lm
+    monkeypatch.setattr(checks, "load_with_mlx_lm", lambda *a: seen.append(alive()) or load(*a))
+    for size in (1, 10**12):
+        monkeypatch.setattr(checks, "memory_size", lambda size=size: size)
+        assert cli("check", "drafter=synthetic", "data.limit=1").status == 0
+    assert seen == [before, before + 1]
 
 
 def test_check_fails_when_rollback_is_broken(cli, path, monkeypatch):

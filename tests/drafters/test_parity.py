@@ -56,7 +56,7 @@ def test_quantising_on_load_moves_the_logits_a_little(case, deep, tmp_path, monk
 @pytest.mark.parametrize(
     "change",
     [
-        lambda rope: rope | {"partial_rotary_factor": 0.25},
+        lambda rope: rope | {"partial_rotary_factor": 0.25, "rope_dim": 32},
         lambda rope: {"sliding_attention": rope, "full_attention": {"rope_theta": 7.0}},
     ],
 )

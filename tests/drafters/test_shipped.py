@@ -27,13 +27,15 @@ def test_it_is_small_and_was_made_by_its_experiment(kind):
 
 
 @pytest.mark.download
-def test_on_their_target_they_are_accepted_and_on_another_refused():
+def test_on_their_target_they_are_accepted():
     target = specdec.load_target("HuggingFaceTB/SmolLM2-360M-Instruct", weights="q8")
     plain = decode(target, PROMPT, max_tokens=48, end_tokens=None)
     for kind, least in [(MtpDrafter, 2.0), (DFlash2Drafter, 1.7)]:
         result = decode(target, PROMPT, kind(), max_tokens=48, end_tokens=None)
         assert result.tokens == plain.tokens
         assert len(result.tokens) / len(result.rounds) > least
-    smaller = specdec.load_target("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_on_another_target_they_are_refused(target):
     with pytest.raises(specdec.SpecdecError, match="made for HuggingFaceTB/SmolLM2-360M"):
-        MtpDrafter(MtpDrafter.shipped[0]).attach(smaller)
+        MtpDrafter(MtpDrafter.shipped[0]).attach(target)

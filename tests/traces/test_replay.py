@@ -18,7 +18,11 @@ from specdec.traces.record import record_trace
 
 CONVERSATIONS = [Conversation("a", "x", ("abab abab", "more")), Conversation("b", "y", ("hello",))]
 TABLE = CostTable(
-    {}, {0: {1: 1.0, 4: 1.1, 32: 3.0}}, {"any": {0: {1: 0.03, 8: 0.24}}}, kind="written", catch_up_ms={"any": {10: 0.5}}
+    {},
+    {0: {1: 1.0, 4: 1.1, 32: 3.0}},
+    {"any": {0: {1: 0.03, 8: 0.24}}},
+    kind="written",
+    catch_up_ms={"any": {10: 0.5}},
 )
 
 
@@ -52,7 +56,17 @@ def trace_of(target, drafter, sampling=None, max_tokens=40):
 
 @pytest.mark.parametrize(
     "kind",
-    ["model", "sampled", "ngram", "synthetic", "mix", "enough", "mtp-llama", "dflash2", "dspark-gated"],
+    [
+        "model",
+        "sampled",
+        "ngram",
+        "synthetic",
+        "mix",
+        "enough",
+        "mtp-llama",
+        "dflash2",
+        "dspark-gated",
+    ],
 )
 def test_replay_gives_the_live_rounds(kind, llama, relative, native_path, tmp_path):
     drafter = {
@@ -61,7 +75,11 @@ def test_replay_gives_the_live_rounds(kind, llama, relative, native_path, tmp_pa
         "ngram": NgramDrafter(1),
         "synthetic": SyntheticDrafter(0.4),
         "mix": MixDrafter([NgramDrafter(1), ModelDrafter(relative)]),
-        "enough": MixDrafter([NgramDrafter(1), ModelDrafter(relative, draft_vocab=24)], 0.45, [0.3, 0.9, -1, 0, 1.2, -0.7, 0.4]),
+        "enough": MixDrafter(
+            [NgramDrafter(1), ModelDrafter(relative, draft_vocab=24)],
+            0.45,
+            [0.3, 0.9, -1, 0, 1.2, -0.7, 0.4],
+        ),
     }.get(kind)
     folder = llama if drafter else write_target(tmp_path / "m")
     drafter, target = (

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from specdec.errors import SpecdecError
 from specdec.kernels.interface import AttentionSpec, Norm
 
 if TYPE_CHECKING:
@@ -46,7 +47,10 @@ class TrainingCache:
 class BranchAttention:
     def __init__(self, kernels: "StockGradients", spec: AttentionSpec) -> None:
         if spec.shared or spec.norm_values or spec.rope.interleaved:
-            raise ValueError("Training has no shared caches, value norms or interleaved RoPE.")
+            raise SpecdecError(
+                "Training has no shared caches, value norms or interleaved RoPE. "
+                "Train another drafter."
+            )
         self._kernels, self._spec = kernels, spec
 
     def new_cache(self) -> TrainingCache:

@@ -34,7 +34,6 @@ class NativeGradients(StockGradients):
     native = True
 
     def __init__(self, kernels: NativeKernels, byte_products: bool) -> None:
-        super().__init__()
         self.name, self.threads = kernels.name, kernels.threads
         self._forward, self._module, self._backend = kernels, kernels.module, kernels.backend
         self._bytes = byte_products

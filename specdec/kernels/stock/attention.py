@@ -14,7 +14,7 @@ GROWTH = 256  # slots
 
 
 class StockCache:
-    """Keys and values of shape (1, heads, capacity, dim), holding the slots from `_start` on.
+    """Keys and values of shape (1, heads, capacity, dim), holding the slots from `start` on.
 
     If they are quantised, each is three arrays: codes, scales and biases.
     """
@@ -22,7 +22,7 @@ class StockCache:
     def __init__(self, sliding: bool) -> None:
         self.state: list[mx.array] = []
         self.is_trimmable = not sliding
-        self._start = 0
+        self.start = 0
         self._filled = 0
 
     @property
@@ -32,23 +32,23 @@ class StockCache:
     def write(self, new: list[mx.array], oldest: int, first: int, end: int) -> None:
         if not self.state:  # the model's type is known only now
             self.state = [_zeros_like(array, self._filled) for array in new]
-        if end - self._start > self.state[0].shape[2]:
+        if end - self.start > self.state[0].shape[2]:
             # The slots behind the window are dropped in the same copy.
-            held = slice(oldest - self._start, first - self._start)
+            held = slice(oldest - self.start, first - self.start)
             self.state = [
                 mx.concatenate([old[:, :, held], _zeros_like(old, end - first + GROWTH)], axis=2)
                 for old in self.state
             ]
-            self._start = oldest
+            self.start = oldest
         for array, rows in zip(self.state, new, strict=True):
-            array[:, :, first - self._start : end - self._start] = rows
+            array[:, :, first - self.start : end - self.start] = rows
 
     def read(self, oldest: int, end: int) -> list[mx.array]:
-        return [array[:, :, oldest - self._start : end - self._start] for array in self.state]
+        return [array[:, :, oldest - self.start : end - self.start] for array in self.state]
 
     def keep(self, committed: int, path: list[int]) -> None:
         if path and path[-1] != len(path) - 1:
-            base = committed - self._start
+            base = committed - self.start
             for array in self.state:
                 array[:, :, base : base + len(path)] = array[:, :, base + mx.array(path)]
 
@@ -92,12 +92,16 @@ class StockAttention:
             cache.write([*self._stored(keys), *self._stored(values)], oldest, span.first, span.end)
         if spec.writes_only:
             return x[:, :1]
-        queries = self._prepare(queries, spec.query_norm, span)
-        mask = span.mask(spec.window, spec.bidirectional)
-        out = self._mix(queries, cache.read(oldest, span.end), mask)
+        out = self._read(self._prepare(queries, spec.query_norm, span), span, cache)
         if spec.gated:
             out = out * mx.sigmoid(heads[:, 1:first_key:2])
         return out.transpose(0, 2, 1, 3).reshape(span.rows, -1)
+
+    def _read(self, queries: mx.array, span: StockSpan, cache: StockCache) -> mx.array:
+        """The attention itself. Queries and the result are (1, heads, rows, dim)."""
+        spec = self._spec
+        held = cache.read(span.oldest(spec.window), span.end)
+        return self._mix(queries, held, span.mask(spec.window, spec.bidirectional))
 
     def _stored(self, x: mx.array) -> list[mx.array]:
         """MLX quantises whole groups, so an odd head is padded with its own last value."""

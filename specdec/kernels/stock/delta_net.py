@@ -7,7 +7,19 @@ import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from specdec.kernels.interface import DeltaSpec
+from specdec.kernels.stock.compiling import compiled_on_gpu
 from specdec.kernels.stock.layout import StockSpan, by_sequence
+
+
+@compiled_on_gpu
+def _silu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x)
+
+
+@compiled_on_gpu
+def _gated(gates: mx.array, x: mx.array) -> mx.array:
+    wide = gates.astype(mx.float32)
+    return (wide * mx.sigmoid(wide) * x).astype(gates.dtype)
 
 
 class DeltaState(NamedTuple):
@@ -68,9 +80,9 @@ class StockDeltaNet:
         if not all(span.is_chain for span in layout):
             raise ValueError("A recurrent layer takes only a chain.")
         out = by_sequence(lambda rows, _, cache: cache.advance(rows), x, layout, caches)
-        norm, gates = self._spec.norm, x[:, self._gates].astype(mx.float32)
+        norm = self._spec.norm
         out = mx.fast.rms_norm(out, norm.gain, norm.eps).reshape(len(x), -1)
-        return (gates * mx.sigmoid(gates) * out).astype(x.dtype)
+        return _gated(x[:, self._gates], out)
 
     def recur(self, x: mx.array, state: DeltaState) -> tuple[mx.array, DeltaState]:
         """Returns (rows, value heads, value dim), and the state after the rows."""
@@ -81,10 +93,10 @@ class StockDeltaNet:
         inputs = mx.concatenate([past, x[None, :, : self._channels]], axis=1)
         mixed = mx.conv1d(inputs, spec.convolution, groups=self._channels)
         size = spec.key_heads * spec.key_dim
-        q, k, v = mx.split(mixed * mx.sigmoid(mixed), [size, 2 * size], axis=-1)
+        q, k, v = mx.split(_silu(mixed), [size, 2 * size], axis=-1)
         q, k = (part.reshape(1, rows, spec.key_heads, -1) for part in (q, k))
         q, k = normalize_qk(q, k, inv_scale=spec.key_dim**-0.5, eps=1e-6)
         v = v.reshape(1, rows, spec.value_heads, -1)
         b, a = mx.split(x[None, :, self._gates.stop :], 2, axis=-1)
         out, matrix = gated_delta_update(q, k, v, a, b, spec.a_log, spec.dt_bias, state.matrix)
-        return out[0], DeltaState(mx.contiguous(inputs[:, rows:]), matrix)
+        return out.squeeze(0), DeltaState(mx.contiguous(inputs[:, rows:]), matrix)

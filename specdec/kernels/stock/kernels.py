@@ -1,6 +1,7 @@
 """Projections, norms and activations on stock MLX."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
@@ -11,6 +12,7 @@ from specdec.kernels.interface import (
     Attention,
     AttentionSpec,
     DeltaSpec,
+    Experts,
     Filters,
     LayerFunction,
     LayerParts,
@@ -21,57 +23,21 @@ from specdec.kernels.interface import (
     run_in_turn,
 )
 from specdec.kernels.stock.attention import StockAttention
+from specdec.kernels.stock.compiling import compiled_on_gpu
 from specdec.kernels.stock.delta_net import StockDeltaNet
 from specdec.kernels.stock.layout import StockSpan
+from specdec.kernels.stock.linear import StockLinear, run_experts, stacked
 from specdec.kernels.stock.sample import probs, sample
 from specdec.kernels.unfused import UnfusedProjection
 
+# MLX's cuDNN attention makes a plan for each length of the cache, so one in every round of a
+# draft, and fails after 512. It reads this once, before its first pass.
+os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
 
-class StockLinear:
-    def __init__(self, matrix: Matrix) -> None:
-        mx.eval(matrix.arrays)
-        self._matrix = matrix
-        self.nbytes = sum(array.nbytes for array in matrix.arrays)
-
-    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
-        m = self._matrix
-        if m.scales is None:
-            y = x @ m.weight.T
-        else:
-            y = mx.quantized_matmul(
-                x, m.weight, m.scales, m.biases, group_size=m.group_size, bits=m.bits, mode=m.mode
-            )
-        if m.bias is not None:
-            y = y + m.bias
-        return y if residual is None else residual + y
-
-    def lookup(self, ids: mx.array) -> mx.array:
-        # MLX checks no bounds, and a lazy id cannot raise. A bad one reads nothing, and gives NaN.
-        inside = mx.clip(ids, 0, len(self._matrix.weight) - 1)
-        return mx.where((inside == ids)[:, None], self._matrix.take(inside).dense(), mx.nan)
+MLX_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
 
 
-def _experts(m: Matrix, x: mx.array, indices: mx.array) -> mx.array:
-    if m.scales is None:
-        # On a CPU, gather_mm takes only float32.
-        rows = x if mx.default_device() == mx.gpu else x.astype(mx.float32)
-        y = mx.gather_mm(rows[:, None], m.weight.swapaxes(-1, -2), rhs_indices=indices).astype(
-            x.dtype
-        )
-    else:
-        y = mx.gather_qmm(
-            x[:, None],
-            m.weight,
-            m.scales,
-            m.biases,
-            rhs_indices=indices,
-            group_size=m.group_size,
-            bits=m.bits,
-            mode=m.mode,
-        )
-    return y[:, 0] if m.bias is None else y[:, 0] + m.bias[indices]
-
-
+@compiled_on_gpu
 def _gate(activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
     if activation == "sigmoid":
         return mx.sigmoid(gates) * x
@@ -85,22 +51,27 @@ class StockKernels:
     threads = 1
     exact = False
     native = False
+    takes_trees = True
     dtype: mx.Dtype | None = None
 
-    def __init__(self) -> None:
-        # Compiling fuses the activation into one GPU kernel. On a CPU it would need a compiler.
-        self._gate = mx.compile(_gate, shapeless=True) if mx.default_device() == mx.gpu else _gate
+    def expands(self, mode: str, of_experts: bool) -> bool:
+        return mode not in MLX_MODES
 
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
+        parts = [part.for_stock() if self.expands(part.mode, False) else part for part in parts]
+        whole = stacked(parts)
         return UnfusedProjection(
-            self, [StockLinear(part.for_stock()) for part in parts], norm, gate
+            self, list(map(self._linear, [whole] if whole else parts)), norm, gate
         )
 
-    def experts(self, stacked: Matrix) -> Callable[[mx.array, mx.array], mx.array]:
+    def _linear(self, matrix: Matrix) -> StockLinear:
+        return StockLinear(matrix)
+
+    def experts(self, stacked: Matrix) -> Experts:
         mx.eval((stacked := stacked.for_stock()).arrays)
-        return partial(_experts, stacked)
+        return partial(run_experts, stacked)
 
     def delta_net(self, spec: DeltaSpec) -> Attention:
         return cast(Attention, StockDeltaNet(spec))
@@ -131,7 +102,7 @@ class StockKernels:
         return mx.tanh(x / cap) * cap
 
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
-        return self._gate(activation, gates, x)
+        return _gate(activation, gates, x)
 
     def convolve(self, x: mx.array, base: mx.array, delta: mx.array, slots: mx.array) -> mx.array:
         taps, rows = len(base), len(x)

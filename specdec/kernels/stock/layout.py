@@ -1,6 +1,7 @@
 """The rows of a pass, as stock MLX's layers need them."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TypeVar
 
 import mlx.core as mx
@@ -37,6 +38,15 @@ class StockSpan:
     def positions(self) -> np.ndarray:
         """Of every pending row."""
         return self.committed + self.ancestry().sum(axis=1) - 1
+
+    @cached_property
+    def paths(self) -> tuple[mx.array, mx.array]:
+        """For each row of the pass, the pending rows from its first ancestor to itself, padded
+        to one length, and how many they are."""
+        sees = self.ancestry()[-self.rows :]
+        depths = sees.sum(axis=1)
+        paths = np.argsort(~sees, axis=1, kind="stable")[:, : depths.max()]
+        return mx.array(paths, mx.int32), mx.array(depths, mx.int32)
 
     def mask(self, window: int, bidirectional: bool) -> mx.array | str | None:
         """For this pass's rows over the slots from `oldest(window)` on."""

@@ -49,7 +49,8 @@ class Experts(nn.Module):
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         """x is (..., 1, inputs), and its leading axes broadcast against `indices`."""
         rows = mx.broadcast_to(x, (*indices.shape, *x.shape[-2:])).reshape(-1, x.shape[-1])
-        return self.experts(rows, indices.flatten().astype(mx.int32)).reshape(*indices.shape, 1, -1)
+        y = self.experts(rows, indices.flatten().astype(mx.int32), sorted_indices)
+        return y.reshape(*indices.shape, 1, -1)
 
 
 # By exact type, since a subclass may compute something else.

@@ -41,6 +41,15 @@ class PaletteMatrix(Matrix):
         assert self.table is not None
         return replace(super().take(index), table=self.table[index])
 
+    def lookup(self, ids: mx.array) -> mx.array:
+        assert self.table is not None and self.scales is not None
+        weight, scales, table = (
+            self.weight[ids],
+            self.scales[ids],
+            self.table[ids // self.group_size],
+        )
+        return replace(self, weight=weight, scales=scales, table=table, group_size=1).dense()
+
     def for_stock(self) -> Matrix:
         if self.weight.ndim > 2:
             return Matrix(self.dense(), bias=self.bias)

@@ -29,13 +29,21 @@ def levels() -> np.ndarray:
 
 
 @functools.cache
+def signs() -> np.ndarray:
+    return np.array([1 - 2 * (SIGNS >> i & 1) for i in range(BLOCK)], np.float32)
+
+
+@functools.cache
 def rotation() -> np.ndarray:
     """Orthogonal. Weights and activations are both multiplied by it, from the right."""
-    signs = np.array([[1 - 2 * (SIGNS >> i & 1)] for i in range(BLOCK)])
-    return (signs * hadamard(BLOCK) / BLOCK**0.5).astype(np.float32)
+    return (signs()[:, None] * hadamard(BLOCK) / BLOCK**0.5).astype(np.float32)
 
 
 class TrellisMatrix(Matrix):
+    def rotate(self, x: mx.array) -> mx.array:
+        blocks = x.reshape(-1, BLOCK) * mx.array(signs())
+        return mx.hadamard_transform(blocks).reshape(x.shape)
+
     def for_stock(self) -> Matrix:
         return Matrix(self.dense(), bias=self.bias)
 

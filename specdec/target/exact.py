@@ -1,0 +1,36 @@
+"""The whole-model check that stands behind `exact=True` on MLX's own kernels."""
+
+import random
+from itertools import accumulate, pairwise
+
+import mlx.core as mx
+
+from specdec.errors import SpecdecError
+from specdec.target.model import Rows, Target
+
+WIDTHS = (2, 3, 5, 9, 17, 35)
+
+
+def check_exact(target: Target) -> None:
+    """Passes of several widths, beside another sequence, must give single steps' very bits."""
+    if not target.network.tuned:
+        raise SpecdecError(
+            f"{target.name} takes the generic path, which cannot be exact. Leave target.exact out."
+        )
+    count = min(sum(WIDTHS), target.context_length)
+    tokens = random.Random(0).choices(range(target.vocab_size), k=count)
+    cache = target.new_cache()
+    steps = [target.prefill(cache, [token], logits=1).logits for token in tokens]
+    cache, other = target.new_cache(), target.new_cache()
+    for number, (first, end) in enumerate(pairwise(accumulate(WIDTHS, initial=0))):
+        if not (own := tokens[first:end]):
+            break
+        beside = [Rows(other, tokens[:1])] * (number % 2)
+        wide = target.forward([*beside, Rows(cache, own)])[-1].logits
+        cache.commit()
+        other.rollback()
+        if not mx.array_equal(wide, mx.concatenate(steps[first:end]), equal_nan=True):
+            raise SpecdecError(
+                f"On this machine, {len(own)} rows of {target.name} differ from single steps even "
+                "with padding. Leave target.exact out, and please report `specdec check`'s output."
+            )

@@ -1,0 +1,136 @@
+"""What the stock path must do as mlx-lm does, since on a GPU it would cost time or memory."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from architectures import GENERIC, QWEN3_5_TEXT, TUNED
+from doubles import decode
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model, quantize_model
+from tiny import LLAMA, random_tokens, write_checkpoint
+
+import specdec
+from drafters import ModelDrafter
+from specdec import CostGate, CostTable
+from specdec.costs.probes import DraftProbe, VerifyProbe
+
+MOE = GENERIC["qwen3_moe"] | {"model_type": "qwen3_moe"}
+
+
+def quantise(folder, *how, **options):
+    model, config = quantize_model(*load_model(folder), *how, **options)
+    mx.eval(tensors := dict(tree_flatten(model.parameters())))
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors, {"format": "mlx"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it makes the CPU pass for a GPU")
+def test_a_step_launches_no_more_kernels_than_mlx_lms(tmp_path):
+    eight = {"num_hidden_layers": 8}
+    hybrid = QWEN3_5_TEXT | eight | {"linear_key_head_dim": 32, "full_attention_interval": 4}
+    configs = {name: TUNED.get(name, LLAMA) | eight for name in ("llama", "qwen2", "qwen3")}
+    configs |= {"qwen3_5": TUNED["qwen3_5"] | {"text_config": hybrid}, "gemma4": TUNED["gemma4"]}
+    folders = [write_checkpoint(tmp_path / n, c, dtype=mx.bfloat16) for n, c in configs.items()]
+    for folder in folders:
+        quantise(folder, 32, 4)
+    script = Path(__file__).parents[1] / "count_launches.py"
+    done = subprocess.run([sys.executable, script, *folders], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for family, counts in json.loads(done.stdout).items():
+        ours, theirs = (sum(counts[side].values()) for side in ("ours", "mlx-lm"))
+        print(family, ours, theirs)
+        assert 60 < ours <= theirs, (family, counts)
+
+
+def test_freed_buffers_are_released_after_each_chunk_and_every_256_tokens(llama, monkeypatch):
+    target, releases = specdec.load_target(llama, kernels="stock"), []
+    monkeypatch.setattr(mx, "clear_cache", lambda: releases.append(1))
+    decode(target, random_tokens(505), ModelDrafter(target, prompt_tokens=8), max_tokens=30)
+    assert len(releases) == 2 + 1
+
+
+def test_experts_hear_that_their_rows_are_sorted(tmp_path, monkeypatch):
+    quantise(folder := write_checkpoint(tmp_path, MOE), 32, 4)
+    target, gather, flags = specdec.load_target(folder, kernels="stock"), mx.gather_qmm, set()
+    monkeypatch.setattr(
+        mx, "gather_qmm", lambda *a, **k: flags.add(k["sorted_indices"]) or gather(*a, **k)
+    )
+    for rows, is_sorted in [(2, False), (60, True)]:
+        flags.clear()
+        target.logits(random_tokens(rows))
+        assert flags == {is_sorted}
+
+
+@pytest.mark.parametrize("weights", ["stored", "f32"])
+def test_nvfp4_experts_keep_their_global_scales(tmp_path, weights):
+    folder, tokens = write_checkpoint(tmp_path, MOE), random_tokens(5)
+    model = load_model(folder)[0]
+    mx.eval(model.parameters())
+    coded = dict(quantise(folder, 16, 4, "nvfp4", global_scale=True).named_modules())
+    for path, module in model.named_modules():  # the same numbers, as MLX itself decodes them
+        if "scales" in (own := coded[path]):
+            how = {"group_size": own.group_size, "bits": own.bits, "mode": own.mode}
+            expand = partial(mx.dequantize, **how, dtype=mx.float32)
+            if own.get("global_scale") is None:
+                module.weight = expand(own.weight, own.scales, own.get("biases"))
+            else:
+                each = zip(own.weight, own.scales, own.global_scale, strict=True)
+                module.weight = mx.stack([expand(w, s, global_scale=g) for w, s, g in each])
+    found = specdec.load_target(folder, weights=weights, kernels="stock").logits(tokens)
+    np.testing.assert_allclose(found, model(mx.array([tokens]))[0], atol=0.25)
+
+
+@pytest.mark.parametrize(("given", "found"), [({}, "0"), ({"MLX_CUDA_USE_CUDNN_SDPA": "1"}, "1")])
+def test_cudnns_attention_is_off_unless_it_is_asked_for(given, found):
+    code = "import os, specdec.kernels; print(os.environ['MLX_CUDA_USE_CUDNN_SDPA'])"
+    others = {name: value for name, value in os.environ.items() if "CUDNN" not in name}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=others | given, text=True).strip()
+        == found
+    )
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Gets "queue" for each `mx.async_eval`, and "wait" for each `mx.eval`."""
+    calls = []
+    for name, word in [("eval", "wait"), ("async_eval", "queue")]:
+        run = getattr(mx, name)
+        monkeypatch.setattr(mx, name, lambda *a, run=run, word=word: calls.append(word) or run(*a))
+    return calls
+
+
+def test_a_probes_plain_step_is_queued_ahead_as_a_live_one_is(target, waits):
+    (probe := VerifyProbe(target)).plain_step(8)
+    waits.clear()
+    probe.plain_step(8)
+    probed, chunks = list(waits), specdec.stream(target, [1], max_tokens=4, end_tokens=())
+    next(chunks)
+    waits.clear()
+    next(chunks), next(chunks), next(chunks)
+    assert probed == waits[: len(probed)] == ["queue", "queue", "wait", "queue", "wait", "wait"]
+
+
+def test_a_probes_draft_waits_as_often_as_a_live_one(target, waits):
+    costs = CostTable({}, {0: {1: 1.0, 32: 1.01}}, {"any": {0: {1: 1e-4, 8: 2e-4}}}, kind="written")
+    (drafter := ModelDrafter(target)).attach(target)
+    (probe := DraftProbe(target, drafter))(8, 3)
+    waits.clear()
+    probe(8, 3)
+    probed = waits.count("wait") - 1  # which makes its inputs, off the clock
+    chunks = specdec.stream(
+        target, [1], drafter=drafter, gate=CostGate(3), costs=costs, end_tokens=()
+    )
+    next(chunks), next(chunks)
+    waits.clear()
+    assert next(chunks).round.drafted == 3
+    assert waits.count("wait") - 1 == probed  # less the one for the target
