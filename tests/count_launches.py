@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 VIEWS = {"Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze", "Transpose", "Slice", "Split"}
 VIEWS |= {"Broadcast", "StopGradient", "AsStrided", "View"}
@@ -43,7 +44,8 @@ def dequantize(weight, scales, biases=None, group_size=64, *_, **__):
 
 
 def counting(*arrays):
-    mx.export_to_dot(text := io.StringIO(), *arrays)
+    leaves = [x for _, x in tree_flatten(arrays) if isinstance(x, mx.array)]
+    mx.export_to_dot(text := io.StringIO(), *leaves)
     for name, label in re.findall(r"\{ (\d+) \[label =\"(.*?)\"", text.getvalue()):
         inputs = len(re.findall(rf"-> {name}\b", text.getvalue()))
         launches[label] += 0 if label in VIEWS else inputs if label == "Concatenate" else 1

@@ -51,7 +51,7 @@ class MixDrafter(Drafter):
             self.calibration = fit_calibration(frame, len(self._parts))
             log.info("Fitted drafter.calibration=%s", str(self.calibration.values).replace(" ", ""))
         else:
-            given = calibration if isinstance(calibration, Sequence | None) else [calibration]
+            given: Any = calibration if isinstance(calibration, Sequence | None) else [calibration]
             self.calibration = Calibration(len(self._parts), given)
         self.checkpoint_digest = None if calibration is None else str(self.calibration.values)
 

@@ -62,7 +62,8 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
             )
         self._given = path if isinstance(path, Target) else None
         if isinstance(path, Target):
-            self.model, path, weights = path, path.name, path.weights
+            self.model = path
+            path, weights = self.model.name, self.model.weights
         super().__init__(path, weights, draft_vocab, text_vocab)
         self._prompt_tokens, self._recipe = prompt_tokens, read_recipe(RECIPE, recipe)
         self._attached: Callable[[], Target | None] = lambda: None

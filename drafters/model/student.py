@@ -32,6 +32,8 @@ FromTaps = Callable[[Mapping[Tap, mx.array]], mx.array]
 
 
 class Student(CachedModel):
+    layers: list[Layer]
+
     def __init__(self, base: Pretrained, weights: Weights) -> None:
         config, ours = base.config, weights.config
         if (kind := config.get("model_type")) not in FAMILIES or config.flag("use_sliding_window"):

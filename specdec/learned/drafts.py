@@ -157,7 +157,8 @@ class TreeBuilder(DraftBuilder):
     ) -> None:
         self._fed += self._tips if self.depth else []
         paths = [self._path(tip) for tip in self._tips]
-        first, sources = len(self._tokens), []
+        first = len(self._tokens)
+        sources: list[int] = []
         for source, choices in enumerate(head.best(logits, self.context, paths, CHOICES, ids)):
             if confidence is not None:
                 choices = _with_first_chance(choices, float(confidence[source]))

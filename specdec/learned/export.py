@@ -102,5 +102,5 @@ def _cut_vocabulary(tensors: dict[str, mx.array], wanted: list[int] | None, targ
         model = Pretrained(target.name)
         tensors["lm_head.weight"] = model.matrix(model.head).take(picks).dense().astype(mx.float32)
     tensors["d2t"] = mx.array(ids[rows] - np.arange(len(rows)), mx.int64)
-    tensors["t2d"] = mx.array(np.isin(np.arange(size), ids[rows]))
+    tensors["t2d"] = mx.array(np.isin(np.arange(size), ids[rows]).tolist())
     return len(rows)

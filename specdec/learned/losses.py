@@ -42,7 +42,7 @@ class Teacher:
         rows, one_hot = np.arange(len(logits)), np.zeros(logits.shape, np.float32)
         one_hot[rows, self.labels] = 1
         losses = self._kernels.cross_entropy(logits, mx.array(one_hot), mx.array(rows, mx.int32))
-        return losses * mx.array(self.labels >= 0)
+        return losses * (mx.array(self.labels) >= 0)
 
 
 class Loss(ABC):

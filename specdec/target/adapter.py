@@ -10,12 +10,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
-from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.utils import load_adapters
 
 from specdec.digests import digest_of
 from specdec.errors import SpecdecError, first_line
 from specdec.target.checkpoint import Checkpoint, check_whole
+from specdec.weights.converter import read_matrix
 
 FILES = ("adapter_config.json", "adapters.safetensors")
 
@@ -54,9 +54,9 @@ def merge_adapter(model: nn.Module, adapter: Adapter) -> str:
     """Returns the adapter's fingerprint. Adapted matrices come out unquantised, since rounding
     them to the base's few bits would lose much of the change."""
     if isinstance(adapter, LowRankUpdate):
-        fingerprint = _load_update(model, adapter)
-    else:
-        fingerprint = _load_folder(model, adapter)
+        _merge_update(model, adapter)
+        return adapter.digest
+    fingerprint = _load_folder(model, adapter)
     merged = [(p, m.fuse(dequantize=True)) for p, m in model.named_modules() if "lora_a" in m]
     if merged:
         model.update_modules(tree_unflatten(merged))
@@ -64,14 +64,16 @@ def merge_adapter(model: nn.Module, adapter: Adapter) -> str:
     return fingerprint
 
 
-def _load_update(model: nn.Module, update: LowRankUpdate) -> str:
-    modules, adapted = dict(model.named_modules()), []
+def _merge_update(model: nn.Module, update: LowRankUpdate) -> None:
+    modules, merged = dict(model.named_modules()), []
     for path, (down, up) in update.factors.items():
-        layer = LoRALinear.from_base(modules[path], len(down), scale=1.0)
-        layer.lora_a, layer.lora_b = down.T.astype(mx.float32), up.T.astype(mx.float32)
-        adapted.append((path, layer))
-    model.update_modules(tree_unflatten(adapted))
-    return update.digest
+        base, layer = read_matrix(modules[path]).dense(), nn.Linear(1, 1, bias=False)
+        change = up.astype(mx.float32) @ down.astype(mx.float32)
+        layer.weight = (base + change).astype(base.dtype)
+        if "bias" in modules[path]:
+            layer.bias = modules[path].bias
+        merged.append((path, layer))
+    model.update_modules(tree_unflatten(merged))
 
 
 def _load_folder(model: nn.Module, path: str | os.PathLike[str]) -> str:

@@ -80,7 +80,9 @@ class Distillation:
     def _step(self) -> dict[str, float]:
         started, report, parameters = perf_counter(), self._report, self._parameters
         step, indices = report.steps, self._batches[report.steps]
-        loss, gradients = self._group.mean(*self._gradients(indices))
+        (loss, own), rows = self._gradients(indices)
+        loss, *means = self._group.mean([loss, *own.values()], rows)
+        gradients = dict(zip(own, means, strict=True))
         rate = self._options.learning_rate * rate_at(step, len(self._batches))
         parameters.values = self._optimizer.update(parameters.values, gradients, step, rate)
         mx.eval(loss, parameters.values, self._optimizer.state)

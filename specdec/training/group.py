@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map
 
 from specdec.errors import SpecdecError
 
@@ -30,13 +28,13 @@ class Group:
         """It waits for every process."""
         return bool(self.total(self.leads and flag))
 
-    def mean(self, arrays: Any, weight: float) -> Any:
-        """Of each process's tree of arrays, in proportion to its `weight`."""
+    def mean(self, arrays: list[mx.array], weight: float) -> list[mx.array]:
+        """Of each process's arrays, in proportion to its `weight`."""
         if self.size == 1:
             return arrays
         mx.eval(arrays)  # or a process would do its work only once the others had asked for it
         scale = weight * self.size / self.total(weight)
-        return nn.average_gradients(tree_map(lambda x: x * scale, arrays), self._world)
+        return nn.average_gradients([x * scale for x in arrays], self._world)
 
     def share(self, sizes: Sequence[int]) -> slice:
         """This process's run of some items. All the runs are of about the same total size."""

@@ -141,7 +141,7 @@ class Run:
         target, seed = self._target, self._request.seed
         kernels = with_gradients(target.kernels, self._options.byte_products)
         config = self._drafter.new_config(target) if init is None else init.config
-        weights = init and StoredWeights(init, target, kernels=kernels)
+        weights = None if init is None else StoredWeights(init, target, kernels=kernels)
         return Frozen(target, kernels, config | {"specdec": stamp(target)}, seed, init=weights)
 
     def _setup(self, init: Stored | None) -> dict[str, Any]:

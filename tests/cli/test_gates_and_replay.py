@@ -79,10 +79,10 @@ def test_a_file_as_output_dir_is_refused_before_the_work(cli, tmp_path, command)
 
 
 def test_a_mix_is_calibrated_on_its_trace_and_replayed(cli, relative, native_path):
-    words = ["drafter=mix", "drafter@drafter.parts.second=model", "data.limit=2", "max_tokens=40"]
+    words = ["drafter=mix", "drafter@drafter.parts.second=model", "data.limit=6", "max_tokens=24"]
     words += [f"drafter.parts.second.path={relative}", "drafter.parts.first.min_n=1"]
     assert cli("trace", *words, "output_dir=first").status == 0
-    words += ["drafter.enough=0.3"]
+    words += ["drafter.enough=0.1"]
     fitted = cli("trace", *words, "drafter.calibration=first", "output_dir=a").err
     cli("trace", *words, re.search(r"drafter\.calibration=\S+", fitted)[0], "output_dir=b")
     frame = specdec.load_trace("a").frame()

@@ -18,7 +18,7 @@ def counted(monkeypatch):
         return {8: {1: float(next(times))}}
 
     monkeypatch.setattr(store, "measure_verify", curves)
-    monkeypatch.setattr(store, "measure_draft", curves)
+    monkeypatch.setattr(store, "measure_draft", lambda *given: (curves(*given), {8: 0.0}))
     monkeypatch.setattr(store, "measure_batching", lambda *given: {1: 1.0})
 
 

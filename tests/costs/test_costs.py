@@ -107,6 +107,7 @@ def fake_machine(monkeypatch, seconds):
 
     monkeypatch.setattr(measure, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(measure.VerifyProbe, "__call__", probe)
+    monkeypatch.setattr(measure.VerifyProbe, "plain_step", lambda self, at: probe(self, at, 1))
     return clock
 
 

@@ -99,7 +99,10 @@ def test_the_drafters_import_only_public_names():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported |= {(getattr(node, "module", a.name), a.name) for a in node.names}
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "specdec":
+                imported.add(("specdec", node.attr))
     ours = {(module, name) for module, name in imported if module.startswith("specdec")}
+    ours -= {("specdec", "specdec")}
     assert ours
     assert not {(module, name) for module, name in ours if name not in public.get(module, ())}
 

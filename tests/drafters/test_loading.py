@@ -54,7 +54,7 @@ def test_each_missing_misshapen_or_extra_tensor_is_named(case, any_deep, tmp_pat
         ({"num_key_value_heads": 3}, "heads"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
-        ({"rope_parameters": {"rope_type": "unheard-of"}}, "RoPE"),
+        ({"rope_parameters": {"rope_type": "unheard-of"}}, "rope_type=unheard-of"),
         ({"architectures": ["DFlash2DraftModel"]}, "Use drafter=dflash2"),
         ({"architectures": ["Qwen3DSparkModel"]}, "Use drafter=dspark"),
         ({"specdec": {"format_version": 2}}, "newer specdec"),

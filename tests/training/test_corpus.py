@@ -8,7 +8,7 @@ from tiny import random_tokens
 import specdec
 from drafters import MtpDrafter
 from specdec.learned.batch import Example
-from specdec.training import trainer
+from specdec.training import distillation, trainer
 from specdec.training.corpus import Corpus
 
 
@@ -53,7 +53,8 @@ def test_a_released_training_keeps_its_batches_and_is_scored_on_what_it_never_sa
 
 
 def test_one_that_saw_every_prompt_resumes_and_claims_nothing(teacher, tmp_path, monkeypatch):
-    prompts, rate_at, steps = [random_tokens(4, seed=i) for i in range(2)] * 5, trainer.rate_at, []
+    prompts = [random_tokens(4, seed=i) for i in range(2)] * 5
+    rate_at, steps = distillation.rate_at, []
     options = {"max_tokens": 6, "epochs": 1, "batch_tokens": 5, "checkpoint_seconds": 0}
 
     def stop_once(step, total):
@@ -62,7 +63,7 @@ def test_one_that_saw_every_prompt_resumes_and_claims_nothing(teacher, tmp_path,
             raise KeyboardInterrupt
         return rate_at(step, total)
 
-    monkeypatch.setattr(trainer, "rate_at", stop_once)
+    monkeypatch.setattr(distillation, "rate_at", stop_once)
     with monkeypatch.context() as patch:  # as the release split them
         patch.setattr(trainer, "Corpus", lambda *given: Corpus(*given[:2], {"prompts": 8}))
         with pytest.raises(KeyboardInterrupt):

@@ -59,15 +59,16 @@ def test_held_out_acceptance_is_what_the_engine_gets(kind, teacher, tmp_path):
 @pytest.mark.parametrize("taps", [[], [1, "final"]], ids=["alone", "with taps"])
 def test_a_small_model_learns_its_targets_answers(taps, teacher, tmp_path):
     def accepted(drafter):
-        rounds = [r for p in TRAINED for r in decode(teacher, p, drafter, 3, max_tokens=14).rounds]
+        results = [decode(teacher, p, drafter, 3, max_tokens=14, end_tokens=None) for p in TRAINED]
+        rounds = [round for result in results for round in result.rounds]
         return sum(r.accepted for r in rounds) / sum(r.drafted for r in rounds)
 
     small = write_checkpoint(tmp_path / "small", noise=0.3)
-    options = {"max_tokens": 14, "epochs": 50, "learning_rate": 0.1, "loss": "ce", "evaluations": 1}
+    options = {"max_tokens": 14, "epochs": 30, "learning_rate": 0.1, "loss": "ce", "evaluations": 1}
     drafter = ModelDrafter(small, recipe={"taps": taps, "anchors": 0.7})
     assert accepted(drafter) < 0.3
     specdec.train(drafter, teacher, PROMPTS, tmp_path / "out", vocabulary=32, **options)
-    assert accepted(drafter) == accepted(ModelDrafter(tmp_path / "out")) > 0.7
+    assert accepted(drafter) == accepted(ModelDrafter(tmp_path / "out")) > 0.8
     specdec.check_drafter(drafter, teacher)
 
     write_checkpoint(small, seed=9)
