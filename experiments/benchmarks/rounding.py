@@ -9,22 +9,31 @@ from experiments.benchmarks.common import distance, smollm2
 from specdec.analysis.tables import format_table
 from specdec.prompts import read_prompts, select_prompts
 
+LIMIT, CHARACTERS = 12, 500
+
+
+def unseen_texts(
+    exact: specdec.Target, file: str, limit: int = LIMIT, characters: int = CHARACTERS
+) -> tuple[list[list[int]], int]:
+    """Prompts with their answers, and the length of the template's start. That is to be left out,
+    since calibration saw it too."""
+    prompts = [c.turns[0][:characters] for c in select_prompts(read_prompts(file), limit=limit)]
+    answers = specdec.generate_batch(exact, prompts, max_tokens=64, batch_size=len(prompts))
+    texts = [answer.prompt_tokens + answer.tokens for answer in answers]
+    columns = enumerate(zip(*texts, strict=False))
+    return texts, next(i for i, tokens in columns if len(set(tokens)) > 1)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", help="a file of prompts that no format was calibrated on")
     parser.add_argument("--model", default=smollm2("1.7B"), help="a hub name or a folder")
     parser.add_argument("--weights", nargs="+", default=["q4", "q4-calibrated"])
-    parser.add_argument("--limit", type=int, default=12)
-    parser.add_argument("--characters", type=int, default=500, help="of each first turn")
+    parser.add_argument("--limit", type=int, default=LIMIT)
+    parser.add_argument("--characters", type=int, default=CHARACTERS, help="of each first turn")
     args = parser.parse_args()
-    chosen = select_prompts(read_prompts(args.prompts), limit=args.limit)
     exact = specdec.load_target(args.model)
-    prompts = [conversation.turns[0][: args.characters] for conversation in chosen]
-    answers = specdec.generate_batch(exact, prompts, max_tokens=64, batch_size=len(prompts))
-    texts = [answer.prompt_tokens + answer.tokens for answer in answers]
-    # The template's start is left out, since calibration saw it too.
-    shared = next(i for i, tokens in enumerate(zip(*texts, strict=False)) if len(set(tokens)) > 1)
+    texts, shared = unseen_texts(exact, args.prompts, args.limit, args.characters)
 
     def logits(target: specdec.Target) -> np.ndarray:
         return np.vstack([target.logits(text[:-1], len(text) - 1 - shared) for text in texts])

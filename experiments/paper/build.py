@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 import specdec
-from experiments.peers.results import decoding_totals, peer_tables, rate
+from experiments.peers.figure import peers_figure
+from experiments.peers.results import peer_tables
 from specdec.analysis import figures
 from specdec.analysis.markup import Table, latex_document
 from specdec.analysis.methods import find_methods
@@ -66,15 +67,6 @@ def format_table(name: str, key: str, sizes: dict[str, tuple[str, str]], caption
     return Table(
         name, caption, [*header, "Tokens/round", "Speed-up", "Identical"], rows, notes=[note]
     )
-
-
-def peers_figure(results: dict[str, Any]) -> Any:
-    rates = {name: rate(totals) for name, totals in decoding_totals(results).items()}
-    figure, axes = figures.new_axes("Tokens a second: SmolLM2-1.7B at 4 bits, 2 cores", "", 1.7)
-    colours = [figures.COLOURS[0 if name.startswith("specdec") else -1] for name in rates]
-    axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt=" %.1f")
-    axes.invert_yaxis()
-    return figure
 
 
 def _read(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""specdec beside llama.cpp, mlx-lm and transformers, on the target of `experiment=headline`.
+"""specdec beside llama.cpp, OpenVINO, mlx-lm and transformers, on `experiment=headline`.
 
 Each part is kept in --output as it ends, and is not measured again. Run nothing else meanwhile.
 """
@@ -7,9 +7,9 @@ import argparse
 import json
 import time
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from hydra import compose, initialize_config_module
@@ -17,9 +17,14 @@ from hydra import compose, initialize_config_module
 import specdec
 from experiments.benchmarks.bandwidth import MemoryReader
 from experiments.benchmarks.common import distance, interleaved, smollm2
+from experiments.benchmarks.rounding import unseen_texts
 from experiments.drafters.prompts import tuning_prompts
-from experiments.peers import llama_peer
+from experiments.peers.llama_models import quantised
+from experiments.peers.llama_peer import LlamaCpp
+from experiments.peers.openvino_peer import OpenVino
+from experiments.peers.peer import Peer
 from experiments.peers.results import peer_tables
+from experiments.peers.specdec_peer import Specdec
 from specdec.cli import build
 from specdec.cli.config import read_config
 from specdec.costs import cost_key
@@ -32,7 +37,11 @@ SMALL = smollm2("135M")
 CONTEXT, LONG_CONTEXT, PREFILL = 128, 4000, 512
 SETTLE_SECONDS = 0.05  # for the last system's threads to stop spinning
 KEYED_OPTIONS = ("drafter", "gate", "max_tokens")
+# The formats that also run in their engine's speculative modes.
+OURS, LLAMA, OPENVINO = "specdec q4-calibrated", "llama.cpp Q4_0 imatrix", "OpenVINO int4"
+FILES = Path("build/models")
 Timed = Callable[[], Any]
+Rates = dict[str, dict[str, float]]  # for each arm, tokens a second by setting
 
 
 class Bench:
@@ -47,17 +56,42 @@ class Bench:
         self.config.data.path = str(args.data / "spec_bench/question.jsonl")
         self.args, self.target = args, build.build_target(self.config)
         self.threads = self.target.kernels.threads
-        drafter = build.build_drafter(self.config.drafter)
-        self.drafting = Engine(self.target, drafter, build.build_gate(self.config))
         self.conversations = build.read_data(self.config.data)
         self.prompts = [self.target.encode(c.messages()) for c in self.conversations]
 
     @cached_property
-    def llama(self) -> llama_peer.LlamaCpp:
-        return self._load_llama(flash=False)
+    def peers(self) -> dict[str, Peer]:
+        args, name = self.args, self.target.name
+        drafting = build.build_drafter(self.config.drafter), build.build_gate(self.config)
+        return {
+            OURS: Specdec(self.target, *drafting),
+            "specdec q4": Specdec(specdec.load_target(name, weights="q4", kernels=args.kernels)),
+            LLAMA: self._load_llama("Q4_0 imatrix"),
+            "llama.cpp Q4_0": self._load_llama("Q4_0"),
+            "llama.cpp Q4_K_M imatrix": self._load_llama("Q4_K_M imatrix"),
+            OPENVINO: OpenVino(args.openvino, FILES, name, SMALL, self.threads),
+        }
+
+    def quality(self) -> dict[str, Any]:
+        """Each format's size, and its distance from transformers in float32."""
+        from experiments.peers.slow_peers import Transformers
+
+        name = self.target.name
+        texts, shared = unseen_texts(specdec.load_target(name), str(self.config.data.path))
+
+        def logits(system: Peer | Transformers) -> np.ndarray:
+            return np.vstack([system.logits(text[:-1])[shared:] for text in texts])
+
+        exact = Transformers(name, SMALL, self.threads)
+        reference, parameters = logits(exact), exact.parameters
+        del exact
+        return {
+            label: distance(reference, logits(peer)) | {"bits": 8 * peer.nbytes / parameters}
+            for label, peer in self.peers.items()
+        }
 
     def passes(self) -> dict[str, Any]:
-        target, llama = self.target, self.llama
+        target, llama = self.target, cast(LlamaCpp, self.peers[LLAMA])
         small = specdec.load_target(SMALL, weights="q8", kernels=self.args.kernels)
         probe, sizes = VerifyProbe(target), [own.network.nbytes for own in (target, small)]
         llama.time_pass(0, CONTEXT, 1)
@@ -74,22 +108,25 @@ class Bench:
         request = Request(list(range(100, 100 + PREFILL)), max_tokens=1)
         jobs = {"prefill": lambda: Engine(target).generate([request])[0].prefill_seconds}
         jobs["llama.cpp prefill"] = partial(llama.time_pass, 0, PREFILL, 1)
-        jobs["flash"] = partial(self._load_llama(flash=True).time_pass, 0, PREFILL, 1)
+        jobs["flash"] = partial(self._load_llama("Q4_0 imatrix", True).time_pass, 0, PREFILL, 1)
         times |= interleaved({name: partial(_settled, job) for name, job in jobs.items()}, 3)
         times["llama.cpp prefill"] = min(times["llama.cpp prefill"], times.pop("flash"))
         return {"ms": times, "bytes": sizes[0], "small bytes": sizes[1]}
 
-    def settings(self) -> dict[str, Any]:
-        """llama.cpp's tokens a second with each of its settings, on training prompts."""
-        texts = [
-            self._text(self.target.encode(p)) for (p,) in tuning_prompts(self.args.data, 1).values()
-        ]
-        choices = [*llama_peer.DRAFT_SETTINGS, *llama_peer.NGRAM_SETTINGS]
-        found = [[self.llama.speculative(text, 64, own) for own in choices] for text in texts]
-        tokens, seconds = np.sum(found, axis=0).T
-        return dict(zip(choices, (tokens / seconds).tolist(), strict=True))
+    def settings(self) -> Rates:
+        """The peers' speculative modes with each of their settings, on training prompts."""
+        prompts = [self.target.encode(p) for (p,) in tuning_prompts(self.args.data, 1).values()]
+        rates = {}
+        for name in (LLAMA, OPENVINO):
+            peer = self.peers[name]
+            for mode, choices in peer.settings.items():
+                found = [[peer.decode(p, 64, mode, own) for own in choices] for p in prompts]
+                tokens, seconds = np.sum(found, axis=0).T
+                own_rates = zip(choices, (tokens / seconds).tolist(), strict=True)
+                rates[f"{name}, {mode}"] = dict(own_rates)
+        return rates
 
-    def decoding(self, rates: dict[str, float]) -> list[dict[str, Any]]:
+    def decoding(self, rates: Rates) -> list[dict[str, Any]]:
         """The first turn of each prompt. The systems take turns at going first."""
         found = []
         for i, (own, prompt) in enumerate(zip(self.conversations, self.prompts, strict=True)):
@@ -99,65 +136,33 @@ class Bench:
             print(own.category, {name: f"{n / s:.1f}" for name, (n, s) in row.items()}, flush=True)
         return found
 
-    def slow(self, rates: dict[str, float]) -> dict[str, Any]:
-        """Every system on the shortest prompt with a long enough answer, and each one's KL."""
+    def slow(self) -> dict[str, Any]:
+        """mlx-lm and transformers, on the shortest prompt with a long enough answer."""
         from experiments.peers.slow_peers import MlxLm, Transformers
 
-        target = self.target
-        answers = [
-            specdec.generate(target, p, max_tokens=64) for p in sorted(self.prompts, key=len)[:5]
-        ]
-        texts = [answer.prompt_tokens + answer.tokens for answer in answers]
-        prompt = next(answer.prompt_tokens for answer in answers if len(answer.tokens) > 32)
-        torch, mlx = (
-            Transformers(target.name, SMALL, self.threads),
-            MlxLm(target.name, SMALL, prompt),
-        )
-
-        def kl(logits_of: Callable[[list[int]], Any], texts: list[list[int]]) -> dict[str, float]:
-            found = np.vstack([np.array(logits_of(text)) for text in texts])
-            return distance(np.vstack([exact(tuple(text)) for text in texts]), found)
-
-        exact = cache(lambda text: torch.logits(list(text)))
-        systems: dict[str, Any] = {
-            "specdec": target.logits,
-            "llama.cpp": lambda t: self.llama.forward(t, 0, len(t)),
-        }
-        quality = {name: kl(own, texts) for name, own in systems.items()}
-        systems["mlx-lm"] = lambda text: mlx.logits
-        short = {name: kl(own, [prompt[:-1]]) for name, own in systems.items()}
-
-        arms = self._arms(prompt, 32, rates)
+        vars(self).pop("peers", None)  # with these two, they would take over 23 GB
+        name, ours = self.target.name, Specdec(self.target)
+        by_length = sorted(self.prompts, key=len)
+        prompt = next(p for p in by_length if ours.decode(p, 33, "plain", "")[0] == 32)
+        torch, mlx = Transformers(name, SMALL, self.threads), MlxLm(name, SMALL, prompt)
+        arms: dict[str, Timed] = {f"{OURS}, plain": partial(ours.decode, prompt, 32, "plain", "")}
         for label, drafts in [("plain", False), ("draft model", True)]:
-            arms[f"mlx-lm, {label}"] = partial(mlx.decode, 6, drafts)
-            arms[f"transformers, {label}"] = partial(torch.decode, prompt, 32, drafts)
-        return {"timed": _take_turns(arms, 0), "quality": quality, "short quality": short}
+            arms[f"mlx-lm q4, {label}"] = partial(mlx.decode, 6, drafts)
+            arms[f"transformers float32, {label}"] = partial(torch.decode, prompt, 32, drafts)
+        return _take_turns(arms, 0)
 
-    def _arms(self, prompt: list[int], most: int, rates: dict[str, float]) -> dict[str, Timed]:
-        def ours(engine: Engine) -> tuple[int, float]:
-            (result,) = engine.generate([Request(prompt, most)])
-            return len(result.tokens) - 1, result.decode_seconds
+    def _arms(self, prompt: list[int], most: int, rates: Rates) -> dict[str, Timed]:
+        arms: dict[str, Timed] = {}
+        for name, peer in self.peers.items():
+            for mode in ["plain", *(peer.settings if name in (OURS, LLAMA, OPENVINO) else ())]:
+                own = rates.get(arm := f"{name}, {mode}", {"": 0.0})
+                arms[arm] = partial(peer.decode, prompt, most, mode, max(own, key=own.__getitem__))
+        return arms
 
-        def theirs(choices: list[str]) -> tuple[int, float]:
-            return self.llama.speculative(
-                self._text(prompt), most, max(choices, key=rates.__getitem__)
-            )
-
-        return {
-            "specdec, plain": partial(ours, Engine(self.target)),
-            "specdec, headline": partial(ours, self.drafting),
-            "llama.cpp, plain": partial(self.llama.plain, prompt, most, self.target.end_tokens),
-            "llama.cpp, draft model": partial(theirs, llama_peer.DRAFT_SETTINGS),
-            "llama.cpp, n-gram": partial(theirs, llama_peer.NGRAM_SETTINGS),
-        }
-
-    def _load_llama(self, flash: bool) -> llama_peer.LlamaCpp:
-        return llama_peer.LlamaCpp(
-            self.args.llama_cpp, Path("build/gguf"), self.target.name, SMALL, self.threads, flash
-        )
-
-    def _text(self, tokens: list[int]) -> str:
-        return self.target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    def _load_llama(self, format: str, flash: bool = False) -> LlamaCpp:
+        build = self.args.llama_cpp
+        model = quantised(build, FILES, self.target.name, format)
+        return LlamaCpp(build, model, quantised(build, FILES, SMALL, "Q8_0"), self.target, flash)
 
 
 def _settled(job: Timed) -> Any:
@@ -180,6 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
     parser.add_argument("--llama-cpp", type=Path, default=Path("build/llama.cpp-auto"))
+    parser.add_argument("--openvino", type=Path, default=Path("build/openvino"))
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--prompts", type=int, default=6)
     parser.add_argument("--output", type=Path, default=Path("outputs/peers.json"))
@@ -191,15 +197,16 @@ def main() -> None:
     if results.setdefault("key", key) != key:
         parser.error(f"{args.output} is from another machine or other options. Move it away.")
     parts: dict[str, Timed] = {
+        "quality": bench.quality,
         "passes": bench.passes,
         "settings": bench.settings,
         "decoding": lambda: bench.decoding(results["settings"]),
-        "slow": lambda: bench.slow(results["settings"]),
+        "slow": bench.slow,
     }
     for name in [name for name in parts if name not in results]:
         print(f"Measuring: {name}", flush=True)
         results[name] = parts[name]()
-        write_json(args.output, {"format_version": 1} | results)
+        write_json(args.output, {"format_version": 2} | results)
     for table in peer_tables(results):
         print(f"\n{table.text()}")
 

@@ -12,6 +12,6 @@ if [ ! -d "$folder/source" ]; then
   mv "$folder/llama_cpp_python-$version" "$folder/source"
 fi
 cmake -S "$folder/source/vendor/llama.cpp" -B "$folder" -DCMAKE_BUILD_TYPE=Release \
-  -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_{TOOLS,SERVER,APP,TESTS}=OFF \
+  -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_TOOLS=ON -DLLAMA_BUILD_{SERVER,APP,TESTS}=OFF \
   -DLLAMA_{USE_PREBUILT_UI,OPENSSL}=OFF "$@"
-cmake --build "$folder" --target llama-speculative-simple --parallel "$(nproc)"
+cmake --build "$folder" --target llama-{speculative-simple,imatrix,quantize} --parallel "$(nproc)"

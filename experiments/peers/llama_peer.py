@@ -1,20 +1,18 @@
 """llama.cpp, as build_llama_cpp.sh builds it: its library, and its speculative loop."""
 
-import ctypes
 import importlib
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
-from experiments.peers.gguf_files import write_gguf
-from specdec.files import replacing
+from specdec import Target
 
 CONTEXT = 4096
 # What its best settings are chosen among. Its kernels favour 4 rows, which is a draft of 3.
@@ -33,16 +31,22 @@ NGRAM_SETTINGS = [
 class LlamaCpp:
     """Flash attention is off unless asked for: on a CPU it slows decoding at long contexts."""
 
+    settings: Mapping[str, Sequence[str]] = {
+        "draft model": DRAFT_SETTINGS,
+        "n-gram": NGRAM_SETTINGS,
+    }
+
     def __init__(
-        self, build: Path, files: Path, model: str, drafter: str, threads: int, flash: bool = False
+        self, build: Path, model: Path, drafter: Path, ours: Target, flash: bool = False
     ) -> None:
+        """`ours` gives the threads, the tokenizer and the end tokens."""
+        self._ours, threads = ours, ours.kernels.threads
         os.environ["LLAMA_CPP_LIB_PATH"] = str((build / "bin").absolute())
         sys.path.append(str(build / "source"))
         self._api = api = importlib.import_module("llama_cpp")
         importlib.import_module("llama_cpp._logger").set_verbose(False)
-        self._program, self._threads = build / "bin/llama-speculative-simple", threads
-        self.path = self._quantised(model, "Q4_0", files)
-        self._drafter = self._quantised(drafter, "Q8_0", files)
+        self._program = build / "bin/llama-speculative-simple"
+        self.path, self._drafter = model, drafter
 
         api.llama_backend_init()
         loaded = api.llama_model_load_from_file(bytes(self.path), api.llama_model_default_params())
@@ -52,6 +56,7 @@ class LlamaCpp:
         options.flash_attn_type = int(flash)
         self._context = api.llama_init_from_model(loaded, options)
         self._batch = api.llama_batch_init(CONTEXT, 0, 1)
+        self.nbytes = api.llama_model_size(loaded)
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(loaded))
 
     def forward(self, tokens: Sequence[int], start: int, scored: int) -> np.ndarray:
@@ -72,23 +77,31 @@ class LlamaCpp:
             api.llama_get_logits(self._context), (scored, self._vocabulary)
         )
 
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        return self.forward(tokens, 0, len(tokens)).copy()
+
     def time_pass(self, start: int, rows: int, scored: int) -> float:
         started = perf_counter()
         self.forward(range(100, 100 + rows), start, scored).argmax(axis=1)
         return perf_counter() - started
 
-    def plain(self, prompt: list[int], most: int, ends: Collection[int]) -> tuple[int, float]:
-        """The tokens after the first, and their seconds."""
+    def decode(self, prompt: list[int], most: int, mode: str, setting: str) -> tuple[int, float]:
+        if mode == "plain":
+            return self._plain(prompt, most)
+        text = self._ours.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+        return self._speculative(text, most, setting)
+
+    def _plain(self, prompt: list[int], most: int) -> tuple[int, float]:
         token, count = int(self.forward(prompt, 0, 1).argmax()), 0
         started = perf_counter()
-        while count < most - 1 and token not in ends:
+        while count < most - 1 and token not in self._ours.end_tokens:
             token = int(self.forward([token], len(prompt) + count, 1).argmax())
             count += 1
         return count, perf_counter() - started
 
-    def speculative(self, text: str, most: int, settings: str) -> tuple[int, float]:
+    def _speculative(self, text: str, most: int, settings: str) -> tuple[int, float]:
         """By its own clock, which starts after the drafter's prefill as well as the target's."""
-        threads = str(self._threads)
+        threads = str(self._ours.kernels.threads)
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as prompt:
             print(text, file=prompt, flush=True)  # it drops one last newline
             command = [str(self._program), "-m", str(self.path), "-f", prompt.name, "--no-escape"]
@@ -101,16 +114,3 @@ class LlamaCpp:
         if not (found := re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds", log.stderr)):
             raise RuntimeError(f"llama.cpp failed: {log.stderr[-500:]}")
         return int(found[1]), float(found[2])
-
-    def _quantised(self, model: str, kind: str, files: Path) -> Path:
-        """Every matrix at that width, as ours are."""
-        api, path = self._api, files / f"{Path(model).name}-{kind}.gguf"
-        if not path.exists():
-            write_gguf(model, whole := path.with_suffix(".f16"))
-            options = api.llama_model_quantize_default_params()
-            options.ftype, options.pure = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}"), True
-            with replacing(path) as scratch:
-                if api.llama_model_quantize(bytes(whole), bytes(scratch), ctypes.byref(options)):
-                    raise RuntimeError(f"llama.cpp cannot quantise {model}")
-            whole.unlink()
-        return path

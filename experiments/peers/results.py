@@ -23,16 +23,12 @@ def rate(totals: np.ndarray) -> float:
 
 
 def _decoding(results: dict[str, Any]) -> Table:
-    totals, quality, settings = (
-        decoding_totals(results),
-        results["slow"]["quality"],
-        results["settings"],
-    )
-    best = max(
-        (name for name in totals if name.startswith("llama.cpp")), key=lambda n: rate(totals[n])
-    )
+    totals, quality, settings = decoding_totals(results), results["quality"], results["settings"]
+    best = max((n for n in totals if not n.startswith("specdec")), key=lambda n: rate(totals[n]))
 
     def over(name: str, other: str) -> str:
+        if name == other:
+            return "1"
         found = infer_ratio(np.vstack([totals[name], totals[other]]))
         interval = f" ({found.low:.2f}\N{EN DASH}{found.high:.2f})" if found else ""
         return f"{rate(totals[name]) / rate(totals[other]):.2f}{interval}"
@@ -40,18 +36,17 @@ def _decoding(results: dict[str, Any]) -> Table:
     rows = []
     for name, own in totals.items():
         system = name.partition(",")[0]
+        sizes = f"{quality[system]['bits']:.2f}", f"{quality[system]['kl']:.3f}"
         ratios = over(name, f"{system}, plain"), over(name, best)
-        rows.append([name, f"{rate(own):.1f}", *ratios, f"{quality[system]['kl']:.3f}"])
-    header = ["System", "Tokens/s", "Over its plain", "Over llama.cpp's best", "KL"]
-    caption = (
-        f"The first turns of {len(results['decoding'])} Spec-Bench prompts, at 4.5 bits a weight."
-    )
-    kinds = ([s for s in settings if ("draft-simple" in s) == drafts] for drafts in (True, False))
-    chosen = [max(kind, key=settings.__getitem__) for kind in kinds]
+        rows.append([name, *sizes, f"{rate(own):.1f}", *ratios])
+    header = ["System", "Bits a weight", "KL", "Tokens/s", "Over its plain", "Over the best peer"]
+    caption = f"The first turns of {len(results['decoding'])} Spec-Bench prompts."
     notes = [
-        f"KL is against transformers in float32, over {quality['specdec']['positions']} positions.",
-        f"llama.cpp's settings are the best of {len(settings)} on training prompts: "
-        f"{'; '.join(chosen)}.",
+        f"KL is against transformers in float32, over {quality[system]['positions']:,} positions.",
+        *(
+            f"{arm}: {max(rates, key=rates.get)}, the best of {len(rates)} on training prompts."
+            for arm, rates in settings.items()
+        ),
     ]
     return Table("peers", caption, header, rows, notes=notes)
 
@@ -83,17 +78,8 @@ def _passes(passes: dict[str, Any]) -> Table:
     )
 
 
-def _slow(slow: dict[str, Any]) -> Table:
-    rows, quality = [], slow["short quality"]
-    for name, (tokens, seconds) in sorted(
-        slow["timed"].items(), key=lambda item: item[0].partition(",")[0]
-    ):
-        own = quality.get(name.partition(",")[0])
-        kl = f"{own['kl']:.3f}" if own else "the reference"
-        rows.append([name, str(tokens), f"{tokens / seconds:.2f}", kl])
-    note = (
-        f"KL is over that prompt's {quality['specdec']['positions']} positions. transformers runs "
-        "float32 weights. Stock MLX has one thread on a CPU, so this says nothing of a Mac."
-    )
-    caption = "Every system on one short prompt, timed once."
-    return Table("slow-peers", caption, ["System", "Tokens", "Tokens/s", "KL"], rows, notes=[note])
+def _slow(timed: dict[str, Any]) -> Table:
+    rows = [[name, str(tokens), f"{tokens / s:.2f}"] for name, (tokens, s) in sorted(timed.items())]
+    note = "Stock MLX has one thread on a CPU, so this says nothing of a Mac."
+    caption = "The slower systems on one short prompt, timed once."
+    return Table("slow-peers", caption, ["System", "Tokens", "Tokens/s"], rows, notes=[note])

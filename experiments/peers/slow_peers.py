@@ -22,8 +22,9 @@ class MlxLm:
         self._model, self._drafter = load_with_mlx_lm(model, "q4"), load_with_mlx_lm(drafter, "q8")
         self._caches = [make_prompt_cache(own) for own in (self._model, self._drafter)]
         before, self._last = mx.array([prompt[:-1]]), mx.array(prompt[-1:])
-        self.logits = np.array(self._model(before, cache=self._caches[0])[0].astype(mx.float32))
-        mx.eval(self._drafter(before, cache=self._caches[1]))
+        for own, cache in zip((self._model, self._drafter), self._caches, strict=True):
+            own(before, cache=cache)
+            mx.eval([layer.state for layer in cache])
 
     def decode(self, most: int, drafts: bool) -> tuple[int, float]:
         """From the prompt's last token, so every token has a pass."""
@@ -51,6 +52,7 @@ class Transformers:
             AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
             for name in (model, drafter)
         )
+        self.parameters = self._model.num_parameters()
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         with torch.no_grad():
