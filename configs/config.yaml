@@ -15,9 +15,11 @@ target:
   kv_bits: null
   calibration: null # the model writes its own text
   exact: false
+  rows: null # any
   mtp_head: null
 
 prompt: null
+image: null # a file or a list of them, for `prompt`
 data:
   path: null # the built-in prompts
   limit: null
@@ -69,7 +71,9 @@ train: # described in docs/training.md
   checkpoint_seconds: 120.0
 
 export:
-  format: speculators
+  format: speculators # for a drafter, or ncnn for a target
+quantize:
+  rotate: false
 
 also: {} # further drafters to time against the same plain decoding
 costs: null # the cached table

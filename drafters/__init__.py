@@ -1,5 +1,6 @@
 """Drafters for specdec. They use only its public names, as a drafter of your own would."""
 
+from drafters.assistant import AssistantDrafter
 from drafters.block import DFlash2Drafter, DFlashDrafter, DSparkDrafter
 from drafters.eagle3 import Eagle3Drafter
 from drafters.mix import MixDrafter
@@ -12,6 +13,7 @@ from drafters.suffix import SuffixDrafter
 from drafters.synthetic import SyntheticDrafter
 
 __all__ = [
+    "AssistantDrafter",
     "DFlash2Drafter",
     "DFlashDrafter",
     "DSparkDrafter",

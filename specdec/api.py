@@ -10,6 +10,7 @@ from specdec.grammar import Grammar
 from specdec.sampling import AcceptRule, LogitsProcessor, Sampling
 from specdec.speculation import Constraint, Drafter, Gate
 from specdec.target import PrefixCache, Prompt, Target
+from specdec.target.text import with_images
 
 
 class DecodingOptions(TypedDict, total=False):
@@ -33,6 +34,7 @@ class DecodingOptions(TypedDict, total=False):
     constraint: Constraint | None
     logprobs: int | None
     template_kwargs: Mapping[str, Any] | None
+    images: Sequence[Any] | None
 
 
 ENGINE_OPTIONS = ("drafter", "gate", "costs", "accept", "prefix_cache")
@@ -78,6 +80,7 @@ def stream(
     Args:
         prompt: text, chat messages or token ids. A last assistant message is continued.
         template_kwargs: variables for the chat template, such as `enable_thinking` or `tools`.
+        images: files, bytes or PIL images, which go before the user's last message.
         drafter: by default none, which decodes plainly.
         gate: by default `CostGate`.
         costs: by default the cached table, which is measured on first use.
@@ -116,6 +119,7 @@ def _prepare(
             raise SpecdecError("Both a grammar and a constraint are given. Leave one out.")
         rest["constraint"] = Grammar(**grammar)
     rest |= {"sampling": Sampling(**sampling), "n": 1 if n is None else n}
-    variables = rest.pop("template_kwargs", None)
+    variables, images = rest.pop("template_kwargs", None), rest.pop("images", None)
+    prompts = [with_images(prompt, images) for prompt in prompts]
     requests = [Request(target.encode(prompt, variables), **rest) for prompt in prompts]
     return Engine(target, batch_size=batch_size, **engine), requests

@@ -8,7 +8,7 @@ from typing import Any
 # Options that hold paths, at any depth. The others hold text, which must stay as it is.
 WITH_PATHS = (
     *("target", "drafter", "gate", "accept", "also", "costs", "trace", "train"),
-    *("data.path", "data.name", "grammar.json_schema"),
+    *("data.path", "data.name", "grammar.json_schema", "image"),
 )
 
 

@@ -1,6 +1,7 @@
 """From a name to a `Target`."""
 
 import os
+from collections.abc import Sequence
 
 from specdec.calibration import find_calibration
 from specdec.errors import SpecdecError
@@ -9,6 +10,7 @@ from specdec.target import Target
 from specdec.target.adapter import Adapter
 from specdec.target.checkpoint import find_checkpoint
 from specdec.target.exact import check_exact
+from specdec.target.fixed_rows import check_rows
 from specdec.target.load import encoder_threads, open_target
 from specdec.weights import Converter
 
@@ -23,6 +25,7 @@ def load_target(
     kv_bits: int | None = None,
     calibration: str | os.PathLike[str] | None = None,
     exact: bool = False,
+    rows: Sequence[int] | None = None,
 ) -> Target:
     """Loads a model from the Hugging Face hub or a folder.
 
@@ -34,17 +37,24 @@ def load_target(
         kv_bits: 8 or 4 quantises the attention cache.
         calibration: a file of prompts, for `q4-calibrated` and its kin. None is needed.
         exact: on a GPU or stock MLX, pads passes so that output is bit-identical. It is slower.
+        rows: pads every pass to one of these row counts, as a compiled graph must.
     """
     if kv_bits is not None and (not isinstance(kv_bits, int) or kv_bits not in (4, 8)):
         raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
     if not isinstance(exact, bool):
         raise SpecdecError(f"exact must be true or false, not {exact!r}.")
-    chosen = select_kernels(kernels, threads)
+    chosen, counts = select_kernels(kernels, threads), check_rows(rows)
     converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
     checkpoint = find_checkpoint(path)
     found = find_calibration(checkpoint, adapter, converter, calibration, chosen)
     target = open_target(
-        checkpoint, adapter, select_kernels(kernels, threads, exact), converter, kv_bits, found
+        checkpoint,
+        adapter,
+        select_kernels(kernels, threads, exact),
+        converter,
+        kv_bits,
+        found,
+        counts,
     )
     if exact and not (chosen.native and target.exact):
         check_exact(target)

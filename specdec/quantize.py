@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,26 +16,22 @@ from mlx.utils import tree_flatten
 
 from specdec.calibration import find_calibration
 from specdec.errors import SpecdecError
-from specdec.files import replacing, write_bytes
+from specdec.files import write_bytes
 from specdec.job_folder import JobFolder
 from specdec.kernels import Matrix, select_kernels
 from specdec.progress import progress_bar
 from specdec.target.adapter import adapted_digest, open_adapted
-from specdec.target.checkpoint import Checkpoint, find_checkpoint
+from specdec.target.checkpoint import ROTATION, Checkpoint, find_checkpoint
 from specdec.target.families import find_family
 from specdec.target.generic.modules import STAND_INS
 from specdec.target.load import encoder_threads
+from specdec.target.rotation import RotatedCheckpoint, untied
 from specdec.target.saved_model import CODED, FORMAT, MARK, RECORD, Record
 from specdec.weights import Converter
 from specdec.weights.files import checksum, serialise, to_tensors
 from specdec.weights.formats import matrix_type
 
 log = logging.getLogger(__name__)
-
-COPIED = (
-    r"(tokenizer|vocab|merges|special_tokens|added_tokens|(additional_)?chat_template"
-    r"|generation_config|processor_config).*"
-)
 
 
 class ModelFolder(JobFolder):
@@ -66,13 +61,17 @@ def quantize(
     kernels: str = "auto",
     adapter: str | None = None,
     calibration: str | None = None,
+    rotate: bool = False,
 ) -> Record:
     """Goes on from what `folder` holds. config.json comes last, so that a part is never loaded."""
     chosen = select_kernels(kernels, threads)
     converter = Converter(weights, caches=False, encoders=encoder_threads(chosen, threads))
-    if weights == "stored" and adapter is None:
+    if rotate and adapter is not None:
+        raise SpecdecError("Merge the adapter first, with target.weights=stored. Then rotate that.")
+    if weights == "stored" and adapter is None and not rotate:
         raise SpecdecError("There is nothing to convert. Choose a format, as in target.weights=q4.")
     checkpoint = find_checkpoint(path)
+    checkpoint = RotatedCheckpoint.of(checkpoint, chosen) if rotate else checkpoint
     calibrated = find_calibration(checkpoint, adapter, converter, calibration, chosen)
     model, _, revision = open_adapted(checkpoint, adapter)
     converter.meet(model)
@@ -93,7 +92,7 @@ def _write_shards(model: nn.Module, converter: Converter, folder: Path, record: 
     leaves = {path: m for path, m in model.named_modules() if type(m) in STAND_INS}
     may_cast = getattr(model, "cast_predicate", None) or (lambda name: True)
     # As on load: only the generic path takes mlx-lm's advice.
-    is_tuned = find_family(model.get("language_model", model))
+    is_tuned = find_family(model)
     advise = (not is_tuned and getattr(model, "quant_predicate", None)) or (lambda *_: True)
     shards: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, array in dict(tree_flatten(model.parameters())).items():
@@ -141,15 +140,12 @@ def _tensors(
 
 
 def _write_the_rest(checkpoint: Checkpoint, folder: Path, record: Record) -> None:
-    named_templates = checkpoint.folder.glob("additional_chat_templates/*.jinja")
-    for file in (*checkpoint.folder.iterdir(), *named_templates):
-        name = file.relative_to(checkpoint.folder).as_posix()
-        is_data = file.suffix in (".json", ".txt", ".jinja") and re.fullmatch(COPIED, name)
-        if is_data or file.suffix in (".model", ".tiktoken"):
-            with replacing(folder / name) as scratch:
-                shutil.copyfile(file, scratch)
-            record.files[name] = checksum(file) or ""
+    names = checkpoint.copy_settings(folder)
     config: dict[str, Any] = checkpoint.read_config() | {MARK: FORMAT.version}
+    if isinstance(checkpoint, RotatedCheckpoint):
+        write_bytes(folder / ROTATION, checkpoint.rotation.serialised())
+        names, config = [*names, ROTATION], untied(config)
+    record.files |= {name: checksum(folder / name) or "" for name in names}
     for section in (config, config.get("text_config") or {}):
         for key in ("quantization", "quantization_config", "_name_or_path"):
             section.pop(key, None)

@@ -176,3 +176,17 @@ GENERIC = {
     "qwen3_5_moe": {"text_config": QWEN3_5_TEXT | MOE | {"shared_expert_intermediate_size": 32}},
 }
 GENERIC = {name: config | {"model_type": name} for name, config in GENERIC.items()}
+# Tuned families too. `TUNED` stays as it is, since the release's recorded outputs are of those.
+MORE_TUNED = {n: GENERIC.pop(n) for n in ("phi3", "granite", "gemma3_text", "mixtral", "qwen3_moe")}
+MORE_TUNED["smollm3"] = LLAMA | {
+    "model_type": "smollm3",
+    "no_rope_layers": [1, 0],
+    "rope_theta": 1e4,
+    "pad_token_id": 0,
+}
+MORE_TUNED["granitemoe"] = MORE_TUNED["granite"] | {
+    "model_type": "granitemoe",
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+}
+ALL = {"llama": LLAMA} | TUNED | MORE_TUNED | GENERIC

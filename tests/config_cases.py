@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from architectures import GEMMA4_TEXT, GENERIC, QWEN3, TUNED
+from architectures import GEMMA4_TEXT, GENERIC, MORE_TUNED, QWEN3, TUNED
 from safetensors.numpy import save_file
 from tiny import LLAMA, random_tokens, write_checkpoint
 
@@ -16,7 +16,7 @@ FIXTURE = Path(__file__).parent / "target/transformers_logits.safetensors"
 TOKENS, ROWS = random_tokens(40), [5, 15, 16, 39]  # longrope switches after row 15
 ABSENT = object()
 
-QWEN2, QWEN3_5, GEMMA3 = TUNED["qwen2"], TUNED["qwen3_5"], GENERIC["gemma3_text"]
+QWEN2, QWEN3_5, GEMMA3 = TUNED["qwen2"], TUNED["qwen3_5"], MORE_TUNED["gemma3_text"]
 ALTERNATING = ["sliding_attention", "full_attention"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -83,7 +83,7 @@ CASES = {
     ),
     "gemma2 window": (GENERIC["gemma2"], {"sliding_window": 8, "tie_word_embeddings": True}),
     "phi3 longrope in a window": (
-        GENERIC["phi3"],
+        MORE_TUNED["phi3"],
         {
             "rope_scaling": FACTORS | {"type": "longrope"},
             "original_max_position_embeddings": 16,
@@ -92,7 +92,7 @@ CASES = {
     ),
     "glm partial": (GLM, {"partial_rotary_factor": 0.5}),
     "minicpm3 tied": (MINICPM3, {}),
-    "granite scaling": (GENERIC["granite"], {"rope_parameters": YARN | BASE}),
+    "granite scaling": (MORE_TUNED["granite"], {"rope_parameters": YARN | BASE}),
     "starcoder2 window": (GENERIC["starcoder2"], {"sliding_window": 8, "hidden_act": "relu2"}),
 }
 

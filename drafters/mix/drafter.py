@@ -44,6 +44,7 @@ class MixDrafter(Drafter):
         if not self._parts or not all(isinstance(part, Drafter) for part in self._parts):
             raise SpecdecError("A mix needs drafters as its parts. Leave `none` out.")
         self.needs_continuation = any(part.needs_continuation for part in self._parts)
+        self.reads_cache = any(part.reads_cache for part in self._parts)
         self.learns_online = any(part.learns_online for part in self._parts)
         self.observes = any(part.observes for part in self._parts)
         if isinstance(calibration, str | os.PathLike):

@@ -51,6 +51,9 @@ class FusedTree(TreeBuilder):
         for i, parent in enumerate(draft.parents or range(-1, len(tokens) - 1)):
             offers[i] = offers[parent].offer(tokens[i], part, chances[i])
 
+    def give(self, draft: Draft) -> None:
+        self.merge(self._last_part, draft)
+
     def branch(self, parent: int, choices: Sequence[tuple[int, float]]) -> None:
         own = self._offers[parent]
         for token, chance in choices:

@@ -61,6 +61,14 @@ class Decoder:
                 (s, b, Rows(s.cache, b.tips, scored, b.parents)) for s, b, _ in live if b.goes_on()
             ]
 
+    def rewind(self, state: ModelState, length: int) -> None:
+        """Forgets all but the first `length` tokens of the context, whose later ones changed."""
+        gap, cache = skipped(state.context.prompt_length, self._prompt_tokens), state.cache
+        if (length := max(0, length - len(gap))) < cache.length:
+            cache.rollback()
+            state.cache = cache.fork(length) if cache.is_trimmable else self._model.new_cache()
+            state.builder = None
+
     def _read(self, state: ModelState) -> Sequence[int]:
         """The text as this model sees it."""
         tokens, gap = (
@@ -73,7 +81,7 @@ class Decoder:
         """Feeds what it has missed, but for a last chunk, which goes in the draft's first pass."""
         tokens, context = self._read(state), state.context
         answered = len(context.tokens) - context.prompt_length
-        if context.reuses_prefixes and not state.builder:
+        if context.reuses_prefixes and not state.cache.length:
             state.cache = self._prompt_cache(self._known(tokens[:-answered]))
         # Accepted rows stay, unless they are now to be fed again with their taps.
         cache, last = state.cache, None if self._from_taps else state.builder

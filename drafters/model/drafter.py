@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from drafters.model.decoding import Decoder, ModelState
 from drafters.model.student import Student, read_taps, tap_projection
+from drafters.model.translation import Translator
 from drafters.trained import read_recipe, shipped
 from specdec import DraftContext, LearnedDrafter, SpecdecError, Target, load_target
 from specdec.learned import (
@@ -111,7 +112,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def set_path(self, path: str | os.PathLike[str]) -> None:
         self.path, self._given, self._attached = path, None, lambda: None
 
-    def start(self, context: DraftContext) -> ModelState:
+    def start(self, context: DraftContext) -> Any:
         return self._decoder.start(context)
 
     def commit(self, state: ModelState, tokens: Sequence[int], taps: dict[Tap, mx.array]) -> None:
@@ -131,7 +132,11 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
                 "drafter.path is a trained drafter. Give it as train.init, and its base here."
             )
         recipe, base = self._recipe, self._pretrained(str(self.path))
-        _check_same_tokens(base.name, base.tokenizer(), target)
+        if (token := _first_difference(base.tokenizer(), target)) is not None:
+            raise SpecdecError(
+                f"{base.name} cannot be trained for {target.name}, since their token {token} "
+                "differs. Use a model with the same tokenizer, or draft with this one untrained."
+            )
         return {
             "architectures": [ARCHITECTURE],
             "base_model": base.portable_name,
@@ -172,8 +177,8 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         )
 
     def _use(self, model: Target, target: Target, stored: Stored, from_taps: Any) -> None:
-        if model.tokenizer is not target.tokenizer:
-            _check_same_tokens(model.name, model.tokenizer, target)
+        whole, translates = target, _first_difference(model.tokenizer, target) is not None
+        target = model if translates else target  # in whose tokens it drafts
         stored, cut = self.with_options(stored, target), None
         if stored.vocabulary:
             shared = range(min(model.vocab_size, target.vocab_size))
@@ -184,17 +189,16 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         self.model, self.expanded = model, model.expanded
         self.note_vocabulary(stored)
         self._key = f", {stored.scores}" if cut else ""
-        self._decoder = Decoder(target, model, self._prompt_tokens, cut, from_taps)
-        self._attached = weakref.ref(target)
+        decoder = Decoder(target, model, self._prompt_tokens, cut, from_taps)
+        self._decoder = Translator(whole, model, decoder) if translates else decoder
+        self.top_choices *= not translates
+        self._attached = weakref.ref(whole)
 
 
-def _check_same_tokens(name: str, tokenizer: Any, target: Target) -> None:
+def _first_difference(tokenizer: Any, target: Target) -> int | None:
     """One side may have extra tokens at the end, as fine-tunes with added markers do."""
+    if tokenizer is target.tokenizer:
+        return None
     ours, theirs = ({i: s for s, i in t.get_vocab().items()} for t in (tokenizer, target.tokenizer))
-    for i in range(min(max(ours), max(theirs)) + 1):
-        if ours.get(i) != theirs.get(i):
-            raise SpecdecError(
-                f"{name} cannot draft for {target.name}: token {i} is {ours.get(i)!r} in the "
-                f"drafter and {theirs.get(i)!r} in the target. "
-                "Use a model with the same tokenizer, or drafter=ngram."
-            )
+    shared = range(min(max(ours), max(theirs)) + 1)
+    return next((i for i in shared if ours.get(i) != theirs.get(i)), None)

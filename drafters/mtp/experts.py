@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from specdec.learned import LayerSpec, Mlp, Settings, Weights
+from specdec.learned import LayerSpec, Mlp, Settings, Weights, route
 
 Experts = Callable[[mx.array, mx.array], mx.array]  # (rows, an expert for each) -> rows
 
@@ -30,11 +30,7 @@ class MixtureOfExperts:
     def __call__(self, x: mx.array, residual: mx.array) -> mx.array:
         kernels = self._kernels
         normed = kernels.rms_norm(x, self._norm)
-        shares = kernels.softmax(self._router(normed))
-        chosen = kernels.top_k(shares, self._chosen)  # (rows, chosen)
-        shares = mx.take_along_axis(shares, chosen, axis=1)
-        if self._renormalises:
-            shares = shares / shares.sum(axis=1, keepdims=True)
+        chosen, shares = route(kernels, self._router(normed), self._chosen, self._renormalises)
         rows, experts = mx.repeat(normed, self._chosen, axis=0), chosen.flatten()
         gates, values = mx.split(self._gate_up(rows, experts), 2, axis=1)
         routed = self._down(kernels.gate("silu", gates, values), experts).reshape(*chosen.shape, -1)

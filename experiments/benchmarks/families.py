@@ -1,4 +1,4 @@
-"""A step, 8 rows and a rollback for each tuned family, on about 1B random parameters at q4."""
+"""A step, 8 rows and a rollback at q4: on about 1B random parameters, or on real checkpoints."""
 
 import argparse
 import tempfile
@@ -14,6 +14,7 @@ from experiments.benchmarks.bandwidth import MemoryReader
 from experiments.benchmarks.common import interleaved
 from experiments.benchmarks.random_models import CONFIGS, write_random_model
 from specdec.analysis.tables import format_table
+from specdec.costs.probes import VerifyProbe
 
 CONTEXT, ROUND_ROWS = 128, 5
 
@@ -36,12 +37,14 @@ def time_pass(target: specdec.Target, rows: int, kept: int | None = None) -> flo
 
 def measure(family: str, repeats: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        write_random_model(family, Path(folder))
-        target = specdec.load_target(folder)
+        if family in CONFIGS:
+            write_random_model(family, Path(folder))
+        target = specdec.load_target(folder if family in CONFIGS else family, weights="q4")
+    probe = VerifyProbe(target)  # which gives experts real text
     jobs: dict[str, Callable[[], float]] = {
         "read": MemoryReader(target.network.nbytes, target.kernels.threads),
-        "step": partial(time_pass, target, 1),
-        "eight": partial(time_pass, target, 8),
+        "step": partial(probe, CONTEXT, 1),
+        "eight": partial(probe, CONTEXT, 8),
         "verify": partial(time_pass, target, ROUND_ROWS),
         # Rejecting only the last row leaves the most to replay.
         "rollback": partial(time_pass, target, ROUND_ROWS, ROUND_ROWS - 1),
@@ -59,7 +62,7 @@ def measure(family: str, repeats: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=CONFIGS, default=list(CONFIGS))
+    parser.add_argument("--families", nargs="+", default=list(CONFIGS), help="or hub names")
     parser.add_argument("--repeats", type=int, default=21)
     args = parser.parse_args()
     header = ["family", "MB read", "step, ms", "step / read", "8 rows / step", "rollback share"]

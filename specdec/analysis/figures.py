@@ -71,7 +71,7 @@ def add_legend(axes: Axes, entries: Sequence[tuple[Any, str]], total: int = 0) -
 def verify_cost(methods: list[Method], results: pd.DataFrame) -> Figure | None:
     tables: dict[str, CostTable] = {}
     for method in methods:
-        keys = ("weights", "kv_bits", "kernels", "threads", "costs")
+        keys = ("weights", "kv_bits", "rows", "kernels", "threads", "costs")
         differing = [k for k in keys if len({m.settings.get(k) for m in methods}) > 1]
         name = "".join(f"{k}={method.settings[k]}, " for k in differing if k in method.settings)
         if name not in tables:

@@ -24,7 +24,7 @@ PARTS = ("drafter.", "gate.", "accept.")
 FROM_CONFIG = (*PARTS, "sampling.", "chat.", "max_tokens", "stop")
 # The settings on which the speed of plain decoding depends.
 OF_PLAIN = {"weights", "kv_bits", "kernels", "threads", "batch_size", "grammar", "commit"}
-OF_PLAIN |= {"sampling", "chat", "max_tokens", "stop", "source_digest", "model_digest"}
+OF_PLAIN |= {"sampling", "chat", "max_tokens", "stop", "rows", "source_digest", "model_digest"}
 FLAGS = {
     "synthetic": "not a real drafter",
     "lossy": "lossy",
@@ -187,6 +187,8 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
         unused = name.startswith("drafter.recipe.") or (drafter == "none" and name[:5] == "gate.")
         if name != key and name.startswith(FROM_CONFIG) and not unused:
             settings[name] = _plain(value)
+    if rows := given.get("config.target.rows"):
+        settings["rows"] = _plain(rows)
     if settings["costs"] != "measured":
         settings["costs"] = f"{given['config.costs']} (hypothetical)"
     return settings

@@ -11,11 +11,12 @@ import mlx.nn as nn
 import numpy as np
 
 from specdec.target.families import find_family
+from specdec.target.families.builder import QKV, gain_offset
 
 EXPONENT = 0.3  # of an input's root mean square
 MOST_SCALE = 16.0  # either way, which keeps float16 weights and activations in range
 
-ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+ATTENTION = (*QKV, "self_attn.qkv_proj")
 DELTA_NET = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
 
 
@@ -23,7 +24,7 @@ def scale_inputs(
     model: nn.Module, importance: dict[str, np.ndarray], is_calibrated: Callable[[str], bool]
 ) -> None:
     """Changes the model lazily, and `importance` to match. It knows only the tuned families."""
-    if not find_family(model.get("language_model", model)):
+    if not find_family(model):
         return
     modules = dict(model.named_modules())
     for source, readers in _sites(modules):
@@ -46,11 +47,13 @@ def _sites(modules: dict[str, nn.Module]) -> Iterator[tuple[str, list[str]]]:
             mlp_norm = gemma if gemma in layer else "post_attention_layernorm"
             for source, readers in [
                 ("input_layernorm", ATTENTION + DELTA_NET),
-                (mlp_norm, ("mlp.gate_proj", "mlp.up_proj")),
+                (mlp_norm, ("mlp.gate_proj", "mlp.up_proj", "mlp.gate_up_proj")),
                 ("mlp.up_proj", ("mlp.down_proj",)),
             ]:
                 paths = (f"{path}.{name}" for name in readers)
-                yield f"{path}.{source}", [own for own in paths if own in modules]
+                found = [own for own in paths if own in modules]
+                if found and f"{path}.{source}" in modules:
+                    yield f"{path}.{source}", found
 
 
 def _scales(mean_squares: np.ndarray) -> mx.array:
@@ -61,10 +64,13 @@ def _scales(mean_squares: np.ndarray) -> mx.array:
 
 def _shrink(source: nn.Module, scales: mx.array) -> mx.array:
     """Divides its outputs. Returns what they were really divided by, since a gain is rounded."""
-    before = source.weight
-    source.weight = (before.T / scales).T.astype(before.dtype)
+    dtype, offset = source.weight.dtype, gain_offset(source)
+    before = source.weight.astype(mx.float32) + offset if offset else source.weight
+    shrunk = (before.T / scales).T
+    source.weight = (shrunk - offset if offset else shrunk).astype(dtype)
     if "bias" in source:
         source.bias = (source.bias / scales).astype(source.bias.dtype)
     if before.ndim > 1:
         return scales
-    return mx.where(source.weight == 0, scales, before.astype(mx.float32) / source.weight)
+    after = source.weight.astype(mx.float32) + offset
+    return mx.where(after == 0, scales, before.astype(mx.float32) / after)

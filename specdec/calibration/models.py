@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 PathName = str | os.PathLike[str]
 SHIPPED = Path(__file__).with_name("shipped")  # named by a checkpoint's digest
-VERSION = 1  # raise it when the text, the scaling or the search changes
+VERSION = 2  # raise it when the text, the scaling or the search changes
 
 
 class ModelCalibration:

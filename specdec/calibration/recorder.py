@@ -13,9 +13,13 @@ from specdec.kernels import (
     LayerFunction,
     LayerParts,
     Matrix,
+    Mixture,
+    MixtureParts,
+    MixtureSpec,
     Norm,
     Projection,
 )
+from specdec.kernels.unfused import UnfusedMixture
 from specdec.weights.statistics import Statistics
 
 PRIOR_ROWS = 16  # an expert counts as having seen so many rows of all the experts' mean
@@ -81,7 +85,10 @@ class Recorder:
 
         return recorded
 
-    def fuse(self, parts: LayerParts) -> LayerFunction:
+    def mixture(self, spec: MixtureSpec) -> Mixture:
+        return UnfusedMixture(self.kernels, spec)
+
+    def fuse(self, parts: LayerParts | MixtureParts) -> LayerFunction:
         return parts.run
 
     def forget(self) -> None:

@@ -35,7 +35,7 @@ PATH_OPTIONS = (
 # Each a string, or a [list] of them.
 TEXT_OPTIONS = (
     *("stop", "data.categories", "data.column", "data.split", "data.template", "report.seen"),
-    *("data.ignore", "wandb.project", "wandb.group"),
+    *("data.ignore", "wandb.project", "wandb.group", "image"),
 )
 GROUPS = ("target", "drafter", "gate", "accept", "data", "experiment")
 # Each of these options, when it is given without its group, chooses the group's `custom`.

@@ -21,16 +21,17 @@ from specdec.runs import LazyTarget, check_lengths
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.speculation import Drafter, Gate
 from specdec.target import Target, prompt_encoder
+from specdec.target.pictures import Picture, add_pictures
 
 REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop", "chat")  # read by all that decode
 
-_loaded: dict[tuple[object, ...], Target] = {}  # a sweep's jobs share their target
+_loaded: dict[str, Target] = {}  # a sweep's jobs share their target
 
 
 def build_target(config: Config) -> Target:
     options = asdict(config.target)
     del options["small_model"], options["mtp_head"]
-    if (key := tuple(options.values())) not in _loaded:
+    if (key := repr(options)) not in _loaded:
         unload_target()  # first, so that two are never in memory
         _loaded[key] = load_target(**options)
     return _loaded[key]
@@ -56,16 +57,23 @@ def cores_turn(config: Config) -> AbstractContextManager[None]:
 
 def read_conversations(config: Config) -> list[Conversation]:
     """With the chat template's variables, which are thereby part of the prompts' hash."""
+    if config.prompt is None and config.image:
+        raise SpecdecError('image= goes with prompt=. In a file, give each row its own "image".')
     if config.prompt is None:
         found = read_data(config.data)
     elif (config.data.path or config.data.name) is None:
-        found = [Conversation("prompt", "", (config.prompt,))]
+        add_pictures(message := {"role": "user", "content": config.prompt}, pictures(config))
+        found = [replace(Conversation.of_chat([message], [], {}), prompt_id="prompt")]
     else:
         raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
     found = [replace(c, variables={**c.variables, **config.chat.template_kwargs}) for c in found]
     if config.data.skip_unusable:
         return check_lengths(found, prompt_encoder(config.target.path), skip=True)
     return found
+
+
+def pictures(config: Config) -> list[Picture]:
+    return [Picture.of(file) for file in config.image or ()]
 
 
 def read_data(data: DataConfig) -> list[Conversation]:

@@ -26,6 +26,7 @@ class TargetConfig:
     kv_bits: int | None = None
     calibration: str | None = None
     exact: bool = False
+    rows: Any = None  # a count or a list of them
     mtp_head: str | None = None  # the checkpoint with its MTP head, if `path` has lost that
     small_model: str | None = None  # what drafter=model uses unless drafter.path is given
 
@@ -72,6 +73,11 @@ class ExportConfig:
 
 
 @dataclass
+class QuantizeConfig:
+    rotate: bool = False
+
+
+@dataclass
 class SamplingConfig:
     temperature: float
     top_k: int
@@ -98,12 +104,14 @@ class Config:
     seed: int
     batch_size: int = 1
     prompt: str | None = None
+    image: Any = None  # a file or a list of them
     stop: Any = None  # a string or a list of them
     chat: ChatConfig = field(default_factory=ChatConfig)
     grammar: GrammarConfig = field(default_factory=GrammarConfig)
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training
     export: ExportConfig = field(default_factory=ExportConfig)
+    quantize: QuantizeConfig = field(default_factory=QuantizeConfig)
     costs: str | None = None
     foreign_costs: bool = False
     trace: str | None = None
@@ -128,7 +136,7 @@ def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
             node = _without_inherited(node, group, typed)
         setattr(config, group, with_implied_arguments(node))
     config.also = with_implied_arguments(config.also)
-    config.stop = _strings(config.stop)
+    config.stop, config.image = _strings(config.stop), _strings(config.image) or None
     config.data.categories = _strings(config.data.categories)
     config.data.ignore = _strings(config.data.ignore)
     config.report.seen = _strings(config.report.seen)

@@ -1,4 +1,6 @@
-"""`specdec export`: writes a drafter in a layout that another engine reads."""
+"""`specdec export`: writes a drafter or a target in a layout that another engine reads."""
+
+import shlex
 
 from specdec.cli import build
 from specdec.cli.config import Config
@@ -6,13 +8,25 @@ from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.learned.drafter import LearnedDrafter, no_layout
 from specdec.learned.export import export_drafter
+from specdec.target.graphs import RUNTIMES
+from specdec.target.graphs.export import export_graph
 
 READS = ("target", "drafter", "export")
 
 
 def main(config: Config, job: Job) -> None:
-    if config.export.format != "speculators":
-        raise SpecdecError(f"Unknown export.format {config.export.format!r}. Choose speculators.")
+    if (kind := config.export.format) == "speculators":
+        _export_drafter(config, job)
+    elif kind in RUNTIMES:
+        export_graph(config.target.path, kind, job.folder, config.target.adapter)
+        print(f"\nWrote {config.target.path} for {kind}, in float32.")
+        print(f"Use it with target.path={shlex.quote(str(job.folder))}")
+    else:
+        known = ", ".join(["speculators", *RUNTIMES])
+        raise SpecdecError(f"Unknown export.format {kind!r}. Choose: {known}.")
+
+
+def _export_drafter(config: Config, job: Job) -> None:
     drafter = build.build_drafter(config.drafter)
     if not isinstance(drafter, LearnedDrafter) or type(drafter).export is LearnedDrafter.export:
         raise no_layout(drafter)

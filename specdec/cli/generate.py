@@ -16,11 +16,22 @@ from specdec.errors import SpecdecError
 from specdec.file_format import FileFormat
 from specdec.speculation import Drafter
 from specdec.target import prompt_encoder
+from specdec.target.text import with_images
 
 log = logging.getLogger(__name__)
 
 READS = (
-    *("target", "drafter", "gate", "accept", "costs", "foreign_costs", "prompt", "grammar"),
+    *(
+        "target",
+        "drafter",
+        "gate",
+        "accept",
+        "costs",
+        "foreign_costs",
+        "prompt",
+        "image",
+        "grammar",
+    ),
     *build.REQUEST_OPTIONS,
 )
 FORMAT = FileFormat(1)
@@ -42,7 +53,8 @@ def _generate(config: Config, save: Save) -> None:
     rule, costs = build.build_rule(config), build.given_costs(config)
     request = build.with_grammar(build.build_request(config), config)
     encode = prompt_encoder(config.target.path)
-    request = replace(request, prompt=encode(config.prompt, config.chat.template_kwargs))
+    prompt = with_images(config.prompt, build.pictures(config))
+    request = replace(request, prompt=encode(prompt, config.chat.template_kwargs))
 
     target = build.build_target(config)
     log.info(target.describe())

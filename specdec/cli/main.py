@@ -29,7 +29,7 @@ commands:
   replay     run a gate over trace=DIR on any costs=TABLE, with no model
   report     turn the runs in runs=DIR into tables and figures
   quantize   save the target in the format of target.weights
-  export     write the drafter in the layout of vLLM's speculators
+  export     write the drafter for vLLM, or with export.format=ncnn the target as a graph
   check      confirm that this machine decodes losslessly, and time it beside mlx-lm
 
 options:

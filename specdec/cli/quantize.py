@@ -7,7 +7,7 @@ from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.quantize import quantize
 
-READS = ("target",)
+READS = ("target", "quantize")
 
 
 def main(config: Config, job: Job) -> None:
@@ -24,6 +24,7 @@ def main(config: Config, job: Job) -> None:
         kernels=target.kernels,
         adapter=target.adapter,
         calibration=target.calibration,
+        rotate=config.quantize.rotate,
     )
     size = sum((folder / name).stat().st_size for name in record.files)
     print(f"\nSaved {target.path} as {target.weights}: {size / 1e6:,.1f} MB.")

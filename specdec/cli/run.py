@@ -13,7 +13,7 @@ from specdec.runs import Arm, run_experiment
 
 READS = (
     *("target", "drafter", "also", "gate", "accept", "costs", "foreign_costs", "prompt", "data"),
-    *("grammar", "batch_size", "skip_finished", "logger", "wandb", *build.REQUEST_OPTIONS),
+    *("grammar", "image", "batch_size", "skip_finished", "logger", "wandb", *build.REQUEST_OPTIONS),
 )
 
 

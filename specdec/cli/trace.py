@@ -14,7 +14,7 @@ from specdec.traces.record import check_traceable, record_trace
 
 READS = (
     *("target", "drafter", "gate", "accept", "costs", "foreign_costs", "prompt", "data"),
-    *("skip_finished", *build.REQUEST_OPTIONS),
+    *("image", "skip_finished", *build.REQUEST_OPTIONS),
 )
 WIDTH = 8  # unless the gate may go wider
 

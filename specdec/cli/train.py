@@ -16,6 +16,7 @@ from specdec.learned import Loss
 from specdec.runs import check_lengths
 from specdec.saved_config import write_config
 from specdec.target import prompt_encoder
+from specdec.training.answers import NO_PICTURES
 from specdec.training.group import Group
 from specdec.training.options import TrainingOptions
 from specdec.training.trainer import Run, check_trainable
@@ -41,6 +42,8 @@ def main(config: Config, job: Job) -> None:
     if (data.path or data.name) is None or config.prompt is not None:
         raise SpecdecError("Training needs a file of prompts. Give data.path=FILE, and no prompt=.")
     conversations = build.read_conversations(config)
+    if any("pictures" in message for c in conversations for message in c.opening):
+        raise SpecdecError(NO_PICTURES)
     check_lengths(conversations, prompt_encoder(config.target.path))
 
     prompts = [(c.category, c.prompt()) for c in conversations]

@@ -1,6 +1,11 @@
-"""One timed pass or proposal, on random tokens. Each call returns its seconds."""
+"""One timed pass or proposal. Each call returns its seconds."""
 
+import itertools
+import json
 import random
+from dataclasses import replace
+from functools import cached_property
+from importlib import resources
 from time import perf_counter
 
 import mlx.core as mx
@@ -28,15 +33,17 @@ class VerifyProbe(Probe):
     """Times what a round does to verify: the pass, a token for each row, and the rollback.
 
     It keeps one row, as a round does whose first draft token is wrong. A recurrent model's replay
-    is then part of the price.
+    is then part of the price. Rows of real text share more experts than random tokens do, so a
+    model that has experts reads real text.
     """
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._caches: dict[int, Cache] = {}
+        self._prefilled: dict[int, Cache] = {}
 
     def __call__(self, context: int, rows: int) -> float:
-        cache, tokens = self._cache(context), self._tokens(rows)
+        tokens = self._following(cache := self._cache(context), rows)
         started = perf_counter()
         (output,) = self._target.forward([Rows(cache, tokens)])
         chosen = self._sampler.draw(output.logits, tokens)
@@ -46,7 +53,7 @@ class VerifyProbe(Probe):
 
     def plain_step(self, context: int) -> float:
         """The engine queues each before it waits for the last, so Python's time is hidden."""
-        cache, tokens = self._cache(context), self._tokens(1)
+        tokens = self._following(cache := self._cache(context), 1)
 
         def launch(token: mx.array) -> mx.array:
             (output,) = self._target.forward([Rows(cache, token)])
@@ -64,10 +71,35 @@ class VerifyProbe(Probe):
 
     def _cache(self, context: int) -> Cache:
         if context not in self._caches or self._caches[context].length > context + DRIFT:
-            self._caches[context] = self._target.new_cache()
-            self._caches[context].fill(context)
+            self._caches[context] = self._new_cache(context)
             self(context, 1)  # warms up
         return self._caches[context]
+
+    def _new_cache(self, context: int) -> Cache:
+        cache = self._target.new_cache()
+        if not self._target.network.has_experts:
+            cache.fill(context)
+            return cache
+        if context not in self._prefilled:
+            self._target.prefill(cache, self._following(cache, context))
+            self._prefilled[context] = cache
+        return self._prefilled[context].fork()
+
+    def _following(self, cache: Cache, count: int) -> list[int]:
+        if not self._target.network.has_experts:
+            return self._tokens(count)
+        return list(
+            itertools.islice(itertools.cycle(self._text), cache.length, cache.length + count)
+        )
+
+    @cached_property
+    def _text(self) -> list[int]:
+        lines = (
+            resources.files("specdec.prompts").joinpath("built_in.jsonl").read_bytes().splitlines()
+        )
+        text = "\n\n".join(json.loads(line)["prompt"] for line in lines)
+        tokens = self._target.tokenizer.encode(text, verbose=False)
+        return [token for token in tokens if token < self._target.vocab_size]
 
 
 class DraftProbe(Probe):
@@ -102,6 +134,11 @@ class DraftProbe(Probe):
     def _start(self, context: int) -> tuple[list[int], DraftCursor]:
         tokens, continuation = self._tokens(context + 1), self._tokens(256)
         view = DraftContext(tokens, context, self._sampler, continuation, lambda features: True)
+        if self._drafter.reads_cache:  # it need not grow with the text, to be timed
+            view = replace(view, cache=(cache := self._target.new_cache()))
+            cache.fill(context - 1)
+            self._target.prefill(cache, tokens[-2:-1])
+            mx.eval(cache.state)
         started = perf_counter()
         sequence = tokens, DraftCursor(self._drafter, view)
         seconds = perf_counter() - started

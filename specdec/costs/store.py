@@ -48,6 +48,7 @@ def cost_key(target: Target) -> dict[str, Any]:
         "model_revision": target.revision,
         "weights": target.weights,
         "kv_bits": target.kv_bits,
+        **({"rows": list(target.rows)} if target.rows else {}),
     }
 
 

@@ -81,7 +81,8 @@ class CostTable:
         return replace(self, kind="foreign") if self.kind == "measured" else self
 
     def check_fits(self, key: Mapping[str, Any]) -> None:
-        for name, value in key.items() if self.kind == "measured" else ():
+        wanted: dict[str, Any] = {"rows": None, **key}
+        for name, value in wanted.items() if self.kind == "measured" else ():
             if name == "kernel_version" and self.key.get(name) in range(1, value):
                 _warn_of_older_kernels()  # a saved run must still repeat after an upgrade
             elif self.key.get(name) != value:

@@ -169,6 +169,7 @@ class Runner:
             self.speculator.features,
             reuses_prefixes=self.prefixes is not None,
             choices=sequence.choices,
+            cache=sequence.cache if self._drafter.reads_cache else None,
         )
         sequence.cursor = DraftCursor(self._drafter, context)
         sequence.cursor.keep(sequence.prompt, join_taps(sequence.taps, self._drafter.taps))

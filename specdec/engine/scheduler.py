@@ -10,6 +10,7 @@ from specdec.engine.sequence import Sequence
 from specdec.errors import SpecdecError, check_integer
 from specdec.speculation.speculator import failing
 from specdec.target import Rows, Target
+from specdec.target.media import media_of
 
 SPARE_SLOTS = 512  # that a cache may hold past its text: a draft's rows, and room to grow
 
@@ -61,7 +62,7 @@ class Scheduler:
             with failing(first):
                 hit = None if prefixes is None else prefixes.fetch(first.prompt, runner.taps)
                 first.cache, taps = hit or (runner.target.new_cache(), {})
-                first.taps = [taps] if taps else []
+                first.taps, first.cache.media = [taps] if taps else [], media_of(first.prompt)
                 for sequence in samples:
                     sequence.admitted, sequence.cached_tokens = runner.clock.last, first.context
 
@@ -77,8 +78,7 @@ class Scheduler:
                 prompts.append(rows)
                 prompt_rows += len(rows)
         decoding = [sequence for sequence in active if not sequence.prefilling]
-        # On the generic path, each sequence pays for a pass of its own.
-        packs = self._runner.target.network.tuned
+        packs = self._runner.target.network.packs
         for group in [decoding] if packs else [[sequence] for sequence in decoding]:
             with failing(*group):
                 speculator.plan(group, prompt_rows if packs else 0)

@@ -45,7 +45,7 @@ class Matrix:
         floats = self.weight if self.scales is None else self.scales
         return self.bits, self.group_size, self.mode, self.byte_activations, floats.dtype
 
-    def take(self, index: int | mx.array) -> "Matrix":
+    def take(self, index: int | slice | mx.array) -> "Matrix":
         """Indexes the first axis."""
         names = "weight", "scales", "biases", "bias", "global_scale"
         parts = {name: getattr(self, name) for name in names}
@@ -87,6 +87,7 @@ class Rope:
     frequencies: tuple[float, ...]  # radians a position, for each rotated pair
     scale: float = 1.0  # multiplies the rotated dimensions
     interleaved: bool = False  # pairs are neighbours, not the two halves
+    axes: tuple[int, ...] = ()  # mRoPE: which of a row's three positions each pair follows
 
 
 @dataclass(frozen=True)
@@ -126,12 +127,27 @@ class DeltaSpec:
     norm: Norm  # on each head of the output
 
 
+@dataclass(frozen=True)
+class MixtureSpec:
+    """A mixture of experts, each a gated MLP. A row goes to the few that the router scores best."""
+
+    norm: Norm
+    router: Matrix
+    gate: Matrix  # (experts, outputs, inputs), as are the next two
+    up: Matrix
+    down: Matrix
+    chosen: int
+    renormalises: bool = True  # the softmax is over the chosen experts, not over all
+
+
 class Span(NamedTuple):
     """One sequence's rows in a pass."""
 
     committed: int  # tokens in the cache for good
     parents: list[int]  # of every pending row; -1 is the last committed token
     rows: int  # the last `rows` pending rows are the ones in this pass
+    # For each of those rows, its time, height and width, if RoPE is not to follow its ancestry.
+    rope_positions: Sequence[Sequence[int]] = ()
 
     @property
     def is_chain(self) -> bool:
@@ -160,6 +176,14 @@ class Projection(Protocol):
 class Experts(Protocol):
     def __call__(self, x: mx.array, indices: mx.array, is_sorted: bool = False) -> mx.array:
         """`indices` has an int32 expert for each row. If they rise, Metal reads each once."""
+
+
+class Mixture(Protocol):
+    @property
+    def nbytes(self) -> int:
+        """Of the weights that one row meets."""
+
+    def __call__(self, x: mx.array, residual: mx.array) -> mx.array: ...
 
 
 class LayerCache(Protocol):
@@ -216,6 +240,19 @@ class LayerParts(NamedTuple):
         return self.down(self.gate_up(x), x)
 
 
+class MixtureParts(NamedTuple):
+    """Likewise, with experts in place of the MLP."""
+
+    qkv: Projection
+    attention: Attention
+    out: Projection
+    mixture: Mixture
+
+    def run(self, x: mx.array, layout: Layout, caches: list[LayerCache]) -> mx.array:
+        x = self.out(self.attention(self.qkv(x), layout, caches), x)
+        return self.mixture(x, x)
+
+
 LayerFunction = Callable[[mx.array, Layout, list[LayerCache]], mx.array]
 
 
@@ -246,13 +283,15 @@ class Kernels(Protocol):
     def experts(self, stacked: Matrix) -> Experts:
         """Takes (experts, outputs, inputs) weights."""
 
+    def mixture(self, spec: MixtureSpec) -> Mixture: ...
+
     def attention(self, spec: AttentionSpec) -> Attention:
         """RoPE, the cache write and attention, on (rows, [queries | keys | values])."""
 
     def delta_net(self, spec: DeltaSpec) -> Attention:
         """Convolution and recurrence, on chains of (rows, [qkv | output gates | b | a])."""
 
-    def fuse(self, parts: LayerParts) -> LayerFunction:
+    def fuse(self, parts: LayerParts | MixtureParts) -> LayerFunction:
         """Computes what `parts.run` does, in as few nodes of the graph as it can."""
 
     def run_layers(

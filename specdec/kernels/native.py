@@ -20,12 +20,15 @@ from specdec.kernels.interface import (
     LayerParts,
     Layout,
     Matrix,
+    Mixture,
+    MixtureParts,
+    MixtureSpec,
     Norm,
     Projection,
     Span,
     run_in_turn,
 )
-from specdec.kernels.unfused import UnfusedProjection
+from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection
 
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 # Keys the cached cost tables and schedules. Raise it when a change moves the kernels' speed.
@@ -120,6 +123,19 @@ class NativeKernels:
         run = self.module.experts([self.projection([stacked.take(i)]) for i in range(count)])
         return lambda x, indices, is_sorted=False: run(x, indices)  # it groups the rows itself
 
+    def mixture(self, spec: MixtureSpec) -> Mixture:
+        if spec.gate.format != spec.up.format:
+            return UnfusedMixture(self, spec)
+        experts = [
+            (
+                self.projection([spec.gate.take(i), spec.up.take(i)], spec.norm, "silu"),
+                self.projection([spec.down.take(i)]),
+            )
+            for i in range(len(spec.gate.weight))
+        ]
+        router = self.projection([spec.router], spec.norm)
+        return self.module.mixture(router, experts, spec.chosen, spec.renormalises)
+
     def attention(self, spec: AttentionSpec) -> Attention:
         return self.module.attention(
             self.backend,
@@ -128,6 +144,7 @@ class NativeKernels:
             dim=spec.head_dim,
             scale=spec.scale,
             frequencies=spec.rope.frequencies,
+            axes=spec.rope.axes or [0] * len(spec.rope.frequencies),
             rope_scale=spec.rope.scale,
             interleaved=spec.rope.interleaved,
             window=spec.window,
@@ -157,8 +174,8 @@ class NativeKernels:
             eps=spec.norm.eps,
         )
 
-    def fuse(self, parts: LayerParts) -> LayerFunction:
-        fusable = (self.module.Projection, self.module.Attention)
+    def fuse(self, parts: LayerParts | MixtureParts) -> LayerFunction:
+        fusable = (self.module.Projection, self.module.Attention, self.module.Mixture)
         if all(isinstance(part, fusable) for part in parts):
             return self.module.layer(*parts)
         return parts.run

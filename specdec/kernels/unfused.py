@@ -1,10 +1,12 @@
-"""A projection built from separate operators."""
+"""A projection and a mixture of experts, built from separate operators."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 
-from specdec.kernels.interface import Activation, Kernels, Norm, Projection
+from specdec.kernels.interface import Activation, Kernels, MixtureSpec, Norm, Projection
+
+SORTED_FROM = 64  # pairs of a row and an expert, as in mlx-lm
 
 
 class UnfusedProjection:
@@ -40,3 +42,38 @@ class UnfusedProjection:
     def lookup(self, ids: mx.array) -> mx.array:
         (table,) = self._parts
         return table.lookup(ids)
+
+
+class UnfusedMixture:
+    def __init__(self, kernels: Kernels, spec: MixtureSpec) -> None:
+        self._kernels, self._norm = kernels, spec.norm
+        self._chosen, self._renormalises = spec.chosen, spec.renormalises
+        self._router, stacks = kernels.projection([spec.router]), (spec.gate, spec.up, spec.down)
+        self._gate, self._up, self._down = map(kernels.experts, stacks)
+        every = sum(array.nbytes for stack in stacks for array in stack.arrays)
+        self.nbytes = self._router.nbytes + every * spec.chosen // len(spec.gate.weight)
+
+    def __call__(self, x: mx.array, residual: mx.array) -> mx.array:
+        kernels = self._kernels
+        x = kernels.rms_norm(x, self._norm)
+        chosen, shares = route(kernels, self._router(x), self._chosen, self._renormalises)
+        experts = chosen.flatten()
+        if is_sorted := experts.size >= SORTED_FROM:
+            order = mx.argsort(experts)
+            rows, experts = x[order // self._chosen], experts[order]
+        else:
+            rows = mx.broadcast_to(x[:, None], (*chosen.shape, x.shape[1])).flatten(0, 1)
+        gates, values = (half(rows, experts, is_sorted) for half in (self._gate, self._up))
+        y = self._down(kernels.gate("silu", gates, values), experts, is_sorted)
+        y = (y[mx.argsort(order)] if is_sorted else y).reshape(*chosen.shape, -1)
+        return residual + (y * shares[..., None].astype(y.dtype)).sum(axis=1)
+
+
+def route(
+    kernels: Kernels, scores: mx.array, count: int, renormalises: bool
+) -> tuple[mx.array, mx.array]:
+    """(rows, count) each: a row's best experts, and their shares of its output."""
+    chosen = kernels.top_k(scores, count)
+    if renormalises:
+        return chosen, kernels.softmax(mx.take_along_axis(scores, chosen, axis=1))
+    return chosen, mx.take_along_axis(kernels.softmax(scores), chosen, axis=1)

@@ -2,6 +2,7 @@
 
 from specdec.kernels import AttentionSpec, LayerCache, LayerParts, Layout, Matrix, Norm
 from specdec.kernels.gradients import Places
+from specdec.kernels.unfused import route
 from specdec.learned.batch import Batch
 from specdec.learned.cached import CachedModel, DraftState, LayerCaches
 from specdec.learned.drafter import LearnedDrafter
@@ -13,6 +14,7 @@ from specdec.learned.losses import Loss, Teacher
 from specdec.learned.pretrained import LowRankWeights, Pretrained, read_update
 from specdec.learned.settings import Settings
 from specdec.learned.stored import Stored
+from specdec.learned.target_cache import TargetAttention
 from specdec.learned.weights import Weights
 from specdec.target import Tap
 from specdec.target.layer import Layer
@@ -46,9 +48,11 @@ __all__ = [
     "Stored",
     "StoredWeights",
     "Tap",
+    "TargetAttention",
     "Teacher",
     "TreeBuilder",
     "Weights",
     "cut_head",
     "read_update",
+    "route",
 ]

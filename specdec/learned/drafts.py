@@ -23,6 +23,7 @@ class DraftBuilder(ABC):
         self.limit = limit  # the greatest depth, which a drafter may lower
         self.beam = 1  # the tips at each depth, which a drafter may lower too
         self.depth = 0  # calls of `add` so far
+        self.given: Draft | None = None
         self._wants_entropy = "entropy" in context.features
 
     @property
@@ -65,6 +66,10 @@ class DraftBuilder(ABC):
 
     @abstractmethod
     def draft(self) -> Draft: ...
+
+    def give(self, draft: Draft) -> None:
+        """In place of any `add`: a whole draft. Only a `TreeBuilder` takes one with parents."""
+        self.given = draft
 
 
 class ChainBuilder(DraftBuilder):
@@ -240,4 +245,4 @@ class BuildsDrafts(Drafter):
 
     def _drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> list[Draft]:
         self.build_drafts(states, builders)
-        return [builder.draft() for builder in builders]
+        return [builder.given or builder.draft() for builder in builders]

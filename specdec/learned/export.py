@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from specdec.errors import SpecdecError
 from specdec.file_format import FileFormat
 from specdec.job_folder import JobFolder
 from specdec.kernels import Matrix
@@ -14,6 +15,7 @@ from specdec.learned.loading import StoredWeights
 from specdec.learned.pretrained import Pretrained
 from specdec.learned.stored import Stored
 from specdec.target import Target
+from specdec.target.checkpoint import ROTATION, find_checkpoint
 
 RECORD, FORMAT = "export.json", FileFormat(1)
 SPECULATORS_VERSION = "0.9.0"  # whose loader and forward pass the layout is checked against
@@ -48,6 +50,10 @@ class Collector(StoredWeights):
 
 def export_drafter(drafter: LearnedDrafter, target: Target, folder: Path) -> Stored:
     """The tensors are bfloat16, unless the checkpoint's own are all float32."""
+    if (find_checkpoint(target.name).folder / ROTATION).exists():
+        raise SpecdecError(
+            f"vLLM would feed it rotated states from {target.name}. Use the original."
+        )
     drafter.attach(target)
     stored = drafter.with_options(drafter.read(target), target)
     drafter.build(collector := Collector(stored, target))

@@ -134,7 +134,9 @@ class StoredWeights(Weights):
         target, ours = self.target, self.config.within("specdec")
         STAMP.parse({"format_version": 1} | ours.get("specdec", {}), self._stored.name)
         config = self.config.within("text_config", "transformer_layer_config", "dflash_config")
-        hidden = "target_hidden_size" if config.get("target_hidden_size") else "hidden_size"
+        hidden = next(
+            filter(config.get, ["target_hidden_size", "backbone_hidden_size"]), "hidden_size"
+        )
         sizes = {hidden: target.hidden_size, "vocab_size": target.vocab_size}
         sizes["num_target_layers"] = target.depth
         causes = [

@@ -10,11 +10,12 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.prompts.messages import parsed, read_functions, read_history, read_message
 from specdec.prompts.rows import (
+    AUDIO_FIELDS,
     CHOICE_FIELDS,
     CONTEXT_FIELDS,
     ID_FIELDS,
-    MEDIA_FIELDS,
     MOST_CHARACTERS,
+    PICTURE_FIELDS,
     PLACE,
     SYSTEM_FIELDS,
     Columns,
@@ -22,11 +23,15 @@ from specdec.prompts.rows import (
     plain_name,
 )
 from specdec.target.chat import Message
+from specdec.target.pictures import PLACE as PICTURE
+from specdec.target.pictures import Picture, add_pictures
+from specdec.target.text import listed
 
 Fields = dict[str, Any]
 
 # Stands in SPEED-Bench's rows whose source may not be passed on.
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
+MARKER = re.compile(r"<(image|video)>\n?")
 LETTERED = re.compile(r"\(?[A-Z][.)]")
 
 
@@ -41,13 +46,15 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
     category = str(fields.pop("category", "")).strip()
     ids = [fields.pop(key) for key in ID_FIELDS if key in fields]
     fields = {key: value for key, value in fields.items() if key not in placed}
-    if media := [key for key in MEDIA_FIELDS if fields.get(key)]:
+    if sounds := [key for key in AUDIO_FIELDS if fields.get(key)]:
         raise SpecdecError(
-            f"{where} has {media[0]!r}, but a prompt is text. Give data.ignore={media[0]}."
+            f"{where} has {sounds[0]!r}, but a prompt is text and images. "
+            f"Give data.ignore={sounds[0]}."
         )
 
+    spare = _pictures(fields, where, columns)
     variables = _variables(fields, where)
-    chat, later_turns = _read_chat(prompt, fields, where, columns)
+    chat, later_turns = _read_chat(prompt, fields, where, columns, spare)
     asked = next(message for message in reversed(chat) if message["role"] == "user")
     if columns.template is None or "{prompt}" in columns.template:
         asked["content"] = _with_material(asked["content"], name, fields, where)
@@ -55,6 +62,7 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
         fields[name] = prompt
     _check_turns([asked["content"] + "".join(placed.values()), *later_turns], chat, where)
 
+    _place_pictures(chat, asked, spare)
     conversation = Conversation.of_chat(chat, later_turns, variables)
     prompt_id = _prompt_id(ids, conversation, placed, where)
     if columns.template is not None:
@@ -63,6 +71,28 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
     _check_text(prompt_id + category + _as_json(conversation.contents(), where, False), where)
     columns.note_unread(fields)
     return replace(conversation, prompt_id=prompt_id, category=category)
+
+
+def _pictures(fields: Fields, where: str, columns: Columns) -> list[Picture]:
+    found = []
+    try:
+        for name in PICTURE_FIELDS:
+            given = parsed(fields.pop(name, None)) or []
+            for own in listed(given) if name != "video" else [given] if given else []:
+                found.append(Picture.of(own, name.removesuffix("s"), columns.folder))
+    except SpecdecError as error:
+        raise SpecdecError(f"{where}: {error}") from error
+    return found
+
+
+def _place_pictures(chat: list[Message], asked: Message, spare: list[Picture]) -> None:
+    """Where LLaVA's and ShareGPT's data sets write <image>, or else before the question."""
+    for message in chat:
+        if spare and "pictures" not in message and MARKER.search(message["content"]):
+            text = message["content"].replace(PICTURE, "")
+            message["content"], count = MARKER.subn(PICTURE, text, len(spare))
+            message["pictures"], spare[:count] = spare[:count], []
+    add_pictures(asked, spare)
 
 
 def _placed(row: Fields, fields: Fields, where: str, columns: Columns) -> dict[str, str]:
@@ -107,7 +137,7 @@ def _take_prompt(row: Fields, fields: Fields, where: str, columns: Columns) -> t
 
 
 def _read_chat(
-    prompt: object, fields: Fields, where: str, columns: Columns
+    prompt: object, fields: Fields, where: str, columns: Columns, spare: list[Picture]
 ) -> tuple[list[Message], list[str]]:
     """The messages that the target first answers, and the user's turns after that."""
     items: list[Any] = prompt if isinstance(prompt, list) else [prompt]
@@ -117,7 +147,7 @@ def _read_chat(
     if all(isinstance(item, str) for item in items):
         chat, later_turns = [{"role": "user", "content": items[0]}], items[1:]
     elif all(isinstance(item, dict) for item in items):
-        chat, later_turns = [read_message(item, where, columns) for item in items], []
+        chat, later_turns = [read_message(item, where, columns, spare) for item in items], []
     else:
         raise SpecdecError(
             f"{where} has a prompt that is not text. Give a string, or a list of them."

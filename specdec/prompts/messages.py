@@ -6,7 +6,7 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.prompts.rows import Columns, plain_name
 from specdec.target.chat import Message
-from specdec.target.text import text_of
+from specdec.target.pictures import Picture, read_content
 
 ROLES = {  # ShareGPT's names
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "function_call"), "assistant"),
@@ -16,16 +16,26 @@ ROLES = {  # ShareGPT's names
 DETAILS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
 
 
-def read_message(message: dict[str, Any], where: str, columns: Columns) -> Message:
+def read_message(
+    message: dict[str, Any], where: str, columns: Columns, spare: list[Picture]
+) -> Message:
+    """`spare` is the row's pictures that no message has yet taken."""
     fields = columns.fields_of(message)
     role, content = _take(fields, "role", "from"), _take(fields, "content", "value")
     calls = _take(fields, "tool_calls", "function_call")
     if plain_name(role) == "function_call":
         calls, content = content, None
-    text = "" if calls and content is None else text_of(content)
-    if not isinstance(role, str) or text is None:
+    try:
+        parts = (
+            ("", []) if calls and content is None else read_content(content, spare, columns.folder)
+        )
+    except SpecdecError as error:
+        raise SpecdecError(f"{where}: {error}") from error
+    if not isinstance(role, str) or parts is None:
         raise SpecdecError(f'{where} has a message that is not text. Give "role" and "content".')
-    found: Message = {"role": ROLES.get(plain_name(role), plain_name(role)), "content": text}
+    found: Message = {"role": ROLES.get(plain_name(role), plain_name(role)), "content": parts[0]}
+    if parts[1]:
+        found["pictures"] = parts[1]
     if calls := read_functions(calls, "a tool call", where):
         found["tool_calls"] = calls
     found |= {name: value for name in DETAILS if (value := fields.pop(name, None))}
@@ -37,7 +47,7 @@ def read_history(history: object, where: str, columns: Columns) -> list[Message]
     """Alpaca's pairs of a question and its answer, or messages."""
     items = parsed(history) or []
     if isinstance(items, list) and all(isinstance(item, dict) for item in items):
-        return [read_message(item, where, columns) for item in items]
+        return [read_message(item, where, columns, []) for item in items]
     if not (isinstance(items, list) and all(map(_is_pair, items))):
         raise SpecdecError(
             f"{where} has a 'history' that is no list of [question, answer] pairs. "

@@ -36,7 +36,9 @@ def read_prompts(
     """From a file or a data set's folder, or else the hub's `name`, or else the built-in ones."""
     if path is None and name is None:
         ignore = [*ignore, "source"]  # the built-in prompts' credit
-    columns = Columns(column, set(map(plain_name, ignore)), template)
+    place = Path(os.path.expanduser(path or ""))
+    folder = place if place.is_dir() else place.parent
+    columns = Columns(column, set(map(plain_name, ignore)), template, folder)
     read = partial(_conversations, columns=columns, skip=skip_unusable)
     if path is None and name is not None:
         return read(data_set_rows(name, subset, split, columns), name)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
@@ -27,9 +28,9 @@ PROMPT_FIELDS = (  # the first group that a row has wins
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 CONTEXT_FIELDS = ("context", "contexts", "passage", "article", "document", "documents")
 CHOICE_FIELDS = ("choices", "options", "choice_a", "choice_b", "choice_c", "choice_d")
-MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+PICTURE_FIELDS, AUDIO_FIELDS = ("image", "images", "video", "videos"), ("audio", "audios")
 FURTHER_FIELDS = (  # that are read beside the prompt
-    *(*ID_FIELDS, *SYSTEM_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *MEDIA_FIELDS),
+    *(*ID_FIELDS, *SYSTEM_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *PICTURE_FIELDS, *AUDIO_FIELDS),
     *("category", "input", "history", "tools", "functions"),
     *("chat_template_kwargs", "continue_final_message"),
 )
@@ -71,7 +72,10 @@ class Conversation:
 
     def contents(self) -> list[Any]:
         """All that goes into its prompts, as JSON data. Stored runs have a hash of this form."""
-        chat = self.messages()
+        chat = [
+            m | {"pictures": [own.digest for own in m["pictures"]]} if "pictures" in m else m
+            for m in self.messages()
+        ]
         if self.variables or chat[-1]["role"] != "user" or any(len(m) > 2 for m in chat):
             return [self.turns, chat, sorted(self.variables.items())]
         return [self.turns, *((m["role"], m["content"]) for m in chat[:-1])]
@@ -96,6 +100,7 @@ class Columns:
     chosen: str | None = None  # holds the prompts; by default one of the usual names does
     ignored: Collection[str] = ()  # by their plain names
     template: str | None = None  # round each first turn, with places for fields
+    folder: Path = Path()  # from which the files of images are found
     unread: dict[str, None] = field(default_factory=dict)  # an ordered set, filled as rows are read
 
     def __post_init__(self) -> None:

@@ -61,6 +61,9 @@ class Sampler:
     def takes_argmax(self) -> bool:
         return not self._filters.temperature and self._penalty == 1
 
+    def as_greedy(self) -> "Sampler":
+        return Sampler(self._kernels, Sampling(), self.draws)
+
     def draw(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
     ) -> mx.array:

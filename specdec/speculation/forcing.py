@@ -34,7 +34,10 @@ class TeacherForcing:
         sampler = Sampler(target.kernels, Sampling(), draws)
         self._all_choices = self._top_choices(target, drafter.top_choices)
         self._choices: list[list[int]] = []
-        context = DraftContext(self._tokens, prompt_length, sampler, answer, choices=self._choices)
+        self._target, self._cache = target, target.new_cache() if drafter.reads_cache else None
+        context = DraftContext(
+            self._tokens, prompt_length, sampler, answer, choices=self._choices, cache=self._cache
+        )
         self.cursor = DraftCursor(drafter, replace(context, **options))  # type: ignore[arg-type]
         self._report(0)
 
@@ -68,6 +71,8 @@ class TeacherForcing:
         """The rows from `first` up to the new anchor."""
         self._choices += self._all_choices[len(self._choices) : self._known - self._prompt_length]
         end, taps = self._known - 1, self.cursor.drafter.taps
+        if self._cache:
+            self._target.prefill(self._cache, self._whole[first:end])
         self.cursor.keep(self._whole[first:end], {t: self._taps[t][first:end] for t in taps})
         if self._logits is not None:
             unscored = self._prompt_length - 1

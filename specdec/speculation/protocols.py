@@ -12,7 +12,7 @@ import numpy as np
 
 from specdec.errors import check_integer
 from specdec.sampling import Sampler
-from specdec.target import Tap, Target
+from specdec.target import Cache, Tap, Target
 
 MAX_WIDTH, MAX_BEAM = 255, 64
 
@@ -51,6 +51,8 @@ class DraftContext:
     reuses_prefixes: bool = False  # the engine has a prefix cache, so a drafter may keep one too
     # For each token of the output, the target's `top_choices` best ids there, in rising order.
     choices: Sequence[Sequence[int]] = ()
+    # If `reads_cache`: the target's own, which holds every token but the anchor. Never change it.
+    cache: Cache | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Drafter(Stateful, ABC):
 
     taps: tuple[Tap, ...] = ()  # the target's hidden states that it is to receive
     needs_continuation = False  # asks for the target's own output, which is made off the clock
+    reads_cache = False  # asks for the target's keys and values
     top_choices = 0  # how many of the target's best tokens `context.choices` is to list
     expanded = False  # as `Target.expanded`, of its own weights
 

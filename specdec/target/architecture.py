@@ -58,6 +58,12 @@ class Architecture:
     def activation_key(self) -> str | None:
         return next((key for key in ACTIVATION_KEYS if key in self.fields), None)
 
+    @property
+    def aliases(self) -> dict[str, Any]:
+        """Settings under their other names. transformers reads both, and saves only one."""
+        names = getattr(self._class, "attribute_map", {})
+        return {k: self.written[own] for k, own in names.items() if own in self.written}
+
     def default(self, field: str) -> Any:
         return getattr(self._class, field, None)
 

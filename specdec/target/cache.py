@@ -6,6 +6,8 @@ from typing import Any
 import mlx.core as mx
 
 from specdec.kernels import LayerCache, Span
+from specdec.target.media import Media
+from specdec.target.network import depths
 
 
 class Cache:
@@ -17,6 +19,7 @@ class Cache:
     def __init__(self, layers: list[LayerCache]) -> None:
         self.layers = layers
         self.length = 0
+        self.media: Media | None = None  # the pictures of the prompt that it is for
         self._parents: list[int] = []
 
     @property
@@ -45,7 +48,11 @@ class Cache:
             parents = range(first - 1, first + rows - 1)
         elif len(parents) != rows or not all(-1 <= p < first + i for i, p in enumerate(parents)):
             raise ValueError("Each row needs a parent: an earlier pending row, or -1.")
-        return Span(self.length, [*self._parents, *parents], rows)
+        span = Span(self.length, [*self._parents, *parents], rows)
+        if self.media is None:
+            return span
+        positions = (self.length + depth for depth in depths(span)[first:])
+        return span._replace(rope_positions=self.media.rope_positions(positions))
 
     def extend(self, span: Span) -> None:
         self._parents = span.parents
@@ -85,7 +92,7 @@ class Cache:
             )
         mx.eval(self.state)
         forked = Cache([layer.fork(length) for layer in self.layers])
-        forked.length = length
+        forked.length, forked.media = length, self.media
         return forked
 
     def fill(self, length: int) -> None:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
+from itertools import zip_longest
 from pathlib import Path
 from string import ascii_letters
 from typing import Any
@@ -18,6 +19,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from specdec.errors import SpecdecError, first_line
+from specdec.target.pictures import PLACE
 
 log = logging.getLogger(__name__)
 
@@ -108,9 +110,10 @@ def _render(tokenizer: Any, messages: list[Message], variables: Variables) -> st
             options["chat_template"] = STOPPED_CLOCK + source
         # Not through mlx-lm's wrapper, which overrides the template's own default for thinking.
         apply = tokenizer._tokenizer.apply_chat_template
-        return str(
-            apply(_in_parts(messages) if _needs_parts(apply, source) else messages, **options)
-        )
+        has_pictures = any("pictures" in message for message in messages)
+        if _needs_parts(apply, source) or (has_pictures and "image" in source):
+            messages = _in_parts(messages)
+        return str(apply(messages, **options))
     except Exception as error:  # a template is a program, and can raise anything
         raise SpecdecError(
             f"The model's chat template refuses these messages: {first_line(error)}"
@@ -130,7 +133,17 @@ def _needs_parts(apply: Callable[..., str], source: str) -> bool:
 
 
 def _in_parts(messages: list[Message]) -> list[Message]:
-    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    return [message | {"content": list(_parts(message))} for message in messages]
+
+
+def _parts(message: Message) -> Iterator[dict[str, str]]:
+    pictures = message.get("pictures", ())
+    texts = message["content"].split(PLACE, len(pictures))
+    for text, picture in zip_longest(texts, pictures):
+        if text or not pictures:
+            yield {"type": "text", "text": text}
+        if picture:
+            yield {"type": picture.kind}
 
 
 def _attempt(write: Callable[..., str], messages: list[Message], variables: Variables) -> str:

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,18 +19,27 @@ from mlx_lm import utils as mlx_lm_utils
 
 from specdec.digests import digest_of
 from specdec.errors import SpecdecError, first_line
+from specdec.files import replacing
 from specdec.target.architecture import Architecture
 from specdec.target.chat import find_template
 from specdec.target.compat import load_model
 from specdec.target.saved_model import MARK, RECORD, REPAIR, Record
 from specdec.target.weight_files import UNINDEXED, read_index, read_tensors, weight_files
 
+ROTATION = "rotation.safetensors"
+GRAPH = "specdec_graph"  # the section of config.json that marks an exported graph
 # No Python and no pickles: a checkpoint is data.
-FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "decoder.ncnn.*", ROTATION]
 # All but the weights that decides what a model answers: its configs, tokenizer and templates.
 SETTINGS = re.compile(
     r"(.*config|tokenizer.*|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template.*)"
-    r"\.(json|txt)|.*\.(jinja|model|tiktoken|index\.json)"
+    r"\.(json|txt)|.*\.(jinja|model|tiktoken|index\.json)|rotation\.safetensors|decoder\..*"
+)
+# What a converted copy of a model takes as it is.
+COPIED = re.compile(
+    r"(tokenizer|vocab|merges|special_tokens|added_tokens|(additional_)?chat_template"
+    r"|generation_config|processor_config).*\.(json|txt|jinja)|.*\.(model|tiktoken)"
+    r"|rotation\.safetensors"
 )
 
 
@@ -61,6 +71,8 @@ class Checkpoint:
     def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
         """mlx-lm's model with its config. No weight is read until it is evaluated."""
         architecture, files = self.read_architecture(), weight_files(self.folder)
+        if GRAPH in architecture.config:
+            raise SpecdecError(f"{self.name} is an exported graph. Give the original model.")
         if record := Record.load(self.folder) if MARK in architecture.config else None:
             record.check(self.folder)
         for file in files:
@@ -80,6 +92,15 @@ class Checkpoint:
                 "Check that config.json and the weights are whole and belong together."
             ) from error
         return model, architecture.config | quantization
+
+    def copy_settings(self, folder: Path) -> list[str]:
+        """Its tokenizer, templates and the like, but not config.json. Returns their names."""
+        files = *self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*.jinja")
+        names = [file.relative_to(self.folder).as_posix() for file in files]
+        for name in (copied := list(filter(COPIED.fullmatch, names))):
+            with replacing(folder / name) as scratch:
+                shutil.copyfile(self.folder / name, scratch)
+        return copied
 
     def open_tokenizer(self) -> Any:
         try:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils
-from mlx_lm.models import gpt2
+from mlx_lm.models import gpt2, llama
 
 from specdec.errors import SpecdecError
 from specdec.target.amend import amend
@@ -45,8 +45,7 @@ def load_model(
         config["tie_word_embeddings"] = False
         if not any(map(HEAD.fullmatch, tensors)):
             tensors |= {k.replace("model.embed_tokens", "lm_head"): w for k, w in tensors.items()}
-    is_gpt2 = config.get("model_type") == "gpt2"
-    classes: Any = (PrefixedGPT2, gpt2.ModelArgs) if is_gpt2 else utils._get_classes(config)
+    classes: Any = OWN_CLASSES.get(config.get("model_type")) or utils._get_classes(config)
 
     def make(args: Any) -> nn.Module:
         model = classes[0](args)
@@ -91,6 +90,40 @@ class PrefixedGPT2(gpt2.Model):
         )
 
 
+class Idefics3(nn.Module):
+    """SmolVLM's Llama, under the names that transformers or mlx-vlm gives its tensors."""
+
+    def __init__(self, args: llama.ModelArgs) -> None:
+        super().__init__()
+        self.language_model = llama.Model(args)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return self.language_model.layers
+
+    def __call__(self, inputs: mx.array, cache: Any = None) -> mx.array:
+        return self.language_model(inputs, cache)
+
+    def sanitize(self, weights: Tensors) -> Tensors:
+        body = r"^(model\.text_model|language_model(\.model)?)\.(?!lm_head)"
+        renamed = {
+            re.sub(body, "model.", k).removeprefix("language_model."): w for k, w in weights.items()
+        }
+        text = {k: w for k, w in renamed.items() if not re.search("vision_model|connector", k)}
+        return {f"language_model.{k}": w for k, w in self.language_model.sanitize(text).items()}
+
+    @staticmethod
+    def from_dict(config: dict[str, Any]) -> llama.ModelArgs:
+        return llama.ModelArgs.from_dict({"model_type": "llama"} | config["text_config"])
+
+
+# A model and what reads its config, where mlx-lm has none that loads the published files.
+OWN_CLASSES: dict[Any, tuple[type, type]] = {
+    "gpt2": (PrefixedGPT2, gpt2.ModelArgs),
+    **dict.fromkeys(("idefics3", "smolvlm"), (Idefics3, Idefics3)),
+}
+
+
 def _check_nothing_is_dropped(tensors: Tensors, architecture: Architecture) -> None:
     for name in tensors if architecture.kind == "ernie4_5_moe" else ():
         if "e_score_correction_bias" in name and mx.any(tensors[name]):
@@ -120,7 +153,7 @@ def _for_mlx_lm(architecture: Architecture, has_own_head: bool) -> dict[str, Any
         if not NOT_FILLED.search(field)
         and (isinstance(settings.get(field), int | float | str) or ALSO_FILLED.search(field))
     }
-    text = defaults | architecture.written | _older_rope_keys(architecture)
+    text = defaults | architecture.aliases | architecture.written | _older_rope_keys(architecture)
     if has_own_head:
         text["tie_word_embeddings"] = False
     elif "tie_word_embeddings" in config:

@@ -12,6 +12,8 @@ from specdec.kernels import (
     LayerFunction,
     LayerParts,
     Layout,
+    Mixture,
+    MixtureParts,
     Projection,
 )
 
@@ -25,6 +27,10 @@ class Mixer:
     def __init__(self, qkv: Projection, attend: Attention, out: Projection) -> None:
         self.qkv, self.attend, self.out = qkv, attend, out
         self.nbytes = qkv.nbytes + out.nbytes
+
+    @property
+    def parts(self) -> tuple[Projection, Attention, Projection]:
+        return self.qkv, self.attend, self.out
 
     @final  # a fused layer runs the parts, not this
     def __call__(
@@ -49,13 +55,22 @@ class GatedMlp:
         return self.down(self.gate_up(x), residual)
 
 
+class MixtureOfExperts:
+    def __init__(self, mixture: Mixture) -> None:
+        self.mixture, self.nbytes = mixture, mixture.nbytes
+
+    @final
+    def __call__(self, x: mx.array, residual: mx.array) -> mx.array:
+        return self.mixture(x, residual)
+
+
 M = TypeVar("M", bound=Mixer, covariant=True)
 
 
 class Layer(Generic[M]):
     """Call `run(rows, layout, caches)`, with this layer's cache of each sequence.
 
-    With a gated MLP, the kernels fuse the whole layer into one primitive if they can.
+    With a gated MLP or experts, the kernels fuse the whole layer into one primitive if they can.
     """
 
     def __init__(self, kernels: Kernels, attention: M, feed_forward: FeedForward) -> None:
@@ -63,9 +78,11 @@ class Layer(Generic[M]):
             x = attention(x, layout, caches, x)
             return feed_forward(x, x)
 
-        self.attention = attention
+        self.attention, self.feed_forward = attention, feed_forward
         self.nbytes = attention.nbytes + getattr(feed_forward, "nbytes", 0)
         self.run: LayerFunction = run_apart
         if isinstance(feed_forward, GatedMlp):
-            mixing = attention.qkv, attention.attend, attention.out
-            self.run = kernels.fuse(LayerParts(*mixing, feed_forward.gate_up, feed_forward.down))
+            mlp = feed_forward.gate_up, feed_forward.down
+            self.run = kernels.fuse(LayerParts(*attention.parts, *mlp))
+        elif isinstance(feed_forward, MixtureOfExperts):
+            self.run = kernels.fuse(MixtureParts(*attention.parts, feed_forward.mixture))

@@ -13,8 +13,10 @@ from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, claim_stream, release_buffers
 from specdec.target.cache import Cache
 from specdec.target.chat import Variables
+from specdec.target.media import media_of
 from specdec.target.network import Network, Tap
 from specdec.target.text import Prompt, encode_prompt
+from specdec.target.vision import Vision
 
 # Long inputs go through in chunks of this many rows, which bounds a pass's memory.
 PREFILL_CHUNK = 256
@@ -54,8 +56,10 @@ class Target:
     end_tokens: frozenset[int]
     tokenizer: Any = field(repr=False)
     network: Network = field(repr=False)
+    vision: Vision = field(repr=False)
     config: dict[str, Any] = field(default_factory=dict, repr=False)  # its config.json
     kv_bits: int | None = None
+    rows: tuple[int, ...] = ()  # the only row counts that a pass may have
     expanded: bool = False  # stock MLX lacks the weights' format, so its costs are not the format's
 
     @property
@@ -93,17 +97,25 @@ class Target:
         where = f"{kernels.name} kernels, {kernels.threads} threads"
         if not kernels.native:
             where = "stock MLX" if kernels.name == "stock" else f"{kernels.name} kernels"
-        path = "" if self.network.tuned else ", generic path"
+        path = "" if self.network.tuned else f", {self.network.path}"
         expanded = " (expanded, so not at that format's cost)" if self.expanded else ""
         cache = f", {self.kv_bits}-bit cache" if self.kv_bits else ""
-        return f"{self.name}, {self.weights} weights{expanded}{cache}, {where}{path}"
+        rows = f", passes of {' or '.join(map(str, self.rows))} rows" if self.rows else ""
+        return f"{self.name}, {self.weights} weights{expanded}{cache}{rows}, {where}{path}"
 
     def encode(self, prompt: Prompt, template_kwargs: Variables | None = None) -> list[int]:
-        """Applies the chat template. Refuses a prompt that is empty or fills the context."""
+        """Applies the chat template, and runs the vision tower on any images. Refuses a prompt
+        that is empty or fills the context."""
         tokens = encode_prompt(
-            self.tokenizer, prompt, template_kwargs, context_length=self.context_length
+            self.tokenizer,
+            self.vision.encode,
+            prompt,
+            template_kwargs,
+            context_length=self.context_length,
         )
         self._check_ids(tokens)
+        if media := media_of(tokens):
+            self.vision.look(media)
         return tokens
 
     def embed(self, tokens: Sequence[int] | np.ndarray | mx.array) -> mx.array:
@@ -193,6 +205,7 @@ class Target:
         if not isinstance(tokens, mx.array):
             self._check_ids(tokens)  # all of them, before the cache takes any
 
+        cache.media = cache.media or media_of(tokens)
         outputs, first_scored = [], len(tokens) - logits
         for start in range(0, len(tokens), PREFILL_CHUNK):
             chunk = tokens[start : start + PREFILL_CHUNK]
@@ -235,14 +248,22 @@ class Target:
             else:
                 self._check_ids(rows.tokens)
                 arrays.append(mx.array(list(map(int, rows.tokens)), mx.int32))
-        if any(rows.embeddings is not None for rows in batch):
+        if any(rows.embeddings is not None or _has_pictures(rows) for rows in batch):
             if not self.network.takes_embeddings:
-                raise SpecdecError(f"{self.name} takes only tokens. Leave `embeddings` out.")
+                raise SpecdecError(f"{self.name} takes only tokens, and no embeddings or images.")
+            arrays = list(map(self._embeddings, batch, arrays))
+            widest = max(x.shape[1] for x in arrays)
             arrays = [
-                self.embed(ids) if rows.embeddings is None else rows.embeddings
-                for rows, ids in zip(batch, arrays, strict=True)
+                x if x.shape[1] == widest else mx.pad(x, [(0, 0), (0, widest - x.shape[1])])
+                for x in arrays
             ]
         return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
+
+    def _embeddings(self, rows: Rows, ids: mx.array) -> mx.array:
+        x, cache = self.embed(ids) if rows.embeddings is None else rows.embeddings, rows.cache
+        if cache.media is None or not _has_pictures(rows):
+            return x
+        return cache.media.insert(x, cache.length + cache.pending)
 
     def _check_ids(self, tokens: Sequence[int] | np.ndarray) -> None:
         for token in (min(tokens), max(tokens)):
@@ -250,6 +271,13 @@ class Target:
                 raise SpecdecError(
                     f"Token id {token} is not in {self.name}. Use 0 to {self.vocab_size - 1}."
                 )
+
+
+def _has_pictures(rows: Rows) -> bool:
+    if (media := rows.cache.media) is None:
+        return False
+    own = media.overlaps(rows.cache.length + rows.cache.pending, len(rows.tokens))
+    return own.start < own.stop
 
 
 def _as_ranges(numbers: Sequence[int]) -> str:

@@ -1,7 +1,7 @@
 """What `Target` needs from a model's layers."""
 
-from collections.abc import Sequence
-from typing import Literal, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
 
 import mlx.core as mx
 
@@ -10,6 +10,7 @@ from specdec.kernels import Kernels, LayerCache, Projection, Span
 # A hidden state to return: the output of layer i, -1 for the first layer's input, or "final" for
 # what the head reads, which is after the final norm.
 Tap = int | Literal["final"]
+Result = tuple[mx.array, dict[Tap, mx.array]]  # logits and taps
 
 
 class Network(Protocol):
@@ -19,8 +20,13 @@ class Network(Protocol):
     depth: int
     nbytes: int  # of the weights that one pass reads
     tuned: bool  # built from our fused layers, not run through mlx-lm's
+    path: str  # what runs it, if it is not tuned
+    packs: bool  # sequences share a pass, and do not each pay for their own
     takes_trees: bool
-    takes_embeddings: bool  # (rows, hidden), in place of `tokens`
+    has_experts: bool  # so that the cost of some rows depends on what they say
+    # (rows, hidden), in place of `tokens`. Any further blocks of `hidden` columns are added to the
+    # first layers' outputs, as Qwen3-VL's images need.
+    takes_embeddings: bool
 
     @property
     def embedding(self) -> Projection: ...
@@ -41,5 +47,44 @@ class Network(Protocol):
         caches: list[list[LayerCache]],
         scored: list[int],
         taps: Sequence[Tap],
-    ) -> tuple[mx.array, dict[Tap, mx.array]]:
+    ) -> Result:
         """Returns logits for the last `scored` rows of each span, and the taps of all rows."""
+
+
+class Wrapper:
+    """A network around another, which answers for all that a subclass does not define."""
+
+    def __init__(self, inner: Network) -> None:
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["inner"], name)
+
+
+def depths(span: Span) -> list[int]:
+    """Of every pending row. The first after the committed tokens has 0."""
+    found: list[int] = []
+    for parent in span.parents:
+        found.append(0 if parent < 0 else found[parent] + 1)
+    return found
+
+
+def by_sequence(
+    run: Callable[[mx.array, Span, list[LayerCache], int, Sequence[Tap]], Result],
+    tokens: mx.array,
+    spans: list[Span],
+    caches: list[list[LayerCache]],
+    scored: list[int],
+    taps: Sequence[Tap],
+) -> Result:
+    """A pass, as one for each sequence."""
+    results, end = [], 0
+    for span, own, count in zip(spans, caches, scored, strict=True):
+        results.append(run(tokens[end : (end := end + span.rows)], span, own, count, taps))
+    return joined(results)
+
+
+def joined(results: Sequence[Result]) -> Result:
+    logits, states = zip(*results, strict=True)
+    taps = {tap: mx.concatenate([own[tap] for own in states]) for tap in states[0]}
+    return mx.concatenate(list(logits)), taps

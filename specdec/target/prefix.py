@@ -8,6 +8,7 @@ import numpy as np
 
 from specdec.errors import check_integer
 from specdec.target.cache import Cache
+from specdec.target.media import keyed, media_of
 from specdec.target.model import PREFILL_CHUNK, Target
 from specdec.target.network import Tap
 
@@ -49,7 +50,7 @@ class PrefixCache:
     ) -> tuple[Cache, dict[Tap, mx.array]] | None:
         """A cache of its own for the longest known start of `prompt`, with those rows' taps. At
         least one token is left to run, since its logits are needed."""
-        tokens = np.array(prompt[:-1], np.int32)
+        tokens = keyed(prompt[:-1], media_of(prompt))
         lengths = {prefix: self._usable(prefix.reach(tokens, taps)) for prefix in self._prefixes}
         best = max(lengths, key=lengths.__getitem__, default=None)
         if best is None or not (length := lengths[best]):
@@ -66,7 +67,7 @@ class PrefixCache:
         length = self._usable(length)
         if not length or not (cache.is_trimmable or length == cache.length):
             return
-        fed = np.array(tokens[:length], np.int32)
+        fed = keyed(tokens[:length], cache.media)
         if any(prefix.reach(fed, list(taps)) == length for prefix in self._prefixes):
             return
         new = Prefix(fed, cache.fork(length), {tap: rows[:length] for tap, rows in taps.items()})

@@ -6,12 +6,18 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.smollm3 import NoPE
 
 from specdec.kernels import Rope
 
 # Dynamic scaling begins past the context, and text gives M-RoPE's three axes the same position.
 UNSCALED = ("default", "dynamic", "mrope")
 ROPE_TYPES = (*UNSCALED, "linear", "proportional", "llama3", "yarn", "longrope")
+MROPE_SECTIONS = {  # transformers' defaults
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), (16, 24, 24)),
+    **dict.fromkeys(("qwen3_vl_text", "qwen3_vl_moe_text"), (24, 20, 20)),
+    "qwen3_5_text": (11, 11, 10),
+}
 
 
 def scaled_rope(
@@ -72,8 +78,19 @@ def _yarn_scale(settings: dict[str, Any], factor: float) -> float:
     return settings.get("attention_factor") or usual
 
 
+def rope_axes(settings: dict[str, Any], kind: str) -> tuple[int, ...]:
+    """mRoPE: whether each pair follows time (0), height (1) or width (2). Empty for plain RoPE."""
+    if not (sections := settings.get("mrope_section") or MROPE_SECTIONS.get(kind)):
+        return ()
+    if kind.startswith("qwen2"):
+        return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
+    return tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(sum(sections)))
+
+
 def read_rope(module: nn.Module) -> Rope:
     """What one of mlx-lm's RoPE modules computes."""
+    if isinstance(module, NoPE):
+        return Rope(())
     if "_freqs" in module:  # llama3, yarn, longrope, proportional
         frequencies = 1 / np.array(module["_freqs"])
     else:

@@ -1,14 +1,17 @@
 """Turns prompts into token ids."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from specdec.errors import SpecdecError
 from specdec.target.chat import Message, Variables, uses_template, write_chat
+from specdec.target.media import MediaTokens, media_of
+from specdec.target.pictures import Picture, add_pictures, read_content
 
 # Text (one user message, if the model has a chat template), chat messages, token ids, or a mapping
-# of "messages" and this chat's own variables for the template, such as "tools".
+# of "messages" and this chat's own variables for the template, such as "tools". It may
+# also have "images", for the last message from the user.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 
 # Text with more characters than this for each token of context is refused without tokenising.
@@ -20,7 +23,12 @@ class Encoder(Protocol):
 
 
 def encode_prompt(
-    tokenizer: Any, prompt: Prompt, template_kwargs: Variables | None = None, *, context_length: int
+    tokenizer: Any,
+    with_pictures: Callable[[str, list[Picture]], list[int]],
+    prompt: Prompt,
+    template_kwargs: Variables | None = None,
+    *,
+    context_length: int,
 ) -> list[int]:
     if template_kwargs is not None and not isinstance(template_kwargs, Mapping):
         raise SpecdecError("template_kwargs must be a dict, as in {'enable_thinking': False}.")
@@ -29,6 +37,7 @@ def encode_prompt(
     if isinstance(items, Mapping):
         variables |= items
         items = variables.pop("messages", None)
+    images = [Picture.of(image) for image in listed(variables.pop("images", None))]
     if hasattr(items, "tolist"):
         items = items.tolist()
     if isinstance(items, bytes | bytearray):
@@ -36,11 +45,16 @@ def encode_prompt(
     if not isinstance(items, Sequence):
         raise _not_a_prompt()
     if all(isinstance(i, numbers.Integral) for i in items):
+        if images:
+            raise SpecdecError("Token ids take no images. Give the prompt as text or messages.")
         if items and variables.keys() - {"now"}:
             raise SpecdecError("Token ids go through no template. Leave template_kwargs out.")
         tokens = [int(token) for token in items]
+        tokens = MediaTokens(tokens, media) if (media := media_of(items)) else tokens
     else:
-        tokens = _encode_chat(tokenizer, list(map(_message, items)), variables, context_length)
+        messages = [_message(item, images) for item in items]
+        add_pictures(next((m for m in messages[::-1] if m["role"] == "user"), messages[-1]), images)
+        tokens = _encode_chat(tokenizer, with_pictures, messages, variables, context_length)
     if not tokens:
         raise SpecdecError("The prompt is empty. Give some text.")
     if len(tokens) >= context_length:
@@ -48,28 +62,38 @@ def encode_prompt(
     return tokens
 
 
-def text_of(content: object) -> str | None:
-    """Of a message's content, which may be a list of parts. None if any of it is not text."""
-    if isinstance(content, list):
-        parts: list[Any] = [p.get("text") if isinstance(p, Mapping) else None for p in content]
-        return "".join(parts) if all(isinstance(part, str) for part in parts) else None
-    return content if isinstance(content, str) else None
+def with_images(prompt: Prompt, images: Any) -> Prompt:
+    if not listed(images):
+        return prompt
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return {**(chat if isinstance(chat, Mapping) else {"messages": chat}), "images": images}
 
 
-def _message(item: object) -> Message:
+def listed(images: Any) -> list[Any]:
+    """One image may stand for a list of them."""
+    return list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
+
+
+def _message(item: object, spare: list[Picture]) -> Message:
     if not (isinstance(item, Mapping) and isinstance(item.get("role"), str)):
         raise _not_a_prompt()
     content, calls = item.get("content"), item.get("tool_calls") or []
     if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
         raise SpecdecError("A message's tool_calls must be a list, with a dict for each call.")
-    if (text := "" if calls and content is None else text_of(content)) is None:
+    if (found := ("", []) if calls and content is None else read_content(content, spare)) is None:
         raise _not_a_prompt()
-    return {**item, "content": text}
+    text, pictures = found
+    return {**item, "content": text} | ({"pictures": pictures} if pictures else {})
 
 
 def _encode_chat(
-    tokenizer: Any, messages: list[Message], variables: Variables, context_length: int
+    tokenizer: Any,
+    with_pictures: Callable[[str, list[Picture]], list[int]],
+    messages: list[Message],
+    variables: Variables,
+    context_length: int,
 ) -> list[int]:
+    pictures = [picture for message in messages for picture in message.get("pictures", ())]
     contents = "".join(message["content"] for message in messages)
     if not contents.strip():
         return []
@@ -79,6 +103,8 @@ def _encode_chat(
         text.encode()
     except UnicodeEncodeError:
         raise SpecdecError("The prompt is not valid Unicode. Give it as UTF-8.") from None
+    if pictures:
+        return with_pictures(text, pictures)
     is_bare = not uses_template(tokenizer, variables)  # a template writes its own special tokens
     return tokenizer.encode(text, add_special_tokens=is_bare, verbose=False)
 
@@ -90,7 +116,7 @@ def _check_size(text: str, context_length: int) -> None:
 
 def _not_a_prompt() -> SpecdecError:
     return SpecdecError(
-        "A prompt must be text, token ids, or messages with a role and a text content each."
+        "A prompt must be text, token ids, or messages with a role, and text or images, each."
     )
 
 

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from itertools import chain, compress, islice
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
@@ -18,11 +19,13 @@ from specdec.learned.batch import Example
 from specdec.progress import progress_bar
 from specdec.target import PrefixCache, Prompt, Tap, Target
 from specdec.target.chat import FIXED_DAY
+from specdec.target.media import media_of
 from specdec.training.group import Group, check_shared
 from specdec.training.shards import INDEX, AnswersFolder, Shard, StoredAnswers
 
 SHARD_PROMPTS = 64
 PREFIX_BYTES = 2**28
+NO_PICTURES = "Training takes prompts of text. Leave their images out, with data.ignore=image."
 
 
 def collect_answers(
@@ -102,9 +105,9 @@ def describe_origin(
         "model_digest": target.digest,
         "weights": target.weights,
         "seed": request.seed,
-        "prompt_hash": hashlib.sha256(
-            json.dumps(prompts, default=lambda x: x.tolist()).encode()
-        ).hexdigest()[:16],
+        "prompt_hash": hashlib.sha256(json.dumps(prompts, default=_as_list).encode()).hexdigest()[
+            :16
+        ],
         "max_tokens": request.max_tokens,
         "stop": list(request.stops),
         **asdict(request.sampling),
@@ -115,6 +118,12 @@ def describe_origin(
         ),
         **({"kv_bits": target.kv_bits} if target.kv_bits else {}),
     }
+
+
+def _as_list(part: Any) -> Any:
+    if not hasattr(part, "tolist"):
+        raise SpecdecError(NO_PICTURES)
+    return part.tolist()
 
 
 def _as_data(variables: object) -> object:
@@ -150,6 +159,8 @@ def answer_groups(
                 if chunk.error:
                     raise chunk.error
                 if result := chunk.result:
+                    if media_of(result.prompt_tokens):
+                        raise SpecdecError(NO_PICTURES)
                     tokens, length = result.prompt_tokens + result.tokens, len(result.prompt_tokens)
                     done[chunk.id] = Example(tokens, length, result.taps, categories[chunk.id])
                     running -= 1

@@ -86,7 +86,7 @@ class Distillation:
         rate = self._options.learning_rate * rate_at(step, len(self._batches))
         parameters.values = self._optimizer.update(parameters.values, gradients, step, rate)
         mx.eval(loss, parameters.values, self._optimizer.state)
-        if not math.isfinite(loss.item()):
+        if not math.isfinite(float(loss)):
             raise SpecdecError(
                 f"The loss is {loss.item()} at step {step + 1}. "
                 "Lower train.learning_rate, and choose another output_dir."

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, Matrix, borrow_streams
@@ -22,6 +23,8 @@ from specdec.weights.formats import find_format
 from specdec.weights.formats.floats import Floats
 
 MATRIX_MODULES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
+STACK_MODULES = (SwitchLinear, QuantizedSwitchLinear)  # of experts
+ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "router.layer")  # small, and hurt by few bits
 
 
 class Converter:
@@ -87,7 +90,8 @@ class Converter:
 
     def matrices(self, module: nn.Module) -> dict[str, Matrix]:
         """Every matrix under `module`, by its path, converted and evaluated."""
-        found = [(p, m) for p, m in module.named_modules() if isinstance(m, MATRIX_MODULES)]
+        kinds = MATRIX_MODULES + STACK_MODULES
+        found = [(p, m) for p, m in module.named_modules() if isinstance(m, kinds)]
         found.sort(key=lambda entry: -entry[1].weight.size)
         matrices = {}
         with borrow_streams(self._spare_streams) as spare:
@@ -122,7 +126,8 @@ class Converter:
         elif format is not None and not isinstance(format, Floats):
             if not advice:
                 return None
-            if isinstance(advice, dict) and advice.get("bits", 0) > 4 and format.bits < 8:
+            is_delicate = isinstance(advice, dict) and advice.get("bits", 0) > 4
+            if (is_delicate or path.endswith(ROUTERS)) and format.bits < 8:
                 return find_format("q8")
         other = format and format.instead(path, inputs)
         return find_format(other) if other else format

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from architectures import GENERIC
+from architectures import ALL, GENERIC
 from doubles import decode
 from drafter_files import CASES, load_case, write_target
 from tiny import oracle_logits, oracle_model, random_tokens, write_checkpoint
@@ -64,7 +64,7 @@ def test_it_loses_less_than_rounding_at_the_same_size(uneven, path, bits):
     assert own_size == size
 
 
-@pytest.mark.parametrize("config", [None, GENERIC["gemma3_text"]], ids=["tuned", "generic"])
+@pytest.mark.parametrize("config", [None, GENERIC["cohere2"]], ids=["tuned", "generic"])
 def test_the_statistics_are_those_of_mlx_lms_inputs(llama, config, path, tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path, config) if config else llama
     recorder = Recorder(select_kernels(path))
@@ -111,9 +111,9 @@ def test_a_saved_model_is_the_one_made_on_load_and_mlx_lm_loads_it(family, tmp_p
     check_saved(family, tmp_path / "m")
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3_text"])
-def test_so_it_is_on_the_generic_path(name, tmp_path):
-    check_saved(write_checkpoint(tmp_path / "source", GENERIC[name]), tmp_path / "m")
+@pytest.mark.parametrize("name", ["granitemoe", "gemma3_text", "deepseek_v3"])
+def test_so_it_is_with_experts_and_on_the_generic_path(name, tmp_path):
+    check_saved(write_checkpoint(tmp_path / "source", ALL[name]), tmp_path / "m")
 
 
 def test_speculation_is_identical(llama, relative, native_path):
@@ -178,7 +178,7 @@ def test_shipped_statistics_serve_only_their_own_model(llama, relative, tmp_path
 def test_the_shipped_statistics_are_whole():
     found = [Statistics.load(file).by_path() for file in models.SHIPPED.iterdir()]
     sizes = sorted(len(own["model.layers.0.mlp.down_proj"]) for own in found)
-    assert sizes == [1536, 2560, 8192]
+    assert sizes == [1536, 2560, 8192, 11008]
 
 
 def test_what_cannot_be_calibrated_is_refused(llama, tmp_path):

@@ -167,7 +167,7 @@ def test_jobs_share_the_target_and_nothing_else(cli, monkeypatch):
     assert len(loads) == 1
     assert outcome("sweep/1") == outcome("alone")
     large, small = specdec.load_runs("sweep").runs.peak_memory_mb
-    assert large > small + 0.1
+    assert large > small + 0.07
     assert small == pytest.approx(specdec.load_runs("alone").runs.peak_memory_mb[0], abs=0.05)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from doubles import decode
 from scipy import stats
-from tiny import LETTERS, oracle_greedy, random_tokens, write_checkpoint, write_tokenizer
+from tiny import oracle_greedy, random_tokens, write_checkpoint
 
 import specdec
 from drafters import (
@@ -130,12 +130,6 @@ def test_rows_behind_every_window_are_skipped_and_change_nothing(
         decode(target, random_tokens(150), drafter, gate=Listener(3), max_tokens=9)
     assert filled == [144]
     np.testing.assert_allclose(*np.reshape(confidences, (2, -1)), rtol=1e-4)
-
-
-def test_another_tokenizer_is_refused_by_its_first_differing_id(target, tmp_path):
-    write_tokenizer(write_checkpoint(tmp_path), letters=LETTERS.replace("de", "ed"))
-    with pytest.raises(SpecdecError, match="token 6 is 'e' in the drafter and 'd' in the target"):
-        specdec.stream(target, PROMPT, drafter=ModelDrafter(tmp_path))
 
 
 def test_a_model_stops_drafting_at_the_end_of_its_own_context(target, tmp_path):

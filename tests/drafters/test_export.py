@@ -50,7 +50,7 @@ def test_the_command_takes_the_head_from_the_checkpoint(cli, deep_llama, any_dee
         (["drafter=ngram"], "no layout for the drafter ngram"),
         (["drafter=dflash", "drafter.path=scaled"], "a multiplier or a soft cap"),
         (["drafter=dspark", "drafter.path=own"], "embed_tokens that is not its target's"),
-        (["drafter=dflash", "export.format=gguf"], "Choose speculators"),
+        (["drafter=dflash", "export.format=gguf"], "Choose: speculators"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(cli, deep_llama, tmp_path, words, cause):

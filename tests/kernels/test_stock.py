@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC, QWEN3_5_TEXT, TUNED
+from architectures import MORE_TUNED, QWEN3_5_TEXT, TUNED
 from doubles import decode
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model
@@ -21,7 +21,7 @@ from drafters import ModelDrafter
 from specdec import CostGate, CostTable
 from specdec.costs.probes import DraftProbe, VerifyProbe
 
-MOE = GENERIC["qwen3_moe"] | {"model_type": "qwen3_moe"}
+MOE = MORE_TUNED["qwen3_moe"]
 
 
 def quantise(folder, *how, **options):

@@ -95,7 +95,7 @@ def test_a_template_places_fields_and_leaves_other_braces(tmp_path):
         ({"conversations": shared(("gpt", "A"))}, "no message from the user"),
         ({"turns": ["FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE USING"]}, "placeholder"),
         ({"input": "", "context": "C"}, "asks nothing"),
-        ({"prompt": "Q", "images": ["a.png"]}, "data.ignore=images"),
+        ({"prompt": "Q", "images": ["a.png"]}, "no image file"),
         ({"prompt": "Q", "history": "long"}, "pairs"),
         ({"prompt": "Q", "tools": "hammer"}, "no JSON object"),
         (request("embeddings", input="Q"), "writes no text"),

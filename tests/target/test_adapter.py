@@ -3,7 +3,7 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC, TUNED
+from architectures import ALL
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 from tiny import oracle_model, random_tokens, write_checkpoint
@@ -32,7 +32,7 @@ def write_adapter(base, folder, kind="lora"):
     [("qwen2", "lora"), ("qwen3", "dora"), ("qwen3_5", "lora"), ("mixtral", "lora")],
 )
 def test_an_adapter_gives_mlx_lms_logits(tmp_path, path, name, kind):
-    base, tokens = write_checkpoint(tmp_path / "base", (TUNED | GENERIC)[name]), random_tokens(12)
+    base, tokens = write_checkpoint(tmp_path / "base", ALL[name]), random_tokens(12)
     adapter = write_adapter(base, tmp_path / "adapter", kind)
     expected = load_adapters(oracle_model(base), adapter).eval()(mx.array([tokens]))[0]
     plain, adapted = (

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from architectures import GEMMA4_TEXT, QWEN3, QWEN3_5_TEXT, TUNED
+from architectures import GEMMA4_TEXT, MORE_TUNED, QWEN3, QWEN3_5_TEXT, TUNED
 from config_cases import CASES, FIXTURE, logits_in_transformers, write_case
 from safetensors.numpy import load_file
 from tiny import LLAMA, random_tokens, write_tokenizer
@@ -25,6 +25,9 @@ CONFIGS = {
     },
     "gemma4": {"model_type": "gemma4", "text_config": GEMMA, "vision_config": GEMMA_VISION},
     "gemma4 large": TUNED["gemma4 large"],
+    **MORE_TUNED,
+    "qwen3_moe, partly dense": MORE_TUNED["qwen3_moe"]
+    | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "gpt2": {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "vocab_size": 64},
 }
 

@@ -108,7 +108,7 @@ def test_the_date_can_be_set_and_is_otherwise_today(model, folder, use):
         ("Hi", {"now": "soon"}, "no date"),
         ("Hi", "thinking", "must be a dict"),
         ([1, 2], {"thinking": False}, "no template"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "a text content"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], {}, "text or images"),
     ],
 )
 def test_what_the_model_would_not_see_is_refused(model, use, prompt, variables, cause):

@@ -2,8 +2,19 @@
 
 import numpy as np
 import pytest
-from architectures import GEMMA4_TEXT, GENERIC, QWEN3, TUNED
-from config_cases import BASE, CASES, FIXTURE, LINEAR, LONGROPE, ROWS, TOKENS, YARN, write_case
+from architectures import GEMMA4_TEXT, GENERIC, MORE_TUNED, QWEN3, TUNED
+from config_cases import (
+    ABSENT,
+    BASE,
+    CASES,
+    FIXTURE,
+    LINEAR,
+    LONGROPE,
+    ROWS,
+    TOKENS,
+    YARN,
+    write_case,
+)
 from doubles import decode
 from safetensors.numpy import load_file
 from tiny import LLAMA
@@ -15,8 +26,8 @@ from specdec.target.architecture import Architecture
 from specdec.target.checkpoint import find_checkpoint
 
 EXPECTED = load_file(FIXTURE)
-TUNED_BASES = (LLAMA, GEMMA4_TEXT, *TUNED.values())
-NOT_FUSED = ("llama longrope", "llama relu", "qwen3 gelu in a window")
+TUNED_BASES = (LLAMA, GEMMA4_TEXT, *TUNED.values(), *MORE_TUNED.values())
+NOT_FUSED = ("llama relu", "qwen3 gelu in a window")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -103,11 +114,11 @@ def test_the_context_follows_the_scaling(stated, rope, length):
         (TUNED["qwen3_5"], "hidden_act", "relu"),
         (GEMMA4_TEXT, "hidden_activation", "relu"),
         (GEMMA4_TEXT, "use_bidirectional_attention", "all"),
-        (GENERIC["gemma3_text"], "final_logit_softcapping", 5.0),
-        (GENERIC["gemma3_text"], "layer_types", ["full_attention", "sliding_attention"]),
+        (MORE_TUNED["gemma3_text"], "final_logit_softcapping", 5.0),
+        (MORE_TUNED["gemma3_text"], "layer_types", ["full_attention", "sliding_attention"]),
         (GENERIC["gpt2"], "scale_attn_by_inverse_layer_idx", True),
         (GENERIC["mamba"], "layer_norm_epsilon", 0.1),
-        (GENERIC["mixtral"], "hidden_act", "gelu"),
+        (MORE_TUNED["mixtral"], "hidden_act", "gelu"),
         (GENERIC["deepseek_v3"], "rope_interleave", False),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -130,3 +141,10 @@ def test_fields_for_training_and_images_change_nothing(tmp_path):
     np.testing.assert_allclose(
         target.logits(TOKENS)[-1], EXPECTED["gemma4 defaults"][-1], atol=1e-3
     )
+
+
+def test_a_field_may_have_the_name_that_transformers_saves(tmp_path):
+    base = MORE_TUNED["qwen3_moe"]
+    renamed = {"num_experts": ABSENT, "num_local_experts": base["num_experts"]}
+    folders = write_case(tmp_path / "a", base, {}), write_case(tmp_path / "b", base, renamed)
+    np.testing.assert_array_equal(*(load_target(own).logits(TOKENS) for own in folders))

@@ -5,7 +5,7 @@ import pytest
 from architectures import GENERIC
 from doubles import decode
 from mlx_lm.models import cache as caches
-from mlx_lm.models import phi3
+from mlx_lm.models import olmo2
 from rollback import check_rollback
 from tiny import oracle_greedy, oracle_logits, oracle_model, random_tokens, write_checkpoint
 
@@ -81,7 +81,7 @@ def test_it_can_be_timed_at_a_long_context(target):
 
 
 def test_mlx_lms_classes_are_left_alone(tmp_path):
-    folder = write_checkpoint(tmp_path, GENERIC["gemma3_text"])
+    folder = write_checkpoint(tmp_path, GENERIC["cohere2"])
     before = oracle_greedy(folder, [1, 2], 12)
     classes = {type(module) for module in oracle_model(folder).modules()} | {caches.RotatingKVCache}
     members = {cls: dict(vars(cls)) for cls in classes}
@@ -95,24 +95,24 @@ def test_an_unknown_cache_is_refused_by_name(tmp_path, monkeypatch):
     class MysteryCache(caches.KVCache):
         pass
 
-    monkeypatch.setattr(phi3.Model, "make_cache", lambda _: [MysteryCache()] * 2, raising=False)
+    monkeypatch.setattr(olmo2.Model, "make_cache", lambda _: [MysteryCache()] * 2, raising=False)
     with pytest.raises(SpecdecError, match="MysteryCache, cannot be rolled back"):
-        load_target(write_checkpoint(tmp_path, GENERIC["phi3"]))
+        load_target(write_checkpoint(tmp_path, GENERIC["olmo2"]))
 
 
 def test_a_model_with_state_outside_its_cache_is_refused(tmp_path, monkeypatch):
-    call, last = phi3.Model.__call__, [mx.array(0)]
+    call, last = olmo2.Model.__call__, [mx.array(0)]
 
     def leaky(model, inputs, cache):
         last.append(inputs[0, -1])
         return call(model, inputs, cache) + last[-2]
 
-    monkeypatch.setattr(phi3.Model, "__call__", leaky)
+    monkeypatch.setattr(olmo2.Model, "__call__", leaky)
     with pytest.raises(SpecdecError, match="rejected tokens leave a trace"):
-        load_target(write_checkpoint(tmp_path, GENERIC["phi3"]))
+        load_target(write_checkpoint(tmp_path, GENERIC["olmo2"]))
 
 
 def test_bfloat16_experts_run(tmp_path, path):
-    folder = write_checkpoint(tmp_path, GENERIC["mixtral"], dtype=mx.bfloat16)
+    folder = write_checkpoint(tmp_path, GENERIC["gpt_oss"], dtype=mx.bfloat16)
     stored, exact = (load_target(folder, weights=w, kernels=path) for w in ("stored", "f32"))
     np.testing.assert_allclose(stored.logits([1, 2]), exact.logits([1, 2]), atol=0.2)

@@ -87,4 +87,4 @@ def test_a_missing_source_of_shared_keys_and_the_generic_path_are_refused(tmp_pa
     with pytest.raises(SpecdecError, match="Layer 4 reads the keys and values of layer 2"):
         gemma.with_layers([0, 1, 3, 4])
     with pytest.raises(SpecdecError, match="generic path"):
-        load_target(write_checkpoint(tmp_path / "phi3", GENERIC["phi3"])).with_layers([0])
+        load_target(write_checkpoint(tmp_path / "olmo2", GENERIC["olmo2"])).with_layers([0])

@@ -2,7 +2,7 @@ import json
 import random
 
 import pytest
-from architectures import GENERIC, TUNED
+from architectures import ALL
 from doubles import decode
 from tiny import random_tokens, write_checkpoint
 
@@ -103,7 +103,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(teacher, tmp_path, monkeypatc
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gpt2"])
 @pytest.mark.parametrize("kind", [MtpDrafter, DFlash2Drafter])
 def test_it_trains_on_other_families_and_on_both_paths(name, kind, path, tmp_path):
-    config = TUNED.get(name) or GENERIC[name] | {"model_type": name}
+    config = ALL[name]
     target = specdec.load_target(write_checkpoint(tmp_path / "m", config), kernels=path)
     options = BRIEF | {"epochs": 6, "evaluations": 6, "learning_rate": 0.01, "vocabulary": 32}
     report = specdec.train(drafter := kind(), target, PROMPTS, tmp_path / "out", **options)

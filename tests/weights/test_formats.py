@@ -115,6 +115,13 @@ def test_no_schedule_changes_a_bit(native, name):
     assert shape
 
 
+@pytest.mark.parametrize("rows", [slice(0, 16), slice(16, 37), slice(5, 20)], ids=str)
+@pytest.mark.parametrize("name", ["q4", "lut4", "trellis4"])
+def test_a_slice_holds_the_same_rows(name, rows):
+    m = coded(name, dtype=mx.float32)
+    np.testing.assert_allclose(m.take(rows).dense(), m.dense()[rows], atol=1e-5)
+
+
 def test_palettes_of_odd_lengths_are_not_stacked(native):
     parts, x = [coded("lut6", 6), coded("lut6", 6, seed=2)], normal(2, 320)
     expected = f64(x) @ np.vstack(list(map(decode, parts))).T

@@ -6,7 +6,7 @@ import shutil
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC
+from architectures import ALL, GENERIC
 from doubles import decode
 from mlx_lm import convert
 from tiny import oracle_logits, random_tokens, write_checkpoint
@@ -113,7 +113,7 @@ def test_every_tuned_family_is_saved_whole(family, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "qwen3_moe", "gemma3_text"])
 @pytest.mark.parametrize("weights", ["lut6", "int8", "trellis4"])
 def test_the_generic_path_takes_the_formats(name, weights, tmp_path):
-    source = write_checkpoint(tmp_path / "source", GENERIC[name])
+    source = write_checkpoint(tmp_path / "source", ALL[name])
     quantize(str(source), weights, tmp_path / "m", 2)
     native = logits(source, weights=weights)
     np.testing.assert_array_equal(logits(tmp_path / "m"), native)

@@ -66,7 +66,9 @@ class Attention::Pass {
       const int position = span.positions[span.positions.size() - span.count + i];
       float* turn = turns_ + 2 * pairs_ * (span.first_row + i);
       for (size_t pair = 0; pair < pairs_; ++pair) {
-        const float angle = position * o_.frequencies[pair];
+        const bool is_plain = span.rope_positions.empty();
+        const int own = is_plain ? position : span.rope_positions[i][o_.axes[pair]];
+        const float angle = own * o_.frequencies[pair];
         turn[pair] = std::cos(angle) * o_.rope_scale;
         turn[pairs_ + pair] = std::sin(angle) * o_.rope_scale;
       }
@@ -163,6 +165,9 @@ Attention::Attention(std::shared_ptr<Backend> backend, AttentionOptions options)
   require(o_.dim > 0 && o_.heads > 0 && o_.kv_heads > 0 && o_.heads % o_.kv_heads == 0,
           "heads must be a positive multiple of kv_heads, and the head size positive");
   require(2 * o_.frequencies.size() <= size_t(o_.dim), "RoPE cannot rotate more than a head");
+  require(o_.axes.size() == o_.frequencies.size() &&
+              std::ranges::all_of(o_.axes, [](int axis) { return axis >= 0 && axis < kAxes; }),
+          "each rotated pair needs an axis from 0 to 2");
   for (const auto* gain : {&o_.query_gain, &o_.key_gain}) {
     require(gain->empty() || std::ssize(*gain) == o_.dim,
             "a head's gain must have the head's size");

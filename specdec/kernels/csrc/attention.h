@@ -10,6 +10,7 @@ struct AttentionOptions {
   int heads, kv_heads, dim;
   float scale;
   std::vector<float> frequencies;           // radians a position, for each rotated pair
+  std::vector<int> axes;                    // which of a row's positions each pair follows
   float rope_scale;                         // multiplies the rotated dimensions
   bool interleaved;                         // pairs are neighbours, not the two halves
   int window;                               // 0 sees the whole past

@@ -1,5 +1,6 @@
 // The module specdec.kernels._native. Only specdec.kernels uses it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -130,7 +131,7 @@ void bind_tuning(nb::module_& m) {
 void bind_attention(nb::module_& m) {
   using Self = Handle<Attention>;
   nb::class_<Handle<Layout>>(m, "Layout");
-  m.def("layout", &make<Layout, const std::vector<std::tuple<int, std::vector<int>, int>>&>);
+  m.def("layout", &make<Layout, const std::vector<Layout::Entry>&>);
   nb::class_<KVCache>(m, "KVCache")
       .def("keep", &KVCache::keep)
       .def("fill", &KVCache::fill)
@@ -147,18 +148,19 @@ void bind_attention(nb::module_& m) {
   m.def(
       "attention",
       [](Handle<Backend>& b, int heads, int kv_heads, int dim, float scale, Floats frequencies,
-         float rope_scale, bool interleaved, int window, bool half_cache, int cache_bits,
-         Floats query_gain, Floats key_gain, bool norm_values, float eps, bool gated, bool shared,
-         bool writes_only, bool bidirectional) {
+         std::vector<int> axes, float rope_scale, bool interleaved, int window, bool half_cache,
+         int cache_bits, Floats query_gain, Floats key_gain, bool norm_values, float eps,
+         bool gated, bool shared, bool writes_only, bool bidirectional) {
         return make<Attention>(
             b.it,
-            AttentionOptions{heads, kv_heads, dim, scale, frequencies, rope_scale, interleaved,
-                             window, half_cache, cache_bits, query_gain, key_gain, norm_values, eps,
-                             gated, shared, writes_only, bidirectional});
+            AttentionOptions{heads, kv_heads, dim, scale, frequencies, axes, rope_scale,
+                             interleaved, window, half_cache, cache_bits, query_gain, key_gain,
+                             norm_values, eps, gated, shared, writes_only, bidirectional});
       },
-      "backend"_a, "heads"_a, "kv_heads"_a, "dim"_a, "scale"_a, "frequencies"_a, "rope_scale"_a,
-      "interleaved"_a, "window"_a, "half_cache"_a, "cache_bits"_a, "query_gain"_a, "key_gain"_a,
-      "norm_values"_a, "eps"_a, "gated"_a, "shared"_a, "writes_only"_a, "bidirectional"_a);
+      "backend"_a, "heads"_a, "kv_heads"_a, "dim"_a, "scale"_a, "frequencies"_a, "axes"_a,
+      "rope_scale"_a, "interleaved"_a, "window"_a, "half_cache"_a, "cache_bits"_a, "query_gain"_a,
+      "key_gain"_a, "norm_values"_a, "eps"_a, "gated"_a, "shared"_a, "writes_only"_a,
+      "bidirectional"_a);
 }
 
 void bind_delta_net(nb::module_& m) {
@@ -198,10 +200,21 @@ void bind_experts(nb::module_& m) {
     for (const auto& handle : handles) experts.push_back(handle.it);
     return make<Experts>(std::move(experts));
   });
+  nb::class_<Handle<Mixture>>(m, "Mixture")
+      .def("__call__", [](Handle<Mixture>& mix, const mx::array& x,
+                          const mx::array& residual) { return mix.it->apply(x, residual); })
+      .def_prop_ro("nbytes", [](Handle<Mixture>& mix) { return mix.it->nbytes(); });
+  using Expert = std::tuple<Handle<Projection>, Handle<Projection>>;
+  m.def("mixture", [](Handle<Projection>& router, const std::vector<Expert>& handles, int chosen,
+                      bool renormalises) {
+    std::vector<GatedMlp> experts;
+    for (const auto& [gate_up, down] : handles) experts.emplace_back(gate_up.it, down.it);
+    return make<Mixture>(router.it, std::move(experts), chosen, renormalises);
+  });
 }
 
 void bind_layer(nb::module_& m) {
-  using Part = Handle<Projection>&;
+  using Matmul = Handle<Projection>;
   nb::class_<Handle<Layer>>(m, "Layer")
       .def("__call__",
            [](Handle<Layer>& l, const mx::array& x, Handle<Layout>& layout,
@@ -214,8 +227,12 @@ void bind_layer(nb::module_& m) {
     for (const auto& handle : handles) layers.push_back(handle.it);
     return Layer::apply(std::move(layers), x, layout.it, caches);
   });
-  m.def("layer", [](Part qkv, Handle<Attention>& attention, Part out, Part gate_up, Part down) {
-    return make<Layer>(qkv.it, attention.it, out.it, gate_up.it, down.it);
+  m.def("layer", [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Handle<Mixture>& mix) {
+    return make<Layer>(qkv.it, attention.it, out.it, mix.it);
+  });
+  m.def("layer", [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Matmul& gate_up,
+                    Matmul& down) {
+    return make<Layer>(qkv.it, attention.it, out.it, make<GatedMlp>(gate_up.it, down.it).it);
   });
 }
 

@@ -3,20 +3,17 @@
 #pragma once
 
 #include "attention.h"
-#include "projection.h"
+#include "feed_forward.h"
 
 namespace specdec {
 
 class Layer {
  public:
-  using Part = std::shared_ptr<const Projection>;
-
-  Layer(Part qkv, std::shared_ptr<const Attention> attention, Part out, Part gate_up, Part down)
-      : qkv_(qkv), out_(out), gate_up_(gate_up), down_(down), attention_(attention) {
-    const int hidden = qkv->inputs();
+  Layer(Part qkv, std::shared_ptr<const Attention> attention, Part out,
+        std::shared_ptr<const FeedForward> feed_forward)
+      : qkv_(qkv), out_(out), attention_(attention), feed_forward_(feed_forward) {
     require(qkv->outputs() == attention->inputs() && attention->outputs() == out->inputs() &&
-                out->outputs() == hidden && gate_up->inputs() == hidden &&
-                gate_up->outputs() == down->inputs() && down->outputs() == hidden,
+                out->outputs() == qkv->inputs() && feed_forward->hidden() == qkv->inputs(),
             "the sizes of a layer's parts do not fit together");
   }
 
@@ -46,17 +43,17 @@ class Layer {
  private:
   // `y` may be `x`.
   void run(const float* x, size_t rows, float* y, const Attention::Attend& attend) const {
-    float* wide = scratch<struct Wide>(rows * std::max(qkv_->outputs(), gate_up_->outputs()));
+    float* wide = scratch<struct Wide>(rows * qkv_->outputs());
     float* attended = scratch<struct Attended>(rows * out_->inputs());
     qkv_->run(x, rows, nullptr, wide);
     attend(wide, attended);
     out_->run(attended, rows, x, y);
-    gate_up_->run(y, rows, nullptr, wide);
-    down_->run(wide, rows, y, y);
+    feed_forward_->run(y, rows, y, y);
   }
 
-  Part qkv_, out_, gate_up_, down_;
+  Part qkv_, out_;
   std::shared_ptr<const Attention> attention_;
+  std::shared_ptr<const FeedForward> feed_forward_;
 };
 
 }  // namespace specdec

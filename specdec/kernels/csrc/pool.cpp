@@ -43,7 +43,7 @@ void Pool::stop() {
 }
 
 void Pool::run(int count, const std::function<void(int)>& task) {
-  if (count == 1 || workers_.empty()) {
+  if (count == 1 || workers_.empty() || in_task_) {
     for (int i = 0; i < count; ++i) task(i);
     return;
   }
@@ -63,6 +63,7 @@ void Pool::run(int count, const std::function<void(int)>& task) {
 }
 
 void Pool::work(const std::function<void(int)>& task, int self) {
+  in_task_ = true;
   try {
     for (int offset = 0; offset < threads(); ++offset) {
       Share& share = shares_[(self + offset) % threads()];
@@ -72,6 +73,7 @@ void Pool::work(const std::function<void(int)>& task, int self) {
     std::lock_guard lock(error_lock_);
     if (!error_) error_ = std::current_exception();
   }
+  in_task_ = false;
 }
 
 void Pool::serve(int self) {

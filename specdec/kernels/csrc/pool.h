@@ -22,7 +22,8 @@ class Pool {
 
   // Calls task(i) for every i below count, and returns when all are done. Each thread walks its
   // own stretch in order, which suits the memory prefetcher, and then helps the others. If tasks
-  // throw, on whichever thread, so does this, once no thread is in the job any more.
+  // throw, on whichever thread, so does this, once no thread is in the job any more. A job that
+  // a task starts stays on that task's thread.
   void run(int count, const std::function<void(int)>& task);
 
  private:
@@ -35,6 +36,7 @@ class Pool {
   void serve(int self);
   void stop();
 
+  static inline thread_local bool in_task_ = false;
   const pid_t process_ = getpid();  // that has the workers
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;

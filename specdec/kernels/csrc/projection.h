@@ -23,6 +23,7 @@ class Projection : public std::enable_shared_from_this<Projection> {
   // Lets the tuner find it.
   void enrol() const;
 
+  Pool& pool() const { return backend_->pool; }
   int inputs() const { return weights_.panels().inputs; }
   int outputs() const { return weights_.outputs(); }
   size_t nbytes() const { return weights_.nbytes(); }

@@ -2,12 +2,13 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import mlx.core as mx
 from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
-from specdec.kernels.interface import AttentionSpec, Norm
+from specdec.kernels.interface import AttentionSpec, Norm, Rope
 from specdec.kernels.stock.layout import StockSpan, by_sequence
 
 GROWTH = 256  # slots
@@ -150,8 +151,19 @@ class StockAttention:
                 freqs=self._periods,
             )
 
-        if span.is_chain:
-            return turn(x, span.first)
+        given = span.rope_positions
+        if rope.axes and any(len(set(row)) > 1 for row in given):
+            return _turn_by_axes(x, rope, given)
+        if span.is_chain and (span.rows == 1 or not given):
+            return turn(x, given[0][0] if given else span.first)
         # MLX takes one offset for each entry of a batch, so a tree's rows are passed as a batch.
-        offsets = mx.array(span.positions()[-span.rows :], mx.int32)
-        return turn(x.swapaxes(0, 2), offsets).swapaxes(0, 2)
+        offsets = [row[0] for row in given] if given else span.positions()[-span.rows :]
+        return turn(x.swapaxes(0, 2), mx.array(offsets, mx.int32)).swapaxes(0, 2)
+
+
+def _turn_by_axes(x: mx.array, rope: Rope, positions: Sequence[Sequence[int]]) -> mx.array:
+    """mRoPE on the rows of an image. Its pairs are the two halves."""
+    angles = mx.array(list(positions))[:, mx.array(rope.axes)] * mx.array(rope.frequencies)
+    cos, sin, pairs = mx.cos(angles), mx.sin(angles), len(rope.axes)
+    a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return mx.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)

@@ -17,6 +17,9 @@ from specdec.kernels.interface import (
     LayerFunction,
     LayerParts,
     Matrix,
+    Mixture,
+    MixtureParts,
+    MixtureSpec,
     Norm,
     Projection,
     Span,
@@ -28,7 +31,7 @@ from specdec.kernels.stock.delta_net import StockDeltaNet
 from specdec.kernels.stock.layout import StockSpan
 from specdec.kernels.stock.linear import StockLinear, run_experts, stacked
 from specdec.kernels.stock.sample import probs, sample
-from specdec.kernels.unfused import UnfusedProjection
+from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection
 
 # MLX's cuDNN attention makes a plan for each length of the cache, so one in every round of a
 # draft, and fails after 512. It reads this once, before its first pass.
@@ -73,13 +76,16 @@ class StockKernels:
         mx.eval((stacked := stacked.for_stock()).arrays)
         return partial(run_experts, stacked)
 
+    def mixture(self, spec: MixtureSpec) -> Mixture:
+        return UnfusedMixture(self, spec)
+
     def delta_net(self, spec: DeltaSpec) -> Attention:
         return cast(Attention, StockDeltaNet(spec))
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return cast(Attention, StockAttention(spec))  # it takes only our own layout and caches
 
-    def fuse(self, parts: LayerParts) -> LayerFunction:
+    def fuse(self, parts: LayerParts | MixtureParts) -> LayerFunction:
         return parts.run
 
     run_layers = staticmethod(run_in_turn)

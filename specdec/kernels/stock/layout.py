@@ -16,7 +16,7 @@ class StockSpan:
     """A span with its positions and masks, which all the layers of a pass share."""
 
     def __init__(self, span: Span) -> None:
-        self.committed, self.parents, self.rows = span
+        self.committed, self.parents, self.rows, self.rope_positions = span
         self.end = self.committed + len(self.parents)
         self.first = self.end - self.rows
         self.is_chain = span.is_chain

@@ -6,27 +6,38 @@ import mlx.nn as nn
 
 from specdec.target.amend import Mlp
 from specdec.target.families.builder import Builder
-from specdec.target.families.gemma4 import GemmaStack
-from specdec.target.families.llama import build_llama
+from specdec.target.families.gemma import GemmaStack
+from specdec.target.families.llama import Experts, LlamaLike
 from specdec.target.families.qwen3_5 import build_qwen3_5
 from specdec.target.network import Network
-from specdec.target.rotary import LongRotary
 
-__all__ = ["Builder", "find_family"]
+__all__ = ["Builder", "find_family", "text_model_of"]
 
 Build = Callable[[nn.Module, Builder], Network]
 
+# By the name of mlx-lm's module. Biases, norms on heads, windows and RoPE are read off each layer.
+FAMILIES: dict[str, Build] = {
+    **dict.fromkeys(("llama", "qwen2", "qwen3", "smollm3", "granite"), LlamaLike()),
+    "phi3": LlamaLike(qkv=("self_attn.qkv_proj",)),
+    "granitemoe": LlamaLike(experts=Experts("block_sparse_moe", router="router.layer")),
+    "mixtral": LlamaLike(experts=Experts("block_sparse_moe", router="gate")),
+    "qwen3_moe": LlamaLike(experts=Experts("mlp", router="gate")),
+    "qwen3_5": build_qwen3_5,
+    **dict.fromkeys(("gemma3_text", "gemma4_text"), GemmaStack),
+}
+# Experts beside a shared MLP, which the fused layers lack.
+UNFUSED = {"qwen3_5": "num_experts", "gemma4_text": "enable_moe_block"}
 
-def find_family(text_model: nn.Module) -> Build | None:
-    """None sends the model down the generic path, as it does any mixture of experts."""
-    if any(isinstance(part, Mlp | LongRotary) for part in text_model.modules()):
-        return None  # the fused layers have one activation, and one set of frequencies
-    module = type(text_model).__module__.removeprefix("mlx_lm.models.")
-    args = getattr(text_model, "args", None)
-    if module in ("llama", "qwen2", "qwen3"):
-        return build_llama
-    if module == "qwen3_5" and not getattr(args, "num_experts", 0):
-        return build_qwen3_5
-    if module == "gemma4_text" and not getattr(args, "enable_moe_block", False):
-        return GemmaStack
-    return None
+
+def text_model_of(model: nn.Module) -> nn.Module:
+    return model.get("language_model", model)  # mlx-lm has dropped any vision tower
+
+
+def find_family(model: nn.Module) -> Build | None:
+    """None sends the model down the generic path."""
+    model = text_model_of(model)
+    name = type(model).__module__.removeprefix("mlx_lm.models.")
+    has_other_activation = any(isinstance(part, Mlp) for part in model.modules())
+    if has_other_activation or (name in UNFUSED and getattr(model.args, UNFUSED[name])):
+        return None
+    return FAMILIES.get(name)

@@ -5,10 +5,11 @@ whole in memory.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import mlx.nn as nn
+from mlx_lm.models import gemma3_text
 
 from specdec.kernels import Activation, Attention, AttentionSpec, Kernels, Matrix, Norm, Projection
 from specdec.progress import Progress
@@ -17,6 +18,7 @@ from specdec.target.rotary import read_rope
 from specdec.weights import Converter
 
 L = TypeVar("L")
+QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,13 @@ class Builder:
     converter: Converter
     progress: Progress
     kv_bits: int = 0
+    rope_axes: tuple[int, ...] = ()
 
     def norm(self, module: nn.Module) -> Norm:
-        return self.kernels.norm(self.converter.vector(module.weight), module.eps)
+        gain = self.converter.vector(module.weight)
+        if offset := gain_offset(module):
+            gain = gain.astype(self.kernels.dtype or gain.dtype) + offset
+        return self.kernels.norm(gain, module.eps)
 
     def take_projection(self, owner: nn.Module, name: str) -> Projection:
         return self.kernels.projection([self.converter.matrices(owner.pop(name))[""]])
@@ -44,30 +50,33 @@ class Builder:
             self.progress(len(layers), depth)
         return layers
 
-    def attention(
+    def attention(self, module: nn.Module, *sizes: int, **options: Any) -> Attention:
+        return self.kernels.attention(self.attention_spec(module, *sizes, **options))
+
+    def attention_spec(
         self, module: nn.Module, heads: int, kv_heads: int, head_dim: int, **options: Any
-    ) -> Attention:
+    ) -> AttentionSpec:
         options.setdefault("window", getattr(module, "window", 0))  # as `amend` set it
-        spec = AttentionSpec(
+        pairs = len((rope := read_rope(module.rope)).frequencies)
+        return AttentionSpec(
             heads,
             kv_heads,
             head_dim,
             module.scale,
-            read_rope(module.rope),
+            replace(rope, axes=(*self.rope_axes, *[0] * pairs)[:pairs]) if self.rope_axes else rope,
             half_cache=self.converter.name.partition("+")[0] != "f32",
             cache_bits=self.kv_bits,
             query_norm=self.norm(module.q_norm) if "q_norm" in module else None,
             key_norm=self.norm(module.k_norm) if "k_norm" in module else None,
             **options,
         )
-        return self.kernels.attention(spec)
 
     def mixer(
         self,
         module: nn.Module,
         matrices: dict[str, Matrix],
         attention: Attention,
-        inputs: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        inputs: tuple[str, ...] = QKV,
         output: str = "self_attn.o_proj",
     ) -> Mixer:
         projection, norm = self.kernels.projection, self.norm(module.input_layernorm)
@@ -77,6 +86,14 @@ class Builder:
     def mlp(
         self, norm: nn.Module, matrices: dict[str, Matrix], activation: Activation = "silu"
     ) -> GatedMlp:
-        gate, up, down = (matrices[f"mlp.{name}_proj"] for name in ("gate", "up", "down"))
-        projection = self.kernels.projection
+        down, projection = matrices["mlp.down_proj"], self.kernels.projection
+        if both := matrices.get("mlp.gate_up_proj"):
+            gate, up = (both.take(slice(first, first + down.inputs)) for first in (0, down.inputs))
+        else:
+            gate, up = matrices["mlp.gate_proj"], matrices["mlp.up_proj"]
         return GatedMlp(projection([gate, up], self.norm(norm), activation), projection([down]))
+
+
+def gain_offset(norm: nn.Module) -> float:
+    """What it adds to its weights."""
+    return float(isinstance(norm, gemma3_text.RMSNorm))

@@ -3,13 +3,14 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Generic, Protocol, Self, TypeVar
 
 import mlx.core as mx
 
-from specdec.kernels import Kernels, LayerCache, Layout, Norm, Projection, Span
-from specdec.target.layer import Layer, Mixer
+from specdec.kernels import Attention, Kernels, LayerCache, Layout, Norm, Projection, Span
+from specdec.target.layer import Layer, Mixer, MixtureOfExperts
 from specdec.target.network import Tap
 
 
@@ -23,10 +24,23 @@ class StackLayer(Protocol):
 L = TypeVar("L", bound=StackLayer)
 
 
+@dataclass(frozen=True)
+class Scales:
+    """Granite's. The layers run on the residual stream divided by `residual`, so that they need no
+    factor on what they add to it. Their norms see the same, if epsilon is divided by its square."""
+
+    embedding: float = 1.0
+    residual: float = 1.0  # on each sublayer's output
+    logits: float = 1.0
+
+
+UNSCALED = Scales()
+
+
 class Stack(ABC, Generic[L]):
     """Embedding, layers, final norm and head."""
 
-    tuned, takes_embeddings = True, False
+    tuned, path, packs, takes_embeddings = True, "", True, False
 
     def __init__(
         self,
@@ -37,10 +51,13 @@ class Stack(ABC, Generic[L]):
         head: Projection,  # the embedding itself, if they are tied
         vocab_size: int,
         takes_trees: bool = True,
+        scales: Scales = UNSCALED,
     ) -> None:
         self.kernels, self.embedding, self.layers, self.norm = kernels, embedding, layers, norm
         self.head, self.vocab_size, self.takes_trees = head, vocab_size, takes_trees
-        self.hidden_size, self.depth = norm.gain.size, len(layers)
+        self.hidden_size, self.depth, self.scales = norm.gain.size, len(layers), scales
+        halves = (getattr(layer, "feed_forward", None) for layer in layers)
+        self.has_experts = any(isinstance(half, MixtureOfExperts) for half in halves)
         self.nbytes = sum(layer.nbytes for layer in layers) + head.nbytes
 
     def new_caches(self) -> list[LayerCache]:
@@ -81,17 +98,34 @@ class Stack(ABC, Generic[L]):
         """At least the `wanted` layers' outputs, with their numbers. The first input is -1."""
 
     def _logits(self, x: mx.array) -> mx.array:
-        return self.head(x)
+        return _scaled(self.head(x), self.scales.logits)
 
 
 class PreNormStack(Stack[Layer[Mixer]]):
     takes_embeddings = True
 
+    def with_attention(self, attention: Sequence[Attention]) -> Self:
+        """On the same weights."""
+        stack = copy.copy(self)
+        stack.layers = [
+            Layer(self.kernels, Mixer(old.attention.qkv, new, old.attention.out), old.feed_forward)
+            for old, new in zip(self.layers, attention, strict=True)
+        ]
+        return stack
+
     def _residual_stream(
         self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
     ) -> Iterator[tuple[int, mx.array]]:
-        x = tokens if tokens.ndim == 2 else self.embedding.lookup(tokens)
-        runs = [layer.run for layer in self.layers]
-        for first, end in pairwise([0, *(i + 1 for i in wanted)]):
+        x, scales = tokens if tokens.ndim == 2 else self.embedding.lookup(tokens), self.scales
+        parts = x.shape[1] // self.hidden_size
+        x, *added = mx.split(x, parts, axis=1) if parts > 1 else [x]
+        x, runs = _scaled(x, scales.embedding / scales.residual), [own.run for own in self.layers]
+        for first, end in pairwise([0, *(i + 1 for i in sorted({*wanted, *range(len(added))}))]):
             x = self.kernels.run_layers(runs[first:end], x, layout, caches[first:end])
-            yield end - 1, x
+            if 0 < end <= len(added):
+                x = x + added[end - 1]
+            yield end - 1, _scaled(x, scales.residual)
+
+
+def _scaled(x: mx.array, factor: float) -> mx.array:
+    return x if factor == 1 else x * factor

@@ -1,9 +1,9 @@
 """Runs mlx-lm's own model, one sequence at a time."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,9 +12,9 @@ from specdec.errors import SpecdecError
 from specdec.kernels import LayerCache, Projection, Span
 from specdec.target.families import Builder
 from specdec.target.generic.cache import GenericCache
-from specdec.target.generic.long_rope import LongRopeCache
-from specdec.target.generic.modules import Embedding, Linear, swap_matrices, watch
-from specdec.target.network import Tap
+from specdec.target.generic.modules import Embedding, Experts, Linear, swap_matrices, watch
+from specdec.target.long_rope import LongRopeNetwork
+from specdec.target.network import Network, Result, Tap, by_sequence
 from specdec.target.rotary import LongRotary
 
 
@@ -36,16 +36,17 @@ class Observer:
 
 
 class GenericNetwork:
-    tuned = False
-    takes_trees = takes_embeddings = False
+    tuned, path = False, "generic path"
+    packs = takes_trees = takes_embeddings = False
 
     def __init__(self, model: nn.Module, builder: Builder) -> None:
         self.kernels, self._model, self._observer = builder.kernels, model, Observer()
         self._long_ropes = [m for m in model.modules() if isinstance(m, LongRotary)]
-        self._switch = self._long_ropes[0].switch if self._long_ropes else 0
+        self._is_long = False
         self.new_caches()  # refuses a cache that we do not know, before the slow part
         self.nbytes = swap_matrices(model, builder)
         self.depth = len(model.layers)
+        self.has_experts = any(isinstance(module, Experts) for module in model.modules())
         for index, layer in enumerate(model.layers):
             watch(layer, partial(self._observer.after_layer, index))
 
@@ -70,7 +71,15 @@ class GenericNetwork:
         return self._table(untied) if untied else self.embedding
 
     def new_caches(self) -> list[LayerCache]:
-        return [LongRopeCache(self._new_cache, self._switch) if self._switch else self._new_cache()]
+        return [self._new_cache()]
+
+    def with_both_ropes(self) -> Network:
+        """Itself, unless it has longrope."""
+        if not self._long_ropes:
+            return self
+        long = copy.copy(self)
+        long._is_long = True
+        return LongRopeNetwork(self, long, self._long_ropes[0].switch)
 
     def with_layers(self, kept: Sequence[int]) -> NoReturn:
         raise SpecdecError(
@@ -85,22 +94,17 @@ class GenericNetwork:
         caches: list[list[LayerCache]],
         scored: list[int],
         taps: Sequence[Tap],
-    ) -> tuple[mx.array, dict[Tap, mx.array]]:
-        logits, states, start = [], [], 0
-        for span, (cache,), count in zip(spans, caches, scored, strict=True):
-            # No pass has rows on both sides of longrope's switch.
-            before = self._switch - (span.committed + len(span.parents) - span.rows)
-            cuts = [0, before, span.rows] if 0 < before < span.rows else [0, span.rows]
-            for first, end in pairwise(cuts):
-                wanted = max(0, end - max(first, span.rows - count))
-                self._observer.scored = max(wanted, 1)
-                rows = cast(GenericCache, cache).feed(tokens[start + first : start + end])
-                none = mx.zeros((0, self.vocab_size), rows.dtype)
-                logits.append(rows[-wanted:] if wanted else none)
-                states.append({tap: self._tap(tap, end - first) for tap in taps})
-            start += span.rows
+    ) -> Result:
+        return by_sequence(self._run, tokens, spans, caches, scored, taps)
+
+    def _run(
+        self, tokens: mx.array, span: Span, cache: Any, scored: int, taps: Sequence[Tap]
+    ) -> Result:
+        self._observer.scored = max(scored, 1)
+        rows = cache[0].feed(tokens)
+        states = {tap: self._tap(tap, span.rows) for tap in taps}
         self._observer.states = {}
-        return mx.concatenate(logits), {t: mx.concatenate([s[t] for s in states]) for t in taps}
+        return rows[-scored:] if scored else mx.zeros((0, self.vocab_size), rows.dtype), states
 
     def _table(self, found: list[Linear]) -> Projection:
         found = [table for table in found if table.weight.shape[1] == self.hidden_size]
@@ -111,8 +115,8 @@ class GenericNetwork:
             )
         return found[0].projection
 
-    def _new_cache(self, is_long: bool = False) -> GenericCache:
-        model, long_ropes = self._model, self._long_ropes
+    def _new_cache(self) -> GenericCache:
+        model, long_ropes, is_long = self._model, self._long_ropes, self._is_long
 
         def run(tokens: mx.array, cache: list[Any]) -> mx.array:
             for rope in long_ropes:

@@ -35,11 +35,14 @@ class PaletteMatrix(Matrix):
         # The kernel has a table for each four channels, so a ragged part cannot be stacked.
         return (*super().format, id(self) if len(self.weight) % 4 else None)
 
-    def take(self, index: int | mx.array) -> Matrix:
-        if self.weight.ndim == 2:  # rows, which would leave their tables' groups
-            return self.for_stock().take(index)
+    def take(self, index: int | slice | mx.array) -> Matrix:
         assert self.table is not None
-        return replace(super().take(index), table=self.table[index])
+        if self.weight.ndim > 2:
+            return replace(super().take(index), table=self.table[index])
+        if not isinstance(index, slice) or index.start % self.group_size:
+            return self.for_stock().take(index)  # these rows would leave their tables' groups
+        tables = slice(index.start // self.group_size, -(-index.stop // self.group_size))
+        return replace(super().take(index), table=self.table[tables])
 
     def lookup(self, ids: mx.array) -> mx.array:
         assert self.table is not None and self.scales is not None

@@ -1,13 +1,14 @@
-"""Gemma 4: sliding and full layers, shared KV, per-layer inputs, and a soft cap on the logits."""
+"""Gemma 3, and Gemma 4, which adds shared KV, per-layer inputs and a soft cap on the logits."""
 
 from collections.abc import Iterator, Sequence
 from typing import Self
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.gemma3_text import clip_residual
 
 from specdec.errors import SpecdecError
-from specdec.kernels import LayerCache, Layout
+from specdec.kernels import AttentionSpec, LayerCache, Layout, Norm
 from specdec.target.families.builder import Builder
 from specdec.target.families.stack import Stack
 
@@ -15,27 +16,27 @@ from specdec.target.families.stack import Stack
 class GemmaLayer:
     """Norms each sublayer's output as well as its input, then mixes in its per-layer input."""
 
-    def __init__(self, module: nn.Module, builder: Builder) -> None:
+    def __init__(self, module: nn.Module, window: int, builder: Builder) -> None:
         m, own = builder.converter.matrices(module), module.self_attn
-        attention = builder.attention(
+        self.owns_cache = "k_proj" in own
+        self.spec = builder.attention_spec(
             own,
             own.n_heads,
             own.n_kv_heads,
             own.head_dim,
-            window=module.config.sliding_window if own.is_sliding else 0,
-            norm_values=True,
-            shared=not own.has_kv,
+            window=window if own.is_sliding else 0,
+            norm_values="layer_scalar" in module,  # both are new in Gemma 4
+            shared=not self.owns_cache,
         )
-        names = "q" if not own.has_kv else "qkk" if own.use_k_eq_v else "qkv"
+        names = "q" if not self.owns_cache else "qkv" if "v_proj" in own else "qkk"
         inputs = tuple(f"self_attn.{name}_proj" for name in names)
-        self.attention = builder.mixer(module, m, attention, inputs)
+        self.attention = builder.mixer(module, m, builder.kernels.attention(self.spec), inputs)
         self._mlp = builder.mlp(module.pre_feedforward_layernorm, m, "gelu")
-        self._kernels, self._scale = builder.kernels, float(module.layer_scalar)
+        self._kernels, self._scale = builder.kernels, float(module.get("layer_scalar", 1))
         self._after_attention = builder.norm(module.post_attention_layernorm)
         self._after_mlp = builder.norm(module.post_feedforward_layernorm)
-        self.owns_cache = own.has_kv
         self.nbytes = self.attention.nbytes + self._mlp.nbytes
-        if module.hidden_size_per_layer_input:
+        if "per_layer_input_gate" in m:
             self._input_gate = builder.kernels.projection([m["per_layer_input_gate"]])
             self._input_projection = builder.kernels.projection([m["per_layer_projection"]])
             self._after_input = builder.norm(module.post_per_layer_input_norm)
@@ -44,7 +45,7 @@ class GemmaLayer:
     def run(
         self, x: mx.array, layout: Layout, caches: list[LayerCache], own_input: mx.array | None
     ) -> mx.array:
-        add_normed = self._kernels.rms_norm
+        add_normed = self._add_clipped if x.dtype == mx.float16 else self._kernels.rms_norm
         x = add_normed(self.attention(x, layout, caches), self._after_attention, x)
         mlp = self._mlp(x)
         if own_input is None:
@@ -52,6 +53,13 @@ class GemmaLayer:
         x = add_normed(mlp, self._after_mlp, x)
         gated = self._kernels.gate("gelu", self._input_gate(x), own_input)
         return add_normed(self._input_projection(gated), self._after_input, x, self._scale)
+
+    def _add_clipped(
+        self, x: mx.array, norm: Norm, residual: mx.array | None = None, scale: float = 1.0
+    ) -> mx.array:
+        """The residual stream outgrows float16."""
+        x = clip_residual(residual, self._kernels.rms_norm(x, norm))
+        return x if scale == 1 else x * scale
 
 
 class PerLayerInputs:
@@ -78,13 +86,19 @@ class GemmaStack(Stack[GemmaLayer]):
     def __init__(self, model: nn.Module, builder: Builder) -> None:
         body = model.model
         embedding, head = builder.take_embedding_and_head(model)
-        self._inputs = PerLayerInputs(body, builder) if body.hidden_size_per_layer_input else None
-        layers = builder.take_layers(body, lambda module: GemmaLayer(module, builder))
+        self._inputs = PerLayerInputs(body, builder) if "embed_tokens_per_layer" in body else None
+        window = model.args.sliding_window
+        layers = builder.take_layers(body, lambda module: GemmaLayer(module, window, builder))
         norm = builder.norm(body.norm)
         super().__init__(builder.kernels, embedding, layers, norm, head, body.vocab_size)
         self.nbytes += self._inputs.nbytes if self._inputs else 0
-        self._cache_of, self._cap = body.previous_kvs, model.final_logit_softcapping
+        self._cache_of = getattr(body, "previous_kvs", list(range(self.depth)))
+        self._cap = getattr(model, "final_logit_softcapping", None)
         self._input_of = list(range(self.depth))  # which of the per-layer inputs each layer takes
+
+    @property
+    def cache_specs(self) -> list[AttentionSpec]:
+        return [layer.spec for layer in self.layers if layer.owns_cache]
 
     def new_caches(self) -> list[LayerCache]:
         # The layers that own a cache come first, so a layer's number is also its cache's.

@@ -1,0 +1,4 @@
+_target_: drafters.AssistantDrafter
+path: ${target.path}-assistant
+weights: stored
+ahead: 1

@@ -1,0 +1,3 @@
+path: HuggingFaceTB/SmolVLM-256M-Instruct
+weights: q8
+small_model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,139 @@
+"""Drafts with a model of another tokenizer, through text (after SLEM, arXiv 2502.05202).
+
+Its draft is a fixed guess with no distribution, so every rule stays lossless on it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+from drafters.model.decoding import Decoder, ModelState
+from specdec import Draft, DraftContext, Target
+from specdec.learned import DraftBuilder, TreeBuilder
+
+SEAM = 8  # tokens that are read again with new text, since it may merge with them
+BROKEN = "\ufffd"  # ends the text of tokens that stop inside a character
+
+Tokens = tuple[int, ...]
+
+
+class Speller:
+    """One model's tokenizer, on pieces of a longer text."""
+
+    def __init__(self, model: Target) -> None:
+        self._tokenizer, self._size = model.tokenizer, model.vocab_size
+
+    def encode(self, text: str) -> list[int]:
+        tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return [token for token in tokens if token < self._size]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def text_after(self, before: Sequence[int], paths: Sequence[Sequence[int]]) -> list[str]:
+        start = len(self.decode(tail := before[-SEAM:]))
+        return [self.decode([*tail, *path])[start:] for path in paths]
+
+    def tokens_after(self, before: Sequence[int], texts: Sequence[str]) -> list[Tokens]:
+        """Empty for a text that would have changed the tokens before it."""
+        old = self.encode(tail := self.decode(before[-SEAM:]))
+        found = (self.encode(tail + text) for text in texts)
+        return [tuple(new[len(old) :]) if new[: len(old)] == old else () for new in found]
+
+    def extend(self, tokens: list[int], text: str) -> int:
+        """Appends the text, and returns how many of the tokens stayed as they were."""
+        tail = self.decode(tokens[-SEAM:])
+        old, new = self.encode(tail), self.encode(tail + text)
+        shared = sum(takewhile(bool, map(int.__eq__, old, new)))
+        kept = len(tokens) - len(old) + shared
+        if kept < 0 or tokens[kept:] != old[shared:]:  # the tail alone is split otherwise
+            kept, new, shared = len(tokens), self.encode(text), 0
+        tokens[kept:] = new[shared:]
+        return kept
+
+
+@dataclass
+class TranslatedState:
+    context: DraftContext  # in the target's tokens
+    own: ModelState
+    tokens: list[int]  # the same text in the model's
+    read: int  # of the target's
+
+
+class Translator:
+    def __init__(self, target: Target, model: Target, decoder: Decoder) -> None:
+        self._theirs, self._ours, self._decoder = Speller(target), Speller(model), decoder
+
+    def start(self, context: DraftContext) -> TranslatedState:
+        tokens = self._ours.encode(self._theirs.decode(context.tokens[: context.prompt_length]))
+        settled = max(0, len(tokens) - SEAM)
+        own = replace(
+            context,
+            tokens=tokens,
+            prompt_length=settled,
+            sampler=context.sampler.as_greedy(),
+            reuses_prefixes=context.reuses_prefixes and settled > 0,
+            choices=(),
+        )
+        return TranslatedState(context, self._decoder.start(own), tokens, context.prompt_length)
+
+    def build_drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> None:
+        ready = [pair for pair in zip(states, builders, strict=True) if self._catch_up(pair[0])]
+        trees = [
+            TreeBuilder(
+                replace(state.own.context, goes_on=own.context.goes_on), own.limit, own.beam
+            )
+            for state, own in ready
+        ]
+        self._decoder.build_drafts([state.own for state, _ in ready], trees)
+        for (state, builder), tree in zip(ready, trees, strict=True):
+            branches = isinstance(builder, TreeBuilder)
+            chances = self._chances(state, tree.draft() if branches else tree.chain())
+            builder.give(_as_draft(chances, builder.limit, branches))
+
+    def _catch_up(self, state: TranslatedState) -> bool:
+        """Whether there is text to go on from."""
+        theirs = state.context.tokens
+        (text,) = self._theirs.text_after(theirs[: state.read], [theirs[state.read :]])
+        if text.endswith(BROKEN):
+            return False
+        kept, state.read = self._ours.extend(state.tokens, text), len(theirs)
+        if len(state.tokens) <= state.own.context.prompt_length:
+            return False
+        self._decoder.rewind(state.own, min(kept, len(state.tokens) - 1))
+        return True
+
+    def _chances(self, state: TranslatedState, draft: Draft) -> dict[Tokens, float]:
+        """Of each path in the target's tokens. A node's own spelling gets only the chance that
+        none of its children follows, since a child may merge with its last token."""
+        paths: dict[int, list[int]] = {-1: []}
+        reach, ends = {-1: 1.0}, defaultdict[int, float](float)
+        for node, parent in enumerate(draft.parents or range(-1, len(draft.tokens) - 1)):
+            paths[node] = [*paths[parent], int(draft.tokens[node])]
+            reach[node] = ends[node] = reach[parent] * float(draft.features["confidence"][node])
+            ends[parent] -= reach[node]
+        del paths[-1]
+        texts = [
+            own.rstrip(BROKEN) for own in self._ours.text_after(state.tokens, [*paths.values()])
+        ]
+        chances = defaultdict[Tokens, float](float)
+        for node, tokens in enumerate(self._theirs.tokens_after(state.context.tokens, texts)):
+            for length in range(1, len(tokens) + 1):
+                chances[tokens[:length]] += max(ends[node], 1e-9)
+        return chances
+
+
+def _as_draft(chances: dict[Tokens, float], depth: int, branches: bool) -> Draft:
+    nodes: dict[Tokens, int] = {(): -1}
+    tokens: list[int] = []
+    parents, confidences = [], []
+    for path in sorted(chances, key=lambda path: (len(path), -chances[path])):
+        parent = nodes.get(path[:-1])
+        if parent is not None and len(path) <= depth and (branches or parent not in parents):
+            nodes[path] = len(tokens)
+            tokens.append(path[-1])
+            parents.append(parent)
+            confidences.append(min(1.0, chances[path] / chances.get(path[:-1], 1.0)))
+    return Draft(tokens, {"confidence": confidences}, parents if branches else None)

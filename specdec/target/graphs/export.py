@@ -1,0 +1,75 @@
+"""Writes a target as a folder that a graph runtime runs."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from specdec.errors import SpecdecError
+from specdec.files import write_bytes, write_json
+from specdec.job_folder import JobFolder
+from specdec.kernels import Rope
+from specdec.target.adapter import adapted_digest, open_adapted
+from specdec.target.checkpoint import GRAPH, find_checkpoint
+from specdec.target.families import FAMILIES, find_family, text_model_of
+from specdec.target.graphs import find_runtime
+from specdec.target.graphs.network import FORMAT, TABLES
+from specdec.target.rotary import LongRotary, read_rope
+from specdec.weights.converter import read_matrix
+from specdec.weights.files import serialise
+
+RECORD = "export.json"
+UNKEPT = ("quantization", "specdec", "_name_or_path", "vision_config")  # keys of config.json
+
+
+class GraphFolder(JobFolder):
+    holds = "an export"
+    files = (RECORD, "decoder.*", TABLES, "config.json")
+    starts_empty = True
+
+    def saved_options(self) -> dict[str, Any] | None:
+        return FORMAT.read(self.path / RECORD) if (self.path / RECORD).exists() else None
+
+
+def export_graph(path: str, runtime: str, folder: Path, adapter: str | None = None) -> None:
+    """In float32. config.json comes last, so that a part is never loaded."""
+    write, checkpoint = find_runtime(runtime).write, find_checkpoint(path)
+    whole, _, _ = open_adapted(checkpoint, adapter)
+    rope, model = _one_rope(whole, checkpoint.name), text_model_of(whole)
+    source = {"format": runtime, "target": adapted_digest(checkpoint, adapter)}
+    with GraphFolder(folder, source) as job:
+        FORMAT.write(folder / RECORD, source)
+        keys = sum(len(layer.self_attn.k_proj.weight) for layer in model.layers)
+        about = {"runtime": runtime, "layers": len(model.layers), "slot_bytes": 2 * 4 * keys}
+        about |= {"rope_frequencies": rope.frequencies, "rope_scale": rope.scale}
+        write(model.model, folder)
+        about["file_bytes"] = {file.name: file.stat().st_size for file in folder.glob("decoder.*")}
+        found = {"embedding": model.model.embed_tokens, "head": model.get("lm_head")}
+        tables = {k: read_matrix(m).dense().astype(mx.float32) for k, m in found.items() if m}
+        write_bytes(folder / TABLES, serialise(tables, {"format": "mlx"}))
+        checkpoint.copy_settings(folder)
+        config = {k: v for k, v in checkpoint.read_config().items() if not k.startswith(UNKEPT)}
+        write_json(folder / "config.json", config | {GRAPH: FORMAT.versioned(about)})
+        job.finish()
+
+
+def _one_rope(model: nn.Module, name: str) -> Rope:
+    """A graph takes one mask, and one table of angles, for all its layers."""
+
+    def refusal(cause: str) -> SpecdecError:
+        return SpecdecError(
+            f"{name} cannot be exported, since it {cause}. Export a Llama, Qwen2, Qwen3 or SmolLM3."
+        )
+
+    if find_family(model) != FAMILIES["llama"] or hasattr(text_model_of(model), "logits_scaling"):
+        raise refusal("is of another architecture")
+    layers = [layer.self_attn for layer in model.layers]
+    if any(getattr(own, "window", 0) for own in layers):
+        raise refusal("has a sliding window")
+    if any(isinstance(own.rope, LongRotary) for own in layers):
+        raise refusal("has longrope")
+    ropes = {rope for own in layers if (rope := read_rope(own.rope)).frequencies}
+    if len(ropes) != 1 or next(iter(ropes)).interleaved:
+        raise refusal("has an unusual RoPE")
+    return ropes.pop()

@@ -1,0 +1,127 @@
+"""Runs chains and trees through an exported graph, by its mask and positions."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.errors import SpecdecError
+from specdec.file_format import FileFormat
+from specdec.kernels import Kernels, LayerCache, Matrix, Span
+from specdec.kernels.stock.layout import StockSpan
+from specdec.target.checkpoint import GRAPH, Checkpoint, check_whole
+from specdec.target.graphs import find_runtime
+from specdec.target.network import Result, Tap, by_sequence
+
+FORMAT = FileFormat(1)  # of the config's section
+TABLES = "model.safetensors"  # the embedding, and the head unless they are tied
+HIDDEN = -1e30  # in a mask
+CHUNK = 256  # rows
+
+
+class GraphCache:
+    """A graph can only append slots, or cut them off its end. So a tree's rejected rows that lie
+    before a kept one stay, and are masked from then on."""
+
+    state, is_trimmable = (), True
+
+    def __init__(self, network: "GraphNetwork") -> None:
+        self._network = network
+        self.held: Any = None  # the graph's state
+        self.inputs: list[np.ndarray] = []  # each slot's embedding
+        self.slots: list[int] = []  # of the committed tokens
+
+    @property
+    def end(self) -> int:
+        """The slot of the first pending row."""
+        return self.slots[-1] + 1 if self.slots else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.end * self._network.slot_bytes
+
+    def keep(self, committed: int, path: list[int]) -> None:
+        end = self.end
+        self.slots += [end + row for row in path]
+
+    def fill(self, length: int) -> None:
+        self._extend(np.zeros((length, self._network.hidden_size), np.float32))
+
+    def fork(self, length: int) -> "GraphCache":
+        """A runtime's state cannot be copied, so the tokens are run again."""
+        forked = GraphCache(self._network)
+        forked._extend(np.array([self.inputs[slot] for slot in self.slots[:length]]))
+        return forked
+
+    def _extend(self, x: np.ndarray) -> None:
+        for first in range(0, len(x), CHUNK):
+            rows = len(part := mx.array(x[first : first + CHUNK]))
+            self._network(part, [Span(first, list(range(-1, rows - 1)), rows)], [[self]], [0], ())
+            self.keep(first, list(range(rows)))
+
+
+class GraphNetwork:
+    tuned = packs = has_experts = False
+    takes_trees = takes_embeddings = True
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        folder, self.kernels = checkpoint.folder, kernels
+        about = FORMAT.parse(checkpoint.read_config()[GRAPH], folder / "config.json")
+        check_whole(folder / TABLES)
+        tables: Any = mx.load(str(folder / TABLES))
+        try:
+            self.depth, self.slot_bytes = int(about["layers"]), int(about["slot_bytes"])
+            self._frequencies = np.array(about["rope_frequencies"], np.float32)
+            self._rope_scale, table = float(about["rope_scale"]), tables["embedding"]
+            sizes = dict(about["file_bytes"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise SpecdecError(f"The export in {folder} lacks {error}. Export it again.") from error
+        for name, size in sizes.items():
+            if not (file := folder / name).is_file() or file.stat().st_size != size:
+                raise SpecdecError(f"{file} is missing or damaged. Export it again.")
+        self.graph = find_runtime(about.get("runtime")).load(folder, kernels.threads)
+        self.path, (self.vocab_size, self.hidden_size) = f"{about['runtime']} graph", table.shape
+        self.embedding = kernels.projection([Matrix(table)])
+        self.head = (
+            kernels.projection([Matrix(tables["head"])]) if "head" in tables else self.embedding
+        )
+        self.nbytes = self.head.nbytes + sum(sizes.values())
+
+    def new_caches(self) -> list[LayerCache]:
+        return [GraphCache(self)]
+
+    def with_layers(self, kept: Sequence[int]) -> NoReturn:
+        raise SpecdecError("An exported graph cannot leave layers out. Use the original model.")
+
+    def __call__(
+        self,
+        tokens: mx.array,
+        spans: list[Span],
+        caches: list[list[LayerCache]],
+        scored: list[int],
+        taps: Sequence[Tap],
+    ) -> Result:
+        if inner := set(taps) - {-1, "final"}:
+            raise SpecdecError(
+                f"An exported graph has no tap {inner.pop()!r}. Use a drafter that needs none."
+            )
+        return by_sequence(self._run, tokens, spans, caches, scored, taps)
+
+    def _run(
+        self, tokens: mx.array, span: Span, caches: Any, scored: int, taps: Sequence[Tap]
+    ) -> Result:
+        (cache,), tree = caches, StockSpan(span)
+        x = tokens if tokens.ndim == 2 else self.embedding.lookup(tokens)
+        mask = np.full((span.rows, cache.end + len(span.parents)), HIDDEN, np.float32)
+        mask[:, cache.slots] = 0
+        mask[:, cache.end :][tree.ancestry()[-span.rows :]] = 0
+        angles = tree.positions()[-span.rows :, None].astype(np.float32) * self._frequencies
+        cos, sin = np.cos(angles) * self._rope_scale, np.sin(angles) * self._rope_scale
+        inputs = np.array(x.astype(mx.float32))
+        cache.inputs[mask.shape[1] - span.rows :] = inputs
+        cache.held, y = self.graph.run(cache.held, inputs, mask, cos, sin)
+        states: dict[Tap, mx.array] = {-1: x, "final": mx.array(y, x.dtype)}
+        none = mx.zeros((0, self.vocab_size), x.dtype)
+        logits = self.head(states["final"][-scored:]) if scored else none
+        return logits, {tap: states[tap] for tap in taps}

@@ -1,0 +1,127 @@
+"""longrope, whose frequencies depend on the sequence's length.
+
+Each row gets the logits of a fresh pass over the tokens up to it, whatever shares its pass. So the
+first `switch` positions have the short factors. Any later one has the long factors, also for the
+tokens before it, which go through the model again into a second cache.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self, cast
+
+import mlx.core as mx
+
+from specdec.kernels import LayerCache, Span
+from specdec.target.network import Network, Result, Tap, Wrapper, by_sequence, depths
+
+REPLAY_CHUNK = 256
+
+
+class LongRopeCache:
+    is_trimmable = False
+
+    def __init__(self, network: "LongRopeNetwork") -> None:
+        self._network, self._length = network, 0
+        self.sides = {False: network.sides[False].new_caches()}  # by whether the factors are long
+        self._committed: list[mx.array] = []  # tokens, kept until the long side has them
+        self._pending = mx.zeros(0, mx.int32)
+
+    @property
+    def state(self) -> list[Any]:
+        return [layer.state for side in self.sides.values() for layer in side]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for side in self.sides.values() for layer in side)
+
+    def prepare(self, tokens: mx.array, span: Span) -> None:
+        """Before a pass."""
+        if True not in self.sides:
+            earlier = len(span.parents) - span.rows
+            self._pending = mx.concatenate([self._pending[:earlier], tokens])
+            if span.committed + max(depths(span)) >= self._network.switch:
+                self.sides[True] = self._replay(span.parents[:earlier])
+
+    def keep(self, committed: int, path: list[int]) -> None:
+        self._length += len(path)
+        if self._length > self._network.switch:
+            self.sides.pop(False, None)
+        for side in self.sides.values():
+            for layer in side:
+                layer.keep(committed, path)
+        if path and True not in self.sides:
+            self._committed.append(self._pending[mx.array(path)])
+
+    def fill(self, length: int) -> None:
+        is_long, self._length = length >= self._network.switch, length
+        self.sides = {is_long: self._network.sides[is_long].new_caches()}
+        for layer in self.sides[is_long]:
+            layer.fill(length)
+        self._committed = [] if is_long else [mx.zeros(length, mx.int32)]
+
+    def fork(self, length: int) -> Self:
+        forked = copy.copy(self)
+        forked.sides = {key: [own.fork(length) for own in side] for key, side in self.sides.items()}
+        forked._committed = list(self._committed)
+        return forked
+
+    def _replay(self, pending_parents: list[int]) -> list[LayerCache]:
+        network = self._network.sides[True]
+        layers = network.new_caches()
+        tokens = mx.concatenate([mx.zeros(0, mx.int32), *self._committed])
+        for start in range(0, len(tokens), REPLAY_CHUNK):
+            rows = len(chunk := tokens[start : start + REPLAY_CHUNK])
+            network(chunk, [Span(start, list(range(-1, rows - 1)), rows)], [layers], [0], ())
+            for layer in layers:
+                layer.keep(start, list(range(rows)))
+            mx.async_eval([layer.state for layer in layers])
+        if rows := len(pending_parents):
+            network(
+                self._pending[:rows], [Span(len(tokens), pending_parents, rows)], [layers], [0], ()
+            )
+        self._committed = []
+        return layers
+
+
+class LongRopeNetwork(Wrapper):
+    """`short` and `long` are the same model with each set of factors."""
+
+    takes_embeddings = False
+
+    def __init__(self, short: Network, long: Network, switch: int) -> None:
+        super().__init__(short)
+        self.sides, self.switch = {False: short, True: long}, switch
+
+    def new_caches(self) -> list[LayerCache]:
+        return [LongRopeCache(self)]
+
+    def with_layers(self, kept: Sequence[int]) -> Network:
+        short, long = (side.with_layers(kept) for side in self.sides.values())
+        return LongRopeNetwork(short, long, self.switch)
+
+    def __call__(
+        self,
+        tokens: mx.array,
+        spans: list[Span],
+        caches: list[list[LayerCache]],
+        scored: list[int],
+        taps: Sequence[Tap],
+    ) -> Result:
+        own, first = [cast(LongRopeCache, cache) for (cache,) in caches], 0
+        for cache, span in zip(own, spans, strict=True):
+            cache.prepare(tokens[first : (first := first + span.rows)], span)
+        if len(used := {is_long for cache in own for is_long in cache.sides}) == 1:
+            (is_long,) = used
+            return self.sides[is_long](tokens, spans, [c.sides[is_long] for c in own], scored, taps)
+        return by_sequence(self._at_the_switch, tokens, spans, caches, scored, taps)
+
+    def _at_the_switch(
+        self, tokens: mx.array, span: Span, cache: Any, scored: int, taps: Sequence[Tap]
+    ) -> Result:
+        """Runs the rows on each side that the sequence has, and takes each from its own."""
+        sides = cache[0].sides.items()
+        found = [self.sides[key](tokens, [span], [layers], [scored], taps) for key, layers in sides]
+        is_long = span.committed + mx.array(depths(span)[-span.rows :])[:, None] >= self.switch
+        (short_logits, short), (long_logits, long) = found[0], found[-1]
+        logits = mx.where(is_long[span.rows - scored :], long_logits, short_logits)
+        return logits, {tap: mx.where(is_long, long[tap], short[tap]) for tap in taps}

@@ -1,0 +1,129 @@
+"""A checkpoint's image processor and vision tower, which mlx-vlm supplies."""
+
+import importlib
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from specdec.errors import SpecdecError, first_line
+from specdec.kernels import Kernels
+from specdec.target.checkpoint import Checkpoint
+from specdec.target.media import Media, MediaTokens
+from specdec.target.pictures import MOST_FRAMES, Picture
+from specdec.target.tower import use_kernels
+
+log = logging.getLogger(__name__)
+
+# By model_type. Their language models attend causally to an image's rows, as ours do.
+FOR_IMAGES = ("idefics3", "smolvlm")
+FOR_VIDEOS_TOO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+
+
+class Vision:
+    """Nothing is loaded before the first picture."""
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels | None = None) -> None:
+        self._checkpoint, self._kernels = checkpoint, kernels
+
+    def encode(self, text: str, pictures: list[Picture]) -> MediaTokens:
+        """`text` is the chat as its template writes it, with a marker for each picture."""
+        self._check(pictures)
+        tokens = np.asarray(self._inputs(text, pictures)["input_ids"])[0]
+        config = self._checkpoint.read_config()
+        ids = [config[key] for key in ("image_token_id", "video_token_id") if key in config]
+        if not len(rows := np.flatnonzero(np.isin(tokens, ids))):
+            raise SpecdecError(
+                f"The chat template of {self._checkpoint.name} drops images. Check it."
+            )
+        return MediaTokens(tokens.tolist(), Media(text, pictures, rows))
+
+    def look(self, media: Media) -> None:
+        """Runs the tower, and leaves its results in `media`."""
+        if media.seen_by is self:
+            return
+        self._check(media.pictures)
+        started = perf_counter()
+        inputs = self._inputs(media.text, media.pictures)  # again, since pixels take much memory
+        arrays = {k: mx.array(v) for k, v in inputs.items() if isinstance(v, np.ndarray | mx.array)}
+        arrays.pop("attention_mask", None)
+        with self._failing("vision tower"):
+            found = self._model.get_input_embeddings(**arrays)
+            rows = mx.array(media.rows)
+            deeper = getattr(found, "deepstack_visual_embeds", None)
+            states = [found.inputs_embeds[0, rows], *([] if deeper is None else deeper)]
+            media.states = mx.concatenate(states, axis=1)
+            mx.eval(media.states)
+        if (positions := getattr(found, "position_ids", None)) is not None:
+            media.positions = np.asarray(positions).reshape(3, -1).T
+        media.seen_by = self
+        log.info(
+            "The vision tower took %.1f s, which no other figure includes.",
+            perf_counter() - started,
+        )
+
+    def _check(self, pictures: Sequence[Picture]) -> None:
+        config, kinds = self._checkpoint.read_config(), {picture.kind for picture in pictures}
+        able = FOR_VIDEOS_TOO if "video" in kinds else FOR_IMAGES + FOR_VIDEOS_TOO
+        if config.get("model_type") not in able or not config.get("vision_config"):
+            raise SpecdecError(
+                f"{self._checkpoint.name} takes no {max(kinds)}s here. Use a model of one of these "
+                f"types: {', '.join(able)}."
+            )
+        if len(kinds) > 1:
+            raise SpecdecError("A prompt has both images and videos. Give one kind.")
+        if sum(len(picture.frames) for picture in pictures) > MOST_FRAMES:
+            raise SpecdecError(f"A prompt has over {MOST_FRAMES} images or frames. Give fewer.")
+
+    def _inputs(self, text: str, pictures: Sequence[Picture]) -> Any:
+        opened = [picture.open() for picture in pictures]
+        with self._failing("image processor"):
+            if pictures[0].kind == "image":
+                given: dict[str, Any] = {"images": [image for (image,) in opened]}
+            else:  # each (frames, channels, height, width)
+                given = {"videos": [np.array(own).transpose(0, 3, 1, 2) for own in opened]}
+            return self._processor(text=[text], add_special_tokens=False, **given)
+
+    @cached_property
+    def _processor(self) -> Any:
+        utils = _mlx_vlm()
+        utils.get_model_and_args(self._checkpoint.read_config())  # registers its processor
+        return utils.load_processor(self._checkpoint.folder, False, trust_remote_code=False)
+
+    @cached_property
+    def _model(self) -> Any:
+        """Of its language model, only the embedding is ever read."""
+        model = _mlx_vlm().load_model(self._checkpoint.folder, lazy=True, trust_remote_code=False)
+        towers = [part for name, part in model.children().items() if name != "language_model"]
+        if mx.default_device() == mx.cpu:  # where MLX is slow in any other type
+            model.set_dtype(mx.float32)
+        if self._kernels and self._kernels.native:
+            for tower in towers:
+                use_kernels(tower, self._kernels)
+        return model
+
+    @contextmanager
+    def _failing(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except SpecdecError:
+            raise
+        except Exception as error:  # another library's code, on a user's files
+            raise SpecdecError(
+                f"The {part} of {self._checkpoint.name} failed ({first_line(error)}). Check that "
+                "the checkpoint has one, and that the prompt's text spells no image marker."
+            ) from error
+
+
+def _mlx_vlm() -> Any:
+    try:
+        return importlib.import_module("mlx_vlm.utils")
+    except ImportError as error:
+        raise SpecdecError(
+            f'Images need mlx-vlm ({first_line(error)}). In the checkout: pip install ".[vision]"'
+        ) from error
