@@ -18,7 +18,7 @@ ISAS = ["avx512", "avx512bw", "avx2", "neon", "portable"]
 SLOW_ON_STOCK = {
     *("test_batches", "test_conformance", "test_drafters", "test_families", "test_fork"),
     *("test_generic", "test_grammars", "test_lossless", "test_methods", "test_prefixes"),
-    "test_trainer",
+    *("test_assistant", "test_trainer", "test_translation"),
 }
 
 
