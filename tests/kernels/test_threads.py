@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
@@ -34,6 +35,8 @@ def test_python_threads_reuse_mlxs_threads(target):
     def work():
         results.append(decode(target, [1, 2], max_tokens=3).tokens)
 
+    with ThreadPoolExecutor(1) as first:  # whose work makes all the shared streams
+        first.submit(decode, target, [1, 2], max_tokens=3).result()
     before = count_threads()
     for _ in range(3):
         pair = [threading.Thread(target=work) for _ in range(2)]
