@@ -53,7 +53,7 @@ def _attend(kernels: Kernels, spec: AttentionSpec, x: mx.array, parents: list[in
     """The last rows are a tree of those parents, and the rest are committed before it."""
     attention, before = kernels.attention(spec), len(x) - len(parents)
     caches = [attention.new_cache()]
-    attention(x[:before], kernels.layout([Span(0, list(range(-1, before - 1)), before)]), caches)
+    attention(x[:before], kernels.layout([Span.chain(0, before)]), caches)
     return attention(x[before:], kernels.layout([Span(before, parents, len(parents))]), caches)
 
 

@@ -44,10 +44,11 @@ class Decoder:
     def build_drafts(self, states: Sequence[ModelState], builders: Sequence[DraftBuilder]) -> None:
         model, live, scored = self._model, [], 0 if self._is_cut else None
         for state, builder in zip(states, builders, strict=True):
-            builder.limit = min(builder.limit, model.context_length - len(self._read(state)))
+            tokens = self._read(state)
+            builder.limit = min(builder.limit, model.context_length - len(tokens))
             builder.beam = builder.beam if model.takes_trees else 1
             if builder.limit > 0:
-                live.append((state, builder, self._catch_up(state)))
+                live.append((state, builder, self._catch_up(state, tokens)))
                 state.builder = builder
         while live:
             outputs = model.forward([rows for *_, rows in live], ["final"] if self._is_cut else [])
@@ -77,9 +78,9 @@ class Decoder:
         )
         return [*tokens[: gap.start], *tokens[gap.stop :]] if gap else tokens
 
-    def _catch_up(self, state: ModelState) -> Rows:
+    def _catch_up(self, state: ModelState, tokens: Sequence[int]) -> Rows:
         """Feeds what it has missed, but for a last chunk, which goes in the draft's first pass."""
-        tokens, context = self._read(state), state.context
+        context = state.context
         answered = len(context.tokens) - context.prompt_length
         if context.reuses_prefixes and not state.cache.length:
             state.cache = self._prompt_cache(self._known(tokens[:-answered]))

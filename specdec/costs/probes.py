@@ -1,11 +1,9 @@
 """One timed pass or proposal. Each call returns its seconds."""
 
 import itertools
-import json
 import random
 from dataclasses import replace
 from functools import cached_property
-from importlib import resources
 from time import perf_counter
 
 import mlx.core as mx
@@ -94,10 +92,9 @@ class VerifyProbe(Probe):
 
     @cached_property
     def _text(self) -> list[int]:
-        lines = (
-            resources.files("specdec.prompts").joinpath("built_in.jsonl").read_bytes().splitlines()
-        )
-        text = "\n\n".join(json.loads(line)["prompt"] for line in lines)
+        from specdec.prompts import read_prompts  # which loads Arrow, and so only now
+
+        text = "\n\n".join(own.turns[0] for own in read_prompts())
         tokens = self._target.tokenizer.encode(text, verbose=False)
         return [token for token in tokens if token < self._target.vocab_size]
 

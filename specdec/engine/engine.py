@@ -19,7 +19,7 @@ from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate, Speculator
 from specdec.speculation.speculator import failing
 from specdec.target import PrefixCache, Tap, Target
-from specdec.target.model import PREFILL_CHUNK
+from specdec.target.network import PREFILL_CHUNK
 
 
 class Engine:

@@ -149,6 +149,11 @@ class Span(NamedTuple):
     # For each of those rows, its time, height and width, if RoPE is not to follow its ancestry.
     rope_positions: Sequence[Sequence[int]] = ()
 
+    @classmethod
+    def chain(cls, committed: int, rows: int) -> "Span":
+        """With no earlier pending rows."""
+        return cls(committed, list(range(-1, rows - 1)), rows)
+
     @property
     def is_chain(self) -> bool:
         return self.parents == list(range(-1, len(self.parents) - 1))

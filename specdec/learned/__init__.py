@@ -18,7 +18,7 @@ from specdec.learned.target_cache import TargetAttention
 from specdec.learned.weights import Weights
 from specdec.target import Tap
 from specdec.target.layer import Layer
-from specdec.target.model import PREFILL_CHUNK
+from specdec.target.network import PREFILL_CHUNK
 
 __all__ = [
     "PREFILL_CHUNK",

@@ -11,7 +11,7 @@ from specdec.learned.head import Head
 from specdec.learned.layers import SelfAttention
 from specdec.speculation import DraftContext
 from specdec.target import Cache, Tap
-from specdec.target.model import PREFILL_CHUNK
+from specdec.target.network import PREFILL_CHUNK
 
 LayerCaches = list[list[LayerCache]]  # for each layer, the cache of each sequence in a pass
 

@@ -1,14 +1,12 @@
 """Writes a drafter in the layout of vLLM's speculators library."""
 
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.file_format import FileFormat
-from specdec.job_folder import JobFolder
+from specdec.export_folder import ExportFolder
 from specdec.kernels import Matrix
 from specdec.learned.drafter import LearnedDrafter
 from specdec.learned.loading import StoredWeights
@@ -17,18 +15,8 @@ from specdec.learned.stored import Stored
 from specdec.target import Target
 from specdec.target.checkpoint import ROTATION, find_checkpoint
 
-RECORD, FORMAT = "export.json", FileFormat(1)
 SPECULATORS_VERSION = "0.9.0"  # whose loader and forward pass the layout is checked against
 BY_DRAFT_ID = ("lm_head.weight", "markov_head.markov_w2.weight")  # a row for each
-
-
-class ExportFolder(JobFolder):
-    holds = "an export"
-    files = (RECORD, "model.safetensors", "config.json")
-    starts_empty = True
-
-    def saved_options(self) -> dict[str, Any] | None:
-        return FORMAT.read(self.path / RECORD) if (self.path / RECORD).exists() else None
 
 
 class Collector(StoredWeights):
@@ -86,8 +74,8 @@ def export_drafter(drafter: LearnedDrafter, target: Target, folder: Path) -> Sto
         "drafter": drafter.checkpoint_digest,
         "target": target.revision,
     }
-    with ExportFolder(folder, source) as job:
-        FORMAT.write(folder / RECORD, source)
+    with ExportFolder(folder, source, "model.safetensors") as job:
+        job.start()
         exported.save(folder, "model.safetensors")
         job.finish()
     return exported

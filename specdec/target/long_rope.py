@@ -12,9 +12,7 @@ from typing import Any, Self, cast
 import mlx.core as mx
 
 from specdec.kernels import LayerCache, Span
-from specdec.target.network import Network, Result, Tap, Wrapper, by_sequence, depths
-
-REPLAY_CHUNK = 256
+from specdec.target.network import Network, Result, Tap, Wrapper, by_sequence, depths, feed
 
 
 class LongRopeCache:
@@ -69,12 +67,7 @@ class LongRopeCache:
         network = self._network.sides[True]
         layers = network.new_caches()
         tokens = mx.concatenate([mx.zeros(0, mx.int32), *self._committed])
-        for start in range(0, len(tokens), REPLAY_CHUNK):
-            rows = len(chunk := tokens[start : start + REPLAY_CHUNK])
-            network(chunk, [Span(start, list(range(-1, rows - 1)), rows)], [layers], [0], ())
-            for layer in layers:
-                layer.keep(start, list(range(rows)))
-            mx.async_eval([layer.state for layer in layers])
+        feed(network, tokens, layers)
         if rows := len(pending_parents):
             network(
                 self._pending[:rows], [Span(len(tokens), pending_parents, rows)], [layers], [0], ()

@@ -14,12 +14,10 @@ from specdec.kernels import Kernels, claim_stream, release_buffers
 from specdec.target.cache import Cache
 from specdec.target.chat import Variables
 from specdec.target.media import media_of
-from specdec.target.network import Network, Tap
+from specdec.target.network import PREFILL_CHUNK, Network, Tap
 from specdec.target.text import Prompt, encode_prompt
 from specdec.target.vision import Vision
 
-# Long inputs go through in chunks of this many rows, which bounds a pass's memory.
-PREFILL_CHUNK = 256
 MOST_PENDING = 2**15  # rows in one cache, unless the context is longer
 
 

@@ -7,6 +7,9 @@ import mlx.core as mx
 
 from specdec.kernels import Kernels, LayerCache, Projection, Span
 
+# Long inputs go through in chunks of this many rows, which bounds a pass's memory.
+PREFILL_CHUNK = 256
+
 # A hidden state to return: the output of layer i, -1 for the first layer's input, or "final" for
 # what the head reads, which is after the final norm.
 Tap = int | Literal["final"]
@@ -59,6 +62,16 @@ class Wrapper:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["inner"], name)
+
+
+def feed(network: Network, tokens: mx.array, layers: list[LayerCache]) -> None:
+    """Runs a sequence into its empty caches, and keeps every row."""
+    for first in range(0, len(tokens), PREFILL_CHUNK):
+        rows = len(chunk := tokens[first : first + PREFILL_CHUNK])
+        network(chunk, [Span.chain(first, rows)], [layers], [0], ())
+        for layer in layers:
+            layer.keep(first, list(range(rows)))
+        mx.async_eval([layer.state for layer in layers])
 
 
 def depths(span: Span) -> list[int]:

@@ -9,8 +9,8 @@ import numpy as np
 from specdec.errors import check_integer
 from specdec.target.cache import Cache
 from specdec.target.media import keyed, media_of
-from specdec.target.model import PREFILL_CHUNK, Target
-from specdec.target.network import Tap
+from specdec.target.model import Target
+from specdec.target.network import PREFILL_CHUNK, Tap
 
 
 @dataclass(eq=False)

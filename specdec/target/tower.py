@@ -23,8 +23,7 @@ class Attention(nn.Module):
 
     def __call__(self, x: mx.array, mask: None = None) -> mx.array:
         """x is (images, patches, hidden)."""
-        patches = x.shape[1]
-        layout = self._kernels.layout([Span(0, list(range(-1, patches - 1)), patches)])
+        layout = self._kernels.layout([Span.chain(0, x.shape[1])])
         found = []
         for image in x:  # in turn, so that only one cache is alive
             mixed = self._attend(self._qkv(image), layout, [self._attend.new_cache()])

@@ -1,14 +1,13 @@
 """Writes a target as a folder that a graph runtime runs."""
 
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from specdec.errors import SpecdecError
+from specdec.export_folder import ExportFolder
 from specdec.files import write_bytes, write_json
-from specdec.job_folder import JobFolder
 from specdec.kernels import Rope
 from specdec.target.adapter import adapted_digest, open_adapted
 from specdec.target.checkpoint import GRAPH, find_checkpoint
@@ -19,17 +18,7 @@ from specdec.target.rotary import LongRotary, read_rope
 from specdec.weights.converter import read_matrix
 from specdec.weights.files import serialise
 
-RECORD = "export.json"
 UNKEPT = ("quantization", "specdec", "_name_or_path", "vision_config")  # keys of config.json
-
-
-class GraphFolder(JobFolder):
-    holds = "an export"
-    files = (RECORD, "decoder.*", TABLES, "config.json")
-    starts_empty = True
-
-    def saved_options(self) -> dict[str, Any] | None:
-        return FORMAT.read(self.path / RECORD) if (self.path / RECORD).exists() else None
 
 
 def export_graph(path: str, runtime: str, folder: Path, adapter: str | None = None) -> None:
@@ -38,8 +27,8 @@ def export_graph(path: str, runtime: str, folder: Path, adapter: str | None = No
     whole, _, _ = open_adapted(checkpoint, adapter)
     rope, model = _one_rope(whole, checkpoint.name), text_model_of(whole)
     source = {"format": runtime, "target": adapted_digest(checkpoint, adapter)}
-    with GraphFolder(folder, source) as job:
-        FORMAT.write(folder / RECORD, source)
+    with ExportFolder(folder, source, "decoder.*", TABLES) as job:
+        job.start()
         keys = sum(len(layer.self_attn.k_proj.weight) for layer in model.layers)
         about = {"runtime": runtime, "layers": len(model.layers), "slot_bytes": 2 * 4 * keys}
         about |= {"rope_frequencies": rope.frequencies, "rope_scale": rope.scale}

@@ -12,12 +12,11 @@ from specdec.kernels import Kernels, LayerCache, Matrix, Span
 from specdec.kernels.stock.layout import StockSpan
 from specdec.target.checkpoint import GRAPH, Checkpoint, check_whole
 from specdec.target.graphs import find_runtime
-from specdec.target.network import Result, Tap, by_sequence
+from specdec.target.network import Result, Tap, by_sequence, feed
 
 FORMAT = FileFormat(1)  # of the config's section
 TABLES = "model.safetensors"  # the embedding, and the head unless they are tied
 HIDDEN = -1e30  # in a mask
-CHUNK = 256  # rows
 
 
 class GraphCache:
@@ -46,19 +45,14 @@ class GraphCache:
         self.slots += [end + row for row in path]
 
     def fill(self, length: int) -> None:
-        self._extend(np.zeros((length, self._network.hidden_size), np.float32))
+        feed(self._network, mx.zeros((length, self._network.hidden_size)), [self])
 
     def fork(self, length: int) -> "GraphCache":
         """A runtime's state cannot be copied, so the tokens are run again."""
         forked = GraphCache(self._network)
-        forked._extend(np.array([self.inputs[slot] for slot in self.slots[:length]]))
+        kept = np.array([self.inputs[slot] for slot in self.slots[:length]])
+        feed(self._network, mx.array(kept), [forked])
         return forked
-
-    def _extend(self, x: np.ndarray) -> None:
-        for first in range(0, len(x), CHUNK):
-            rows = len(part := mx.array(x[first : first + CHUNK]))
-            self._network(part, [Span(first, list(range(-1, rows - 1)), rows)], [[self]], [0], ())
-            self.keep(first, list(range(rows)))
 
 
 class GraphNetwork:
