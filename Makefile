@@ -75,10 +75,10 @@ setup: .venv/installed
 .venv/installed: .venv/pyvenv.cfg $(BUILD_INPUTS) $(if $(CUDA),always)
 	@echo "Installing specdec into .venv. On Linux this compiles the kernels, in about a minute."
 ifeq ($(or $(CUDA),$(wildcard .venv/cuda)),)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,serve]"
 else
 	$(if $(CUDA),echo $(CUDA) > .venv/cuda)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" --config-settings=wheel.cmake=false
+	$(BIN)/python -m pip install --quiet --editable ".[dev,serve]" --config-settings=wheel.cmake=false
 	$(BIN)/python -m pip uninstall --quiet --yes mlx-cpu mlx-cuda-12 mlx-cuda-13
 	$(BIN)/python -m pip install --quiet "mlx[cuda$$(cat .venv/cuda)]"
 endif

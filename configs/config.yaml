@@ -70,12 +70,27 @@ train: # described in docs/training.md
   evaluations: 4
   checkpoint_seconds: 120.0
 
+host: 127.0.0.1 # these are described in docs/serving.md
+port: 8000
+serve:
+  keep_text: false
+  allow_no_key: false
+  queue: 256
+  cache_bytes: null # half of the machine's memory
+  prefix_bytes: 1073741824
+  grace_seconds: 10.0
+load:
+  rate: null # every prompt is there from the start
+
+recommend:
+  seconds: 300.0
 export:
   format: speculators # for a drafter, or ncnn for a target
 quantize:
   rotate: false
 
 also: {} # further drafters to time against the same plain decoding
+explain: 32 # outputs whose rejections a run looks into, once all is timed
 costs: null # the cached table
 foreign_costs: false # lets a live run use a table from another machine or model
 trace: null # the folder that `replay` reads

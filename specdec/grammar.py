@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -107,6 +107,11 @@ def read_schema(path: str) -> Any:
         raise SpecdecError(f"Cannot use {path}: {first_line(error)}. Fix it.") from error
 
 
+def token_bytes(target: Target) -> Callable[[list[int]], bytes]:
+    """Spells tokens exactly, where a tokenizer would hide a leading space or half a character."""
+    return _tokenizer(target, target.end_tokens).decode_bytes
+
+
 def _compile_schema(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise SpecdecError('A JSON schema must be an object, as in {"type": "integer"}.')
@@ -142,7 +147,7 @@ def _tokenizer(target: Target, end_tokens: frozenset[int]) -> LLTokenizer:
             known[end_tokens] = llguidance.hf.from_tokenizer(inner, size, sorted(end_tokens))
         except ValueError as error:
             raise SpecdecError(
-                f"Grammars cannot use the tokenizer of {target.name}: {first_line(error)}. "
-                "Leave the grammar out."
+                f"llguidance cannot use the tokenizer of {target.name}: {first_line(error)}. "
+                "Leave out the grammar, and in a request to the server any logprobs."
             ) from error
     return known[end_tokens]

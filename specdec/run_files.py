@@ -10,6 +10,9 @@ RUN_FILES = (
 JOURNAL = "journal.jsonl"  # while it is unfinished
 LEARNED = "learned.safetensors"  # too, if a drafter or the gate learns across prompts
 RECEIPT = "wandb.json"  # once it is logged
+REJECTIONS = "rejections.parquet"  # if any were explained
+# Of each start of a server: its manifest, and a line for each sequence.
+SERVED, REQUESTS, SERVED_FORMAT = "served.json", "requests.jsonl", FileFormat(1)
 
 _LABELS = filling(accept="match", lossy=False, costs="measured")
 MANIFEST = FileFormat(

@@ -15,8 +15,11 @@ from specdec.files import write_text
 from specdec.parsers import TAG, parse_yaml
 
 CONFIG = "config.yaml"
-# They are no part of what a job measures, and a rerun must never upload unasked.
-UNSAVED = ("skip_finished", "logger", "wandb", "runs", "baseline", "report", "export", "quantize")
+# They are no part of what a job measures, and a rerun must never upload or listen unasked.
+UNSAVED = (
+    *("skip_finished", "logger", "wandb", "runs", "baseline", "report", "export", "quantize"),
+    *("host", "port", "serve", "recommend", "explain"),
+)
 # The options that a replay chooses. All others are its trace's.
 REPLAY_OPTIONS = ("gate", "accept", "batch_size", "costs", "foreign_costs", "trace", "repeat")
 # Arguments that older configs hold only where they were given, and what their absence stood for.

@@ -95,6 +95,10 @@ class MixDrafter(Drafter):
         for cursor in state.cursors:
             cursor.on_verify(verification)
 
+    def in_vocabulary(self, state: MixState, token: int) -> bool | None:
+        answers = {own.drafter.in_vocabulary(own.catch_up(), token) for own in state.cursors}
+        return any(answers) if answers - {None} else None
+
     def propose(self, state: MixState, width: int) -> Draft:
         return self.propose_batch([state], [width])[0]
 

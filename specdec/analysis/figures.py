@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from specdec.analysis.latency import gains
 from specdec.analysis.methods import Method, fixed_depth, labels
 from specdec.analysis.metrics import acceptance_counts, note
 from specdec.costs import CostTable
@@ -75,7 +76,7 @@ def verify_cost(methods: list[Method], results: pd.DataFrame) -> Figure | None:
         differing = [k for k in keys if len({m.settings.get(k) for m in methods}) > 1]
         name = "".join(f"{k}={method.settings[k]}, " for k in differing if k in method.settings)
         if name not in tables:
-            tables[name] = _costs(method)
+            tables[name] = method.costs
     curves = [
         (f"{name}context {context or 'any'}" + _hypothetical(table), curve)
         for name, table in tables.items()
@@ -190,14 +191,38 @@ def round_time(methods: list[Method], results: pd.DataFrame) -> Figure | None:
     return figure if shown else None
 
 
+def gain_by_load(methods: list[Method], results: pd.DataFrame) -> Figure | None:
+    """Speculation has stopped paying where a line comes down to 1."""
+    loaded = [method for method in methods if "load.rate" in method.settings]
+    series: dict[str, dict[float, pd.DataFrame]] = defaultdict(dict)
+    for name, m in zip(labels([m.settings for m in loaded], ["load.rate"]), loaded, strict=True):
+        series[name][m.settings["load.rate"]] = m.generations
+    if not any(len(own) > 1 for own in series.values()):
+        return None
+    figure, axes = new_axes("Requests a second", "Gain over plain decoding")
+    entries: list[tuple[Any, str]] = []
+    for (name, own), colour in zip(series.items(), COLOURS, strict=False):
+        rates = sorted(own)
+        throughput, latency = zip(*(gains(own[rate]) for rate in rates), strict=True)
+        entries.append((axes.plot(rates, latency, "o-", color=colour)[0], name))
+        axes.plot(rates, throughput, "s--", color=colour)
+    rates = sorted({rate for own in series.values() for rate in own})
+    axes.set_xscale("log")
+    axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+    axes.minorticks_off()
+    axes.axhline(1, color="grey", linewidth=0.5)
+    keys: Any = {"-": "in the mean time to a whole answer", "--": "in throughput"}
+    entries += [
+        (Line2D([], [], color="grey", linestyle=style), text) for style, text in keys.items()
+    ]
+    add_legend(axes, entries, len(series))
+    return figure
+
+
 FIGURES = (
     *(verify_cost, acceptance_by_position, speedup_by_depth),
-    *(depth_by_acceptance, gate_width, round_time),
+    *(depth_by_acceptance, gate_width, round_time, gain_by_load),
 )
-
-
-def _costs(method: Method) -> CostTable:
-    return CostTable.load(Path(method.first.folder, "costs.json"))
 
 
 def _hypothetical(table: CostTable) -> str:
@@ -228,12 +253,8 @@ def _acceptance(series: list[Method]) -> float:
 
 
 def _closed_form(series: list[Method], depths: range) -> dict[int, float]:
-    """Only for one sequence at a time, with no grammar, on this machine's own table."""
-    last, table = series[-1], _costs(series[-1])
-    priced = table.kind == "measured" and last.first.drafter_key in table.draft_ms
-    is_simple = last.settings.get("batch_size", 1) == 1 and "grammar" not in last.settings
-    if not (priced and is_simple) or last.rounds.empty:
+    last = series[-1]
+    if (prices := last.prices) is None:
         return {}
-    prices, acceptance = table.prices(last.first.drafter_key), _acceptance(series)
-    context = int(last.rounds.context.mean())
+    acceptance, context = _acceptance(series), int(last.rounds.context.mean())
     return {depth: expected_speedup(acceptance, depth, prices, context) for depth in depths}

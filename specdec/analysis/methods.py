@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from specdec.analysis.records import Runs
+from specdec.costs.table import CostTable, TablePrices
 from specdec.errors import SpecdecError
 
 MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
@@ -21,10 +22,11 @@ FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "cost
 MADE_FROM = {"commit": "commit", "source_digest": "source", "code_digest": "code"}
 MADE_FROM |= {"model_digest": "model", "data_digest": "data", "costs_digest": "table"}
 PARTS = ("drafter.", "gate.", "accept.")
-FROM_CONFIG = (*PARTS, "sampling.", "chat.", "max_tokens", "stop")
+FROM_CONFIG = (*PARTS, "sampling.", "chat.", "load.", "max_tokens", "stop")
 # The settings on which the speed of plain decoding depends.
 OF_PLAIN = {"weights", "kv_bits", "kernels", "threads", "batch_size", "grammar", "commit"}
-OF_PLAIN |= {"sampling", "chat", "max_tokens", "stop", "rows", "source_digest", "model_digest"}
+OF_PLAIN |= {"sampling", "chat", "load", "max_tokens", "stop", "rows"}
+OF_PLAIN |= {"source_digest", "model_digest"}
 FLAGS = {
     "synthetic": "not a real drafter",
     "lossy": "lossy",
@@ -51,6 +53,23 @@ class Method:
     @property
     def plain_settings(self) -> Settings:
         return {k: v for k, v in self.settings.items() if k.partition(".")[0] in OF_PLAIN}
+
+    @cached_property
+    def costs(self) -> CostTable:
+        return CostTable.load(Path(self.first.folder, "costs.json"))
+
+    @property
+    def prices(self) -> TablePrices | None:
+        """Of its rounds: only for one sequence at a time, with no grammar, on a measured table."""
+        table, key = self.costs, self.first.get("drafter_key")
+        is_simple = self.settings.get("batch_size", 1) == 1 and "grammar" not in self.settings
+        is_priced = table.kind == "measured" and key in table.draft_ms
+        return table.prices(key) if is_simple and is_priced and len(self.rounds) else None
+
+    def took_turns_with(self, other: "Method") -> bool:
+        """Whether the two were arms of the same runs, and so felt the same drift."""
+        ours, theirs = (own.runs.reindex(columns=["job"]).job for own in (self, other))
+        return bool(ours.notna().all()) and set(ours) == set(theirs)
 
     @cached_property
     def tasks(self) -> dict[str, pd.DataFrame]:

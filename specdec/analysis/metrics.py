@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from specdec.analysis.latency import load_summary
 from specdec.analysis.speedups import over_plain, with_timed_groups
+from specdec.analysis.statistics import share_interval
 from specdec.loops import ends_in_loop
 from specdec.run_files import migrate_generation
 
@@ -34,6 +36,8 @@ def summarise(generations: Records, rounds: Records, batch_size: int = 1) -> dic
         if line["divergence"]
     )
     return measure(g, over_plain(g)) | {
+        **load_summary(g),
+        **accuracy_summary(g),
         "departure": departure(r),
         "first_divergence": next(forks, None),
         "acceptance_by_position": acceptance_by_position(r),
@@ -52,6 +56,7 @@ def generation_frame(
     for line in lines:
         row = migrate_generation(dict(line))
         own = {name: row.pop(name) for name in ("text", "tokens", "baseline_tokens")}
+        own |= {"pieces": row.pop("pieces")} if "pieces" in row else {}
         tokens, plain = own["tokens"], own["baseline_tokens"]
         row |= {
             "new_tokens": len(tokens),
@@ -133,6 +138,26 @@ def acceptance_counts(rounds: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     # A round that ended its sequence on a draft token never tried the next position.
     tried = at_least(right + (has_more & (rounds.emitted > rounds.accepted)))
     return tried, at_least(right, len(tried))
+
+
+def scores(g: pd.DataFrame) -> pd.DataFrame:
+    """A row for each prompt that has an answer: the share of its outputs that matched, each way.
+
+    Seeds and repeats of a prompt are no further evidence about other prompts.
+    """
+    scored = g.reindex(columns=["prompt_hash", "prompt_id", "correct", "baseline_correct"])
+    scored = scored.dropna(subset="correct").astype({"correct": float, "baseline_correct": float})
+    return scored.groupby(["prompt_hash", "prompt_id"], dropna=False).mean()
+
+
+def accuracy_summary(g: pd.DataFrame) -> dict[str, Any]:
+    if (found := scores(g)).empty:
+        return {}
+    return {
+        "accuracy": float(found.correct.mean()),
+        "accuracy_ci": share_interval(found.correct),
+        "baseline_accuracy": float(found.baseline_correct.mean()),
+    }
 
 
 def peers_definitions(g: pd.DataFrame) -> dict[str, float | None]:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,15 +52,23 @@ def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:
 
     `outputs=False` leaves out the generations' tokens and text, which take most of the memory.
     """
+    runs = read_runs(folder, outputs)
+    if runs.runs.empty and runs.replays.empty:
+        raise SpecdecError(f"{folder} holds no finished run. Give the output_dir of one.")
+    return runs
+
+
+def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Path] = ()) -> Runs:
+    """As `load_runs`, but there may be none. `places` narrows it to some folders within."""
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise SpecdecError(f"{folder} is no folder. Give the output_dir of a run or a sweep.")
     runs, generations, rounds, replays = [], [], [], []
-    for place in _folders(root):
+    for place in places or filter(_is_finished, folders(root)):
         name = place.relative_to(root).as_posix()
         if place == root and not (root / root.resolve().name).exists():
             name = root.resolve().name
-        with _naming_damage(place):
+        with naming_damage(place):
             summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
             config = read_saved_config(place)
             if summary.get("replayed") and "path" not in config["target"]:  # its trace kept none
@@ -77,8 +85,6 @@ def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:
             row |= _new_interval(summary, g) | _flat(manifest)
             runs.append(row | {key: manifest[key] for key in MANIFEST_FIELDS})
             generations.append(g.assign(task=_tasks(g, config["data"]["tasks"] or {}), run=name))
-    if not runs and not replays:
-        raise SpecdecError(f"{folder} holds no finished run. Give the output_dir of one.")
     return Runs(
         root,
         pd.DataFrame(runs),
@@ -93,7 +99,7 @@ def read_summary(place: Path) -> dict[str, Any]:
     summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
     if summary.get("replayed") or "timed_units" in summary:
         return summary
-    with _naming_damage(place):
+    with naming_damage(place):
         manifest = MANIFEST.read(place / "manifest.json", ADVICE)
         g = _read_generations(place, manifest, _read_rounds(place, ""), outputs=False)
     return summary | _new_interval(summary, g)
@@ -108,7 +114,7 @@ def _new_interval(summary: Mapping[str, Any], g: pd.DataFrame) -> dict[str, Any]
 
 
 @contextmanager
-def _naming_damage(place: Path) -> Iterator[None]:
+def naming_damage(place: Path) -> Iterator[None]:
     try:
         yield
     except SpecdecError:
@@ -118,18 +124,22 @@ def _naming_damage(place: Path) -> Iterator[None]:
         raise SpecdecError(f"Cannot read the run {place}: {cause}. {ADVICE}") from error
 
 
-def _folders(root: Path) -> Iterator[Path]:
-    """With job 2 before job 10. A measurement that was set aside is left out."""
+def _is_finished(place: Path) -> bool:
+    names = {entry.name for entry in place.iterdir()}
+    if "summary.json" not in names and names >= {"config.yaml", "manifest.json"}:
+        log.warning("%s is unfinished, and is left out. Its command resumes it.", place)
+    return "summary.json" in names and bool(names & {"config.yaml", "manifest.json"})
+
+
+def folders(root: Path) -> Iterator[Path]:
+    """It and all within it, with job 2 before job 10. Any that was set aside is left out."""
+    yield root
     names = {entry.name: entry for entry in root.iterdir()}
-    if "summary.json" in names and names.keys() & {"config.yaml", "manifest.json"}:
-        yield root
-    elif "manifest.json" in names and "config.yaml" in names:
-        log.warning("%s is unfinished, and is left out. Its command resumes it.", root)
     for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(12), name)):
         entry = names[name]
         is_cycle = entry.is_symlink() and root.resolve().is_relative_to(entry.resolve())
         if entry.is_dir() and not is_cycle and not re.fullmatch(r"\..*|earlier-\d+|__MACOSX", name):
-            yield from _folders(entry)
+            yield from folders(entry)
 
 
 def _flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -152,7 +162,7 @@ def _read_generations(
     place: Path, manifest: Mapping[str, Any], rounds: pa.Table, outputs: bool
 ) -> pd.DataFrame:
     counted = [name for name in (*OUTPUT, "emitted", "forced") if name in rounds.column_names]
-    lines, counts = _lines(place / "generations.jsonl"), rounds.select(counted).to_pandas()
+    lines, counts = json_lines(place / "generations.jsonl"), rounds.select(counted).to_pandas()
     return generation_frame(lines, counts, manifest.get("batch_size", 1), outputs)
 
 
@@ -161,7 +171,7 @@ def _tasks(g: pd.DataFrame, tasks: Mapping[str, list[str]]) -> list[str]:
     return [task_of.get(category, category) for category in g.category]
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
+def json_lines(path: Path) -> Iterator[dict[str, Any]]:
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, start=1):
             try:

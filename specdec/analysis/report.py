@@ -1,29 +1,45 @@
 """From records to a folder of tables and figures."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from specdec.analysis import figures
+from specdec.analysis.accuracy import accuracy_table
+from specdec.analysis.headroom import headroom_table
+from specdec.analysis.index import write_index
 from specdec.analysis.markup import Table, csv_text, latex_document
 from specdec.analysis.methods import find_baseline, find_methods
 from specdec.analysis.records import Runs
+from specdec.analysis.rejections import cause_table, class_table, position_table
 from specdec.analysis.replays import replay_table
-from specdec.analysis.results import find_results, run_tables
+from specdec.analysis.results import find_results, pairs_table, run_tables
+from specdec.analysis.traffic import load_table
 from specdec.files import write_text
+
+# Each gives None if the runs hold nothing for it.
+FURTHER_TABLES = (
+    *(pairs_table, load_table, accuracy_table),
+    *(cause_table, class_table, position_table, headroom_table),
+)
 
 
 def write_report(
-    runs: Runs, folder: Path, baseline: str | None = None, seen: Collection[str] = ()
+    runs: Runs,
+    folder: Path,
+    baseline: str | None = None,
+    seen: Collection[str] = (),
+    others: Sequence[Table] = (),
 ) -> tuple[list[Table], list[str]]:
-    """Returns the tables, and the names of the figures that the runs held something for."""
-    tables, drawn = [replay_table(runs.replays)] if len(runs.replays) else [], []
-    if len(runs.runs):
-        methods = find_methods(runs)
+    """Returns the tables, `others` too, and the names of the figures that could be drawn."""
+    tables = [*([replay_table(runs.replays)] if len(runs.replays) else []), *others]
+    methods, drawn = find_methods(runs) if len(runs.runs) else [], []
+    if methods:
         other = None if baseline in (None, "plain") else find_baseline(methods, str(baseline))
         results = find_results(methods, other)
-        tables = run_tables(methods, results, other, seen) + tables
+        further = filter(None, (make(methods) for make in FURTHER_TABLES))
+        tables = [*run_tables(methods, results, other, seen), *further, *tables]
         write_text(folder / "results.csv", _as_csv(results))
 
         plain = results if other is None else find_results(methods, None)
@@ -33,6 +49,7 @@ def write_report(
                     figures.save(figure, folder, draw.__name__)
                     drawn.append(draw.__name__)
     write_pages(folder, tables, drawn)
+    write_index(folder, tables, drawn, methods)
     return tables, drawn
 
 

@@ -1,6 +1,7 @@
 """The tables of a report."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ from specdec.analysis.metrics import (
     time_to_first_token,
     width_zero_share,
 )
-from specdec.analysis.speedups import over_method, over_plain
+from specdec.analysis.speedups import over_arm, over_method, over_plain
 from specdec.analysis.statistics import FEWEST_UNITS, adjust
+from specdec.analysis.tables import UNDER_LOAD, number
 from specdec.errors import SpecdecError
 
 ALL = "All"
-MOST_POSITIONS = 8
+MOST_POSITIONS, MOST_PAIRS = 8, 15
 COLUMNS = (  # of results.csv
     *("conversations", "outputs", "tokens_per_second", "baseline_tokens_per_second"),
     *("speedup", "speedup_low", "speedup_high", "p", "tokens_per_round", "identical"),
@@ -50,6 +52,8 @@ def _result(method: Method, baseline: Method | None, task: str | None) -> dict[s
 
     if baseline is None:
         speedup = over_plain(part(method))
+    elif method.took_turns_with(baseline):
+        speedup = over_arm(part(method), part(baseline))
     else:
         same_plain = method.plain_settings == baseline.plain_settings
         speedup = over_method(part(method), part(baseline), same_plain)
@@ -81,12 +85,12 @@ def run_tables(
             "tokens_per_round",
             "Tokens a round, and the outputs that are identical to plain decoding's.",
             results,
-            lambda r: f"{_number(r.tokens_per_round)} ({_identical(r)})",
+            lambda r: f"{number(r.tokens_per_round)} ({_identical(r)})",
             marks,
         ),
-        _overview(methods, results[results.pooled], against, baseline),
+        overview_table(methods, results[results.pooled], baseline),
         _tests(results, against, [*marks, *how]),
-        _acceptance(methods),
+        acceptance_table({method.label: method.rounds for method in methods}),
         _definitions(methods),
     ]
 
@@ -100,24 +104,23 @@ def _by_task(
     return Table(name, caption, ["Method", *(str(task) for task, _ in columns)], rows, notes=notes)
 
 
-def _overview(
-    methods: list[Method], pooled: pd.DataFrame, against: str, baseline: Method | None
-) -> Table:
+def overview_table(methods: list[Method], pooled: pd.DataFrame, baseline: Method | None) -> Table:
+    against = "plain decoding" if baseline is None else baseline.label
     header = ["Method", "Runs", "Tokens/s", "Baseline", "Speed-up", "Tokens/round", "Identical"]
     header += ["Width 0", "Cut off", "Looped", "First token, s"]
     rows = [
         [
             method.label,
             str(len(method.runs)),
-            _number(r.tokens_per_second, ".1f"),
-            _number(r.baseline_tokens_per_second, ".1f"),
+            number(r.tokens_per_second, ".1f"),
+            number(r.baseline_tokens_per_second, ".1f"),
             _speedup(r),
-            _number(r.tokens_per_round),
+            number(r.tokens_per_round),
             _identical(r),
-            _number(width_zero_share(method.rounds), ".0%"),
+            number(width_zero_share(method.rounds), ".0%"),
             f"{r.cut_off}/{r.outputs}",
             f"{r.looped}/{r.outputs}",
-            _number(time_to_first_token(method.generations)),
+            number(time_to_first_token(method.generations)),
         ]
         for method, r in zip(methods, pooled.itertuples(), strict=True)
     ]
@@ -136,7 +139,7 @@ def _tests(results: pd.DataFrame, against: str, notes: list[str]) -> Table:
     header = ["Method", "Task", "Conversations", "Units", "Ratio", "p", "Adjusted p"]
     rows = [
         [str(r.method), str(r.task), str(r.conversations), str(r.timed_units), _speedup(r)]
-        + [_number(p, ".2g") for p in (r.p, r.adjusted_p)]
+        + [number(p, ".2g") for p in (r.p, r.adjusted_p)]
         for r in results.itertuples()
     ]
     caption = f"Paired ratios against {against}, and the t test of each over its timed units."
@@ -144,21 +147,41 @@ def _tests(results: pd.DataFrame, against: str, notes: list[str]) -> Table:
     return Table("significance", caption, header, rows, 2, [note, *notes])
 
 
-def _acceptance(methods: list[Method]) -> Table:
-    counts = [acceptance_counts(method.rounds) for method in methods]
+def pairs_table(methods: list[Method]) -> Table | None:
+    """Every two arms of a run. Of many, each against the first."""
+    pairs = [(b, a) for a, b in combinations(methods, 2) if a.took_turns_with(b)]
+    if len(pairs) > MOST_PAIRS:
+        later = {method.label for method, _ in pairs}
+        pairs = [(method, other) for method, other in pairs if other.label not in later]
+    if not pairs:
+        return None
+    found = pd.DataFrame([_result(method, other, None) for method, other in pairs])
+    rows = [
+        [method.label, other.label, str(r.timed_units), _speedup(r), number(p, ".2g")]
+        for (method, other), r, p in zip(pairs, found.itertuples(), adjust(found.p), strict=True)
+    ]
+    caption = (
+        "Arms that took turns: the ratio of their tokens a second, with its paired 95% interval."
+    )
+    return Table("pairs", caption, ["Method", "Against", "Units", "Ratio", "Adjusted p"], rows, 2)
+
+
+def acceptance_table(rounds: Mapping[str, pd.DataFrame], name: str = "acceptance") -> Table:
+    """From each method's rounds, by its label."""
+    counts = [acceptance_counts(own) for own in rounds.values()]
     depth = min(MOST_POSITIONS, max(len(tried) for tried, _ in counts))
     rows = []
-    for method, (tried, right) in zip(methods, counts, strict=True):
+    for label, (tried, right) in zip(rounds, counts, strict=True):
         cells = [f"{hits / n:.2f} ({n:,})" for n, hits in zip(tried, right, strict=True)]
-        rows.append([method.label, *(cells + ["-"] * depth)[:depth]])
+        rows.append([label, *(cells + ["-"] * depth)[:depth]])
     caption = "Acceptance at each position of a draft, and the rounds that reached it."
     note = "A gate picks the easy positions, so compare drafters only at a fixed width."
-    return Table("acceptance", caption, ["Method", *map(str, range(1, depth + 1))], rows, 1, [note])
+    return Table(name, caption, ["Method", *map(str, range(1, depth + 1))], rows, 1, [note])
 
 
 def _definitions(methods: list[Method]) -> Table:
     found = [peers_definitions(method.generations) for method in methods]
-    rows = [[m.label, *map(_number, own.values())] for m, own in zip(methods, found, strict=True)]
+    rows = [[m.label, *map(number, own.values())] for m, own in zip(methods, found, strict=True)]
     caption = "Against plain decoding, as Spec-Bench and DFlash define their figures."
     return Table("definitions", caption, ["Method", *found[0]], rows)
 
@@ -188,9 +211,11 @@ def _how_compared(
     notes = []
     if (results.timed_units < FEWEST_UNITS).any():
         notes.append(f"An interval needs {FEWEST_UNITS} conversations, or groups of batches.")
-    if baseline is not None:
+    if any("load.rate" in method.settings for method in methods):
+        notes.append(UNDER_LOAD)
+    if baseline and (apart := [m for m in methods if not m.took_turns_with(baseline)]):
         notes.append("A ratio is of the two speed-ups, each over its own plain decoding.")
-        if unlike := [m.label for m in methods if m.plain_settings != baseline.plain_settings]:
+        if unlike := [m.label for m in apart if m.plain_settings != baseline.plain_settings]:
             notes.append(
                 "Where plain decoding differs too, it is of tokens a second, and has no interval, "
                 f"since nothing measured the machine's drift: {'; '.join(unlike)}."
@@ -207,12 +232,8 @@ def _speedup(r: Any) -> str:
     interval = (
         "" if pd.isna(r.speedup_low) else f" ({r.speedup_low:.2f}\N{EN DASH}{r.speedup_high:.2f})"
     )
-    return _number(r.speedup) + interval
+    return number(r.speedup) + interval
 
 
 def _identical(r: Any) -> str:
     return "-" if pd.isna(r.identical) else f"{round(r.identical * r.outputs)}/{r.outputs}"
-
-
-def _number(value: Any, style: str = ".2f") -> str:
-    return "-" if pd.isna(value) else format(value, style)

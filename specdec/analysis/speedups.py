@@ -26,6 +26,14 @@ def over_plain(g: pd.DataFrame) -> dict[str, Any]:
     return _figures(totals, rate, plain, _ratio(rate, plain), infer_ratio(totals))
 
 
+def over_arm(g: pd.DataFrame, other: pd.DataFrame) -> dict[str, Any]:
+    """Against another method that took turns with it."""
+    totals = timed_totals([g, other])
+    rate, _, other_rate, _ = _rates(totals)
+    found = infer_ratio(totals, (1, 0, -1, 0))
+    return _figures(totals, rate, other_rate, _ratio(rate, other_rate), found)
+
+
 def over_method(g: pd.DataFrame, other: pd.DataFrame, same_plain: bool) -> dict[str, Any]:
     """Against another method, which may have been timed while the machine was slower or faster.
 

@@ -1,4 +1,4 @@
-"""Intervals and tests for a ratio of rates.
+"""Intervals and tests for a ratio of rates, and for a share.
 
 `totals` is (2 * arms, units): each arm's tokens and seconds, in units that share no noise.
 """
@@ -55,6 +55,14 @@ def either(one: Inference | None, other: Inference | None) -> Inference | None:
     agree = (one.low * one.high > 1) == (other.low * other.high > 1)  # on the side of 1
     p = max(one.p, other.p) if agree else 1.0
     return Inference(min(one.low, other.low), max(one.high, other.high), p)
+
+
+def share_interval(shares: pd.Series) -> list[float]:
+    """Clopper and Pearson's, which covers at least 95% however few the prompts are."""
+    right, wrong = shares.sum(), (1 - shares).sum()
+    low = stats.beta.ppf(0.025, right, wrong + 1) if right else 0
+    high = stats.beta.ppf(0.975, right + 1, wrong) if wrong else 1
+    return [float(low), float(high)]
 
 
 def linked(first: ArrayLike, second: ArrayLike) -> np.ndarray:

@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 from tabulate import tabulate
 
 from specdec.analysis.statistics import FEWEST_UNITS
+
+UNDER_LOAD = "Under load, this speed-up is of the engine's time for each token, without the waits."
 
 
 def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
@@ -13,7 +16,7 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
     first = summaries[0]
     header = ["drafter", "gate", "tokens/s", "speed-up", "95% interval", "tokens/round"]
     header += ["identical", "width 0", "first token"]
-    plain = ["plain", "", _number(first["baseline_tokens_per_second"], ".1f"), "1.00x", "", "1.00"]
+    plain = ["plain", "", number(first["baseline_tokens_per_second"], ".1f"), "1.00x", "", "1.00"]
     plain += ["", "", f"{first['baseline_time_to_first_token']:.2f} s"]
     notes = [
         f"Of {first['outputs']} outputs, {first['cut_off']} reached the token limit "
@@ -26,6 +29,8 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
         )
     if first.get("costs", "measured") != "measured":
         notes.append(f"The gate's cost table is hypothetical ({first['costs']}). Times are real.")
+    if "load" in first:
+        notes.append(UNDER_LOAD)
     if first.get("shared_cores"):
         notes.append("Another timed job shared the cores, so do not trust these times.")
     for summary in summaries:
@@ -46,7 +51,7 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
 
 def format_curves(curves: Mapping[int, Mapping[int, float]], unit: str) -> str:
     sizes = sorted({size for curve in curves.values() for size in curve})
-    rows = [[str(n), *(_number(curve.get(n), ".2f") for curve in curves.values())] for n in sizes]
+    rows = [[str(n), *(number(curve.get(n), ".2f") for curve in curves.values())] for n in sizes]
     return format_table([[unit, *(f"context {context}" for context in curves)], *rows], labels=0)
 
 
@@ -71,15 +76,15 @@ def _row(s: Mapping[str, Any]) -> list[str]:
     return [
         drafter_label(name, s["synthetic"]),
         (s["gate"] or "") + rule,
-        _number(s["tokens_per_second"], ".1f"),
-        _number(s["speedup"], ".2f", "x"),
+        number(s["tokens_per_second"], ".1f"),
+        number(s["speedup"], ".2f", "x"),
         "{:.2f} to {:.2f}".format(*s["speedup_ci"]) if s["speedup_ci"] else "-",
-        _number(s["tokens_per_round"], ".2f"),
+        number(s["tokens_per_round"], ".2f"),
         "-" if s["identical"] is None else f"{round(s['identical'] * s['outputs'])}/{s['outputs']}",
-        _number(s["width_zero_share"], ".0%"),
+        number(s["width_zero_share"], ".0%"),
         f"{s['time_to_first_token']:.2f} s",
     ]
 
 
-def _number(value: float | None, style: str, unit: str = "") -> str:
-    return "-" if value is None else f"{value:{style}}{unit}"
+def number(value: Any, style: str = ".2f", unit: str = "") -> str:
+    return "-" if pd.isna(value) else f"{value:{style}}{unit}"

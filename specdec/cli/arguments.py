@@ -1,6 +1,7 @@
 """Turns a command line into one that Hydra accepts."""
 
 import functools
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from importlib import resources
 from pathlib import Path
 
 import yaml
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from specdec.cli.config import CLASS_GROUPS, QUESTION_MARKS
+from specdec.cli.sweep_check import BadSweep, count_values
 from specdec.errors import SpecdecError
 from specdec.saved_config import IMPLIED_ARGUMENTS, escape_interpolation
 
@@ -31,6 +34,7 @@ PATH_OPTIONS = (
     "train.answers",
     "train.init",
     "grammar.json_schema",
+    "host",  # since one such as ::1 needs quotes too
 )
 # Each a string, or a [list] of them.
 TEXT_OPTIONS = (
@@ -41,6 +45,9 @@ GROUPS = ("target", "drafter", "gate", "accept", "data", "experiment")
 # Each of these options, when it is given without its group, chooses the group's `custom`.
 CUSTOM = {"target": "target.path"} | {group: f"{group}._target_" for group in CLASS_GROUPS}
 CHOSEN_CUSTOM = {f"{group}=custom" for group in CUSTOM}
+# Requests that come and go need a batch to join, and a client's answer is not to be cut short.
+SERVING_DEFAULTS = {"batch_size": 32, "max_tokens": 4096}
+MOST_ARMS = 32
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (
     *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
@@ -60,10 +67,12 @@ HYDRA_SETTINGS = (
 
 @dataclass
 class Arguments:
+    words: list[str]  # as they were typed
     flags: list[str]
     overrides: list[str]
     prompt: str | None = None  # any text, which Hydra's grammar would not take
     output_dir: str | None = None  # as it was typed
+    compares: bool = False  # whether lists of values are the arms of one run
 
     @property
     def sweeps(self) -> bool:
@@ -82,7 +91,7 @@ class Arguments:
 
 
 def split_arguments(words: list[str]) -> Arguments:
-    arguments, rest = Arguments([], []), iter(words)
+    arguments, rest = Arguments(words, [], []), iter(words)
     for word in rest:
         key, equals, value = word.partition("=")
         if key.lstrip("+") in ("prompt", "grammar.regex", *TEXT_OPTIONS):
@@ -96,6 +105,8 @@ def split_arguments(words: list[str]) -> Arguments:
             value = value if equals else next(rest, "")
             is_folder = key in ("--config-path", "-cp")  # Hydra would look beside its caller
             arguments.flags += [key, os.path.abspath(value) if is_folder else value]
+        elif word == "--compare":
+            arguments.compares = True
         elif word in FLAGS:
             arguments.flags.append(word)
         elif word.startswith("-"):
@@ -113,9 +124,40 @@ def split_arguments(words: list[str]) -> Arguments:
                 f"Cannot read {word[:60]!r}. Options are written name=value, and text with spaces "
                 'needs quotes, as in prompt="Why is the sky blue?".'
             )
-    arguments.overrides = [_quote(word, arguments.sweeps) for word in arguments.overrides]
+    takes_lists = arguments.sweeps or arguments.compares
+    arguments.overrides = [_quote(word, takes_lists) for word in arguments.overrides]
     _settle_groups(arguments)
     return arguments
+
+
+def split_arms(command: str, arguments: Arguments) -> list[list[str]]:
+    """The overrides of each arm under --compare, as -m would give them to each job."""
+    if command != "run" or arguments.sweeps:
+        raise SpecdecError("--compare goes with `specdec run`, and without -m.")
+    overrides = OverridesParser.create().parse_overrides(arguments.overrides)
+    if any(
+        own.value_type in (ValueType.GLOB_CHOICE_SWEEP, ValueType.INTERVAL_SWEEP)
+        for own in overrides
+    ):
+        raise SpecdecError("--compare needs lists or ranges. Write the values out.")
+    try:
+        arms = math.prod(map(count_values, overrides))
+    except BadSweep as error:
+        raise SpecdecError(str(error)) from None
+    if not 2 <= arms <= MOST_ARMS:
+        raise SpecdecError(
+            f"--compare takes from 2 to {MOST_ARMS} arms, not {arms:,}. "
+            "List an option's values, as in gate=cost,bandit."
+        )
+    return BasicSweeper.split_arguments(overrides, None)[0]
+
+
+def add_serving_defaults(command: str, arguments: Arguments) -> None:
+    """Unless a config file or the command line has its own."""
+    under_load = ["batch_size"] if "load.rate" in arguments.names else []
+    for name in SERVING_DEFAULTS if command == "serve" else under_load:
+        if name not in arguments.names and not arguments.has_config_file:
+            arguments.overrides.append(f"{name}={SERVING_DEFAULTS[name]}")
 
 
 def _as_unicode(key: str, text: str) -> str:

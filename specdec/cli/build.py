@@ -1,6 +1,7 @@
 """Makes the library's objects from a config."""
 
 import gc
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
@@ -28,13 +29,18 @@ REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop", "chat")  # read by 
 _loaded: dict[str, Target] = {}  # a sweep's jobs share their target
 
 
-def build_target(config: Config) -> Target:
-    options = asdict(config.target)
-    del options["small_model"], options["mtp_head"]
-    if (key := repr(options)) not in _loaded:
-        unload_target()  # first, so that two are never in memory
+def build_target(config: Config, beside: Sequence[Config] = ()) -> Target:
+    """First unloads any other target, but for those of the configs `beside` it."""
+    if (key := repr(options := _target_options(config))) not in _loaded:
+        wanted = {repr(_target_options(other)) for other in beside}
+        if not _loaded.keys() <= wanted:
+            unload_target()
         _loaded[key] = load_target(**options)
     return _loaded[key]
+
+
+def _target_options(config: Config) -> dict[str, Any]:
+    return {k: v for k, v in asdict(config.target).items() if k not in ("small_model", "mtp_head")}
 
 
 def unload_target() -> None:
@@ -43,11 +49,11 @@ def unload_target() -> None:
     release_memory()
 
 
-def lazy_target(config: Config) -> LazyTarget:
+def lazy_target(config: Config, beside: Sequence[Config] = ()) -> LazyTarget:
     own = config.target
     is_altered = bool(own.adapter or own.calibration)
     kernels = own.kernels, own.threads, own.exact
-    return LazyTarget(own.path, is_altered, lambda: build_target(config), *kernels)
+    return LazyTarget(own.path, is_altered, lambda: build_target(config, beside), *kernels)
 
 
 def cores_turn(config: Config) -> AbstractContextManager[None]:

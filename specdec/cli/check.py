@@ -25,7 +25,7 @@ from specdec.kernels import available_kernels
 from specdec.kernels.metal.trial import metal_fault
 from specdec.runs import check_lengths, compare
 from specdec.runs.checks import memory_size, plain_speeds, width_noise
-from specdec.runs.compare import Pair
+from specdec.runs.compare import Pair, Setup
 from specdec.runs.inputs import fitting_costs
 from specdec.runs.manifest import PACKAGES
 from specdec.speculation import Drafter
@@ -127,7 +127,7 @@ def _decode(config: Config, drafter: Drafter) -> list[Pair]:
     options: dict[str, Any] = {"accept": build.build_rule(config), "batch_size": config.batch_size}
     engine = Engine(build.build_target(config), drafter, FixedGate(WIDTH), **options)
     prompts, request = build.read_conversations(config), build.build_request(config)
-    pairs = [pair for (pair,) in compare([engine], prompts, request)]
+    pairs = [pair for (pair,) in compare([Setup(engine, request)], prompts)]
     if not any(round.drafted for pair in pairs for round in pair.drafted.rounds):
         raise SpecdecError(f"{drafter.name} drafted nothing to check. Try drafter=synthetic.")
     return pairs

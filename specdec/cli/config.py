@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.home import with_full_paths, with_short_paths
 from specdec.saved_config import IMPLIED_ARGUMENTS, UNSAVED, with_implied_arguments
 
@@ -78,6 +78,26 @@ class QuantizeConfig:
 
 
 @dataclass
+class ServeConfig:
+    keep_text: bool = False
+    allow_no_key: bool = False
+    queue: int = 256
+    cache_bytes: int | None = None
+    prefix_bytes: int = 2**30
+    grace_seconds: float = 10.0
+
+
+@dataclass
+class RecommendConfig:
+    seconds: float = 300.0
+
+
+@dataclass
+class LoadConfig:
+    rate: float | None = None  # requests a second
+
+
+@dataclass
 class SamplingConfig:
     temperature: float
     top_k: int
@@ -110,8 +130,14 @@ class Config:
     grammar: GrammarConfig = field(default_factory=GrammarConfig)
     also: dict[str, dict[str, Any]] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)  # checked by specdec.training
+    host: str = "127.0.0.1"
+    port: int = 8000
+    serve: ServeConfig = field(default_factory=ServeConfig)
+    load: LoadConfig = field(default_factory=LoadConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     quantize: QuantizeConfig = field(default_factory=QuantizeConfig)
+    recommend: RecommendConfig = field(default_factory=RecommendConfig)
+    explain: int = 32
     costs: str | None = None
     foreign_costs: bool = False
     trace: str | None = None
@@ -147,6 +173,9 @@ def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
         raise SpecdecError(f"wandb.mode must be online or offline, not {config.wandb.mode!r}.")
     check_integer("max_tokens", config.max_tokens, 0)
     check_integer("batch_size", config.batch_size, 1, 1024)
+    check_integer("explain", config.explain, 0)
+    if config.load.rate is not None:
+        check_number("load.rate", config.load.rate, 1e-6, 1e6)
     if config.data.limit is not None:
         check_integer("data.limit", config.data.limit, 1)
     return config

@@ -35,7 +35,7 @@ READS = (
     *build.REQUEST_OPTIONS,
 )
 FORMAT = FileFormat(1)
-PYTHON_ONLY = ("cached_tokens", "logprobs", "taps")  # fields that no command fills
+PYTHON_ONLY = ("cached_tokens", "logprobs", "prompt_logprobs", "taps", "kinds")
 COLOURS = {"accepted": 36, "corrected": 33, "plain": 39}  # cyan, yellow, the default
 
 

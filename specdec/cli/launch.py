@@ -16,7 +16,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from specdec.cli.arguments import HYDRA_SETTINGS, Arguments, split_arguments
+from specdec.cli.arguments import (
+    HYDRA_SETTINGS,
+    Arguments,
+    add_serving_defaults,
+    split_arguments,
+    split_arms,
+)
 from specdec.cli.classes import check_named_classes
 from specdec.cli.config import Config, read_config
 from specdec.cli.config_files import files_as_data
@@ -41,9 +47,10 @@ def run_command(command: str, words: list[str]) -> int:
     """The exit status. Bad input becomes one line, and a bug keeps its traceback."""
     _set_up_logging()
     try:
-        arguments = split_arguments(words)
+        add_serving_defaults(command, arguments := split_arguments(words))
+        arms = split_arms(command, arguments) if arguments.compares else []
         with guarded_output(), default_folder(command, words, arguments) as folder:
-            _run_under_hydra(Task(command, arguments, folder))
+            _run_under_hydra(Task(command, arguments, folder, arms))
     except KeyboardInterrupt:
         advice = " The same command resumes it." if command in RESUMABLE else ""
         return fail(f"Interrupted.{advice}", status=130)
@@ -51,7 +58,7 @@ def run_command(command: str, words: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (message := describe(error)) is None:
+        if (message := describe(error, command)) is None:
             raise
         return fail(message)
     return 0
@@ -64,6 +71,7 @@ class Task:
     command: str
     arguments: Arguments
     default_folder: Path
+    arms: list[list[str]]
     home: int = field(default_factory=os.getpid)  # a launcher may send it to another process
     error: Exception | None = None  # of a lone job
     failed: list[int] = field(default_factory=list)  # of a sweep's jobs
@@ -87,7 +95,7 @@ class Task:
         try:
             self._run(composed, Path(settings.runtime.output_dir))
         except Exception as error:  # even a bug must not stop the other jobs
-            if (message := describe(error)) is None:
+            if (message := describe(error, self.command)) is None:
                 print(visible(traceback.format_exc()), end="", file=sys.stderr)
                 message = f"{type(error).__name__}: {first_line(error)}"
             fail(message)
@@ -98,6 +106,22 @@ class Task:
                 ) from None
 
     def _run(self, composed: DictConfig, sweep_job: Path | None) -> None:
+        config = self._read(composed)
+        home = Path(config.output_dir or self.default_folder)
+        check_is_folder(folder := sweep_job or home)
+        with tracking(config, self.command, folder, home) as tracker:
+            # Imported late, so that bad options are refused before MLX has to load.
+            module = importlib.import_module(f"specdec.cli.{self.command}")
+            in_sweep = sweep_job is not None
+            module.main(
+                config, Job(folder, in_sweep, tracker, self.arguments, self.arms, self._compose)
+            )
+        self._warn_of_unread((*module.READS, *ALWAYS_READ))
+
+    def _compose(self, overrides: list[str]) -> Config:
+        return self._read(hydra.compose(HydraConfig.get().job.config_name, overrides))
+
+    def _read(self, composed: DictConfig) -> Config:
         if self.command == "replay":  # its saved config may lack those that it does not read
             unread = with_defaults({"target": {"path": ""}, "drafter": {}})
             composed = cast(DictConfig, OmegaConf.merge(unread, composed))
@@ -105,13 +129,7 @@ class Task:
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt
         self._check_what_it_calls(config)
-        home = Path(config.output_dir or self.default_folder)
-        check_is_folder(folder := sweep_job or home)
-        with tracking(config, self.command, folder, home) as tracker:
-            # Imported late, so that bad options are refused before MLX has to load.
-            module = importlib.import_module(f"specdec.cli.{self.command}")
-            module.main(config, Job(folder, sweep_job is not None, tracker))
-        self._warn_of_unread((*module.READS, *ALWAYS_READ))
+        return config
 
     def _check_what_it_calls(self, config: Config) -> None:
         arguments = self.arguments
@@ -123,6 +141,9 @@ class Task:
                 "The config file would upload the results. Confirm that with logger=wandb, "
                 "or give logger=none."
             )
+        for name in ("allow_no_key", "keep_text"):
+            if getattr(config.serve, name) and f"serve.{name}" not in arguments.names:
+                raise SpecdecError(f"A config file cannot set serve.{name}. Type it yourself.")
 
     def _warn_of_unread(self, read: tuple[str, ...]) -> None:
         """After the job, so that the line stays in view and an error is the only line."""
@@ -140,7 +161,8 @@ def _run_under_hydra(task: Task) -> None:
         task(composed)
 
     default, arguments, argv = str(task.default_folder), task.arguments, sys.argv
-    sys.argv = [f"specdec {task.command}", *arguments.flags, *HYDRA_SETTINGS, *arguments.overrides]
+    overrides = task.arms[0] if task.arms else arguments.overrides
+    sys.argv = [f"specdec {task.command}", *arguments.flags, *HYDRA_SETTINGS, *overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
     try:
         with keeping_sweep_record(default) as resolve:

@@ -10,6 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from specdec.cli.arguments import option_names
 from specdec.cli.config import CLASS_GROUPS
+from specdec.cli.help import COMMANDS
 from specdec.cli.terminal import visible
 from specdec.errors import SpecdecError, first_line
 
@@ -19,12 +20,12 @@ def fail(message: str, status: int = 1) -> int:
     return status
 
 
-def describe(error: Exception) -> str | None:
+def describe(error: Exception, command: str) -> str | None:
     """None for a bug, which keeps its traceback."""
     if isinstance(error, SpecdecError):
         return str(error)
     if isinstance(error, HydraException | OmegaConfBaseException):
-        return explain(error)
+        return explain(error, command)
     if isinstance(error, yaml.YAMLError):
         return f"Fix the config's YAML: {first_line(error)}"
     if isinstance(error, ValueError) and "integer string conversion" in str(error):
@@ -36,7 +37,7 @@ def describe(error: Exception) -> str | None:
     return None
 
 
-def explain(error: HydraException | OmegaConfBaseException) -> str:
+def explain(error: HydraException | OmegaConfBaseException, command: str) -> str:
     text = str(error)
     if isinstance(error, OverrideParseException):
         return f"Cannot read {error.override!r}. Put the value in quotes: 'name=\"value\"'."
@@ -46,23 +47,30 @@ def explain(error: HydraException | OmegaConfBaseException) -> str:
     if "hydra/launcher/submitit" in text:
         return "Slurm needs hydra-submitit-launcher. Install it, or specdec's extra `slurm`."
     if match := re.match(r"Could not override '([^']*)'", text):
-        return _unknown_option(match[1])
+        return _unknown_option(match[1], command)
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):
-        return f"{match[1]} has several values. Add -m to sweep over them, or quote the value."
+        return (
+            f"{match[1]} has several values. Add -m to sweep over them or --compare, or quote it."
+        )
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} has no value. Give one, as {error.full_key}=VALUE."
     if isinstance(error, OmegaConfBaseException) and error.full_key:
         if isinstance(error, KeyError | AttributeError):
-            return _unknown_option(error.full_key)
+            return _unknown_option(error.full_key, command)
         return f"Bad value for {error.full_key}: {text.splitlines()[0]}. See --help."
     return f"Bad options: {first_line(error)}"
 
 
-def _unknown_option(name: str) -> str:
-    close = difflib.get_close_matches(name, option_names(), n=1, cutoff=0.5)
+def _unknown_option(name: str, command: str) -> str:
+    def closeness(other: str) -> float:
+        is_own = other in COMMANDS[command].options.split()
+        return difflib.SequenceMatcher(None, other, name).ratio() + 0.1 * is_own + (other == name)
+
+    close = difflib.get_close_matches(name, option_names(), cutoff=0.5)
+    close = sorted(close, key=closeness, reverse=True)[:1]
     group = name.partition(".")[0]
     own = f" For a class of your own, write +{name}=." if group in CLASS_GROUPS else ""
     if close == [name]:
         return f"The chosen {group} has no option {name!r}. Choose another with {group}=NAME.{own}"
-    advice = f"Did you mean {close[0]!r}?" if close else "See `specdec --help`."
+    advice = f"Did you mean {close[0]!r}?" if close else f"See `specdec {command} --help`."
     return f"Unknown option {name!r}. {advice}{own}"

@@ -4,21 +4,23 @@ from pathlib import Path
 
 from specdec.analysis.figures import FIGURES
 from specdec.analysis.methods import comparable_groups
-from specdec.analysis.records import load_runs
+from specdec.analysis.records import load_runs, read_runs
 from specdec.analysis.report import write_report
+from specdec.analysis.traffic import traffic_tables
 from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.cli.report_folder import ReportFolder
 from specdec.errors import SpecdecError
 
 READS = ("runs", "baseline", "report")
-SHOWN = ("speedup", "overview", "replays")
+SHOWN = ("speedup", "overview", "pairs", "load", "accuracy", "replays", "served")
 
 
 def main(config: Config, job: Job) -> None:
     if not config.runs:
         raise SpecdecError("There is nothing to report. Give runs=DIR, the output_dir of a run.")
-    runs = load_runs(config.runs, outputs=False)
+    served = traffic_tables(Path(config.runs))
+    runs = read_runs(config.runs, False) if served else load_runs(config.runs, outputs=False)
     folder = job.folder if config.output_dir or job.in_sweep else Path(config.runs, "report")
     splits = config.report.split and len(runs.runs) > 0
     if splits and config.baseline is not None:
@@ -28,11 +30,12 @@ def main(config: Config, job: Job) -> None:
         for number, own in enumerate(comparable_groups(runs) if splits else [runs]):
             part, seen = f"group-{number}" if splits else "", config.report.seen
             seen = [task for task in seen if not splits or task in set(own.generations.task)]
-            made[folder / part] = write_report(own, draft / part, config.baseline, seen)
+            others = [] if number else served
+            made[folder / part] = write_report(own, draft / part, config.baseline, seen, others)
     for place, (tables, drawn) in made.items():
         for table in tables:
             if table.name in SHOWN:
                 print(f"\n{table.text()}")
-        print(f"\nThe report is in {place}. Start from report.md or report.tex.")
-        if left_out := [name for name in figures if name not in drawn]:
+        print(f"\nThe report is in {place}. Open index.html, or use report.md or report.tex.")
+        if drawn and (left_out := [name for name in figures if name not in drawn]):
             print(f"These runs hold nothing for {', '.join(left_out)}.")

@@ -1,53 +1,67 @@
 """`specdec run`: decodes prompts with and without drafters, records both, and prints a table."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from specdec.analysis import format_summaries
+from specdec.analysis.accuracy import accuracy_table
+from specdec.analysis.methods import find_methods
+from specdec.analysis.records import read_runs
+from specdec.analysis.results import find_results, overview_table, pairs_table
+from specdec.analysis.traffic import load_table
 from specdec.cli import build
 from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
-from specdec.runs import Arm, run_experiment
+from specdec.runs import Arm, Outcome, run_experiment
 
 READS = (
     *("target", "drafter", "also", "gate", "accept", "costs", "foreign_costs", "prompt", "data"),
-    *("grammar", "image", "batch_size", "skip_finished", "logger", "wandb", *build.REQUEST_OPTIONS),
+    *("grammar", "image", "batch_size", "load", "explain", "skip_finished", "logger", "wandb"),
+    *build.REQUEST_OPTIONS,
 )
 
 
 def main(config: Config, job: Job) -> None:
-    arms = [
-        Arm(build.build_drafter(part.drafter), folder, saved_options(part))
-        for folder, part in _parts(config, job.folder).items()
-    ]
+    parts = _compared(job) if job.arms else _with_others(config, job.folder)
+    arms = [_arm(folder, part, list(parts.values())) for folder, part in parts.items()]
     conversations = build.read_conversations(config)
     outcome = run_experiment(
-        build.lazy_target(config),
-        arms,
-        conversations,
-        build.with_grammar(build.build_request(config), config),
-        gate=build.build_gate(config),
-        accept=build.build_rule(config),
-        costs=build.given_costs(config),
-        batch_size=config.batch_size,
-        skip_finished=job.skips_finished(config),
+        arms, conversations, skip_finished=job.skips_finished(config), explain=config.explain
     )
     for arm in arms:
         job.tracker.publish(arm.folder, outcome.skipped)
 
-    table = format_summaries(outcome.summaries)
+    tables = _tables(arms, outcome, job)
     if outcome.skipped:
-        print(f"Finished before, so skipped.\n\n{table}")
+        print(f"Finished before, so skipped.\n\n{tables}")
         return
-    batches = f", {config.batch_size} at a time" if config.batch_size > 1 else ""
-    print(f"\n{build.build_target(config).describe()}")
-    print(f"{len(conversations)} prompts{batches}, up to {config.max_tokens} new tokens each")
-    print(f"\n{table}\n\nRecords are in {job.folder}")
+    if not job.arms:
+        batches = f", {config.batch_size} at a time" if config.batch_size > 1 else ""
+        print(f"\n{build.build_target(config).describe()}")
+        print(f"{len(conversations)} prompts{batches}, up to {config.max_tokens} new tokens each")
+    print(f"\n{tables}\n\nRecords are in {job.folder}")
 
 
-def _parts(config: Config, folder: Path) -> dict[Path, Config]:
+def _arm(folder: Path, config: Config, beside: Sequence[Config]) -> Arm:
+    return Arm(
+        folder,
+        build.lazy_target(config, beside),
+        build.with_grammar(build.build_request(config), config),
+        build.build_drafter(config.drafter),
+        build.build_gate(config),
+        build.build_rule(config),
+        build.given_costs(config),
+        config.batch_size,
+        config.load.rate,
+        saved_options(config),
+    )
+
+
+def _with_others(config: Config, folder: Path) -> dict[Path, Config]:
     """Each drafter under `also` gets a whole run of its own, in a subfolder."""
     parts = {folder: config}
     for name, node in config.also.items():
@@ -55,3 +69,39 @@ def _parts(config: Config, folder: Path) -> dict[Path, Config]:
             raise SpecdecError(f"{name!r} under `also` names a folder. Use letters and digits.")
         parts[folder / name] = replace(config, drafter=node, also={})
     return parts
+
+
+def _compared(job: Job) -> dict[Path, Config]:
+    """The arms of --compare are numbered, as a sweep's jobs are."""
+    first, *others = configs = list(map(job.compose, job.arms))
+    for name in (
+        "data",
+        "image",
+        "chat",
+        "target.path",
+        "output_dir",
+        "explain",
+        "logger",
+        "wandb",
+    ):
+        if any(attrgetter(name)(other) != attrgetter(name)(first) for other in others):
+            raise SpecdecError(f"The arms of one run must share {name}. Sweep over it with -m.")
+    parts: dict[Path, Config] = {}
+    for number, config in enumerate(configs):
+        parts |= _with_others(config, job.folder / str(number))
+    return parts
+
+
+def _tables(arms: Sequence[Arm], outcome: Outcome, job: Job) -> str:
+    texts = [] if job.arms else [format_summaries(outcome.summaries)]
+    if job.arms or outcome.summaries[0].keys() & {"load", "accuracy"}:
+        methods = find_methods(read_runs(job.folder, False, [arm.folder for arm in arms]))
+        tables = [load_table(methods), accuracy_table(methods)]
+        if job.arms:
+            results = find_results(methods, None)
+            tables[:0] = (
+                overview_table(methods, results[results.pooled], None),
+                pairs_table(methods),
+            )
+        texts += [table.text() for table in tables if table]
+    return "\n\n".join(texts)

@@ -27,7 +27,9 @@ class SweepCheck(Callback):
         typed: Any = OmegaConf.to_container(config.hydra.overrides.task)
         words = [*(f"{key}={value}" for key, value in params.items()), *typed]
         parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-        counts = [(own.get_key_element(), _count(own)) for own in parser.parse_overrides(words)]
+        counts = [
+            (own.get_key_element(), count_values(own)) for own in parser.parse_overrides(words)
+        ]
         # The last word on an option holds, though Hydra lists the values of each.
         jobs = max(math.prod(dict(counts).values()), *(count for _, count in counts), 1)
         if jobs > MOST_JOBS:
@@ -37,7 +39,7 @@ class SweepCheck(Callback):
             )
 
 
-def _count(override: Override) -> int:
+def count_values(override: Override) -> int:
     if isinstance(sweep := override.value(), RangeSweep):
         # A range may be endless, and a shuffled one would be listed whole.
         with suppress(ValueError, ArithmeticError, HydraException):  # a step of 0, or NaN

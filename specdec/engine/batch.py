@@ -11,6 +11,7 @@ from specdec.engine.logprobs import LogprobReader
 from specdec.engine.sequence import Sequence
 from specdec.sampling.verdicts import Verdict
 from specdec.speculation import DraftTree, Verification
+from specdec.speculation.draft import first_choices
 from specdec.speculation.masks import constrain
 from specdec.speculation.speculator import NO_DRAFT
 from specdec.target import Output, Rows, Tap
@@ -34,6 +35,7 @@ class ScheduledRows:
         self.draft = NO_DRAFT  # as it is verified
         self.masks: np.ndarray | None = None  # (scored rows, vocabulary), under a constraint
         self.logprobs: LogprobReader | None = None
+        self.prompt_logprobs: LogprobReader | None = None
         self.choices: mx.array | None = None  # (scored rows, k), if the drafter wants them
         self.emitted: abc.Sequence[int] = ()
         self.accepted: abc.Sequence[int] = ()  # nodes of the draft
@@ -66,6 +68,7 @@ class ScheduledRows:
     def work(self) -> list[Any]:
         """All that must be evaluated before it is read."""
         work: list[Any] = [self.output.taps, self.sequence.cache.state if self.is_prompt else None]
+        work.append(self.prompt_logprobs and self.prompt_logprobs.work)
         if self.emits:
             work += [self.verdict.work, self.overflowed, self.choices]
             work.append(self.logprobs and self.logprobs.work)
@@ -87,7 +90,8 @@ class ScheduledRows:
     def for_pass(self) -> Rows:
         sequence, draft = self.sequence, self.draft
         if self.is_prompt:
-            return Rows(sequence.cache, self._chunk, logits=int(self.ends_prompt))
+            scored = len(self) if sequence.scores_prompt else int(self.ends_prompt)
+            return Rows(sequence.cache, self._chunk, logits=scored)
         if sequence.unread is not None:
             return Rows(sequence.cache, sequence.unread)
         parents = draft.parent_rows if draft.parents else None
@@ -104,6 +108,13 @@ class ScheduledRows:
             self.notes["forced"] = len(self.sequence.forced)
             goes_past = len(emitted) > len(self.accepted)
             self.notes["forbidden"] = int(goes_past and self.path[-1] in self._forbidden)
+
+    @property
+    def rejected(self) -> tuple[int, ...]:
+        if not self.draft.tokens or len(self.emitted) == len(self.accepted):
+            return ()
+        nodes = first_choices(self.draft.parent_nodes, self.path[-1] - 1)
+        return tuple(self.draft.tokens[node] for node in nodes)
 
     def kept_taps(self) -> dict[Tap, mx.array]:
         path, taps = self.path, self.output.taps

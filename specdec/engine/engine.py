@@ -77,6 +77,11 @@ class Engine:
         """Whether `step` has anything left to do."""
         return bool(self._scheduler.busy or self._ahead)
 
+    @property
+    def waiting(self) -> int:
+        """The sequences that have no place in the batch yet."""
+        return self._scheduler.waiting
+
     def add(self, request: Request) -> int:
         """Queues a request, and returns the id of its chunks. A bad one raises, and harms none."""
         if not isinstance(request, Request):
@@ -167,6 +172,6 @@ class Engine:
             )
         with self._runner.clock.paused():
             plain = Engine(self.target, prefill_chunk=self._prefill_chunk)
-            results = plain.generate([replace(request, logprobs=None)])
+            results = plain.generate([replace(request, logprobs=None, prompt_logprobs=None)])
         for sequence, result in zip(samples, results, strict=True):
             sequence.continuation = result.tokens

@@ -42,6 +42,8 @@ class Round:
     verify_ms: float
     other_ms: float
     notes: dict[str, float] = field(default_factory=dict, hash=False)  # the gate's and the rule's
+    # The draft's first choices from the place where it went wrong, if it did.
+    rejected: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def total_ms(self) -> float:
@@ -65,9 +67,11 @@ class Generation:
     first_token_seconds: float  # from its admission; longer than that share only in a batch
     cached_tokens: int  # of the prompt, which came from a prefix cache
     logprobs: list[Logprobs] = field(repr=False)  # of each token, if they were asked for
+    prompt_logprobs: list[Logprobs] = field(repr=False)  # likewise, from its second token
     # (tokens - 1, hidden) for each of the engine's `taps`, the prompt's rows included
     taps: dict[Tap, mx.array] = field(repr=False, compare=False)
     pieces: list[Piece] = field(repr=False, compare=False)  # of the text
+    kinds: list[str] = field(repr=False, compare=False)  # of each token, as in `Piece`
 
     @property
     def decode_seconds(self) -> float:
@@ -98,4 +102,5 @@ class Chunk:
     sample: int  # which of its `n`, from 0
     error: BaseException | None  # that ended the sequence
     logprobs: list[Logprobs] = field(repr=False)
+    prompt_logprobs: list[Logprobs] = field(repr=False)  # on a sequence's first chunk
     pieces: list[Piece] = field(repr=False, compare=False)  # of the text

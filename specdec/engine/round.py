@@ -1,6 +1,7 @@
 """A round: draft, verify, accept, commit."""
 
 from collections import abc
+from dataclasses import replace
 from typing import cast
 
 import mlx.core as mx
@@ -55,6 +56,8 @@ class Runner:
             outputs = self.target.forward(inputs, self.taps) if inputs else []
             for rows, output in zip(batch, outputs, strict=True):
                 rows.output = output
+                if rows.is_prompt and rows.sequence.scores_prompt:
+                    self._score_prompt(rows)
             batch += [fork for rows in batch if rows.ends_prompt for fork in self._fork(rows)]
             # 3. Judge each draft by the acceptance rule, lazily.
             for rows in batch:
@@ -86,6 +89,12 @@ class Runner:
                 rows.sequence.unread = rows.verdict.work
                 rows.sequence.last_logits = rows.output.logits, 0
 
+    def _score_prompt(self, rows: ScheduledRows) -> None:
+        """Leaves the output with the logits that any other prompt's has."""
+        logits, top = rows.output.logits, rows.sequence.request.prompt_logprobs or 0
+        rows.prompt_logprobs = LogprobReader(self.target.kernels, logits, top)
+        rows.output = replace(rows.output, logits=logits[len(rows) - rows.ends_prompt :])
+
     def _fork(self, prompt: ScheduledRows) -> list[ScheduledRows]:
         """A request's other samples draw their first tokens from the same logits."""
         first, forked = prompt.sequence, []
@@ -93,6 +102,7 @@ class Runner:
             for sequence in first.forks:
                 self._commit(prompt)
                 sequence.cache, sequence.taps = first.cache.fork(), list(first.taps)
+                sequence.prompt_logprobs = first.prompt_logprobs
                 forked.append(prompt.for_fork(sequence))
             first.forks = []
         return forked
@@ -119,9 +129,12 @@ class Runner:
             )
 
     def _emit(self, rows: ScheduledRows) -> None:
+        sequence = rows.sequence
+        if rows.prompt_logprobs is not None:
+            following = sequence.prompt[rows.context + 1 :][: len(rows)]
+            sequence.prompt_logprobs += map(rows.prompt_logprobs.read, range(len(rows)), following)
         if not rows.emits:
             return
-        sequence = rows.sequence
         if rows.is_prompt:
             sequence.first_token_seconds = self.clock.last - sequence.admitted
         tokens: abc.Iterable[int] = rows.verdict

@@ -32,6 +32,10 @@ class Scheduler:
         return bool(self._waiting or self._running or self._ended)
 
     @property
+    def waiting(self) -> int:
+        return sum(map(len, self._waiting))
+
+    @property
     def active(self) -> list[Sequence]:
         """Those in the next pass. A request's later samples wait for the first one's prefill."""
         ready = [s for s in self._running if not (s.finish_reason or (s.sample and s.prefilling))]
@@ -58,7 +62,8 @@ class Scheduler:
         runner = self._runner
         while self._can_admit():
             self._running += (samples := self._waiting.popleft())
-            first, prefixes = samples[0], runner.prefixes
+            first = samples[0]
+            prefixes = None if first.scores_prompt else runner.prefixes  # which keep no logits
             with failing(first):
                 hit = None if prefixes is None else prefixes.fetch(first.prompt, runner.taps)
                 first.cache, taps = hit or (runner.target.new_cache(), {})

@@ -36,13 +36,15 @@ class Request:
     logprobs: int | None = None
     n: int = 1
     template_kwargs: abc.Mapping[str, Any] | None = None
+    prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens after its first
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 0)
         check_integer("seed", self.seed, 0)
         check_integer("n", self.n, 1, MOST_SAMPLES)
-        if self.logprobs is not None:
-            check_integer("logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                check_integer(name, count, 0, MOST_LOGPROBS)
         if not isinstance(self.sampling, Sampling):
             raise SpecdecError("sampling must be a specdec.Sampling.")
         if not isinstance(self.constraint, Constraint | None):
@@ -87,7 +89,9 @@ class Sequence:
         self.end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
         for token in () if request.end_tokens is None else request.end_tokens:
             check_integer("Each of end_tokens", int(token), 0, target.vocab_size - 1)
-        self.finish_reason: str | None = None if request.max_tokens else "max_tokens"
+        self.scores_prompt = request.prompt_logprobs is not None
+        has_work = request.max_tokens or self.scores_prompt
+        self.finish_reason: str | None = None if has_work else "max_tokens"
         self.error: BaseException | None = None
         self.forks: list[Sequence] = []  # the request's other samples, until the prefill ends
 
@@ -103,6 +107,7 @@ class Sequence:
         self.rounds: list[Round] = []
         self.forced: list[int] = []  # the places of a grammar's tokens among the last round's
         self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
         self.choices: list[list[int]] = []  # as `DraftContext` has them
         self.taps: list[Taps] = []  # of the kept rows, for as long as anything needs them
         self.cached_tokens = 0
@@ -153,6 +158,8 @@ class Sequence:
     def emit(self, tokens: abc.Iterable[int]) -> list[int]:
         """Appends tokens until one ends the sequence, and returns those that it took."""
         start, self.unread = len(self.tokens), None
+        if not self.request.max_tokens:  # only its prompt was to be scored
+            self.finish_reason, tokens = "max_tokens", ()
         for token in tokens:
             if self.constraint is not None and not self.mask[token]:
                 raise SpecdecError(
@@ -195,6 +202,7 @@ class Sequence:
             sample=self.sample,
             error=error,
             logprobs=self.logprobs[first:],
+            prompt_logprobs=[] if first else self.prompt_logprobs,
             pieces=pieces,
         )
 
@@ -211,8 +219,10 @@ class Sequence:
             first_token_seconds=self.first_token_seconds,
             cached_tokens=self.cached_tokens,
             logprobs=self.logprobs,
+            prompt_logprobs=self.prompt_logprobs,
             taps=joined,
             pieces=self._text.pieces,
+            kinds=self._text.kinds,
         )
 
     def _next_mask(self, constraint: Constraint) -> np.ndarray:

@@ -18,7 +18,7 @@ class TextStream:
         self.stopped = False
         self.pieces: list[Piece] = []  # that were taken
         self._ends: list[int] = []  # the text's length after each token
-        self._kinds: list[str] = []
+        self.kinds: list[str] = []  # of each token
         self._decode, self._stops = _decoder(tokenizer), stops
         self._mend = _mender(tokenizer)
         # A token's text can depend on the one before it, so each is decoded after its neighbour.
@@ -35,14 +35,14 @@ class TextStream:
     def take(self, kinds: Sequence[str], final: bool) -> list[Piece]:
         """The text that is new since the last call, by the token that completed it. `kinds` has
         each new token's. Until the `final` call, an end that may become a stop string is held."""
-        self._kinds += kinds
+        self.kinds += kinds
         if final and self._waiting and not self.stopped:
             self._settle(final=True)
         ends, pieces, end = self._ends, [], len(self.text) - (0 if final else self._held())
         while (start := self._taken) < end:
             token = bisect_right(ends, start, hi=len(ends) - 1)  # a stop string cuts the last short
             self._taken = end if token == len(ends) - 1 else min(end, ends[token])
-            pieces.append(Piece(self.text[start : self._taken], self._kinds[token]))
+            pieces.append(Piece(self.text[start : self._taken], self.kinds[token]))
         self.pieces += pieces
         return pieces
 

@@ -60,5 +60,6 @@ def share_time(
                 verify_ms=1000 * verifying * share,
                 other_ms=1000 * (other * share + idle / decoding),
                 notes=rows.notes,
+                rejected=rows.rejected,
             )
             sequence.rounds.append(round)

@@ -14,7 +14,7 @@ from specdec.calibration import cached_statistics, measure_drafter
 from specdec.errors import SpecdecError, check_integer
 from specdec.kernels import Kernels
 from specdec.learned.batch import Batch
-from specdec.learned.head import TOP_CHOICES
+from specdec.learned.head import TOP_CHOICES, Head
 from specdec.learned.loading import StoredWeights
 from specdec.learned.stored import (
     MOST_TEXT_VOCAB,
@@ -142,6 +142,12 @@ class LearnedDrafter(Drafter, Generic[Model]):
     def names_checkpoint(self, architecture: str) -> bool:
         """Whether the config.json at `path` is of that architecture. No weight is fetched."""
         return read_architectures(self._find(self.path or "")) == [architecture]
+
+    def in_vocabulary(self, state: Any, token: int) -> bool | None:
+        if not isinstance(head := getattr(state, "head", None), Head) or head.ids is None:
+            return None
+        head.catch_up()
+        return bool(mx.any(head.ids == token))
 
     def given_vocabulary(self, target: Target) -> list[int] | None:
         """What `draft_vocab` names."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.prompts.messages import parsed, read_functions, read_history, read_message
+from specdec.prompts.references import take_references
 from specdec.prompts.rows import (
     AUDIO_FIELDS,
     CHOICE_FIELDS,
@@ -52,6 +53,7 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
             f"Give data.ignore={sounds[0]}."
         )
 
+    has_choices = not fields.keys().isdisjoint(CHOICE_FIELDS)
     spare = _pictures(fields, where, columns)
     variables = _variables(fields, where)
     chat, later_turns = _read_chat(prompt, fields, where, columns, spare)
@@ -69,8 +71,9 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
         asked["content"] = _fill(columns.template, asked["content"], placed)
         conversation = Conversation.of_chat(chat, later_turns, variables)
     _check_text(prompt_id + category + _as_json(conversation.contents(), where, False), where)
+    references = () if later_turns else take_references(fields, has_choices)
     columns.note_unread(fields)
-    return replace(conversation, prompt_id=prompt_id, category=category)
+    return replace(conversation, prompt_id=prompt_id, category=category, references=references)
 
 
 def _pictures(fields: Fields, where: str, columns: Columns) -> list[Picture]:

@@ -29,9 +29,10 @@ SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 CONTEXT_FIELDS = ("context", "contexts", "passage", "article", "document", "documents")
 CHOICE_FIELDS = ("choices", "options", "choice_a", "choice_b", "choice_c", "choice_d")
 PICTURE_FIELDS, AUDIO_FIELDS = ("image", "images", "video", "videos"), ("audio", "audios")
+ANSWER_FIELDS = ("answer", "answers", "answerkey", "reference")
 FURTHER_FIELDS = (  # that are read beside the prompt
     *(*ID_FIELDS, *SYSTEM_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *PICTURE_FIELDS, *AUDIO_FIELDS),
-    *("category", "input", "history", "tools", "functions"),
+    *("category", "input", "history", "tools", "functions", *ANSWER_FIELDS),
     *("chat_template_kwargs", "continue_final_message"),
 )
 PLACE = re.compile(r"\{prompt\}|\{row\.([\w -]+)\}")  # in data.template; other braces are text
@@ -48,6 +49,7 @@ class Conversation:
     # The whole chat of the first turn, if it is more than the text of `turns[0]`.
     opening: tuple[dict[str, Any], ...] = field(default=(), hash=False)
     variables: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for the chat template
+    references: tuple[str, ...] = ()  # right answers to its one turn, for exact match
 
     @classmethod
     def of_chat(

@@ -1,6 +1,6 @@
 """Prompts in, records out."""
 
-from specdec.runs.compare import Pair, check_lengths, compare
+from specdec.runs.compare import Pair, Setup, check_lengths, compare
 from specdec.runs.experiment import Arm, Outcome, run_experiment
 from specdec.runs.inputs import LazyTarget
 from specdec.runs.manifest import make_manifest
@@ -10,6 +10,7 @@ __all__ = [
     "LazyTarget",
     "Outcome",
     "Pair",
+    "Setup",
     "check_lengths",
     "compare",
     "make_manifest",

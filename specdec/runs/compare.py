@@ -1,4 +1,4 @@
-"""Decodes each prompt plainly and with each drafter, interleaved."""
+"""Decodes each prompt plainly and with each set-up, interleaved."""
 
 import itertools
 import logging
@@ -9,6 +9,7 @@ from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
 from specdec.prompts.rows import Conversation, Unusable, sequence_id
+from specdec.runs.arrivals import Timed, decode_as_they_arrive, poisson_arrivals, timeline
 from specdec.runs.baseline import plain_engine
 from specdec.speculation import restoring
 from specdec.target import Target
@@ -23,6 +24,34 @@ BATCHES_IN_A_GROUP = 4
 Answers = Mapping[tuple[str, int], str]  # plain decoding's text, by prompt id and turn
 
 
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """One way to decode the prompts."""
+
+    engine: Engine
+    settings: Request  # everything but the prompt
+    rate: float | None = None  # of arrivals, a second; by default all are there from the start
+
+    @property
+    def plain(self) -> tuple[object, ...]:
+        """All that its plain decoding depends on."""
+        grammar, rest = self.settings.constraint, replace(self.settings, constraint=None)
+        return self.engine.target, self.engine.batch_size, self.rate, rest, grammar and grammar.name
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether it should give plain decoding's text, and not only its distribution."""
+        return not self.engine.rule.compares_probs(greedy=not self.settings.sampling.temperature)
+
+    def decode(self, prompts: Mapping[str, list[int]], group: int) -> list[Timed]:
+        """`prompts` is by sequence id."""
+        requests = [replace(self.settings, prompt=p, sequence_id=id) for id, p in prompts.items()]
+        if self.rate is None:
+            return [Timed(result) for result in self.engine.generate(requests)]
+        arrivals = poisson_arrivals(len(requests), self.rate, [self.settings.seed, group])
+        return decode_as_they_arrive(self.engine, requests, arrivals)
+
+
 @dataclass(frozen=True)
 class Pair:
     """One turn, decoded both ways."""
@@ -32,74 +61,80 @@ class Pair:
     plain: Generation
     drafted: Generation
     divergence: dict[str, float] | None  # where the two first differ, if they do
-    comparable: bool  # whether they should be the same text, and not only of the same distribution
+    comparable: bool  # as `Setup.is_comparable`
     ends_batch: bool  # whether the engines have decoded no turn that is still to come
     timed_group: int  # numbers the conversations that were decoded together, and so share noise
+    timeline: Mapping[str, object]  # under load: its arrival, and when each arm's tokens came
 
 
 def compare(
-    engines: Sequence[Engine],
-    conversations: Sequence[Conversation],
-    settings: Request,
-    earlier: Answers | None = None,
+    setups: Sequence[Setup], conversations: Sequence[Conversation], earlier: Answers | None = None
 ) -> Iterator[list[Pair]]:
-    """Yields a pair for each engine and each turn that is not among the `earlier` ones.
+    """Yields a pair for each set-up and each turn that is not among the `earlier` ones.
 
-    All the engines share one plain decoding.
+    Set-ups share their plain decoding where they can. All go on from the first one's plain answers.
     """
-    target, batch_size, earlier = engines[0].target, engines[0].batch_size, earlier or {}
-    arms = [plain_engine(target, batch_size), *engines]
-    warm_up = _encode(conversations[0], [], target.encode)[-32:]
-    for arm in arms:
-        with restoring(arm.drafter, arm.gate):
-            arm.generate([replace(settings, prompt=warm_up, max_tokens=WARM_UP_TOKENS)])
+    plains: dict[Setup, Setup] = {}
+    for setup in setups:
+        alike = (plain for other, plain in plains.items() if other.plain == setup.plain)
+        target, batch_size = setup.engine.target, setup.engine.batch_size
+        plains[setup] = next(alike, None) or replace(setup, engine=plain_engine(target, batch_size))
+    for arm in _arms(plains):
+        warm_up(arm, conversations[0])
 
     # A batch needs a queue to refill from, so there the arms alternate on groups of prompts.
-    size = 1 if batch_size == 1 else BATCHES_IN_A_GROUP * batch_size
-    firsts = itertools.cycle(range(len(arms)))
+    most = max(setup.engine.batch_size for setup in setups)
+    is_one_by_one = most == 1 and all(setup.rate is None for setup in setups)
+    size = 1 if is_one_by_one else BATCHES_IN_A_GROUP * most
+    firsts, earlier = itertools.cycle(range(len(_arms(plains)))), earlier or {}
     done, total = len(earlier), sum(len(conversation.turns) for conversation in conversations)
     with progress_bar("Decoding", "prompts") as progress:
         for start in range(0, len(conversations), size):
             group = conversations[start : start + size]
-            for pairs in _compare_group(arms, group, start // size, settings, firsts, earlier):
+            for pairs in _compare_group(plains, group, start // size, firsts, earlier):
                 yield pairs
                 done += 1
                 progress(done, total)
 
 
+def warm_up(setup: Setup, conversation: Conversation) -> None:
+    engine, prompt = setup.engine, prompt_of(conversation, [], setup.engine.target.encode)[-32:]
+    with restoring(engine.drafter, engine.gate):
+        engine.generate([replace(setup.settings, prompt=prompt, max_tokens=WARM_UP_TOKENS)])
+
+
+def _arms(plains: Mapping[Setup, Setup]) -> list[Setup]:
+    return [*dict.fromkeys(plains.values()), *plains]
+
+
 def _compare_group(
-    arms: list[Engine],
+    plains: Mapping[Setup, Setup],
     group: Sequence[Conversation],
     index: int,
-    settings: Request,
     firsts: Iterator[int],
     earlier: Answers,
 ) -> Iterator[list[Pair]]:
-    target = arms[0].target
-    comparable = not arms[-1].rule.compares_probs(greedy=not settings.sampling.temperature)
+    arms = _arms(plains)
     answers = {
         c: [earlier[key] for turn in range(len(c.turns)) if (key := (c.prompt_id, turn)) in earlier]
         for c in group
     }
     for turn in range(max(len(conversation.turns) for conversation in group)):
-        prompts = next_prompts(answers, turn, target)
-        requests = [
-            replace(settings, prompt=prompt, sequence_id=sequence_id(c.prompt_id, turn))
-            for c, prompt in prompts.items()
-        ]
+        prompts = next_prompts(answers, turn, arms[0].engine.target)
+        by_id = {sequence_id(c.prompt_id, turn): prompt for c, prompt in prompts.items()}
         # The arms take turns at going first, so that drift favours none of them.
         first = next(firsts)
-        results = {arm: arm.generate(requests) for arm in arms[first:] + arms[:first]}
-        rows = zip(prompts, *map(results.__getitem__, arms), strict=True)
-        for number, (conversation, plain, *drafted) in enumerate(rows, start=1):
-            answers[conversation].append(plain.text)  # every arm continues from the same history
-            forks = [find_divergence(target, plain, own) if comparable else None for own in drafted]
-            yield [
-                Pair(
-                    conversation, turn, plain, own, fork, comparable, number == len(prompts), index
-                )
-                for own, fork in zip(drafted, forks, strict=True)
-            ]
+        results = {arm: arm.decode(by_id, index) for arm in arms[first:] + arms[:first]}
+        for row, conversation in enumerate(prompts):
+            answers[conversation].append(results[arms[0]][row].result.text)
+            pairs, is_last = [], row == len(prompts) - 1
+            for setup, plain_setup in plains.items():
+                plain, own = results[plain_setup][row], results[setup][row]
+                both, same = (plain.result, own.result), setup.is_comparable
+                fork = find_divergence(setup.engine.target, *both) if same else None
+                times = timeline(plain, own)
+                pairs.append(Pair(conversation, turn, *both, fork, same, is_last, index, times))
+            yield pairs
 
 
 def next_prompts(
@@ -115,7 +150,7 @@ def _next_prompt(conversation: Conversation, answers: list[str], target: Target)
     if len(answers) == len(conversation.turns):
         return []
     try:
-        return _encode(conversation, answers, target.encode)
+        return prompt_of(conversation, answers, target.encode)
     except SpecdecError:
         if not answers:
             raise
@@ -135,7 +170,7 @@ def check_lengths(
     usable, unusable = [], Unusable()
     for conversation in conversations:
         try:
-            _encode(conversation, [""] * (len(conversation.turns) - 1), encode)
+            prompt_of(conversation, [""] * (len(conversation.turns) - 1), encode)
             usable.append(conversation)
         except SpecdecError as error:
             unusable.add(repr(conversation.prompt_id), error)
@@ -154,7 +189,7 @@ def find_divergence(
     return None
 
 
-def _encode(conversation: Conversation, answers: list[str], encode: Encoder) -> list[int]:
+def prompt_of(conversation: Conversation, answers: list[str], encode: Encoder) -> list[int]:
     try:
         return encode(conversation.prompt(answers), FIXED_DAY)
     except SpecdecError as error:

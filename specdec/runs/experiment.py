@@ -1,11 +1,12 @@
-"""Times drafters against plain decoding. A finished run is skipped, and a stopped one resumed."""
+"""Times set-ups against plain decoding. A finished run is skipped, and a stopped one resumed."""
 
 import copy
 import gc
 import logging
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ import mlx.core as mx
 
 from specdec.costs import CostTable
 from specdec.engine import Engine, Request
+from specdec.errors import SpecdecError
 from specdec.gates import CostGate
 from specdec.kernels.cores import taking_turn
+from specdec.kernels.stock.exact import ExactKernels
 from specdec.prompts.rows import Conversation
-from specdec.runs.compare import Answers, check_lengths, compare
+from specdec.runs.compare import Answers, Setup, check_lengths, compare
+from specdec.runs.explaining import explain_sample
 from specdec.runs.folder import RunFolder
 from specdec.runs.inputs import (
     LazyTarget,
@@ -37,14 +41,50 @@ from specdec.target import Target
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arm:
-    """A drafter, which gets a whole run of its own in `folder`."""
+    """A set-up, which gets a whole run of its own in `folder`."""
 
-    drafter: Drafter | None
     folder: Path
-    # Saved as config.yaml, to tell this job from another. By default, from the call's arguments.
+    target: Target | LazyTarget
+    request: Request  # everything but the prompt
+    drafter: Drafter | None = None
+    gate: Gate | None = None
+    accept: str | AcceptRule = "match"
+    costs: CostTable | None = None  # by default the cached table
+    batch_size: int = 1
+    rate: float | None = None  # as `Setup` has it
+    # Saved as config.yaml, to tell this job from another. By default, from the fields above.
     options: Mapping[str, Any] | None = None
+
+    def saved_options(self) -> Mapping[str, Any]:
+        gate, request = self.gate, self.request
+        return self.options or {
+            "drafter": {"name": self.drafter.name if self.drafter else None},
+            "gate": {"name": gate.name, "width": gate.width} if gate else {},
+            "accept": {"rule": find_rule(self.accept).name},
+            "sampling": asdict(request.sampling),
+            "max_tokens": request.max_tokens,
+            "seed": request.seed,
+            "stop": list(request.stops),
+            "batch_size": self.batch_size,
+            "load": {"rate": self.rate},
+        }
+
+    def inputs(self, conversations: Sequence[Conversation], folder: RunFolder) -> dict[str, Any]:
+        grammar = self.request.constraint
+        others = self.gate or CostGate(), find_rule(self.accept), grammar
+        found = fingerprint(
+            self.target, self.drafter, conversations, folder.options, self.costs, others
+        )
+        return found | {"grammar": None if grammar is None else grammar.name}
+
+    def setup(self, costs: CostTable) -> Setup:
+        learns = self.gate and overrides(self.gate, Gate.state_dict)
+        gate = copy.deepcopy(self.gate) if learns else self.gate  # or it would from another arm
+        settings: dict[str, Any] = {"accept": self.accept, "batch_size": self.batch_size}
+        engine = Engine(loaded(self.target), self.drafter, gate, costs, **settings)
+        return Setup(engine, self.request, self.rate)
 
 
 @dataclass(frozen=True)
@@ -54,93 +94,69 @@ class Outcome:
 
 
 def run_experiment(
-    target: Target | LazyTarget,
     arms: Sequence[Arm],
     conversations: Sequence[Conversation],
-    request: Request,
     *,
-    gate: Gate | None = None,
-    accept: str | AcceptRule = "match",
-    costs: CostTable | None = None,
-    batch_size: int = 1,
     skip_finished: bool = False,
+    explain: int = 0,
 ) -> Outcome:
-    """All the arms share one plain decoding. All that can be refused is, before the slow steps.
+    """The arms take turns on each prompt. All that can be refused is, before the slow steps.
 
     Args:
-        request: everything but the prompt.
-        costs: by default the cached table. A resumed run keeps the one that it began with.
         skip_finished: otherwise a finished run is set aside, and measured again.
+        explain: the outputs whose rejections are looked into.
     """
-    settings = _as_options(request, gate, accept, batch_size)
-    given, others = costs, (gate or CostGate(), find_rule(accept), request.constraint)
-
-    def inputs(arm: Arm, folder: RunFolder) -> dict[str, Any]:
-        found = fingerprint(target, arm.drafter, conversations, folder.options, given, others)
-        return found | {"grammar": None if request.constraint is None else request.constraint.name}
-
     with ExitStack() as stack:
-        folders = [
-            stack.enter_context(RunFolder(arm.folder, arm.options or _naming(arm) | settings))
-            for arm in arms
-        ]
+        folders = {a: stack.enter_context(RunFolder(a.folder, a.saved_options())) for a in arms}
         if skip_finished and all(
-            folder.is_finished and folder.is_current(inputs(arm, folder))
-            for folder, arm in zip(folders, arms, strict=True)
+            folder.is_finished and folder.is_current(arm.inputs(conversations, folder))
+            for arm, folder in folders.items()
         ):
-            return Outcome([folder.summary() or {} for folder in folders], skipped=True)
-        check_lengths(conversations, encoder_of(target))
-        stack.enter_context(taking_turn(kernels_of(target)))
-        target = model = loaded(target)  # its files may have changed since a sweep loaded it
+            return Outcome([folder.summary() or {} for folder in folders.values()], skipped=True)
+        check_lengths(conversations, encoder_of(arms[0].target))
+        kernels = [kernels_of(arm.target) for arm in arms]
+        if any(a.rate and isinstance(k, ExactKernels) for a, k in zip(arms, kernels, strict=True)):
+            raise SpecdecError("target.exact would slow plain decoding under load. Leave it out.")
+        stack.enter_context(taking_turn(max(kernels, key=lambda own: own.threads)))
 
-        def make_engines(table: CostTable) -> list[Engine]:
-            return [
-                Engine(model, arm.drafter, _own(gate), table, accept=accept, batch_size=batch_size)
-                for arm in arms
-            ]
-
-        costs = fitting_costs(costs, model, [arm.drafter for arm in arms if arm.drafter])
-        engines = make_engines(costs)
-        writers = [
-            RunWriter(folder, make_manifest(engine, conversations, costs) | inputs(arm, folder))
-            for arm, folder, engine in zip(arms, folders, engines, strict=True)
-        ]
-        if earlier := _answered_by_all(writers):
-            resumed = make_engines(CostTable.load(arms[0].folder / "costs.json"))
+        tables, job = _cost_tables(arms), uuid.uuid4().hex
+        setups, writers = [arm.setup(tables[arm]) for arm in arms], []
+        for (arm, folder), setup in zip(folders.items(), setups, strict=True):
+            manifest = make_manifest(setup.engine, conversations, tables[arm]) | {"job": job}
+            # With the loaded target, whose files may have changed since a sweep loaded it.
+            manifest |= replace(arm, target=setup.engine.target).inputs(conversations, folder)
+            writers.append(RunWriter(folder, manifest, setup.engine.target.tokenizer))
+        # Under load the rest of a group would meet less of it, so such a run starts again.
+        if earlier := {} if any(arm.rate for arm in arms) else _answered_by_all(writers):
+            resumed = [arm.setup(CostTable.load(arm.folder / "costs.json")) for arm in arms]
             kept = _learned(writers, resumed).restore(len(earlier))
-            earlier, engines = dict(list(earlier.items())[:kept]), resumed if kept else engines
+            earlier, setups = dict(list(earlier.items())[:kept]), resumed if kept else setups
         if earlier:
             log.info("Resuming after %d outputs.", len(earlier))
-        for writer in writers:
-            writer.resume(earlier) if earlier else writer.start(costs)
-        return Outcome(_measure(writers, engines, conversations, request, earlier), skipped=False)
+        for arm, writer in zip(arms, writers, strict=True):
+            writer.resume(earlier) if earlier else writer.start(tables[arm])
+        peak_memory = _measure(writers, setups, conversations, earlier)
+        explain_sample(writers, setups, conversations, explain)
+        summaries = [writer.finish(peak_memory_mb=peak_memory / 1e6) for writer in writers]
+        for writer in writers:  # last, since resuming needs every arm's journal
+            writer.folder.finish()
+        return Outcome(summaries, skipped=False)
 
 
-def _own(gate: Gate | None) -> Gate | None:
-    """A gate that learns must not learn from another arm's drafter."""
-    return copy.deepcopy(gate) if gate and overrides(gate, Gate.state_dict) else gate
+def _cost_tables(arms: Sequence[Arm]) -> dict[Arm, CostTable]:
+    """Arms with one target and one given table have their drafters measured together."""
+    tables: dict[Arm, CostTable] = {}
+    for arm in arms:
+        if arm not in tables:
+            target = loaded(arm.target)
+            alike = [own for own in arms if loaded(own.target) is target and own.costs == arm.costs]
+            drafters = [own.drafter for own in alike if own.drafter]
+            tables |= dict.fromkeys(alike, fitting_costs(arm.costs, target, drafters))
+    return tables
 
 
-def _learned(writers: Sequence[RunWriter], engines: Sequence[Engine]) -> LearnedState:
-    return LearnedState({w.folder.path: e for w, e in zip(writers, engines, strict=True)})
-
-
-def _naming(arm: Arm) -> dict[str, Any]:
-    return {"drafter": {"name": arm.drafter.name if arm.drafter else None}}
-
-
-def _as_options(
-    request: Request, gate: Gate | None, accept: str | AcceptRule, batch_size: int
-) -> dict[str, Any]:
-    return {
-        "gate": {"name": gate.name, "width": gate.width} if gate else {},
-        "accept": {"rule": accept if isinstance(accept, str) else accept.name},
-        "sampling": asdict(request.sampling),
-        "max_tokens": request.max_tokens,
-        "seed": request.seed,
-        "stop": list(request.stops),
-        "batch_size": batch_size,
-    }
+def _learned(writers: Sequence[RunWriter], setups: Sequence[Setup]) -> LearnedState:
+    return LearnedState({w.folder.path: s.engine for w, s in zip(writers, setups, strict=True)})
 
 
 def _answered_by_all(writers: Sequence[RunWriter]) -> Answers:
@@ -150,17 +166,17 @@ def _answered_by_all(writers: Sequence[RunWriter]) -> Answers:
 
 def _measure(
     writers: Sequence[RunWriter],
-    engines: Sequence[Engine],
+    setups: Sequence[Setup],
     conversations: Sequence[Conversation],
-    request: Request,
     earlier: Answers,
-) -> list[dict[str, Any]]:
-    learned = _learned(writers, engines)
+) -> int:
+    """Returns the peak memory."""
+    learned = _learned(writers, setups)
     gc.collect()  # what an earlier job of the sweep left must not count as this one's
     mx.clear_cache()
     mx.reset_peak_memory()
     try:
-        turns = compare(engines, conversations, request, earlier)
+        turns = compare(setups, conversations, earlier)
         for outputs, pairs in enumerate(turns, start=len(earlier) + 1):
             for writer, pair in zip(writers, pairs, strict=True):
                 writer.add(pair)
@@ -173,7 +189,4 @@ def _measure(
         raise
     for writer in writers:
         writer.write_rounds()
-    summaries = [writer.finish(peak_memory_mb=mx.get_peak_memory() / 1e6) for writer in writers]
-    for writer in writers:  # last, since resuming needs every arm's journal
-        writer.folder.finish()
-    return summaries
+    return mx.get_peak_memory()

@@ -13,7 +13,7 @@ from specdec.costs import CostTable
 from specdec.errors import SpecdecError
 from specdec.home import with_short_paths
 from specdec.job_folder import JobFolder
-from specdec.run_files import JOURNAL, LEARNED, MANIFEST, RECEIPT, RUN_FILES
+from specdec.run_files import JOURNAL, LEARNED, MANIFEST, RECEIPT, REJECTIONS, RUN_FILES, SERVED
 from specdec.saved_config import CONFIG, read_saved_config, with_defaults, write_config
 
 
@@ -37,10 +37,10 @@ class RunFolder(ConfiguredFolder):
     """Its inputs are in its manifest."""
 
     holds = "a run"
-    files = (*RUN_FILES, RECEIPT)
-    results = RUN_FILES[1:]  # config.yaml is compared by its options
+    files = (*RUN_FILES[:-1], REJECTIONS, RUN_FILES[-1], RECEIPT)
+    results = files[1:-1]  # config.yaml is compared by its options
     temporary = (JOURNAL, LEARNED)
-    rivals = ("trace.json", "inputs.json")
+    rivals = ("trace.json", "inputs.json", f"*/{SERVED}")
 
     def saved_inputs(self) -> dict[str, Any] | None:
         with suppress(SpecdecError):

@@ -70,6 +70,8 @@ def fingerprint(
         others: the gate, the rule and whatever else has code that decides the result.
     """
     inputs: dict[str, Any] = {"prompt_hash": prompt_hash(conversations)}
+    if any(references := [conversation.references for conversation in conversations]):
+        inputs["references_digest"] = short_hash(references)
     attaches = drafter is not None and overrides(drafter, Drafter.attach)
     if isinstance(target, LazyTarget) and not (target.is_altered or attaches):
         checkpoint = find_checkpoint(target.path)

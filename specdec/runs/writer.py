@@ -15,17 +15,43 @@ from specdec.costs import CostTable
 from specdec.engine import Round
 from specdec.errors import SpecdecError
 from specdec.files import append_line, read_lines, replacing, write_json, write_text
-from specdec.run_files import JOURNAL, LEARNED
+from specdec.prompts.references import matches
+from specdec.run_files import JOURNAL, LEARNED, REJECTIONS
 from specdec.runs.compare import Answers, Pair
 from specdec.runs.folder import RunFolder
+from specdec.runs.pieces import token_pieces
+from specdec.runs.rejections import REJECTION_COLUMNS, Output, Rejection, find_rejections
 
 # Of the manifest, between a stop and a resume. Its `source_digest` holds the code still.
-FREE_TO_CHANGE = {"format_version", "created", "commit", "model"}
+FREE_TO_CHANGE = {"format_version", "created", "commit", "model", "job"}
 ROUND_COLUMNS = [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.int32())] + [
     (f.name, pa.int32() if f.type is int else pa.float64())
     for f in fields(Round)
-    if f.name != "notes"
+    if f.type in (int, float)
 ]
+
+
+def generation_line(pair: Pair) -> dict[str, Any]:
+    plain, drafted = pair.plain, pair.drafted
+    return {
+        "prompt_id": pair.conversation.prompt_id,
+        "turn": pair.turn,
+        "category": pair.conversation.category,
+        "prompt_length": len(plain.prompt_tokens),
+        "tokens": drafted.tokens,
+        "baseline_tokens": plain.tokens,
+        "text": drafted.text,
+        "finish_reason": drafted.finish_reason,
+        "divergence": pair.divergence,
+        "comparable": pair.comparable,
+        "timed_group": pair.timed_group,
+        "prefill_seconds": drafted.prefill_seconds,
+        "first_token_seconds": drafted.first_token_seconds,
+        "decode_seconds": drafted.decode_seconds,
+        "baseline_prefill_seconds": plain.prefill_seconds,
+        "baseline_first_token_seconds": plain.first_token_seconds,
+        "baseline_decode_seconds": plain.decode_seconds,
+    }
 
 
 def round_rows(prompt_id: str, turn: int, rounds: Sequence[Round]) -> list[dict[str, Any]]:
@@ -54,10 +80,26 @@ class RunWriter:
     Parquet cannot be appended to, so until then the rounds are kept in a journal.
     """
 
-    def __init__(self, folder: RunFolder, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: RunFolder, manifest: dict[str, Any], tokenizer: Any) -> None:
         self.folder, self._path, self._manifest = folder, folder.path, manifest
+        self._tokenizer = tokenizer
         self._generations: list[dict[str, Any]] = []
-        self._rounds: list[dict[str, Any]] = []
+        self._journal: list[dict[str, Any]] = []
+
+    @property
+    def answers(self) -> Answers:
+        return {_turn(entry): entry["answer"] for entry in self._journal}
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [
+            Output(*_turn(line), line["tokens"], [Rejection(*own) for own in entry["rejections"]])
+            for line, entry in zip(self._generations, self._journal, strict=True)
+        ]
+
+    @property
+    def _rounds(self) -> list[dict[str, Any]]:
+        return [row for entry in self._journal for row in entry["rounds"]]
 
     def answered(self) -> Answers:
         """The turns that an unfinished attempt at the same run has recorded whole."""
@@ -77,7 +119,7 @@ class RunWriter:
             read_lines(self._path / "generations.jsonl")
         ):
             self.folder.set_aside()
-        for name in ("generations.jsonl", JOURNAL, LEARNED, CHECKSUMS):
+        for name in ("generations.jsonl", JOURNAL, LEARNED, REJECTIONS, CHECKSUMS):
             (self._path / name).unlink(missing_ok=True)
         self.folder.save_options()
         write_json(self._path / "manifest.json", self._manifest)
@@ -86,35 +128,27 @@ class RunWriter:
     def resume(self, kept: Answers) -> None:
         """Drops all other turns: a cut line, or one that another drafter never got."""
         self._generations = self._keep_only(kept, "generations.jsonl")
-        entries = self._keep_only(kept, JOURNAL)
-        self._rounds = [row for entry in entries for row in entry["rounds"]]
+        self._journal = [{"rejections": []} | own for own in self._keep_only(kept, JOURNAL)]
 
     def add(self, pair: Pair) -> None:
-        plain, drafted = pair.plain, pair.drafted
+        plain, drafted, generation = pair.plain, pair.drafted, generation_line(pair)
         name = {"prompt_id": pair.conversation.prompt_id, "turn": pair.turn}
-        generation = {
-            **name,
-            "category": pair.conversation.category,
-            "prompt_length": len(plain.prompt_tokens),
-            "tokens": drafted.tokens,
-            "baseline_tokens": plain.tokens,
-            "text": drafted.text,
-            "finish_reason": drafted.finish_reason,
-            "divergence": pair.divergence,
-            "comparable": pair.comparable,
-            "timed_group": pair.timed_group,
-            "prefill_seconds": drafted.prefill_seconds,
-            "first_token_seconds": drafted.first_token_seconds,
-            "decode_seconds": drafted.decode_seconds,
-            "baseline_prefill_seconds": plain.prefill_seconds,
-            "baseline_first_token_seconds": plain.first_token_seconds,
-            "baseline_decode_seconds": plain.decode_seconds,
-        }
+        rejections, references = find_rejections(drafted), pair.conversation.references
+        generation |= {"pieces": token_pieces(self._tokenizer, drafted), **pair.timeline}
+        if references:
+            generation["correct"] = matches(drafted.text, references)
+            generation["baseline_correct"] = matches(plain.text, references)
         rounds = round_rows(pair.conversation.prompt_id, pair.turn, drafted.rounds)
-        append_line(self._path / JOURNAL, name | {"answer": plain.text, "rounds": rounds})
+        entry = name | {"answer": plain.text, "rounds": rounds, "rejections": rejections}
+        append_line(self._path / JOURNAL, entry)
         append_line(self._path / "generations.jsonl", generation)
         self._generations.append(generation)
-        self._rounds += rounds
+        self._journal.append(entry)
+
+    def write_rejections(self, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            with replacing(self._path / REJECTIONS) as scratch:
+                pq.write_table(pa.Table.from_pylist(rows, REJECTION_COLUMNS), scratch)
 
     def write_rounds(self) -> None:
         write_rounds(self._path / "rounds.parquet", self._rounds)
@@ -122,9 +156,10 @@ class RunWriter:
     def finish(self, **extra: object) -> dict[str, Any]:
         names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
         summary = {name: self._manifest[name] for name in names}
-        summary |= summarise(self._generations, self._rounds, self._manifest["batch_size"]) | extra
+        rounds = self._rounds
+        summary |= summarise(self._generations, rounds, self._manifest["batch_size"]) | extra
         departs = summary["lossy"] and summary["identical"] is None
-        if departs and not any("departure" in round for round in self._rounds):
+        if departs and not any("departure" in round for round in rounds):
             summary["departure"] = None  # a rule of the user's, which does not measure it
         write_json(self._path / "summary.json", summary)
         return summary

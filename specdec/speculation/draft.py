@@ -115,9 +115,9 @@ class DraftTree:
         return self.take(sorted(likely, key=reach.__getitem__, reverse=True)[:count])
 
 
-def first_choices(parents: Sequence[float]) -> list[int]:
-    """The first child of the anchor, its first child, and so on."""
-    nodes, last = [], -1
+def first_choices(parents: Sequence[float], below: int = -1) -> list[int]:
+    """The first child of the anchor or of another node, its first child, and so on."""
+    nodes, last = [], below
     for node, parent in enumerate(parents):
         if parent == last:
             nodes.append(last := node)

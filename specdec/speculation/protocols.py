@@ -132,6 +132,10 @@ class Drafter(Stateful, ABC):
         """Override this to share passes between sequences."""
         return [self.propose(state, width) for state, width in zip(states, widths, strict=True)]
 
+    def in_vocabulary(self, state: Any, token: int) -> bool | None:
+        """Whether its draft vocabulary has this token now, or None if it has none. For reports."""
+        return None
+
     def propose_trees(
         self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Draft]:

@@ -12,6 +12,8 @@ from specdec.target.media import keyed, media_of
 from specdec.target.model import Target
 from specdec.target.network import PREFILL_CHUNK, Tap
 
+MOST_PREFIXES = 128  # since a lookup compares the prompt with each
+
 
 @dataclass(eq=False)
 class Prefix:
@@ -75,7 +77,7 @@ class PrefixCache:
             return
         mx.eval(new.taps)
         kept = [p for p in self._prefixes if new.reach(p.tokens, list(p.taps)) < len(p.tokens)]
-        self._prefixes = [*kept, new]
+        self._prefixes = [*kept, new][-MOST_PREFIXES:]
         excess = self.nbytes - self.max_bytes
         while excess > 0:
             excess -= self._prefixes.pop(0).nbytes

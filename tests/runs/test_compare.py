@@ -8,7 +8,7 @@ from drafters import NgramDrafter
 from specdec import FixedGate
 from specdec.engine import Engine, Request
 from specdec.prompts import Conversation
-from specdec.runs import compare
+from specdec.runs import Setup, compare
 from specdec.runs.compare import find_divergence
 from specdec.sampling import Sampling
 
@@ -18,7 +18,7 @@ CONVERSATIONS = [Conversation(name, "", ("hello",)) for name in "abc"]
 
 def run(target, conversations):
     engine = Engine(target, NgramDrafter(), FixedGate(2), batch_size=1)
-    return [pair for (pair,) in compare([engine], conversations, SETTINGS)]
+    return [pair for (pair,) in compare([Setup(engine, SETTINGS)], conversations)]
 
 
 def test_the_arms_alternate_after_a_warm_up(target, monkeypatch):

@@ -18,11 +18,12 @@ PROMPTS = [Conversation(name, "", (name * 3,)) for name in "ab"]
 
 def test_it_runs_skips_and_refuses_with_no_config(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("specdec.costs.measure.SWEEPS", 1)
-    arms = [Arm(SyntheticDrafter(1.0), tmp_path / "runs/a"), Arm(None, tmp_path / "runs/b")]
+    drafters = {tmp_path / "runs/a": SyntheticDrafter(1.0), tmp_path / "runs/b": None}
 
     def run(target, max_tokens=7):
         request, gate = Request([], max_tokens, end_tokens=()), specdec.FixedGate(2)
-        return run_experiment(target, arms, PROMPTS, request, gate=gate, skip_finished=True)
+        arms = [Arm(folder, target, request, own, gate) for folder, own in drafters.items()]
+        return run_experiment(arms, PROMPTS, skip_finished=True)
 
     first = run(specdec.load_target(llama))
     assert [(s["tokens_per_round"], s["identical"]) for s in first.summaries] == [(3, 1), (1, 1)]
@@ -36,12 +37,12 @@ def test_it_runs_skips_and_refuses_with_no_config(llama, tmp_path, monkeypatch):
 
 
 def test_a_batch_is_one_timed_unit_even_in_a_released_run(llama, tmp_path):
-    target, arms = specdec.load_target(llama, threads=1), [Arm(None, tmp_path)]
+    target, costs = specdec.load_target(llama, threads=1), specdec.CostTable.load("m1-max")
     prompts = [Conversation(str(i), "", ("ab", "c")[: 1 + i % 2]) for i in range(9)]
-    options = {"costs": specdec.CostTable.load("m1-max"), "batch_size": 2, "skip_finished": True}
+    arm = Arm(tmp_path, target, Request([], 2, end_tokens=()), costs=costs, batch_size=2)
 
     def run():
-        return run_experiment(target, arms, prompts, Request([], 2, end_tokens=()), **options)
+        return run_experiment([arm], prompts, skip_finished=True)
 
     (summary,) = run().summaries
     assert (summary["prompts"], summary["timed_units"], summary["speedup_ci"]) == (9, 2, None)
@@ -67,9 +68,10 @@ def test_learners_resume_as_if_the_run_had_never_stopped(
     )
 
     def run(name, drafters=(SuffixDrafter, RecyclingDrafter)):
-        arms = [Arm(make(), tmp_path / name / make.__name__) for make in drafters]
         options = {"gate": specdec.BanditGate(), "costs": costs, "batch_size": batch_size}
-        run_experiment(target, arms, prompts, Request([], 12, end_tokens=()), **options)
+        request, home = Request([], 12, end_tokens=()), tmp_path / name
+        arms = [Arm(home / make.__name__, target, request, make(), **options) for make in drafters]
+        run_experiment(arms, prompts)
         return [rounds_of(arm.folder) for arm in arms]
 
     def stopping(*given, calls=itertools.count()):  # noqa: B008

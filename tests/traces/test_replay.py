@@ -11,7 +11,7 @@ from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter, S
 from specdec import CostGate, CostTable, Draft, FixedGate, SpecdecError, load_trace, replay
 from specdec.engine import Engine, Request
 from specdec.prompts import Conversation
-from specdec.runs import compare
+from specdec.runs import Setup, compare
 from specdec.sampling import Sampling
 from specdec.traces.oracle import oracle_ms
 from specdec.traces.record import record_trace
@@ -93,7 +93,7 @@ def test_replay_gives_the_live_rounds(kind, llama, relative, native_path, tmp_pa
         engines = [Engine(target, drafter, copy.deepcopy(g), table, batch_size=1) for g in GATES]
         live = {
             (p[0].conversation.prompt_id, p[0].turn): p
-            for p in compare(engines, CONVERSATIONS, request)
+            for p in compare([Setup(engine, request) for engine in engines], CONVERSATIONS)
         }
         for i, gate in enumerate(GATES):
             result = replay(trace, gate, table)

@@ -1,0 +1,53 @@
+"""What clients wait, under load. An output has its arrival, and the time to each token."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+TOGETHER = ["run", "timed_group", "turn"]  # outputs that are alike in these share a clock
+PERCENTILES = {"median": 50, "p99": 99}
+
+
+def latencies(g: pd.DataFrame, arm: str = "") -> dict[str, Any]:
+    """In seconds, and tokens a second."""
+    g = g[g[f"{arm}token_seconds"].map(len) > 0]
+    times = list(g[f"{arm}token_seconds"])
+    chunks = [np.unique(own, return_counts=True) for own in times]
+    waits = np.concatenate([[], *(np.diff(ends) for ends, _ in chunks)])
+    sizes = np.concatenate([np.zeros(0, int), *(counts[1:] for _, counts in chunks)])
+    ends = g.assign(end=g.arrival_seconds + [own[-1] for own in times])
+    spans = ends.reindex(columns=[*TOGETHER, "arrival_seconds", "end"]).groupby(
+        TOGETHER, dropna=False
+    )
+    seconds = float((spans.end.max() - spans.arrival_seconds.min()).sum())
+    return {
+        "throughput": sum(map(len, times)) / seconds if seconds else None,
+        "time_to_first_token": _percentiles([own[0] for own in times]),
+        "time_between_tokens": _percentiles(np.repeat(waits / sizes, sizes)),
+        "time_between_chunks": _percentiles(waits),
+        "time_to_last_token": float(np.mean([own[-1] for own in times])) if times else None,
+    }
+
+
+def load_summary(g: pd.DataFrame) -> dict[str, Any]:
+    if "arrival_seconds" not in g:
+        return {}
+    return {"load": latencies(g), "baseline_load": latencies(g, "baseline_")}
+
+
+def gains(g: pd.DataFrame) -> tuple[float, float]:
+    """Over plain decoding: in throughput, and in the mean time to a whole answer."""
+    own, plain = latencies(g), latencies(g, "baseline_")
+    if own["throughput"] is None or plain["throughput"] is None:
+        return np.nan, np.nan
+    return (
+        own["throughput"] / plain["throughput"],
+        plain["time_to_last_token"] / own["time_to_last_token"],
+    )
+
+
+def _percentiles(values: Any) -> dict[str, float | None]:
+    return {
+        k: float(np.percentile(values, p)) if len(values) else None for k, p in PERCENTILES.items()
+    }

@@ -1,0 +1,83 @@
+"""`specdec serve`: an OpenAI-compatible server."""
+
+import logging
+import os
+import signal
+from contextlib import ExitStack
+from dataclasses import replace
+
+from specdec.cli import build
+from specdec.cli.config import Config, saved_options
+from specdec.cli.job import Job
+from specdec.costs import CostTable
+from specdec.engine import Engine
+from specdec.errors import SpecdecError
+from specdec.runs.inputs import fitting_costs
+from specdec.target import PrefixCache
+from specdec.target.network import PREFILL_CHUNK
+
+log = logging.getLogger(__name__)
+
+READS = (
+    *("target", "drafter", "gate", "accept", "costs", "foreign_costs", "batch_size"),
+    *("host", "port", "serve", "max_tokens", "sampling", "stop", "chat"),
+)
+CPU_PREFILL_CHUNK = 64  # since every stream waits for the pass that holds it
+
+
+def main(config: Config, job: Job) -> None:
+    try:
+        from specdec.serving.records import TrafficFolder
+        from specdec.serving.server import KEY_VARIABLE, Address, Server
+    except ModuleNotFoundError as error:
+        raise SpecdecError(
+            f'Serving needs {error.name}. In the checkout: pip install ".[serve]"'
+        ) from error
+    own, key = config.serve, os.environ.get(KEY_VARIABLE) or None
+    if own.keep_text and config.output_dir is None:
+        raise SpecdecError("serve.keep_text has nowhere to keep it. Give an output_dir.")
+    if config.grammar.json_schema or config.grammar.regex:
+        raise SpecdecError("A server has no grammar. Give each request its response_format.")
+    defaults = replace(build.build_request(config), template_kwargs=config.chat.template_kwargs)
+    with ExitStack() as stack:
+        address = Address(config.host, config.port, key, own.allow_no_key)
+        stack.enter_context(address.socket)
+        folder = TrafficFolder(job.folder, saved_options(config))
+        if config.output_dir is not None:
+            stack.enter_context(folder)
+        engine, costs = build_engine(config)
+        recorders = [folder.recorder(engine, costs, own.keep_text)] if config.output_dir else []
+        server = Server(engine, address, defaults, own.queue, own.grace_seconds, recorders)
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            stack.callback(signal.signal, kind, signal.signal(kind, lambda *_: server.stop()))
+        log.info("%s\n%s", engine.target.describe(), _set_up(engine, config.max_tokens))
+        print(f"Serving {engine.target.name} at {address.url}/v1", flush=True)
+        server.run()
+    log.info("Stopped.%s", f" Records are in {job.folder}" if recorders else "")
+
+
+def build_engine(config: Config) -> tuple[Engine, CostTable]:
+    drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
+    rule, given, own = build.build_rule(config), build.given_costs(config), config.serve
+    target = build.build_target(config)
+    costs = fitting_costs(given, target, [drafter] if drafter else [])
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    engine = Engine(
+        target,
+        drafter,
+        gate,
+        costs,
+        accept=rule,
+        batch_size=config.batch_size,
+        cache_bytes=memory // 2 if own.cache_bytes is None else own.cache_bytes,
+        prefix_cache=PrefixCache(target, own.prefix_bytes) if own.prefix_bytes else None,
+        prefill_chunk=CPU_PREFILL_CHUNK if target.kernels.native else PREFILL_CHUNK,
+    )
+    return engine, costs
+
+
+def _set_up(engine: Engine, max_tokens: int) -> str:
+    drafter, rule = engine.drafter, engine.rule
+    drafting = f"Drafting with {drafter.name}, gate {engine.gate.name}" if drafter else "No drafter"
+    lossy = f", with the lossy rule {rule.name}" if rule.lossy else ""
+    return f"{drafting}{lossy}; batch_size={engine.batch_size}, max_tokens={max_tokens}"

@@ -1,0 +1,45 @@
+"""Chooses the outputs of a run whose rejections are looked into."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from specdec.progress import progress_bar
+from specdec.prompts.rows import Conversation
+from specdec.runs.compare import Setup, prompt_of
+from specdec.runs.rejections import can_ask_again, explain
+from specdec.runs.writer import RunWriter
+
+
+def explain_sample(
+    writers: Sequence[RunWriter],
+    setups: Sequence[Setup],
+    conversations: Sequence[Conversation],
+    count: int,
+) -> None:
+    """Arms with the same target and the same tokens share the target's pass. Images would need
+    the vision tower again, and under a grammar the raw logits do not decide."""
+    texts = {c.prompt_id: c for c in conversations if not any("pictures" in m for m in c.opening)}
+    answers, outputs = writers[0].answers, [writer.outputs for writer in writers]
+    usable = [i for i, output in enumerate(outputs[0]) if output.prompt_id in texts]
+    chosen = sorted(random.Random(0).sample(usable, min(count, len(usable))))
+    rows: list[list[dict[str, Any]]] = [[] for _ in writers]
+    drafters = [setup.engine.drafter for setup in setups]
+    asked = [drafter if drafter and can_ask_again(drafter) else None for drafter in drafters]
+    with progress_bar("Looking into rejections", "outputs") as progress:
+        for done, i in enumerate(chosen, start=1):
+            alike = defaultdict(list)
+            for arm, setup in enumerate(setups):
+                if outputs[arm][i].rejections and setup.settings.constraint is None:
+                    alike[setup.engine.target, tuple(outputs[arm][i].tokens)].append(arm)
+            id, turn, *_ = outputs[0][i]
+            history = [answers[id, earlier] for earlier in range(turn)]
+            for (target, _), arms in alike.items():
+                prompt = prompt_of(texts[id], history, target.encode)
+                found = explain(target, prompt, [(asked[arm], outputs[arm][i]) for arm in arms])
+                for arm, own in zip(arms, found, strict=True):
+                    rows[arm] += own
+            progress(done, len(chosen))
+    for writer, own in zip(writers, rows, strict=True):
+        writer.write_rejections(own)

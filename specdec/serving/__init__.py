@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server: a thin layer over `Engine`. It needs the extra `serve`."""

@@ -1,0 +1,73 @@
+"""Who may ask, and for how much. It is all settled before a request's body is parsed."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from specdec.serving.errors import Refusal, error_response
+
+MOST_BODY_BYTES = 16 << 20
+BODY_SECONDS = 60
+
+
+class Guard:
+    """Middleware that refuses strangers, and requests past the queue's end.
+
+    Args:
+        hosts: that a Host header may name; by default any. On a loopback address, a web page could
+            otherwise reach the server by pointing its own name there.
+        most_requests: in the batch and the queue together.
+    """
+
+    def __init__(
+        self, app: ASGIApp, hosts: Collection[str] | None, key: str | None, most_requests: int
+    ) -> None:
+        self._app, self._hosts, self._key, self._free = app, hosts, key, most_requests
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        places = int(scope["method"] == "POST")
+        try:
+            self._check_caller(Headers(scope=scope), scope["path"])
+            if places > self._free:
+                raise Refusal(429, "The queue is full. Try again later, or raise serve.queue.")
+        except Refusal as refusal:
+            return await error_response(refusal)(scope, receive, send)
+        self._free -= places
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._free += places
+
+    def _check_caller(self, headers: Headers, path: str) -> None:
+        host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]").lower()
+        if self._hosts is not None and host not in self._hosts:
+            raise Refusal(400, "The Host header names another machine. Connect to localhost.")
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if self._key is not None and path != "/health":
+            is_right = secrets.compare_digest(given.encode(), self._key.encode())
+            if not (is_right and scheme.lower() == "bearer"):
+                raise Refusal(401, "The API key is wrong. Send it as Authorization: Bearer KEY.")
+
+
+async def read_body(request: Request) -> bytearray:
+    """Only of JSON, which a browser sends to another site only if CORS headers allow that."""
+    if not re.match(r"application/json\s*(;|$)", request.headers.get("content-type", ""), re.I):
+        raise Refusal(415, "The body must be JSON. Send Content-Type: application/json.")
+    too_large = Refusal(413, f"The body is over {MOST_BODY_BYTES >> 20} MB. Make it smaller.")
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > MOST_BODY_BYTES:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(408, f"The body did not come in {BODY_SECONDS} s. Send it again.") from None
+    return body

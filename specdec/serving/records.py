@@ -1,0 +1,58 @@
+"""Records of served traffic. Unless the user asks, they hold no text and no token."""
+
+from itertools import count
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from specdec.costs import CostTable
+from specdec.engine import Engine
+from specdec.files import append_line
+from specdec.run_files import REQUESTS, SERVED, SERVED_FORMAT
+from specdec.runs.folder import ConfiguredFolder
+from specdec.runs.manifest import make_manifest
+from specdec.serving.worker import Served
+
+ROUND_FIELDS = ("width", "drafted", "rows", "accepted", "emitted")
+
+
+class TrafficFolder(ConfiguredFolder):
+    """Each start of the server gets a folder within this one, since its code may have changed."""
+
+    holds = "served traffic"
+    files = ("config.yaml", "start-*")
+    rivals = ("manifest.json", "trace.json", "inputs.json", "summary.json")
+
+    def recorder(self, engine: Engine, costs: CostTable, keep_text: bool) -> "Recorder":
+        self.save_options()
+        place = next(p for n in count(1) if not (p := self.path / f"start-{n}").exists())
+        manifest = make_manifest(engine, [], costs)
+        del manifest["format_version"], manifest["prompt_hash"]
+        costs.save(place / "costs.json")
+        SERVED_FORMAT.write(place / SERVED, manifest)
+        return Recorder(place / REQUESTS, engine.target.tokenizer if keep_text else None)
+
+
+class Recorder:
+    """Writes a line as each sequence ends. With a `tokenizer`, that has the prompt and answer."""
+
+    def __init__(self, path: Path, tokenizer: Any) -> None:
+        self._path, self._tokenizer, self._started = path, tokenizer, perf_counter()
+
+    def __call__(self, served: Served) -> None:
+        job, result = served.job, served.result
+        rounds = {name: [getattr(r, name) for r in result.rounds] for name in ROUND_FIELDS}
+        rounds["forced"] = [int(r.notes.get("forced", 0)) for r in result.rounds]
+        line = {
+            "request_id": job.id,
+            "arrival_seconds": job.arrival - self._started,
+            "token_seconds": [round(seconds, 6) for seconds in served.token_seconds],
+            "prompt_length": len(result.prompt_tokens),
+            "cached_tokens": result.cached_tokens,
+            "finish_reason": result.finish_reason,
+            "rounds": rounds,
+        }
+        if self._tokenizer is not None:
+            prompt = self._tokenizer.decode(list(result.prompt_tokens))
+            line |= {"prompt": prompt, "text": result.text, "tokens": result.tokens}
+        append_line(self._path, line)

@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import specdec
+from specdec.runs.compare import Setup
+from specdec.runs.writer import RunWriter
+
+QUICK = ("data.limit=4", "costs=m1-max", "output_dir=r")
+
+
+def test_any_option_is_an_arm_and_the_arms_take_turns(cli, monkeypatch):
+    calls, decode = [], Setup.decode
+
+    def noting(setup, prompts, group):
+        calls.append((group, setup.engine.target.weights, setup.engine.drafter is None))
+        return decode(setup, prompts, group)
+
+    monkeypatch.setattr(Setup, "decode", noting)
+    done = cli("run", "--compare", "target.weights=f32,q4", "gate=fixed,cost", *QUICK)
+    assert done.status == 0, done.err
+    assert [group for group, *_ in calls] == sorted(list(range(4)) * 6)  # one plain for each format
+    runs = specdec.load_runs("r").runs
+    assert list(runs.weights + runs.gate.str[:4]) == ["f32fixe", "f32cost", "q4fixe", "q4cost"]
+    assert set(runs.identical) == {1}
+
+    assert cli("report", "runs=r", "baseline=0", defaults=False).status == 0
+    found = pd.read_csv("r/report/results.csv").query("pooled")
+    assert list(found.speedup) == pytest.approx(
+        runs.tokens_per_second / runs.tokens_per_second[0], 1e-4
+    )
+    assert found.speedup_low[1:].notna().all()  # across formats too
+    assert len(pd.read_csv("r/report/pairs.csv")) == 6 and "Arms that took turns" in done.out
+    assert cli("run", "r/2/config.yaml", "output_dir=again", defaults=False).status == 0
+    assert specdec.load_runs("again").runs.weights[0] == "q4"
+
+
+def test_stopped_arms_resume_as_one_run(cli, monkeypatch):
+    add, calls = RunWriter.add, iter(range(99))
+
+    def stopping(*given):
+        if next(calls) == 5:
+            raise KeyboardInterrupt
+        add(*given)
+
+    monkeypatch.setattr(RunWriter, "add", stopping)
+    words = ("run", "--compare", "gate=fixed", "gate.width=1,2", *QUICK)
+    assert cli(*words).status == 130
+    done = cli(*words)
+    assert "Resuming after 2 outputs" in done.err and "Arms that took turns" in done.out
+    assert [json.loads(Path(f"r/{n}/summary.json").read_text())["outputs"] for n in "01"] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["run", "seed=1"], "from 2 to 32 arms, not 1"),
+        (["run", "seed=range(10000000000)"], "from 2 to 32 arms"),
+        (["run", "data.limit=1,2"], "must share data"),
+        (["run", "-m", "seed=1,2"], "without -m"),
+        (["generate", "seed=1,2"], "goes with `specdec run`"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(cli, words, cause):
+    done = cli(words[0], "--compare", *words[1:])
+    assert (done.status, done.err.count("\n"), cause in done.err) == (1, 1, True)
