@@ -18,7 +18,8 @@ ISAS = ["avx512", "avx512bw", "avx2", "neon", "portable"]
 SLOW_ON_STOCK = {
     *("test_batches", "test_conformance", "test_drafters", "test_families", "test_fork"),
     *("test_generic", "test_grammars", "test_lossless", "test_methods", "test_prefixes"),
-    *("test_assistant", "test_trainer", "test_translation"),
+    *("test_assistant", "test_trainer", "test_translation", "test_cost_gate", "test_trees"),
+    *("test_rounds", "test_requests", "test_options", "test_overflow", "test_replay"),
 }
 
 

@@ -17,6 +17,7 @@ PAGES = {
     "engine": [r"^0 cancelled", r"^1 (max_tokens|end_token)", r"^[1-9]\d+ of \d+ tokens were"],
     "grammars": [r'^\{"animal": ".*", "legs": [024]\}$', r"^\d{4}\n(.*\n)*\d{4}$"],
     "your-own-drafter": [r"^[1-9]\d* tokens have a successor", r"RecycleDrafter .* 3/3"],
+    "tutorial": [r"^\d+ tokens in \d+ rounds", r"EchoDrafter .* 10/10", "Arms that took turns"],
     "gates": [r"TopThree is lossy"],
 }
 
@@ -38,7 +39,8 @@ def test_a_pages_examples(page, cli, tmp_path, capsys, monkeypatch):
             exec(code, names)
             printed += capsys.readouterr().out
         else:
-            done = cli(*shlex.split(code)[1:], "max_tokens=16", defaults=False)
+            words = shlex.split(code.replace("drafter=mtp", "drafter=ngram"))[1:]  # none ships
+            done = cli(*words, "max_tokens=16", defaults=False)
             assert done.status == 0, done.err
             printed += done.out
     assert [want for want in PAGES[page] if not re.search(want, printed, re.M)] == [], printed

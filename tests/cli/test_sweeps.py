@@ -171,6 +171,7 @@ def test_jobs_share_the_target_and_nothing_else(cli, monkeypatch):
     assert small == pytest.approx(specdec.load_runs("alone").runs.peak_memory_mb[0], abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_sweep_through_submitit(cli):
     cli("tune", "output_dir=tuned")
     words = "hydra/launcher=submitit_local", "data.limit=1", "drafter.min_n=0,1", "output_dir=a"

@@ -11,7 +11,7 @@ import pytest
 SECRET = "my own secret"
 
 
-@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("keeps", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_serves_until_sigterm_and_leaves_records_for_a_report(cli, chat_folder, keeps):
     options = [f"target.path={chat_folder}", "drafter=ngram", "costs=m1-max", "port=0"]
     options += ["output_dir=served", *(["serve.keep_text=true"] if keeps else [])]
