@@ -27,6 +27,8 @@ from specdec.learned import (
 )
 
 FAMILIES = ("llama", "qwen2", "qwen3")
+# Scales the taps' projection, and so its steps. Larger ones drown the token's own embedding.
+TAP_STEP = 0.04
 
 FromTaps = Callable[[Mapping[Tap, mx.array]], mx.array]
 
@@ -57,7 +59,7 @@ class Student(CachedModel):
         self._embedding = own.table("model.embed_tokens.weight").weight
         self._norm, self.head = spec.norm(own, "model.norm"), own.head()
         self.taps = read_taps(ours)
-        unit = float(base.size("model.embed_tokens.weight"))
+        unit = TAP_STEP * float(base.size("model.embed_tokens.weight"))
         self._from_taps = tap_projection(weights, spec.hidden, unit)
 
     def loss(self, batch: Batch, prompt_tokens: int | None, share: float, gamma: float) -> mx.array:
