@@ -29,6 +29,7 @@ IMPLIED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "drafters.ModelDrafter": {
         **dict.fromkeys(["prompt_tokens", "draft_vocab", "text_vocab"]),
         "recipe": {},
+        "adapted": False,
     },
     "drafters.MixDrafter": {"enough": None, "calibration": None},
     **{

@@ -1,23 +1,29 @@
 # @package _global_
-# Candidates for the headline that replay cannot price, beside the small model alone.
+# Candidates for the headline, to be run on training prompts.
 defaults:
-  - /drafter@also.q6: mix
-  - /drafter@also.q4: mix
-  - /drafter@also.q6-head: mix
-  - override /drafter@also.q6.parts.second: model
-  - override /drafter@also.q4.parts.second: model
-  - override /drafter@also.q6-head.parts.second: model
+  - /drafter@also.q6: model
+  - /drafter@also.q8: model
+  - /drafter@also.mix: mix
+  - /drafter@also.fitted: mix
+  - /drafter@also.sparing: mix
+  - override /drafter@also.mix.parts.second: model
+  - override /drafter@also.fitted.parts.second: model
+  - override /drafter@also.sparing.parts.second: model
 
+drafter: &trained
+  path: smollm2-1.7b-model
+  weights: q4-calibrated+embed_tokens:q8
+  prompt_tokens: 128
 also:
-  q6:
-    enough: 0.55
-    parts:
-      second: {weights: q6, prompt_tokens: 192}
-  q4:
+  q6: {<<: *trained, weights: q6+embed_tokens:q8}
+  q8: {<<: *trained, weights: q8}
+  mix:
     enough: 0.5
-    parts:
-      second: {weights: q4, prompt_tokens: 96}
-  q6-head:
-    enough: 0.5
-    parts:
-      second: {weights: "q4+embed_tokens:q6", prompt_tokens: 96}
+    parts: {second: *trained}
+  fitted:
+    calibration: &fitted [0.429, 0.95, -0.814, 0.49, 1.165, -1.095, -0.182]
+    parts: {second: *trained}
+  sparing:
+    enough: 0.7
+    calibration: *fitted
+    parts: {second: *trained}

@@ -1,5 +1,6 @@
 """Loads and trains a small model as a drafter."""
 
+import json
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from specdec.learned import (
     Weights,
     cut_head,
     read_update,
+    stamp_fits,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +42,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     A name is loaded when the drafter first meets a target, on that target's kernels.
     With `prompt_tokens`, it reads only so many of a longer prompt: a quarter from its start, and
     the rest from its end. That spares it most of a long prefill.
+    With `adapted`, it takes the update that ships for this model and the target, if one does.
     """
 
     shipped = shipped("model")
@@ -54,6 +57,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         draft_vocab: str | os.PathLike[str] | int | None = None,
         text_vocab: int | None = None,
         recipe: dict[str, object] | None = None,
+        adapted: bool = False,
     ) -> None:
         if prompt_tokens is not None and not (isinstance(prompt_tokens, int) and prompt_tokens > 0):
             raise SpecdecError(f"prompt_tokens must be 1 or more, or null, not {prompt_tokens!r}.")
@@ -68,12 +72,14 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         super().__init__(path, weights, draft_vocab, text_vocab)
         self._prompt_tokens, self._recipe = prompt_tokens, read_recipe(RECIPE, recipe)
         self._attached: Callable[[], Target | None] = lambda: None
-        self._pretrained = cache(Pretrained)
+        self._pretrained, self._adapted = cache(Pretrained), adapted
+        self._update: Path | None = None  # that ships, and is in use
 
     @property
     def name(self) -> str:
         reads = f", reading {self._prompt_tokens}" if self._prompt_tokens else ""
-        return f"{os.path.basename(os.path.normpath(str(self.path)))} {self.weights}{reads}"
+        folder = os.path.basename(os.path.normpath(str(self._update or self.path)))
+        return f"{folder} {self.weights}{reads}"
 
     @property
     def recipe_name(self) -> str:
@@ -94,8 +100,12 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def attach(self, target: Target) -> None:
         if self._attached() is target:
             return
-        if self._given is None and self.names_checkpoint(ARCHITECTURE):
-            self.attach_stored(self.read(target), target)
+        if self._update:  # for another target
+            self.taps = ()
+            del self.model
+        self._update = self._shipped_update(target)
+        if self._given is None and (self._update or self.names_checkpoint(ARCHITECTURE)):
+            self.attach_stored(self.read(target, self._update), target)
         else:
             self._use(self.load_model(target), target, Stored(self.name, {}, {}), None)
 
@@ -159,6 +169,13 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def loss(self, model: Student, batch: Batch) -> mx.array:
         share, gamma = self._recipe.number("anchors"), self._recipe.number("gamma")
         return model.loss(batch, self._prompt_tokens, share, gamma)
+
+    def _shipped_update(self, target: Target) -> Path | None:
+        for folder in self.shipped if self._adapted and self._given is None else ():
+            config = json.loads((folder / "config.json").read_bytes())
+            if config["base_model"] == self.path and stamp_fits(config, target):
+                return folder
+        return None
 
     def _base(self, weights: Weights) -> Pretrained:
         config = weights.config

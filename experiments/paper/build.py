@@ -14,17 +14,20 @@ from experiments.peers.results import peer_tables
 from specdec.analysis import figures
 from specdec.analysis.markup import Table, latex_document
 from specdec.analysis.methods import find_methods
+from specdec.analysis.metrics import measure
 from specdec.analysis.replays import replay_table
+from specdec.analysis.report import FURTHER_TABLES
 from specdec.analysis.results import find_results, run_tables
+from specdec.analysis.speedups import over_arm, over_plain
 from specdec.files import write_text
 
 EXPERIMENTS = Path(__file__).parents[1]
 RECORDS = EXPERIMENTS / "records"
 # Of each report: the tasks that resemble a drafter's training data, then its tables and figures.
 REPORTS = {
-    "headline": ([], ["speedup", "overview"], ["verify_cost"]),
+    "headline": ([], ["speedup", "overview", "rejections", "headroom"], ["verify_cost"]),
     "headline-long": ([], ["overview"], []),
-    "choices-live": ([], ["speedup"], []),
+    "load": ([], ["load"], ["gain_by_load"]),
     "drafters": (
         ["Maths"],
         ["speedup", "tokens_per_round", "definitions"],
@@ -37,13 +40,29 @@ REPORTS = {
     "trees": ([], ["overview"], []),
     "never-right": ([], ["overview"], []),
 }
+CHOICES = {
+    "q8": "The trained 135M at 8 bits",
+    "q6": "At 6 bits",
+    "choices": "At 4 bits, calibrated",
+    "fitted": "In one tree with n-grams, by fitted chances",
+    "mix": "Spared where an n-gram's confidence is 0.5",
+    "sparing": "Spared where its fitted chance is 0.7",
+}
+LEVERS = {
+    "rounded": "The 135M, rounded to 4 bits",
+    "calibrated": "Calibrated",
+    "vocabulary": "With a vocabulary that follows the text",
+    "trained": "Trained, and fed the target's taps",
+    "ablation": "Mixed with n-grams: the headline",
+}
 
 
 def report_parts(name: str, folder: Path, draws: bool) -> tuple[list[Table], list[str]]:
     seen, wanted, drawn = REPORTS[name]
     methods = find_methods(specdec.load_runs(RECORDS / name, outputs=False))
     results = find_results(methods, None)
-    tables = {table.name: table for table in run_tables(methods, results, None, seen)}
+    further = filter(None, (make(methods) for make in FURTHER_TABLES))
+    tables = {table.name: table for table in (*run_tables(methods, results, None, seen), *further)}
     for kind in drawn if draws else ():
         figure = getattr(figures, kind)(methods, results[results.pooled].set_index("method"))
         figures.save(figure, folder, f"{name}-{kind}")
@@ -69,6 +88,25 @@ def format_table(name: str, key: str, sizes: dict[str, tuple[str, str]], caption
     )
 
 
+def arms_table(name: str, arms: dict[str, str], caption: str) -> Table:
+    """The arms of one run, in this order and under these names."""
+    methods = find_methods(specdec.load_runs(RECORDS / name, outputs=False))
+    by_run = {method.first.run: method.generations for method in methods}
+    rows, above = [], None
+    for run, label in arms.items():
+        own = measure(g := by_run[run], over_plain(g))
+        step = "" if above is None else _ratio(over_arm(g, above))
+        same = f"{round(own['identical'] * own['outputs'])}/{own['outputs']}"
+        rows.append([label, f"{own['tokens_per_round']:.2f}", _ratio(own), step, same])
+        above = g
+    header = ["Drafter", "Tokens/round", "Speed-up", "Over the row above", "Identical"]
+    return Table(name, caption, header, rows)
+
+
+def _ratio(found: dict[str, Any]) -> str:
+    return "{:.2f} ({:.2f}\N{EN DASH}{:.2f})".format(found["speedup"], *found["speedup_ci"])
+
+
 def _read(name: str) -> Any:
     return json.loads((RECORDS / name).read_bytes())
 
@@ -85,10 +123,9 @@ def build(folder: Path, draws: bool = True) -> None:
             tables, drawn = tables + own_tables, drawn + own_figures
     sizes = {"Bits": ("bits", ".2f"), "MLP error": ("mlp_error", ".2g")}
     tables += [
-        *(
-            replace(replay_table(pd.read_csv(RECORDS / name / "replays.csv")), name=name)
-            for name in ("gates", "choices")
-        ),
+        replace(replay_table(pd.read_csv(RECORDS / "gates/replays.csv")), name="gates"),
+        arms_table("choices", CHOICES, "Candidates for the headline, on training prompts."),
+        arms_table("ablation", LEVERS, "Each row adds one lever to the row above."),
         format_table(
             "weights", "weights", sizes, "SmolLM2-360M in each format, with MTP drafting."
         ),

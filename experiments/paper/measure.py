@@ -25,7 +25,7 @@ WORK, RECORDS = Path("outputs/experiments"), EXPERIMENTS / "records"
 HELD_OUT = f"data.path={WORK}/prompts/test.jsonl"
 SPEC_BENCH = "data.path={data}/spec_bench/question.jsonl"
 Q4 = "target.weights=q4"
-TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=96", Q4
+TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=96"
 RUNS = {
     "trained": ["experiment=trained", HELD_OUT, "data.limit=42"],
     "trained-width-4": [
@@ -34,7 +34,12 @@ RUNS = {
     "drafters": ["experiment=paper-drafters", SPEC_BENCH],
     "depth": ["-m", "experiment=paper-depth"],
     "rules": ["-m", "experiment=paper-rules"],
-    "choices-live": ["experiment=paper-choices", *TUNING],
+    "choices": ["experiment=paper-choices", *TUNING, "explain=0"],
+    "ablation": ["experiment=paper-ablation", "data=spec-bench", SPEC_BENCH, "data.limit=12"],
+    "load": [
+        *("--compare", "target=smollm2-360m", "drafter=mtp", "load.rate=0.2,0.6,1.8,5.4", HELD_OUT),
+        *("data.limit=24", "max_tokens=64", "batch_size=32", "explain=0"),
+    ],
     "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=48"],
     "headline-long": [
         *("experiment=headline", HELD_OUT, "data.categories=chat", "data.limit=4"),
@@ -50,12 +55,6 @@ RUNS = {
     "weights": ["-m", "experiment=paper-weights", HELD_OUT],
     "cache": ["-m", "experiment=paper-cache", f"data.path={WORK}/prompts/long.jsonl"],
 }
-SMALL_MODELS = (
-    ["drafter.weights=q8"],
-    ["drafter.weights=q6", "drafter.prompt_tokens=192"],
-    ["drafter.weights=q4", "drafter.prompt_tokens=192"],
-    ["drafter.weights=q4", "drafter.prompt_tokens=96"],
-)
 TRACED = ("mtp", "dflash2", "ngram")
 TABLES = "costs=null,m1-max,1-or-64"
 GATES = (
@@ -77,13 +76,16 @@ def publish(source: Path, target: Path) -> None:
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
         config["data"]["path"] = config["data"]["path"] and Path(config["data"]["path"]).name
         write_text(place / "config.yaml", yaml.safe_dump(config, sort_keys=False))
-        lines = (line | {"text": ""} for line in read_lines(folder / "generations.jsonl"))
+        lines = (
+            line | {"text": "", "pieces": []} for line in read_lines(folder / "generations.jsonl")
+        )
         compact = (json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
         write_text(place / "generations.jsonl", "".join(compact))
         rounds = pq.read_table(folder / "rounds.parquet")
         pq.write_table(rounds, place / "rounds.parquet", compression="zstd")
-        for name in ("manifest.json", "costs.json", "summary.json"):
-            shutil.copy(folder / name, place)
+        for name in ("manifest.json", "costs.json", "summary.json", "rejections.parquet"):
+            if (folder / name).exists():
+                shutil.copy(folder / name, place)
 
 
 def trace(name: str, *options: str) -> Path:
@@ -111,15 +113,7 @@ def measure_gates() -> None:
     small.save(RECORDS / "gates/mtp-trace")
 
 
-def measure_choices() -> None:
-    """Of the headline's drafter, on training prompts."""
-    traces = [trace(f"small-{i}", *TUNING, *own) for i, own in enumerate(SMALL_MODELS)]
-    replay(
-        "choices", traces, [["gate=cost", "gate.nodes=0,31"], ["gate=fixed", "gate.width=1,2,3"]]
-    )
-
-
-REPLAYS = {"gates": measure_gates, "choices": measure_choices}
+REPLAYS = {"gates": measure_gates}
 
 
 def write_long_prompt(data: str) -> str:

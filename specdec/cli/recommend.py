@@ -34,19 +34,16 @@ FORMAT, RECORD = FileFormat(1), "recommendation.json"
 PRICED_BY, RACED_BY = 0.4, 0.7  # shares of the time
 
 MIX = "drafter=mix drafter.enough=0.5 drafter@drafter.parts.second={0}"
-TRAINED = "{0}.path=smollm2-1.7b-model {0}.weights=q4-calibrated {0}.prompt_tokens=128"
-SMALL = "{0}.weights=q4+embed_tokens:q6 {0}.prompt_tokens=96"
+SMALL = "{0}.adapted=true {0}.weights=q4-calibrated+embed_tokens:q8 {0}.prompt_tokens=128"
 # The likeliest to win come first, in case the time runs out. Those that do not fit are passed over.
 CANDIDATES = (
     "drafter=ngram",
-    f"{MIX.format('model')} {TRAINED.format('drafter.parts.second')}",
-    f"drafter=model {TRAINED.format('drafter')}",
     MIX.format("mtp"),
-    "drafter=mtp",
     f"{MIX.format('model')} {SMALL.format('drafter.parts.second')}",
+    "drafter=mtp",
+    f"drafter=model {SMALL.format('drafter')}",
     "drafter=dflash2",
     "drafter=suffix",
-    "drafter=model drafter.prompt_tokens=128",
     "drafter=recycling",
 )
 

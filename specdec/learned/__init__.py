@@ -13,7 +13,7 @@ from specdec.learned.loading import StoredWeights
 from specdec.learned.losses import Loss, Teacher
 from specdec.learned.pretrained import LowRankWeights, Pretrained, read_update
 from specdec.learned.settings import Settings
-from specdec.learned.stored import Stored
+from specdec.learned.stored import Stored, stamp_fits
 from specdec.learned.target_cache import TargetAttention
 from specdec.learned.weights import Weights
 from specdec.target import Tap
@@ -55,4 +55,5 @@ __all__ = [
     "cut_head",
     "read_update",
     "route",
+    "stamp_fits",
 ]

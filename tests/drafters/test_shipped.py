@@ -5,12 +5,17 @@ import json
 import pytest
 from doubles import decode
 from hydra import compose, initialize_config_module
+from tiny import write_checkpoint
 
 import specdec
-from drafters import DFlash2Drafter, MtpDrafter
+from drafters import DFlash2Drafter, ModelDrafter, MtpDrafter
 from specdec.cli.config import read_config
 
-KINDS = {"mtp": MtpDrafter, "dflash2": DFlash2Drafter}
+KINDS = {
+    "fine-tune-mtp": MtpDrafter,
+    "fine-tune-dflash2": DFlash2Drafter,
+    "train-model": ModelDrafter,
+}
 PROMPT = "Ann has 12 apples. Bo has twice as many, and eats 5. How many have they together?"
 
 
@@ -19,7 +24,7 @@ def test_it_is_small_and_was_made_by_its_experiment(kind):
     (folder,) = KINDS[kind].shipped
     assert sum(file.stat().st_size for file in folder.iterdir()) <= 20e6
     with initialize_config_module("specdec.configs", version_base="1.3"):
-        config = read_config(compose("config", [f"experiment=train-{kind}"]))
+        config = read_config(compose("config", [f"experiment={kind}"]))
     setup = json.loads((folder / "training.json").read_text())["setup"]
     assert setup["train"].items() <= config.train.items()
     assert setup["answers"]["max_tokens"] == config.max_tokens
@@ -39,3 +44,16 @@ def test_on_their_target_they_are_accepted():
 def test_on_another_target_they_are_refused(target):
     with pytest.raises(specdec.SpecdecError, match="made for HuggingFaceTB/SmolLM2-360M"):
         MtpDrafter(MtpDrafter.shipped[0]).attach(target)
+
+
+def test_adapted_takes_an_update_only_where_it_fits(llama, relative, tmp_path, monkeypatch):
+    target, base = specdec.load_target(llama), str(relative)
+    other = specdec.load_target(write_checkpoint(tmp_path / "other", seed=5))
+    prompts, trained = [f"abc{i}" for i in range(6)], tmp_path / "trained"
+    specdec.train(ModelDrafter(base), target, prompts, trained, max_tokens=6, epochs=1)
+    monkeypatch.setattr(ModelDrafter, "shipped", (trained,))
+    drafter = ModelDrafter(base, adapted=True)
+    for given, expected in [(target, ModelDrafter(trained)), (other, ModelDrafter(base))]:
+        drafter.attach(given)
+        expected.attach(given)
+        assert (drafter.cost_key, drafter.taps) == (expected.cost_key, expected.taps)
