@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
 from specdec.errors import check_integer
 from specdec.gates.budget import Budget
@@ -65,22 +66,25 @@ class CostGate(Gate):
         if len(candidates) == 1 and not situation.prompt_rows:
             return [self._plan_alone(candidates[0], prices)]
         states: list[State] = [candidate.state for candidate in candidates]
-        able = [self._repays_catching_up(candidate, prices) for candidate in candidates]
-        chances = [s.estimate.chances if own else [] for s, own in zip(states, able, strict=True)]
-        widths = best_widths(situation, chances)
+        chances: list[Sequence[float]] = [state.estimate.chances for state in states]
+        widths, step, saving = best_widths(situation, chances)
+        able = [_repays_catching_up(candidate, prices, step, saving) for candidate in candidates]
+        if not all(able):
+            chances = [own if is_able else [] for own, is_able in zip(chances, able, strict=True)]
+            widths = best_widths(situation, chances).widths
         each = zip(widths, states, able, strict=True)
         due = [own and not width and s.idle >= s.patience for width, s, own in each]
-        hopeful = any(due) and any(best_widths(situation, [[1.0] * self.width] * len(states)))
+        perfect = [[1.0] * self.width] * len(states)
+        hopeful = any(due) and any(best_widths(situation, perfect).widths)
         for state, probe in zip(states, due, strict=True):
             state.probing, state.priced = probe and hopeful, False
         return [1 if s.probing else width for width, s in zip(widths, states, strict=True)]
 
     def _plan_alone(self, candidate: Candidate, prices: Prices) -> int:
-        state = candidate.state
-        if not self._repays_catching_up(candidate, prices):
+        state, (budget, width) = candidate.state, self._budget(candidate, prices)
+        if not _repays_catching_up(candidate, prices, budget.step, budget.saving):
             state.priced = state.probing = False
             return 0
-        budget, width = self._budget(candidate, prices)
         state.priced = width > 0 or (state.reports and budget.drafts_for_free and budget.could_pay)
         state.probing = not state.priced and budget.could_pay and state.idle >= state.patience
         if state.priced and state.reports:
@@ -94,19 +98,6 @@ class CostGate(Gate):
         if budget is None or budget.context != context or budget.prices is not prices:
             budget = state.budget = Budget(prices, context, self.width, self._nodes)
         return budget, budget.plan(state.estimate.chances[: max(0, candidate.limit)])
-
-    def _repays_catching_up(self, candidate: Candidate, prices: Prices) -> bool:
-        """Whether the rest of the answer should save the time to read what the drafter missed."""
-        state = candidate.state
-        state.first_context = state.first_context or candidate.context
-        if not (candidate.behind and (ms := prices.catch_up(candidate.behind))):
-            return True
-        emitted, (budget, _) = (
-            candidate.context - state.first_context,
-            self._budget(candidate, prices),
-        )
-        saved = budget.saving * min(candidate.room, SHORT_ANSWER + emitted)
-        return ms <= saved + IDLE_SHARE * budget.step * min(candidate.behind, emitted)
 
     def tree(self, state: State) -> tuple[int, int]:
         branches = self._nodes and state.priced and state.reports and state.budget
@@ -150,7 +141,27 @@ class CostGate(Gate):
         return {"acceptance": state.estimate.acceptance}
 
 
-def best_widths(situation: Situation, chances: Sequence[Sequence[float]]) -> list[int]:
+def _repays_catching_up(candidate: Candidate, prices: Prices, step: float, saving: float) -> bool:
+    """Whether the rest of the answer should save the time to read what the drafter missed.
+
+    A token takes `step` milliseconds plainly, and `saving` less with drafts.
+    """
+    state = candidate.state
+    state.first_context = state.first_context or candidate.context
+    if not (candidate.behind and (ms := prices.catch_up(candidate.behind))):
+        return True
+    emitted = candidate.context - state.first_context
+    saved = saving * min(candidate.room, SHORT_ANSWER + emitted)
+    return ms <= saved + IDLE_SHARE * step * min(candidate.behind, emitted)
+
+
+class BatchPlan(NamedTuple):
+    widths: list[int]
+    step: float  # milliseconds for each token, with no drafts
+    saving: float  # of those, at these widths
+
+
+def best_widths(situation: Situation, chances: Sequence[Sequence[float]]) -> BatchPlan:
     """From each sequence's chances by position, maximises a batch's tokens over its time.
 
     Ties go to fewer rows. Draft rows are added in the order of their chance of being emitted, and
@@ -174,12 +185,17 @@ def best_widths(situation: Situation, chances: Sequence[Sequence[float]]) -> lis
     reaching: Counter[int] = Counter()  # sequences that draft to each depth
     rows = len(candidates) + situation.prompt_rows
     tokens, draft_ms = float(len(candidates)), 0.0
-    best, best_rate = list(widths), tokens / prices.verify(rows, context)
+    # A prompt's rows must be run anyway. Counted here, they would make any draft look cheap.
+    plain_ms = prices.verify(len(candidates), context)
+    prompt_ms = max(0.0, prices.verify(rows, context) - plain_ms)
+    best, best_rate = list(widths), tokens / (prices.verify(rows, context) - prompt_ms)
+    step = 1 / best_rate
     for negative_chance, depth, i in draft_rows:
         widths[i], rows, tokens = depth, rows + 1, tokens - negative_chance
         reaching[depth] += 1
         draft_ms += step_ms(depth, reaching[depth]) - step_ms(depth, reaching[depth] - 1)
-        rate = tokens / (draft_ms + prices.verify(rows, context))
+        verify_ms = prices.verify(rows, context) - prompt_ms
+        rate = tokens / (draft_ms + (max(verify_ms, plain_ms) if prompt_ms else verify_ms))
         if rate > best_rate:
             best, best_rate = list(widths), rate
-    return best
+    return BatchPlan(best, step, step - 1 / best_rate)

@@ -56,17 +56,26 @@ def test_equals_brute_force_on_stepped_and_dipping_tables(seed):
 
     def rate(widths):
         tokens = sum(a**i for a, w in zip(chances, widths, strict=True) for i in range(w + 1))
-        return tokens / (verify[count + prompt_rows + sum(widths)] + sum(draft[list(widths)]))
+        ms = verify[count + prompt_rows + sum(widths)]
+        if (prompts := verify[count + prompt_rows] - verify[count]) > 0:
+            ms = max(ms - prompts, verify[count])
+        return tokens / (ms + sum(draft[list(widths)]))
 
     best = max(itertools.product(*(range(limit + 1) for limit in limits)), key=rate)
     batch = Situation([Candidate(None, 100, n, None) for n in limits], prompt_rows, table, "")
-    assert best_widths(batch, [[a] * 8 for a in chances]) == list(best)
+    assert best_widths(batch, [[a] * 8 for a in chances]).widths == list(best)
+
+
+def test_a_prompt_in_the_pass_makes_no_row_cheaper():
+    table = prices(lambda rows, _: float(rows), lambda width: 0.0)  # bound by arithmetic
+    batch = Situation([Candidate(None, 100, 8, None)] * 4, 200, table, "")
+    assert best_widths(batch, [[0.8] * 8] * 4) == ([0] * 4, 1, 0)
 
 
 def test_a_batch_is_priced_by_its_total_rows_and_its_shared_drafting():
     def widths(count, draft):
         table = SimpleNamespace(verify=lambda rows, _: max(1, rows / 8), draft=draft)
-        return best_widths(situation([None] * count, table), [[0.8] * 8] * count)
+        return best_widths(situation([None] * count, table), [[0.8] * 8] * count).widths
 
     def together(width, context, sequences):
         return 0.2 * width
