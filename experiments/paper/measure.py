@@ -37,7 +37,7 @@ RUNS = {
     "choices": ["experiment=paper-choices", *TUNING, "explain=0"],
     "ablation": ["experiment=paper-ablation", "data=spec-bench", SPEC_BENCH, "data.limit=12"],
     "load": [
-        *("--compare", "target=smollm2-360m", "drafter=mtp", "load.rate=0.2,0.6,1.8,5.4", HELD_OUT),
+        *("--compare", "target=smollm2-360m", "drafter=mtp", "load.rate=0.1,0.3,1,3,10", HELD_OUT),
         *("data.limit=24", "max_tokens=64", "batch_size=32", "explain=0"),
     ],
     "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=48"],

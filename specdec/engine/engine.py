@@ -2,6 +2,7 @@
 
 import itertools
 from collections import abc
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -125,6 +126,10 @@ class Engine:
             runner.finish(now)
         return scheduler.collect()
 
+    def paused(self) -> AbstractContextManager[object]:
+        """The time in this block counts in no round."""
+        return self._runner.clock.paused()
+
     def generate(self, requests: abc.Iterable[Request]) -> list[Generation]:
         """The results of `stream`, by request and then by sample."""
         done = {(c.id, c.sample): c.result for c in self.stream(requests) if c.result}
@@ -170,7 +175,7 @@ class Engine:
                 f"The drafter {drafter.name} copies plain decoding's text, which "
                 f"accept={self.rule.name} leaves. Use accept=match, or a real drafter."
             )
-        with self._runner.clock.paused():
+        with self.paused():
             plain = Engine(self.target, prefill_chunk=self._prefill_chunk)
             results = plain.generate([replace(request, logprobs=None, prompt_logprobs=None)])
         for sequence, result in zip(samples, results, strict=True):

@@ -1,13 +1,17 @@
 """Decoding under load: requests arrive at random, whether or not the engine keeps up."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from time import perf_counter
 from typing import NamedTuple
 
+import mlx.core as mx
 import numpy as np
 
 from specdec.engine import Engine, Generation, Request
+
+TURN_SECONDS = 0.2
 
 
 class Timed(NamedTuple):
@@ -22,29 +26,62 @@ def poisson_arrivals(count: int, rate: float, seed: Sequence[int]) -> list[float
     return (times - times[:1]).tolist()
 
 
-def decode_as_they_arrive(
-    engine: Engine, requests: Sequence[Request], arrivals: Sequence[float]
-) -> list[Timed]:
-    """The clock runs while the engine does, and jumps over the times when it has nothing to do."""
-    coming, now = deque(zip(arrivals, requests, strict=True)), 0.0
-    arrived: dict[int, tuple[float, list[float]]] = {}
-    results = {}
-    while coming or engine.busy:
-        now = now if engine.busy else max(now, coming[0][0])
-        while coming and coming[0][0] <= now:
+class Traffic:
+    """One engine under load. Its clock runs while the engine does, and jumps over idle times."""
+
+    def __init__(
+        self, engine: Engine, requests: Sequence[Request], arrivals: Sequence[float]
+    ) -> None:
+        self._engine, self._coming = engine, deque(zip(arrivals, requests, strict=True))
+        self._arrived: dict[int, tuple[float, list[float]]] = {}  # by the engine's id
+        self._results: dict[int, Generation] = {}
+        self._now, self.progress = 0.0, 0  # tokens of prompts and answers
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._coming or self._engine.busy)
+
+    @property
+    def results(self) -> list[Timed]:
+        return [Timed(self._results[id], *times) for id, times in self._arrived.items()]
+
+    def take_turn(self) -> None:
+        spent = 0.0
+        while self.busy and spent < TURN_SECONDS:
+            spent += self._step()
+        started = perf_counter()
+        mx.synchronize()  # a pass in flight must not run in another's turn
+        self._now += perf_counter() - started
+
+    def _step(self) -> float:
+        engine, coming = self._engine, self._coming
+        self._now = self._now if engine.busy else max(self._now, coming[0][0])
+        while coming and coming[0][0] <= self._now:
             arrival, request = coming.popleft()
-            arrived[engine.add(request)] = arrival, []
+            self._arrived[engine.add(request)] = arrival, []
+            self.progress += len(request.prompt)
         started = perf_counter()
         chunks = engine.step()
-        now += perf_counter() - started
+        self._now += (seconds := perf_counter() - started)
         for chunk in chunks:
             if chunk.error:
                 raise chunk.error
-            arrival, times = arrived[chunk.id]
-            times.extend([round(now - arrival, 6)] * len(chunk.tokens))
+            arrival, times = self._arrived[chunk.id]
+            times.extend([round(self._now - arrival, 6)] * len(chunk.tokens))
+            self.progress += len(chunk.tokens)
             if chunk.result:
-                results[chunk.id] = chunk.result
-    return [Timed(results[id], *times) for id, times in arrived.items()]
+                self._results[chunk.id] = chunk.result
+        return seconds
+
+
+def decode_in_turns(loads: Mapping[Engine, Traffic]) -> None:
+    """The one that is furthest behind goes next, so that the machine's drift falls on all alike."""
+    while busy := [own for own in loads.values() if own.busy]:
+        chosen = min(busy, key=lambda own: own.progress)
+        with ExitStack() as others:
+            for engine in (engine for engine, own in loads.items() if own is not chosen):
+                others.enter_context(engine.paused())
+            chosen.take_turn()
 
 
 def timeline(plain: Timed, drafted: Timed) -> dict[str, object]:

@@ -9,7 +9,7 @@ from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.progress import progress_bar
 from specdec.prompts.rows import Conversation, Unusable, sequence_id
-from specdec.runs.arrivals import Timed, decode_as_they_arrive, poisson_arrivals, timeline
+from specdec.runs.arrivals import Timed, Traffic, decode_in_turns, poisson_arrivals, timeline
 from specdec.runs.baseline import plain_engine
 from specdec.speculation import restoring
 from specdec.target import Target
@@ -43,13 +43,12 @@ class Setup:
         """Whether it should give plain decoding's text, and not only its distribution."""
         return not self.engine.rule.compares_probs(greedy=not self.settings.sampling.temperature)
 
-    def decode(self, prompts: Mapping[str, list[int]], group: int) -> list[Timed]:
+    def requests(self, prompts: Mapping[str, list[int]]) -> list[Request]:
         """`prompts` is by sequence id."""
-        requests = [replace(self.settings, prompt=p, sequence_id=id) for id, p in prompts.items()]
-        if self.rate is None:
-            return [Timed(result) for result in self.engine.generate(requests)]
-        arrivals = poisson_arrivals(len(requests), self.rate, [self.settings.seed, group])
-        return decode_as_they_arrive(self.engine, requests, arrivals)
+        return [replace(self.settings, prompt=p, sequence_id=id) for id, p in prompts.items()]
+
+    def decode(self, prompts: Mapping[str, list[int]]) -> list[Timed]:
+        return [Timed(result) for result in self.engine.generate(self.requests(prompts))]
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ def _compare_group(
         by_id = {sequence_id(c.prompt_id, turn): prompt for c, prompt in prompts.items()}
         # The arms take turns at going first, so that drift favours none of them.
         first = next(firsts)
-        results = {arm: arm.decode(by_id, index) for arm in arms[first:] + arms[:first]}
+        results = _decode(arms[first:] + arms[:first], by_id, index)
         for row, conversation in enumerate(prompts):
             answers[conversation].append(results[arms[0]][row].result.text)
             pairs, is_last = [], row == len(prompts) - 1
@@ -135,6 +134,23 @@ def _compare_group(
                 times = timeline(plain, own)
                 pairs.append(Pair(conversation, turn, *both, fork, same, is_last, index, times))
             yield pairs
+
+
+def _decode(
+    arms: Sequence[Setup], prompts: Mapping[str, list[int]], group: int
+) -> dict[Setup, list[Timed]]:
+    """Under load a group takes long, so arms that share their plain decoding take short turns."""
+    results: dict[Setup, list[Timed]] = {}
+    for arm in arms:
+        if arm.rate is None:
+            results[arm] = arm.decode(prompts)
+        elif arm not in results:
+            alike = [own for own in arms if own.plain == arm.plain]
+            arrivals = poisson_arrivals(len(prompts), arm.rate, [arm.settings.seed, group])
+            loads = {o.engine: Traffic(o.engine, o.requests(prompts), arrivals) for o in alike}
+            decode_in_turns(loads)
+            results |= {own: loads[own.engine].results for own in alike}
+    return results
 
 
 def next_prompts(

@@ -1,4 +1,5 @@
 import json
+from itertools import groupby
 from pathlib import Path
 
 import pandas as pd
@@ -14,14 +15,14 @@ QUICK = ("data.limit=4", "costs=m1-max", "output_dir=r")
 def test_any_option_is_an_arm_and_the_arms_take_turns(cli, monkeypatch):
     calls, decode = [], Setup.decode
 
-    def noting(setup, prompts, group):
-        calls.append((group, setup.engine.target.weights, setup.engine.drafter is None))
-        return decode(setup, prompts, group)
+    def noting(setup, prompts):
+        calls.append(next(iter(prompts)))
+        return decode(setup, prompts)
 
     monkeypatch.setattr(Setup, "decode", noting)
     done = cli("run", "--compare", "target.weights=f32,q4", "gate=fixed,cost", *QUICK)
     assert done.status == 0, done.err
-    assert [group for group, *_ in calls] == sorted(list(range(4)) * 6)  # one plain for each format
+    assert [len(list(own)) for _, own in groupby(calls)] == [6] * 4  # a plain one for each format
     runs = specdec.load_runs("r").runs
     assert list(runs.weights + runs.gate.str[:4]) == ["f32fixe", "f32cost", "q4fixe", "q4cost"]
     assert set(runs.identical) == {1}

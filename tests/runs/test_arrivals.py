@@ -8,7 +8,7 @@ from scipy import stats
 
 import specdec
 from specdec.analysis.latency import latencies
-from specdec.runs.arrivals import decode_as_they_arrive, poisson_arrivals
+from specdec.runs.arrivals import Traffic, decode_in_turns, poisson_arrivals
 
 
 def test_the_gaps_between_arrivals_are_exponential():
@@ -18,11 +18,35 @@ def test_the_gaps_between_arrivals_are_exponential():
 
 def test_a_request_waits_for_a_place_and_idle_time_is_skipped(llama, monkeypatch):
     ticks = iter(range(10**6))  # so that each step takes a second
+    monkeypatch.setattr("specdec.runs.arrivals.TURN_SECONDS", 100)
     monkeypatch.setattr("specdec.runs.arrivals.perf_counter", lambda: next(ticks))
     engine = specdec.Engine(specdec.load_target(llama), batch_size=1)
     requests = [specdec.Request([5], 3, end_tokens=())] * 3
-    found = decode_as_they_arrive(engine, requests, [0, 0.5, 1000])
-    assert [own.token_seconds for own in found] == [[1, 2, 3], [3.5, 4.5, 5.5], [1, 2, 3]]
+    decode_in_turns({engine: (traffic := Traffic(engine, requests, [0, 0.5, 1000]))})
+    assert [own.token_seconds for own in traffic.results] == [[1, 2, 3], [3.5, 4.5, 5.5], [1, 2, 3]]
+
+
+def test_an_arms_times_leave_out_the_turns_of_the_others(llama, monkeypatch):
+    now, order = [0.0], []
+    for module in ("runs.arrivals", "engine.timing"):
+        monkeypatch.setattr(f"specdec.{module}.perf_counter", lambda: now[0])
+
+    def taking(seconds):
+        def processor(tokens, logits):
+            now[0] += seconds
+            order.append(seconds)
+            return logits
+
+        engine = specdec.Engine(target)
+        request = specdec.Request([5], 3, end_tokens=(), logits_processors=[processor])
+        return engine, Traffic(engine, [request], [0])
+
+    target = specdec.load_target(llama)
+    decode_in_turns(loads := dict(map(taking, (1, 10))))
+    (fast,), (slow,) = (own.results for own in loads.values())
+    assert (fast.token_seconds, slow.token_seconds) == ([1, 2, 3], [10, 20, 30])
+    assert (fast.result.decode_seconds, slow.result.decode_seconds) == (2, 20)
+    assert order == [1, 10] * 3
 
 
 def test_a_chunks_tokens_share_its_wait():
