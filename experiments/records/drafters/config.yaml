@@ -5,6 +5,10 @@ target:
   threads: null
   adapter: null
   kv_bits: null
+  calibration: null
+  exact: false
+  rows: null
+  mtp_head: null
   small_model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
   _target_: drafters.NgramDrafter
@@ -13,6 +17,8 @@ drafter:
 gate:
   _target_: specdec.CostGate
   width: 8
+  nodes: 31
+  beam: 1
 accept:
   rule: match
 data:
@@ -24,7 +30,10 @@ data:
   subset: null
   split: null
   column: null
+  encoding: null
   template: null
+  ignore: []
+  skip_unusable: false
   tasks:
     MT-Bench:
     - writing
@@ -55,17 +64,29 @@ max_tokens: 128
 seed: 0
 batch_size: 1
 prompt: null
+image: null
 stop: []
+chat:
+  template_kwargs: {}
+grammar:
+  json_schema: null
+  regex: null
 also:
   model:
     _target_: drafters.ModelDrafter
     path: HuggingFaceTB/SmolLM2-135M-Instruct
     weights: q8
+    adapted: false
+    prompt_tokens: null
+    draft_vocab: null
+    text_vocab: null
+    recipe: {}
   mtp:
     _target_: drafters.MtpDrafter
     path: null
     weights: stored
     draft_vocab: null
+    text_vocab: null
     norm_offset: null
     recipe:
       intermediate_size: null
@@ -80,6 +101,7 @@ also:
     path: null
     weights: stored
     draft_vocab: null
+    text_vocab: null
     recipe:
       taps: null
       intermediate_size: null
@@ -93,6 +115,8 @@ also:
       anchors: 0.7
       gamma: 2.0
       selector_rank: 32
+load:
+  rate: null
 costs: null
 foreign_costs: false
 trace: null
