@@ -118,8 +118,8 @@ class AssistantState:
 
 
 class AssistantDrafter(BuildsDrafts, LearnedDrafter[Assistant]):
-    """Every step asks from one position: the anchor's as in transformers, or with `ahead` 0 the
-    one before it."""
+    """All of a draft's queries take the same position: the anchor's, as in transformers, or with
+    `ahead=0` the one before it."""
 
     name, taps, reads_cache = "assistant", ("final",), True
 

@@ -44,7 +44,7 @@ class FirstLayer:
         self.mlp = Mlp(weights, name, spec, config.integer("intermediate_size"))
 
     def inputs(self, embedded: mx.array, states: mx.array) -> tuple[mx.array, mx.array]:
-        """For its attention, and for the residual stream."""
+        """The attention's input, and the residual to add to its output."""
         normed = self._kernels.rms_norm(states, self._state_norm)
         both = mx.concatenate([self._kernels.rms_norm(embedded, self._token_norm), normed], axis=1)
         return both, normed if self._norms_residual else states
@@ -187,7 +187,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
             raise cannot_export(model.config, "both fc_norm and norm_before_fc")
         for name in [name for name in tensors if name.startswith("midlayer.")]:
             tensors[name.replace("midlayer", "layers.0")] = tensors.pop(name)
-        # Its loader leaves these two as uninitialised memory if the file lacks them.
+        # speculators leaves these two as uninitialised memory if the file lacks them.
         theirs = Pretrained(target.name)
         for name, path in {"embed_tokens": theirs.embedding, "lm_head": theirs.head}.items():
             tensors.setdefault(f"{name}.weight", theirs.tensor(f"{path}.weight"))

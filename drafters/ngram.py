@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from specdec import Draft, DraftContext, Drafter, SpecdecError
 
-HALFWAY = 3  # the length of a match that is taken to go on half of the time
-LONGEST = 32  # that is measured
+HALFWAY = 3  # a match of this length gets a confidence of 0.5
+LONGEST = 32  # a match is not followed further back than this
 
 
 @dataclass

@@ -42,7 +42,8 @@ Feed = tuple[mx.array, mx.array]  # some rows' tokens, and their states
 
 
 class StepModel(CachedModel, ABC):
-    # The size of each dimension of the target's final state, if what the head scores is to be it.
+    # (hidden,): the RMS of the target's final state, which scales the regression loss.
+    # None if the model does not predict that state.
     state_size: mx.array | None
 
     @abstractmethod

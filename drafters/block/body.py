@@ -95,7 +95,7 @@ class BlockBody(CachedModel):
         return self.kernels.rms_norm(x, self._norm)
 
     def scaled(self, logits: mx.array) -> mx.array:
-        """Of the head's."""
+        """The head's logits, after the config's multiplier and soft cap."""
         if self._multiplier != 1:
             logits = logits * self._multiplier
         return self.kernels.soft_cap(logits, self._cap) if self._cap else logits

@@ -90,15 +90,16 @@ class BlockConfig:
 
 
 def _samples_from_anchor(config: Settings, kind: str, size: int) -> bool:
-    """Before speculators had the key, slot 0 was never trained, and it listed a token fewer."""
+    """Whether slot 0 drafts a token. An older speculators config lacks the key: if it lists
+    `size - 1` speculative tokens, its slot 0 was never trained."""
     methods = config.within("speculators_config").items("proposal_methods", dict, [{}])
     usual = kind == "dspark" and methods[0].get("speculative_tokens") != size - 1
     return config.flag("sample_from_anchor", not config.flag("dspark_bonus_anchor", not usual))
 
 
 def _check_partial_rope(config: Settings, target: Target) -> None:
-    """z-lab's code turns the whole head even where a config inherits its target's share. vLLM and
-    SGLang obey the share, so any other is ambiguous."""
+    """z-lab's code rotates the whole head even if the config copies the target's
+    `partial_rotary_factor`. vLLM and SGLang obey the factor, so any other value is ambiguous."""
     own, inherited = config.rope_section(), settings_of(target).rope_section()
     share = own.number("partial_rotary_factor", 1.0)
     if share not in (1, inherited.get("partial_rotary_factor")) and own.get("rope_dim") is None:

@@ -160,7 +160,7 @@ class DFlash2Drafter(DFlashDrafter):
         settings = self.model.config.settings
         keys = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
         sizes = {key: settings.integer(key) for key in keys}
-        # speculators has it score every token.
+        # speculators' DFlash2 has no draft vocabulary.
         return super().export(target, tensors) | sizes | {"draft_vocab_size": target.vocab_size}
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:

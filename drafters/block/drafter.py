@@ -24,7 +24,7 @@ from specdec.learned import (
 
 
 class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
-    """If its slots attend to later ones, it computes the whole block whatever the width."""
+    """Drafts a block in one pass. Only a causal block can be cut short to the round's width."""
 
     kind: str
     follows_text = True
@@ -81,7 +81,7 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
             "final_logit_softcapping"
         ):
             raise cannot_export(settings, "a multiplier or a soft cap on its logits")
-        # Its full layers always look ahead, so a causal one gets a window that is never reached.
+        # speculators' full layers are bidirectional, so a causal one gets a window it never fills.
         specs = [
             own
             if own.attention.bidirectional
@@ -91,13 +91,13 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
         ahead = {own.attention.bidirectional for own in specs if own.attention.window}
         if len(ahead) > 1:
             raise cannot_export(settings, "sliding layers that differ in whether they are causal")
-        # It loads the target's embedding and whole head over a drafter's, which must be copies.
+        # speculators loads the target's embedding and full head over these, so they must match.
         theirs = {"embed_tokens": target.network.embedding, "lm_head": target.network.head}
         for name, table in theirs.items():
             is_whole = len(tensors.get(f"{name}.weight", ())) == target.vocab_size
             if is_whole and not _is_copy(tensors.pop(f"{name}.weight"), table.lookup):
                 raise cannot_export(settings, f"an {name} that is not its target's")
-        # It has no input scale. Every norm undoes one, so the layers' outputs can shrink instead.
+        # speculators has no input scale. Norms ignore scale, so divide the layers' outputs instead.
         for name in tensors:
             if ".o_proj." in name or ".down_proj." in name:
                 tensors[name] = tensors[name] / self.model.input_scale
@@ -127,6 +127,6 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
 
 
 def _is_copy(table: mx.array, lookup: Callable[[mx.array], mx.array]) -> bool:
-    """By some rows, and allowing for the target's rounding."""
+    """Compares a sample of rows, loosely, since the target may be quantised."""
     ids = mx.arange(0, len(table), max(1, len(table) // 64))
     return bool(mx.linalg.norm(table[ids] - lookup(ids)) < 0.25 * mx.linalg.norm(table[ids]))

@@ -68,7 +68,7 @@ def fit_calibration(frame: Any, parts: int) -> Calibration:
 
 
 def _odds(values: Any, confidences: Any, rests: Any) -> Any:
-    """Of one token, or of an array of them."""
+    """The odds that a token is accepted. It takes scalars, or arrays for many tokens."""
     product, offers = 1.0, 0
     for i, (confidence, rest) in enumerate(zip(confidences, rests, strict=True)):
         a, b, d = values[3 * i : 3 * i + 3]

@@ -13,7 +13,7 @@ UNSTATED = 0.5  # the confidence of a drafter that reports none
 
 @dataclass(slots=True)
 class Offer:
-    """A token, after a path."""
+    """A node in the trie of all that the parts have proposed."""
 
     confidences: list[float]  # by part
     depth: int = 0
@@ -42,7 +42,7 @@ class FusedTree(TreeBuilder):
 
     @property
     def confidence(self) -> float:
-        """In the likeliest first token so far, or -1."""
+        """The chance of the likeliest first token so far, or -1 if there is none."""
         return max((chance for _, chance in self._ranked(self._offers[-1])), default=-1)
 
     def merge(self, part: int, draft: Draft) -> None:

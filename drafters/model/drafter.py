@@ -73,7 +73,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         self._prompt_tokens, self._recipe = prompt_tokens, read_recipe(RECIPE, recipe)
         self._attached: Callable[[], Target | None] = lambda: None
         self._pretrained, self._adapted = cache(Pretrained), adapted
-        self._update: Path | None = None  # that ships, and is in use
+        self._update: Path | None = None  # the shipped update in use, if any
 
     @property
     def name(self) -> str:
@@ -100,7 +100,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def attach(self, target: Target) -> None:
         if self._attached() is target:
             return
-        if self._update:  # for another target
+        if self._update:  # the last target's update is merged into the model
             self.taps = ()
             del self.model
         self._update = self._shipped_update(target)
@@ -195,7 +195,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
 
     def _use(self, model: Target, target: Target, stored: Stored, from_taps: Any) -> None:
         whole, translates = target, _first_difference(model.tokenizer, target) is not None
-        target = model if translates else target  # in whose tokens it drafts
+        target = model if translates else target  # whose vocabulary the decoder drafts in
         stored, cut = self.with_options(stored, target), None
         if stored.vocabulary:
             shared = range(min(model.vocab_size, target.vocab_size))

@@ -63,8 +63,8 @@ class Student(CachedModel):
         self._from_taps = tap_projection(weights, spec.hidden, unit)
 
     def loss(self, batch: Batch, prompt_tokens: int | None, share: float, gamma: float) -> mx.array:
-        """Every anchor is scored. So are some drafts, whose rows the text's cannot stand for, since
-        they have no taps."""
+        """Scores every anchor. A drafted token enters without taps, unlike the same token in the
+        text, so a sample of drafts is run and scored as well."""
         caches = [[layer] for layer in self.new_cache().layers]
         rows, position = _rows_read(batch, prompt_tokens)
         x, anchors = self._embed(batch.tokens[rows]), mx.array(np.searchsorted(rows, batch.anchors))
@@ -113,7 +113,7 @@ def skipped(prompt_length: int, prompt_tokens: int | None) -> range:
 
 
 def _rows_read(batch: Batch, prompt_tokens: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that it is fed, and for every row its position among its sequence's."""
+    """The rows that the model reads, and every row's position once the skipped ones are gone."""
     is_read, position = batch.room > 0, batch.position.copy()
     for first in np.flatnonzero(batch.position == 0):
         gap, end = skipped(batch.prompt_length[first], prompt_tokens), first + batch.room[first] + 1

@@ -59,7 +59,7 @@ class TranslatedState:
     context: DraftContext  # in the target's tokens
     own: ModelState
     tokens: list[int]  # the same text in the model's
-    read: int  # of the target's
+    read: int  # how many of the target's tokens have been translated
 
 
 class Translator:
@@ -106,8 +106,8 @@ class Translator:
         return True
 
     def _chances(self, state: TranslatedState, draft: Draft) -> dict[Tokens, float]:
-        """Of each path in the target's tokens. A node's own spelling gets only the chance that
-        none of its children follows, since a child may merge with its last token."""
+        """The chance of each path, respelt in the target's tokens. A node adds only the chance
+        that none of its children follows, since a child may merge with its last token."""
         paths: dict[int, list[int]] = {-1: []}
         reach, ends = {-1: 1.0}, defaultdict[int, float](float)
         for node, parent in enumerate(draft.parents or range(-1, len(draft.tokens) - 1)):

@@ -20,9 +20,9 @@ from specdec.target import Output, Rows, Tap
 class ScheduledRows:
     """A chunk of a sequence's prompt, or its anchor and a draft."""
 
-    output: Output  # once it is launched
-    verdict: Verdict  # and then, if it `emits`
-    overflowed: mx.array  # (scored rows,): likewise
+    output: Output  # set at launch
+    verdict: Verdict  # set at launch, if it `emits`
+    overflowed: mx.array  # (scored rows,), set with the verdict
 
     def __init__(self, sequence: Sequence, chunk: list[int] | None, width: int) -> None:
         self.sequence, self.width, self.context = sequence, width, sequence.context
@@ -56,7 +56,7 @@ class ScheduledRows:
         return cls(sequence, sequence.prompt[start : (start // chunk + 1) * chunk], 0)
 
     def for_fork(self, sequence: Sequence) -> "ScheduledRows":
-        """No rows of its own, and the output of these."""
+        """For another sample of the same prompt, which shares this output and feeds no rows."""
         fork = ScheduledRows(sequence, [], 0)
         fork.output, fork.masks, fork.is_committed = self.output, self.masks, True
         return fork

@@ -32,7 +32,7 @@ class NoSpeculator(Speculator[Sequence]):
 def live_drafts(
     drafter: Drafter, vocab_size: int, sizes: Mapping[Sequence, DraftSize]
 ) -> dict[Sequence, DraftTree]:
-    """Sequences share a call, and so its faults, only if the drafter gains by that."""
+    """An error fails every sequence in a call, so they share one only if the drafter batches."""
     batches = overrides(drafter, Drafter.propose_batch)
     branches = overrides(drafter, Drafter.propose_trees)
     calls: dict[object, list[Sequence]] = {}

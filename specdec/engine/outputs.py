@@ -100,7 +100,7 @@ class Chunk:
     result: Generation | None  # set on a sequence's last chunk
     id: int  # of the request, from `Engine.add`
     sample: int  # which of its `n`, from 0
-    error: BaseException | None  # that ended the sequence
+    error: BaseException | None  # what ended the sequence, if it failed
     logprobs: list[Logprobs] = field(repr=False)
     prompt_logprobs: list[Logprobs] = field(repr=False)  # on a sequence's first chunk
     pieces: list[Piece] = field(repr=False, compare=False)  # of the text

@@ -28,8 +28,8 @@ def tokens_before_overflow(
 
 
 def _verify_apart(target: Target, rows: ScheduledRows, taps: Sequence[Tap]) -> None:
-    """MLX's attention gives a hidden row the weight 0, and 0 times NaN is NaN. So the draft's main
-    path goes through again, a row at a time. Dropping the draft would bias a sampling rule."""
+    """Verifies the draft's main path again, a row at a time. MLX's attention weighs a masked row
+    by 0, so its NaN spreads to the other rows. Dropping the draft would bias a sampling rule."""
     cache = rows.sequence.cache
     cache.rollback()
     if rows.draft.parents:

@@ -43,7 +43,8 @@ class Runner:
         self._holds_taps = bool(returned_taps) or prefixes is not None
 
     def launch(self, batch: list[ScheduledRows], idle: float = 0.0, ahead: bool = False) -> Pass:
-        """`idle` is the caller's time before it. A pass `ahead` starts in the last one's time."""
+        """`idle` is the caller's time since the last step. A pass that is launched `ahead` of
+        the previous one's `finish` takes no lap of the clock."""
         # 1. Draft, as far as the gate lets the drafter go, and fit the draft to any grammar.
         drafts = self.speculator.draft([rows.sequence for rows in batch if rows.width])
         for rows in batch:
@@ -82,7 +83,7 @@ class Runner:
         share_time(batch, done.drafting, verifying, self.clock.lap(), done.idle)
 
     def commit_early(self, plain: Pass) -> None:
-        """Before the pass's tokens are read."""
+        """Commits a plain pass before its tokens are read, so that the next can be launched."""
         for rows in plain.batch:
             with failing(rows.sequence):
                 self._commit(rows)
@@ -90,7 +91,7 @@ class Runner:
                 rows.sequence.last_logits = rows.output.logits, 0
 
     def _score_prompt(self, rows: ScheduledRows) -> None:
-        """Leaves the output with the logits that any other prompt's has."""
+        """Takes the prompt's logprobs, then drops all logits but those of its last token."""
         logits, top = rows.output.logits, rows.sequence.request.prompt_logprobs or 0
         rows.prompt_logprobs = LogprobReader(self.target.kernels, logits, top)
         rows.output = replace(rows.output, logits=logits[len(rows) - rows.ends_prompt :])

@@ -12,7 +12,7 @@ from specdec.speculation.speculator import failing
 from specdec.target import Rows, Target
 from specdec.target.media import media_of
 
-SPARE_SLOTS = 512  # that a cache may hold past its text: a draft's rows, and room to grow
+SPARE_SLOTS = 512  # cache slots past the text, for a draft's rows and room to grow
 
 
 class Scheduler:
@@ -25,7 +25,7 @@ class Scheduler:
         self._budget = None if cache_bytes is None else CacheBudget(runner.target, cache_bytes)
         self._waiting: deque[list[Sequence]] = deque()
         self._running: list[Sequence] = []
-        self._ended: list[Sequence] = []  # before they ran
+        self._ended: list[Sequence] = []  # ended before they were admitted
 
     @property
     def busy(self) -> bool:
@@ -63,7 +63,7 @@ class Scheduler:
         while self._can_admit():
             self._running += (samples := self._waiting.popleft())
             first = samples[0]
-            prefixes = None if first.scores_prompt else runner.prefixes  # which keep no logits
+            prefixes = None if first.scores_prompt else runner.prefixes  # a hit has no logits
             with failing(first):
                 hit = None if prefixes is None else prefixes.fetch(first.prompt, runner.taps)
                 first.cache, taps = hit or (runner.target.new_cache(), {})
@@ -131,7 +131,7 @@ class Scheduler:
 
 class CacheBudget:
     """Counts each of the target's caches at its sequence's greatest length, so none need ever be
-    stopped to make room. Sizes are read off a line through two caches."""
+    stopped to make room. Bytes per token are extrapolated from caches of two lengths."""
 
     def __init__(self, target: Target, most: int) -> None:
         check_integer("cache_bytes", most, 1)

@@ -68,9 +68,9 @@ def _holds(items: object, kind: Any) -> bool:
 class Sequence:
     """One sample of a request."""
 
-    cache: Cache  # from its admission
-    cursor: DraftCursor  # from its first token
-    last_logits: tuple[mx.array, int]  # and the row of them that gave the last token
+    cache: Cache  # set on admission
+    cursor: DraftCursor  # set with its first token
+    last_logits: tuple[mx.array, int]  # with the row that gave the last token
     mask: np.ndarray  # of the next token, under a constraint
 
     def __init__(
@@ -84,7 +84,7 @@ class Sequence:
     ) -> None:
         self.request, self.prompt, self.id, self.sample = request, prompt, id, sample
         self.tokens = list(prompt)
-        self.unread: mx.array | None = None  # a token that follows them, while a step is in flight
+        self.unread: mx.array | None = None  # the next token, while its step is in flight
         self.limit = min(len(prompt) + request.max_tokens, target.context_length)
         self.end_tokens = target.end_tokens if request.end_tokens is None else request.end_tokens
         for token in () if request.end_tokens is None else request.end_tokens:
@@ -112,7 +112,7 @@ class Sequence:
         self.taps: list[Taps] = []  # of the kept rows, for as long as anything needs them
         self.cached_tokens = 0
         self.admitted = self.prefill_seconds = self.first_token_seconds = 0.0
-        self.drafter_seconds = 0.0  # that its next round is to be charged
+        self.drafter_seconds = 0.0  # drafter time to charge to its next round
 
         self._target, self._text = target, TextStream(target.tokenizer, prompt, request.stops)
         self._streamed = len(prompt)

@@ -16,7 +16,7 @@ class TextStream:
     def __init__(self, tokenizer: Any, prompt: list[int], stops: Sequence[str]) -> None:
         self.text = ""
         self.stopped = False
-        self.pieces: list[Piece] = []  # that were taken
+        self.pieces: list[Piece] = []  # all that `take` has returned
         self._ends: list[int] = []  # the text's length after each token
         self.kinds: list[str] = []  # of each token
         self._decode, self._stops = _decoder(tokenizer), stops

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from specdec.speculation import Prices
 
-FORESIGHT = 0.5  # the share of a token's chance that is assumed to be left after paying for rows
-SECOND_CHOICE = 0.35  # of the misses, the share that a second choice must be assumed to save
-NEARLY_FREE = 0.01  # of a plain step
+FORESIGHT = 0.5  # the share of a token's expected gain left after paying to verify it
+SECOND_CHOICE = 0.35  # the assumed share of misses in which the second choice is right
+NEARLY_FREE = 0.01  # drafting that costs under this share of a plain step counts as free
 
 
 class Budget:
-    """Time is worth the tokens that it would yield in the rounds to come: `rate` a millisecond."""
+    """Weighs expected tokens against time, at the planned width's rate of tokens a millisecond.
+
+    A token's `reach` is the chance that it and all before it are accepted.
+    """
 
     def __init__(self, prices: Prices, context: int, width: int, nodes: int) -> None:
         self.prices, self.context = prices, context
@@ -21,7 +24,7 @@ class Budget:
         self.could_pay = self.plan([1.0] * width) > 0
 
     def plan(self, chances: Sequence[float]) -> int:
-        """The best width for tokens of these chances, which are the round's from now on."""
+        """The best width, given each position's chance of acceptance. Sets the round's rate."""
         verify, draft, best, reach, tokens = self._verify, self._draft, 0, 1.0, 1.0
         rate = 1 / verify[0]
         for width, chance in enumerate(chances, start=1):
@@ -38,7 +41,7 @@ class Budget:
 
     @property
     def saving(self) -> float:
-        """Milliseconds for each token, at the planned width."""
+        """Milliseconds saved on each token at the planned width, against plain decoding."""
         return self.step - 1 / self._rate
 
     def has_room_for_branches(self) -> bool:
@@ -51,8 +54,8 @@ class Budget:
         )
 
     def worth_a_look(self) -> int:
-        """How far to draft if that must be settled first. An unsure token can be left out of the
-        pass, so it need only repay its drafting."""
+        """The width for a drafter that cannot be stopped between steps. An unsure token can be
+        left out of the pass, so it need only repay its drafting."""
         reach, draft = FORESIGHT, self._draft
         for width, chance in enumerate(self._chances):
             reach *= chance
@@ -71,7 +74,7 @@ class Budget:
         return best
 
     def worth_more(self, reach: Sequence[float]) -> bool:
-        """Whether some longer chain, of tokens of the usual quality, beats all that is in hand."""
+        """Whether drafting on, at the usual acceptance, beats verifying the draft so far."""
         verify, draft, rate, drafted = self._verify, self._draft, self._rate, len(reach)
         count = self.best_count(reach)
         in_hand = sum(reach[:count]) - rate * (verify[count] + draft[drafted])

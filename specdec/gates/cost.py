@@ -14,9 +14,9 @@ from specdec.speculation import MAX_BEAM, MAX_WIDTH, Candidate, Features, Gate, 
 from specdec.speculation.draft import first_choices
 
 FIRST_PROBE, LAST_PROBE = 4, 32  # plain steps between probes
-CONTEXT_STEP = 64  # tokens for which a sequence's prices stand
-SHORT_ANSWER = 32  # tokens still to come at the start; an answer is taken to go on as long again
-IDLE_SHARE = 0.02  # of the time of plain steps, which catching up may add with no gain in sight
+CONTEXT_STEP = 64  # a sequence's prices are looked up again after this many tokens
+SHORT_ANSWER = 32  # an answer is assumed to go on for this many tokens plus its length so far
+IDLE_SHARE = 0.02  # catching up may add this share to plain steps' time, even with no gain
 
 
 @dataclass(slots=True)
@@ -29,9 +29,9 @@ class State:
     reports: bool = False  # whether the drafter has given its confidence,
     asks: bool = False  # and done so between its steps
 
-    # Of this round.
+    # Set for each round:
     probing: bool = False
-    priced: bool = False  # the budget is to shape the draft
+    priced: bool = False  # whether the budget decides where the draft stops and what is verified
     confidences: Sequence[float] = ()  # of its first choices, once there is a draft
 
 
@@ -158,7 +158,7 @@ def _repays_catching_up(candidate: Candidate, prices: Prices, step: float, savin
 class BatchPlan(NamedTuple):
     widths: list[int]
     step: float  # milliseconds for each token, with no drafts
-    saving: float  # of those, at these widths
+    saving: float  # milliseconds saved on each token, at these widths
 
 
 def best_widths(situation: Situation, chances: Sequence[Sequence[float]]) -> BatchPlan:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 PRIOR, PRIOR_WEIGHT = 0.7, 4.0  # the acceptance assumed at first, and in how many trials
-LASTING_WEIGHT = 0.5  # the part of that which never fades
-POOLED_WEIGHT = 12.0  # the trials that a position needs to count as much as all the positions
+LASTING_WEIGHT = 0.5  # the prior's weight never decays below this
+POOLED_WEIGHT = 12.0  # the pooled acceptance counts as this many trials at each position
 DECAY = 0.97  # a draft's weight after each later one
 LEARNING_RATE = 0.15  # of the calibration
 EDGE = 1e-4  # keeps the odds finite, so that a drafter that is sure and wrong can be corrected
@@ -21,7 +21,7 @@ class Estimate:
     def __init__(self, width: int) -> None:
         self._right, self._tried = [0.0] * width, [0.0] * width  # by position
         self._prior_weight = PRIOR_WEIGHT
-        self._odds = 1.0  # multiplies the drafter's own
+        self._odds = 1.0  # the calibration: a factor on the odds of the drafter's confidence
         self.acceptance = PRIOR  # of all the positions together
         self.chances = [PRIOR] * width  # by position
 

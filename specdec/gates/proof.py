@@ -169,7 +169,7 @@ def _verify(
 
 
 def _choices(gate: Gate, rule: AcceptRule, stored: bool) -> list[object]:
-    """In two sequences. Between them, what the gate learned may go by way of a run's files."""
+    """The gate's choices over two sequences. `stored` saves and reloads its state between them."""
     with restoring(gate):
         history = ToySequence(gate, rule).run(max(WARM_UPS))
         if stored:
@@ -189,7 +189,7 @@ def _gate_error(toy: ToySequence) -> float:
 
 
 def _rule_error(rule: AcceptRule) -> float:
-    """With sampled drafts and with each certain one, on a target with and without zeros."""
+    """The worst error over sampled and certain drafts, on targets with and without zeros."""
     drafts = list(itertools.product(range(VOCABULARY), repeat=DEPTH))
     sampled = {draft: _chance(DRAFTER, draft) for draft in drafts}
     cases = [(sampled, False), *(({draft: 1.0}, True) for draft in drafts)]
@@ -199,7 +199,7 @@ def _rule_error(rule: AcceptRule) -> float:
 def _error(
     rule: AcceptRule, drafts: Mapping[Tokens, float], target: int = TARGET, certain: bool = False
 ) -> float:
-    """The largest, in the chance of any text that is one token longer than a draft can be."""
+    """The largest error in the chance of any text of `DEPTH + 1` tokens."""
     emitted: dict[Tokens, float] = defaultdict(float)
     for draft, drafting in drafts.items():
         verify = functools.partial(_verify, rule, draft, target=target, certain=certain)
@@ -216,7 +216,7 @@ def _error(
 
 @functools.cache
 def _chance(model: int, text: Tokens, given: int = 0) -> float:
-    """Of the text, given so many of its tokens."""
+    """The model's probability of `text`, given its first `given` tokens."""
     return math.prod(float(_probs(model, text[:i])[text[i]]) for i in range(given, len(text)))
 
 

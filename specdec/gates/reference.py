@@ -8,7 +8,7 @@ from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.speculation import MAX_WIDTH, Features, Gate, Situation
 
 PRIOR, PRIOR_ACCEPTED, PRIOR_REJECTED = 0.9, 4.5, 0.5
-MARGIN = 1.03  # over plain decoding, below which it does not draft
+MARGIN = 1.03  # it drafts only if the expected speed-up is above this
 FIRST_PROBE, LAST_PROBE = 8, 32  # idle steps before a probe
 CAPS = {"mtp": 4, "dflash2": 7}
 

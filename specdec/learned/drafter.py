@@ -170,7 +170,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
         self._target, self._key = target, f"{self.weights}, {stored.scores}, {stored.revision}"
 
     def note_vocabulary(self, stored: Stored) -> None:
-        """Sets what follows from the checkpoint in use."""
+        """Sets `checkpoint_digest` and `top_choices` for the checkpoint in use."""
         follows = [stored.text_vocab] if stored.text_vocab else []
         if stored.digest or stored.vocabulary:
             self.checkpoint_digest = short_hash([stored.digest, stored.vocabulary, *follows])
@@ -199,7 +199,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
         self._converter.calibrate(statistics.by_path(), f"{key} {statistics.digest}")
 
     def _find(self, path: PathName) -> PathName:
-        """One that ships goes by its folder's name."""
+        """Resolves the bare name of a shipped drafter to its folder."""
         named = (own for own in self.shipped if own.name == path and not os.path.exists(path))
         return next(named, path)
 

@@ -54,7 +54,7 @@ class DraftBuilder(ABC):
 
     @abstractmethod
     def carry(self, x: mx.array) -> mx.array:
-        """Takes a row for each tip before the last `add`, and gives each new tip its parent's."""
+        """`x` has a row for each tip before the last `add`. Returns each new tip's parent's row."""
 
     @abstractmethod
     def goes_on(self) -> bool:

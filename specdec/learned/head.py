@@ -13,12 +13,12 @@ from specdec.speculation import DraftContext
 from specdec.target import Target
 from specdec.weights import Converter
 
-TOP_CHOICES = 3  # of the target's, at each position, that join a vocabulary which follows the text
+TOP_CHOICES = 3  # the target's best tokens at each position that a `TextHead` adds
 
 
 @dataclass(frozen=True)
 class FullMatrix:
-    """What a head was cut from, and where a sequence's further tokens get their rows."""
+    """The matrix that a head was cut from, which has the rows for a sequence's added tokens."""
 
     row_of: Mapping[int, int] | range  # for each token that it can score
     take: Callable[[mx.array], Matrix]  # those rows, unquantised
@@ -50,7 +50,7 @@ class Head:
         return TextHead(self, self._full, context) if self._full else self
 
     def catch_up(self) -> None:
-        """Before each draft. It may change `ids` and `rows`."""
+        """Called before each draft to add the text's new tokens. It may change `ids` and `rows`."""
 
     def extend(self, logits: mx.array, x: mx.array) -> mx.array:
         """Adds the sequence's own columns to what the shared head made of `x`."""
@@ -159,7 +159,7 @@ class TextHead(Head):
         return mx.concatenate([logits, own.astype(logits.dtype)], axis=1)
 
     def _add_tokens(self) -> int:
-        """Returns how many joined."""
+        """Adds the text's new tokens, evicting the oldest, and returns how many were added."""
         context, added, count = self._context, self._added, 0
         core, row_of = self._shared.core, self._source.row_of
         for position in range(self._read, len(context.tokens)):

@@ -70,7 +70,7 @@ class StoredWeights(Weights):
         scales = self._take(f"{stem}.scales", groups)
         biases = self._take(f"{stem}.biases", groups) if mode == "affine" else None
         matrix = Matrix(weight, scales, biases, bits, group_size, mode)
-        if mode != "affine" and self.kernels.native:  # which lack these modes
+        if mode != "affine" and self.kernels.native:  # the native kernels lack these modes
             matrix = Matrix(matrix.dense())
         return self._converter.convert(matrix, path=stem)
 
@@ -130,7 +130,7 @@ class StoredWeights(Weights):
         )
 
     def _check_target(self) -> None:
-        """By the sizes that the published configs state, and by our own stamp."""
+        """Refuses a drafter made for another target, going by its config's sizes and our stamp."""
         target, ours = self.target, self.config.within("specdec")
         STAMP.parse({"format_version": 1} | ours.get("specdec", {}), self._stored.name)
         config = self.config.within("text_config", "transformer_layer_config", "dflash_config")

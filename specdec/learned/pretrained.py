@@ -21,7 +21,7 @@ from specdec.weights.converter import MATRIX_MODULES, read_matrix
 
 
 class Pretrained:
-    """Nothing is read until it is used."""
+    """A checkpoint's tensors by name. Each is read from disk on first use."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         checkpoint = find_checkpoint(path)
@@ -34,12 +34,12 @@ class Pretrained:
 
     @property
     def portable_name(self) -> str:
-        """It is found from any folder, and does not name the user."""
+        """A name that resolves from any working directory, and omits the user's home."""
         is_local = os.path.isdir(os.path.expanduser(self.name))
         return short_path(os.path.abspath(os.path.expanduser(self.name))) if is_local else self.name
 
     def sample(self) -> list[float]:
-        """Of its head, by which it is known even when it is quantised."""
+        """A few values of its head, which identify the model even when it is quantised."""
         head = self.matrix(self.head)
         return embedding_sample(lambda ids: head.take(ids).dense(), len(head.weight))
 
@@ -47,7 +47,7 @@ class Pretrained:
         return are_alike(self.sample(), sample)
 
     def layer_matrices(self) -> dict[str, tuple[int, int]]:
-        """By path: the outputs and the inputs."""
+        """The (outputs, inputs) of each matrix in its layers, by module path."""
         paths = [
             p for p, m in self._modules.items() if ".layers." in p and isinstance(m, MATRIX_MODULES)
         ]
@@ -66,12 +66,12 @@ class Pretrained:
 
     @property
     def embedding(self) -> str:
-        """Its path."""
+        """The embedding's module path."""
         return self._find("embed_tokens", "wte")
 
     @property
     def head(self) -> str:
-        """Its path, which is the embedding's if the two are tied."""
+        """The head's module path, which is the embedding's if the two are tied."""
         return self._find("lm_head", "embed_tokens", "wte")
 
     def _find(self, *names: str) -> str:

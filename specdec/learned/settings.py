@@ -21,7 +21,7 @@ class Settings:
         return next((s[key] for s in self._sections if s.get(key) is not None), default)
 
     def within(self, *keys: str) -> "Settings":
-        """These settings, behind those of the named sections that they have."""
+        """Settings that look in the named sections first, and then in these."""
         inner = [self._read(key, {}, "a section", lambda v: isinstance(v, dict)) for key in keys]
         return Settings(self.source, *inner, *self._sections)
 
@@ -65,8 +65,8 @@ class Settings:
         return section | {"rope_type": kind, "rope_theta": own.number("rope_theta", 1e4)}
 
     def rope(self, head_dim: int, rotated: float | None = 1.0) -> Rope:
-        """`rotated` is the share of a head that turns unless the config says. With None, only
-        `rope_dim` can say."""
+        """`rotated` is the default `partial_rotary_factor`. With None that key is ignored, and
+        the whole head rotates unless the config has `rope_dim`."""
         own, settings = self.rope_section(), self.rope_parameters()
         own.require(alpha=None, use_fope=False)
         if settings["rope_type"] not in ROPE_TYPES or settings["rope_type"] == "longrope":

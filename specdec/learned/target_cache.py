@@ -33,6 +33,6 @@ class TargetAttention:
 
     @staticmethod
     def layout(target: Target, caches: Sequence[Cache], ahead: int) -> Layout:
-        """A query for each cache, which sees what its last token saw, from `ahead` places on."""
+        """One query a cache. It sees what the last token saw, from `ahead` positions later."""
         ends = (cache.length - 1 for cache in caches)
         return target.kernels.layout([Span(end, [-1], 1, [[end + ahead] * 3]) for end in ends])

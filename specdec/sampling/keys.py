@@ -1,4 +1,4 @@
-"""Randomness with no state."""
+"""Stateless random numbers, each a hash of what it is drawn for."""
 
 import hashlib
 from collections.abc import Sequence

@@ -158,7 +158,7 @@ class DraftSampler(Sampler):
         return super().draw(logits, tokens, draft)
 
     def take_probs(self, count: int) -> list[mx.array]:
-        """Of the `count` tokens after the anchor."""
+        """Removes and returns the distributions of the `count` tokens after the anchor."""
         probs, self._probs = self._probs, {}
         positions = range(len(self._tokens), len(self._tokens) + count)
         if not probs.keys() >= set(positions):

@@ -51,7 +51,7 @@ class TeacherForcing:
         return self._tokens == list(self._whole[: self._known])
 
     def advance(self, count: int) -> None:
-        """As a round does that emits so many tokens, and rejects none."""
+        """Acts as a round that emits the next `count` tokens and rejects none."""
         anchor = self._known - 1
         self._tokens += (emitted := self.future[:count])
         self._known += len(emitted)
@@ -68,7 +68,7 @@ class TeacherForcing:
         return np.sort(target.kernels.top_k(logits, min(count, logits.shape[1]))).tolist()
 
     def _report(self, first: int) -> None:
-        """The rows from `first` up to the new anchor."""
+        """Tells the drafter of the rows from `first` up to the new anchor."""
         self._choices += self._all_choices[len(self._choices) : self._known - self._prompt_length]
         end, taps = self._known - 1, self.cursor.drafter.taps
         if self._cache:

@@ -1,4 +1,4 @@
-"""What drafters, gates and rules are made of, to tell each from its earlier self."""
+"""Hashes the code and weights of drafters, gates and rules, to detect that one has changed."""
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
@@ -34,7 +34,8 @@ def _within(parts: tuple[object, ...]) -> Iterator[object]:
 
 
 def _parts_in(value: object) -> list[object]:
-    """It stops at the first item of another kind, since what a drafter has learned can be large."""
+    """The drafters, gates and targets in an attribute. It stops at the first item of another
+    kind, since what a drafter has learned can be large."""
     if isinstance(value, dict):
         items: Iterable[object] = value.values()
     else:

@@ -102,7 +102,7 @@ class Drafter(Stateful, ABC):
 
     @cached_property
     def observes(self) -> bool:
-        """Whether it reads each pass."""
+        """Whether it overrides `on_verify`, and so must be shown every pass."""
         return overrides(self, Drafter.on_verify)
 
     @cached_property
@@ -161,7 +161,7 @@ class Prices(Protocol):
         """For that many sequences, drafted together."""
 
     def catch_up(self, rows: int) -> float:
-        """What the drafter needs first, to read a prompt or the rows of rounds that skipped it."""
+        """The drafter's time to read a prompt, or the rows of rounds that skipped it."""
 
 
 class Text(Protocol):

@@ -131,8 +131,8 @@ class Speculator(Generic[S]):
         self.states: dict[S, GateState] = {}
 
     def start(self, sequence: S, reused: int = 0) -> GoesOn | None:
-        """Returns the question for a drafter to ask between its steps. Each costs a wait, so there
-        is none unless the gate has its own answer. `reused` tokens came from a prefix cache."""
+        """Returns the `goes_on` callback for the drafter. Each call waits for the device, so it is
+        None unless the gate overrides `goes_on`. `reused` tokens came from a prefix cache."""
         state = self.states[sequence] = GateState(self._gate.start(), sequence.context - reused)
         if not overrides(self._gate, Gate.goes_on):
             return None

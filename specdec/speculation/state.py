@@ -17,7 +17,7 @@ COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
 
 @contextmanager
 def restoring(*learners: Stateful | None) -> Iterator[None]:
-    """Nothing that they learn in the block lasts."""
+    """Restores each learner's `state_dict` on exit, undoing what it learned in the block."""
     saved = [(own, copy.deepcopy(own.state_dict())) for own in learners if own is not None]
     try:
         yield

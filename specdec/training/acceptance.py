@@ -12,7 +12,7 @@ from specdec.speculation.cursor import propose
 from specdec.speculation.forcing import TeacherForcing
 from specdec.target import Target
 
-TOGETHER = 16  # sequences
+TOGETHER = 16  # sequences drafted in one batch
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Corpus:
             first_answers.setdefault(prompt, index)
         distinct, repeats = list(first_answers), len(prompts) - len(first_answers)
 
-        # The first release split answers by their place alone, and its runs go on as they began.
+        # A run resumed from release 0.1 keeps that release's split, which is by index alone.
         self.splits_by_place = bool(repeats and begun and "repeats" not in begun)
         self._repeats = {"repeats": repeats} if repeats and not self.splits_by_place else {}
         if self.splits_by_place:

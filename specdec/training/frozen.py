@@ -32,10 +32,10 @@ class Frozen:
         return self.head_with(())
 
     def head_with(self, text: Collection[int]) -> Head:
-        """The target's, for the vocabulary and then any other tokens of `text`.
+        """The target's head, cut to the vocabulary and then any other tokens of `text`.
 
-        It is so up to a shift of each row of logits, and conditioned for 8-bit products: a few
-        dimensions of its input are far larger than the rest, so the matrix takes on half of that.
+        It is conditioned for 8-bit products. The matrix is centred, which only shifts each row of
+        logits. A few input dimensions are huge, so the square root of their size moves into it.
         """
         ids, (matrix, centre, share) = self.vocabulary, self._core
         if ids and (added := np.setdiff1d(list(text), ids).astype(int).tolist()):

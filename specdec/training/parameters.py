@@ -70,7 +70,7 @@ class Parameters(Weights):
         self, name: str, size: int, eps: float, *, offset: float = 0.0, unit: mx.array | None = None
     ) -> Norm:
         gain = self._value(f"{name}.weight", (size,), lambda: 1.0 - offset)
-        if unit is not None and not self._frozen.init:  # whose gains have their sizes already
+        if unit is not None and not self._frozen.init:  # loaded gains are already to scale
             self._units[f"{name}.weight"], gain = unit, gain * unit
         return Norm(gain + offset if offset else gain, eps)
 

@@ -155,12 +155,12 @@ class AnswersFolder(JobFolder):
                 file.unlink()
 
     def record(self, shard: Shard) -> None:
-        """After a shard is written to. Answers from release 0.1 have no checksums."""
+        """Updates a shard's checksums after a write. Answers from release 0.1 have none."""
         if (listing := self.path / CHECKSUMS).exists():
             own = checksums_of(self.path, shard.folder.glob("[!.]*.safetensors"))
             write_checksums(listing, read_checksums(listing) | own)
 
 
 def with_digest(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1 knew the target of its answers by the revision alone."""
+    """Fills in `model_digest`, which answers from release 0.1 lack, so that they still match."""
     return {"model_digest": ours["model_digest"], **saved}

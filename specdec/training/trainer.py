@@ -29,7 +29,7 @@ from specdec.training.options import TrainingOptions
 from specdec.training.parameters import Parameters
 from specdec.training.shards import StoredAnswers
 
-# A resumed run may change the first three. The others are recorded apart.
+# Options left out of the setup. A resumed run may change the first three; `_setup` adds the rest.
 APART = ("answers", "taps", "checkpoint_seconds", "init", "loss")
 
 
@@ -69,7 +69,7 @@ def check_trainable(drafter: object, output_dir: Path) -> LearnedDrafter:
 
 
 class Run:
-    """Making one refuses bad settings. `finish` does the work, inside `holding_folder`."""
+    """The constructor checks the settings. `finish` does the work, inside `holding_folder`."""
 
     def __init__(
         self,
