@@ -85,7 +85,8 @@ __all__ = [
 ]
 
 
-# Imported on first use, so that `specdec --help` need not load MLX and transformers.
+# The modules that are searched, in order, for a public name. They are imported on first use, so
+# that `specdec --help` need not load MLX and transformers.
 _HOMES = (
     "target",
     "load",

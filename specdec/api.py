@@ -40,7 +40,7 @@ class DecodingOptions(TypedDict, total=False):
 ENGINE_OPTIONS = ("drafter", "gate", "costs", "accept", "prefix_cache")
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 GRAMMAR_OPTIONS = ("json_schema", "regex")
-SAMPLES_TOGETHER = 32  # of one prompt
+SAMPLES_TOGETHER = 32  # the batch size for the `n` samples of one prompt
 
 
 @overload

@@ -11,7 +11,7 @@ CHECKSUMS, FORMAT = "checksums.json", FileFormat(1)
 
 
 def checksums_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:
-    """By each file's path within the folder."""
+    """Each file's digest, keyed by its path within the folder."""
     return {file.relative_to(folder).as_posix(): digest_of([file]) for file in sorted(files)}
 
 
@@ -31,6 +31,6 @@ def read_checksums(path: Path) -> dict[str, str]:
 
 
 def changed_files(folder: Path, checksums: Mapping[str, str]) -> list[Path]:
-    """Missing ones too."""
+    """The listed files that are missing, or no longer match their checksums."""
     files = {folder / name: checksum for name, checksum in checksums.items()}
     return [f for f, checksum in files.items() if not f.is_file() or digest_of([f]) != checksum]

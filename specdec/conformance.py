@@ -81,7 +81,7 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
         plain = Engine(target).generate(requests)
         if target.exact and [g.tokens for g in plain] != [g.tokens for g in drafted]:
             raise trial.fault("changed the target's output", "Do not touch the target's state.")
-    # Only the engine shows it rejected rows.
+    # Only the engine shows a drafter rejected rows, so check that they left nothing behind.
     trial.compare(alone, trial.alone(), "after it ran in the engine", STATE_ADVICE)
 
 
@@ -101,7 +101,10 @@ class Trial:
         return drafts
 
     def resumed(self, stored: bool) -> Drafts:
-        """Of the first answer, after learning from all, perhaps by way of a run's files."""
+        """The first answer's drafts, after the drafter has learned from every answer.
+
+        With `stored`, its state is first packed and unpacked, as when a run resumes.
+        """
         with restoring(self._drafter):
             for sequence in self._sequences:
                 self._follow(sequence, lambda _: WIDTH)

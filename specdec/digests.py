@@ -18,7 +18,7 @@ SETTLED_NS = 3 * 10**9
 
 
 def digest_of(files: Iterable[Path]) -> str:
-    """Stands for the files' names and contents, wherever their folder is."""
+    """One hash of the files' names and contents. It does not depend on their folder."""
     digest = xxhash.xxh3_128()
     for file in files:
         digest.update(os.fsencode(f"{file.name}\0{_file_digest(file)}\0"))

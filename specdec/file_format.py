@@ -25,7 +25,7 @@ class FileFormat:
     migrations: Sequence[Migration] = ()
 
     def read(self, path: Path, advice: str = "Copy it again.") -> Fields:
-        """Of a JSON file. `advice` is the fix for a damaged one."""
+        """Reads a JSON file. `advice` ends the error message if the file is damaged."""
         try:
             data = json.loads(path.read_bytes())
         except (FileNotFoundError, ValueError, RecursionError) as error:
@@ -34,7 +34,7 @@ class FileFormat:
         return self.parse(data, path, advice)
 
     def parse(self, data: object, source: object, advice: str = "Copy it again.") -> Fields:
-        """Of what was read from `source`. The fields come without their `format_version`."""
+        """Migrates data that was read from `source`, and drops its `format_version`."""
         fields = dict(data) if isinstance(data, dict) else {}
         version = fields.pop("format_version", None)
         if not isinstance(version, int | float) or version < 1 or version % 1:
@@ -55,5 +55,5 @@ class FileFormat:
 
 
 def filling(**absent: Any) -> Migration:
-    """Gives each field that a file lacks the value that its absence stood for."""
+    """A migration that adds these fields, with these values, to a file that lacks them."""
     return lambda fields: fields | {k: v for k, v in absent.items() if k not in fields}

@@ -67,7 +67,7 @@ def locking(path: Path, waits: bool = False) -> Iterator[bool]:
 
 
 def keep_out_of_git(folder: Path) -> None:
-    """For another program's logs, which name the user's folders and host."""
+    """Makes git ignore a folder of another program's logs, which name the user's paths and host."""
     if not (folder / ".gitignore").exists():
         write_text(folder / ".gitignore", "*\n")
 

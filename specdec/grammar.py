@@ -77,7 +77,7 @@ class Grammar(Constraint):
 
     def rollback(self, count: int) -> None:
         del self._tokens[len(self._tokens) - count :]
-        if not self._matcher.rollback(count):  # a matcher never leaves an error, met on a draft
+        if not self._matcher.rollback(count):  # a draft can leave the matcher stuck in an error
             self._restart(self._tokens)
 
     def _restart(self, tokens: list[int]) -> None:

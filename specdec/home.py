@@ -13,7 +13,7 @@ WITH_PATHS = (
 
 
 def home_folders() -> list[str]:
-    """As it is spelt, and with its links followed. The longer comes first."""
+    """The home folder's path, with and without symlinks resolved. The longer comes first."""
     home = os.path.expanduser("~")
     found = {os.path.normpath(home), os.path.realpath(home)} if os.path.isabs(home) else set()
     return sorted(found - {os.sep}, key=len, reverse=True)
@@ -35,7 +35,7 @@ def full_path(path: str) -> str:
 
 
 def with_full_paths(value: Any, at: str) -> Any:
-    """`at` is the option's name and a dot."""
+    """Expands ~ in an option that holds paths. `at` is its name and a dot, as in "target."."""
     return _changed(value, full_path, at)
 
 

@@ -36,13 +36,13 @@ class JobFolder(ABC):
     """
 
     holds: ClassVar[str]  # for messages, as "a run"
-    option: ClassVar[str] = "output_dir"  # that names the folder
-    files: tuple[str, ...]  # that the job writes, in order; they may be patterns
-    results: tuple[str, ...] = ()  # those of them that must be unchanged for it to be skipped
-    temporary: ClassVar[tuple[str, ...]] = ()  # that only an unfinished job needs
-    rivals: ClassVar[tuple[str, ...]] = ()  # that mark another kind of job with the same files
+    option: ClassVar[str] = "output_dir"  # the option that names the folder, for messages
+    files: tuple[str, ...]  # names or globs of what the job writes, in order
+    results: tuple[str, ...] = ()  # files that must be unchanged for the job to be skipped
+    temporary: ClassVar[tuple[str, ...]] = ()  # files that only an unfinished job needs
+    rivals: ClassVar[tuple[str, ...]] = ()  # files that mark the folder as another kind of job's
     starts_empty: ClassVar[bool] = False  # whether any other file bars a new job
-    waits: ClassVar[bool] = False  # for the lock, since several jobs share the folder
+    waits: ClassVar[bool] = False  # whether to wait for the lock, if jobs share the folder
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         self.path, self.options = path, options
@@ -52,7 +52,7 @@ class JobFolder(ABC):
         """None if no job of this kind has begun here."""
 
     def saved_inputs(self) -> Mapping[str, Any] | None:
-        """None if they cannot be known. An older job recorded none."""
+        """The recorded inputs: empty if the job recorded none, and None if they are unreadable."""
         with suppress(SpecdecError):
             return INPUTS_FORMAT.read(self.path / INPUTS) if (self.path / INPUTS).exists() else {}
         return None
@@ -68,7 +68,7 @@ class JobFolder(ABC):
         return (self.path / self.files[-1]).exists()
 
     def has_inputs(self, inputs: Mapping[str, Any]) -> bool:
-        """One that an older record lacks is taken to be unchanged."""
+        """Whether the job ran on these inputs. An input that it did not record counts as equal."""
         saved = self.saved_inputs()
         return saved is not None and all(saved.get(k, v) == v for k, v in inputs.items())
 
@@ -117,7 +117,7 @@ class JobFolder(ABC):
 
     @property
     def _own_files(self) -> tuple[str, ...]:
-        """With the last to be written first, and last the one that marks the folder as ours."""
+        """The job's files, last written first. The one that marks the folder as ours ends it."""
         first, *rest = self.files
         return (*self.temporary, *reversed(rest), *([CHECKSUMS] if self.results else []), first)
 

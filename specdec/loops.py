@@ -10,7 +10,7 @@ def ends_in_loop(tokens: Sequence[int]) -> bool:
 
 
 def length_before_loop(tokens: Sequence[int]) -> int:
-    """Up to where the closing loop first repeats, or all of it if there is none."""
+    """The length up to the end of a final loop's first cycle, or the whole length if no loop."""
     for period in range(1, len(tokens) // LOOP_REPEATS + 1):
         end = len(tokens)
         while end > period and tokens[end - 1] == tokens[end - 1 - period]:

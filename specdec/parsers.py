@@ -1,4 +1,4 @@
-"""JSON and YAML that have one reading and a bounded size. Any other raises a `ValueError`."""
+"""Strict JSON and YAML parsers. Ambiguous input, or oversized YAML, raises a `ValueError`."""
 
 import json
 import re
@@ -126,7 +126,7 @@ class _Constructor(SafeConstructor):
 
 
 def _copy(node: Any) -> Any:
-    """Of a mapping, and of those that it merges."""
+    """Copies a mapping node, and the mappings that it merges with `<<`."""
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, list(map(_copy, node.value)), node.start_mark)
     if not isinstance(node, yaml.MappingNode):

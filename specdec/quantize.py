@@ -63,7 +63,7 @@ def quantize(
     calibration: str | None = None,
     rotate: bool = False,
 ) -> Record:
-    """Goes on from what `folder` holds. config.json comes last, so that a part is never loaded."""
+    """Resumes from what `folder` holds. config.json comes last, so a partial model never loads."""
     chosen = select_kernels(kernels, threads)
     converter = Converter(weights, caches=False, encoders=encoder_threads(chosen, threads))
     if rotate and adapter is not None:
@@ -91,7 +91,7 @@ def quantize(
 def _write_shards(model: nn.Module, converter: Converter, folder: Path, record: Record) -> None:
     leaves = {path: m for path, m in model.named_modules() if type(m) in STAND_INS}
     may_cast = getattr(model, "cast_predicate", None) or (lambda name: True)
-    # As on load: only the generic path takes mlx-lm's advice.
+    # As on load, only the generic path follows the model's `quant_predicate`.
     is_tuned = find_family(model)
     advise = (not is_tuned and getattr(model, "quant_predicate", None)) or (lambda *_: True)
     shards: dict[str, dict[str, Any]] = defaultdict(dict)

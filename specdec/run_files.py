@@ -8,10 +8,10 @@ RUN_FILES = (
     "summary.json",  # the last to be written
 )
 JOURNAL = "journal.jsonl"  # while it is unfinished
-LEARNED = "learned.safetensors"  # too, if a drafter or the gate learns across prompts
-RECEIPT = "wandb.json"  # once it is logged
+LEARNED = "learned.safetensors"  # while it is unfinished, if a drafter or the gate learns
+RECEIPT = "wandb.json"  # once it is logged to wandb
 REJECTIONS = "rejections.parquet"  # if any were explained
-# Of each start of a server: its manifest, and a line for each sequence.
+# Each start of a server writes a manifest, and a file with a line for each sequence.
 SERVED, REQUESTS, SERVED_FORMAT = "served.json", "requests.jsonl", FileFormat(1)
 
 _LABELS = filling(accept="match", lossy=False, costs="measured")
@@ -19,5 +19,5 @@ MANIFEST = FileFormat(
     FORMAT_VERSION, [_LABELS, filling(weights_expanded=False, kv_bits=None, grammar=None)]
 )
 SUMMARY = FileFormat(FORMAT_VERSION, [_LABELS])
-# Of a line of generations.jsonl.
+# Fills in the fields that an older line of generations.jsonl lacks.
 migrate_generation = filling(text="", comparable=True, shared_cores=False)

@@ -15,14 +15,15 @@ from specdec.files import write_text
 from specdec.parsers import TAG, parse_yaml
 
 CONFIG = "config.yaml"
-# They are no part of what a job measures, and a rerun must never upload or listen unasked.
+# Options that are left out of config.yaml. They do not affect what a job measures, and a rerun
+# must never upload or listen unasked.
 UNSAVED = (
     *("skip_finished", "logger", "wandb", "runs", "baseline", "report", "export", "quantize"),
     *("host", "port", "serve", "recommend", "explain"),
 )
 # The options that a replay chooses. All others are its trace's.
 REPLAY_OPTIONS = ("gate", "accept", "batch_size", "costs", "foreign_costs", "trace", "repeat")
-# Arguments that older configs hold only where they were given, and what their absence stood for.
+# By class, the arguments that an older config may omit, and the value that each then has.
 IMPLIED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "specdec.CostGate": {"nodes": 31, "beam": 1},
     "specdec.FixedGate": {"nodes": 0, "beam": 4},
@@ -75,7 +76,7 @@ def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_implied_arguments(node: Any) -> Any:
-    """For each drafter and gate, at any depth."""
+    """Fills in `IMPLIED_ARGUMENTS` for each drafter and gate, at any depth."""
     if not isinstance(node, dict):
         return node
     nested = {key: with_implied_arguments(value) for key, value in node.items()}

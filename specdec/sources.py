@@ -1,4 +1,4 @@
-"""Hashes source code: a class's, with all of its author's that it imports, and specdec's own."""
+"""Hashes source code: specdec's own, or a class's with the non-library modules that it imports."""
 
 import ast
 import functools
@@ -52,7 +52,7 @@ def _class_digest(kind: type) -> str:
 
 
 def _text_digest(files: Iterable[Path]) -> str:
-    """The same wherever the files lie."""
+    """A hash of the files' contents alone, whatever their paths and order."""
     return short_hash(sorted(xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in files))
 
 
@@ -89,7 +89,7 @@ def _own_files(name: str, home: list[str]) -> list[Path]:
 
 
 def _compiled(kind: type) -> Iterator[object]:
-    """Of a class with no file: its methods and constants, and the globals that those name."""
+    """What to hash for a class with no file: its bytecode, constants and the globals they name."""
     seen, waiting = set[int](), [v for k, v in vars(kind).items() if k != "__firstlineno__"]
     while waiting:
         value = waiting.pop()

@@ -54,7 +54,7 @@ def decode(
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
-    """Whether it has bad bytes, but at least as many whole characters past ASCII."""
+    """Whether it is damaged UTF-8: at least as many valid non-ASCII characters as bad bytes."""
     text = data.decode(errors="replace")
     bad = text.count("\ufffd")
     return 0 < 2 * bad <= len(text) - len(text.encode("ascii", "ignore"))

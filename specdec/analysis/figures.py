@@ -38,7 +38,7 @@ STYLE: Any = {
     "text.usetex": False,
 }
 MOST_LINES, MOST_BARS = len(COLOURS), 32
-FEWEST_ROUNDS = 5  # behind a point
+FEWEST_ROUNDS = 5  # that a plotted point must rest on
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def style() -> Iterator[None]:
 
 
 def save(figure: Figure, folder: Path, name: str) -> None:
-    """With no date inside, so that the same records give the same files."""
+    """Writes a PDF and a PNG with no date inside, so the same records give the same files."""
     for kind, metadata in [("pdf", {"CreationDate": None}), ("png", {})]:
         with replacing(folder / f"{name}.{kind}") as scratch:
             figure.savefig(scratch, format=kind, dpi=150, metadata=metadata, bbox_inches="tight")
@@ -63,7 +63,7 @@ def new_axes(x: str, y: str, height: float = 3.0) -> tuple[Figure, Axes]:
 
 
 def add_legend(axes: Axes, entries: Sequence[tuple[Any, str]], total: int = 0) -> None:
-    """Says so if it shows fewer than `total`."""
+    """Its title says so if only `MOST_LINES` of the `total` series are drawn."""
     title = f"{MOST_LINES} of {total}" if total > MOST_LINES else None
     handles, texts = [handle for handle, _ in entries], [fill(text, 44) for _, text in entries]
     axes.legend(handles, texts, title=title, loc="upper left", bbox_to_anchor=(1.01, 1))
@@ -240,7 +240,7 @@ def _by_depth(methods: list[Method]) -> dict[str, dict[int, Method]]:
 
 
 def _widest(methods: list[Method]) -> list[Method]:
-    """Those that drafted, less any that a deeper one of the same series would only repeat."""
+    """The methods that drafted. Of a series of fixed depths, only the deepest is kept."""
     narrower = {m.label for own in _by_depth(methods).values() for m in list(own.values())[:-1]}
     return [m for m in methods if m.label not in narrower and len(acceptance_counts(m.rounds)[0])]
 

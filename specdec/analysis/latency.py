@@ -10,7 +10,7 @@ PERCENTILES = {"median": 50, "p99": 99}
 
 
 def latencies(g: pd.DataFrame, arm: str = "") -> dict[str, Any]:
-    """In seconds, and tokens a second."""
+    """Waits in seconds, and throughput in tokens a second. `arm` is "" or "baseline_"."""
     g = g[g[f"{arm}token_seconds"].map(len) > 0]
     times = list(g[f"{arm}token_seconds"])
     chunks = [np.unique(own, return_counts=True) for own in times]

@@ -60,7 +60,7 @@ class Method:
 
     @property
     def prices(self) -> TablePrices | None:
-        """Of its rounds: only for one sequence at a time, with no grammar, on a measured table."""
+        """Prices for its rounds. None if it was batched, had a grammar or lacks measured costs."""
         table, key = self.costs, self.first.get("drafter_key")
         is_simple = self.settings.get("batch_size", 1) == 1 and "grammar" not in self.settings
         is_priced = table.kind == "measured" and key in table.draft_ms
@@ -98,7 +98,7 @@ def find_methods(runs: Runs) -> list[Method]:
 
 
 def fixed_depth(row: Mapping[Any, Any]) -> int | None:
-    """Of a run or a replay whose gate drafts chains of one depth."""
+    """The depth of a run or a replay whose gate drafts chains of one depth, or else None."""
     width, nodes = row.get("config.gate.width"), row.get("config.gate.nodes")
     is_fixed = str(row["gate"]).partition(" ")[0] == "fixed"
     is_chain = pd.isna(nodes) or nodes == 0
@@ -106,7 +106,7 @@ def fixed_depth(row: Mapping[Any, Any]) -> int | None:
 
 
 def short_names(paths: list[Any]) -> list[str]:
-    """The shortest ends of some paths that still tell them apart. A gap gives no name."""
+    """The shortest suffixes that tell the paths apart. A missing path gets an empty name."""
     parts = [Path(path).parts if isinstance(path, str) else () for path in paths]
 
     def end(own: tuple[str, ...]) -> str:
@@ -176,7 +176,10 @@ def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
 
 
 def _with_tasks(runs: Runs) -> pd.DataFrame:
-    """The generations. The same prompts get one task, and files with no categories their names."""
+    """The generations, with `task` made consistent across the runs that share prompts.
+
+    If several files have no categories, each file's name becomes its task.
+    """
     by_run = runs.runs.set_index("run")
     g = runs.generations.assign(prompt_hash=runs.generations.run.map(by_run.prompt_hash))
     named = g.task.where(g.task != g.category).groupby([g.prompt_hash, g.category])
@@ -214,7 +217,7 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
 
 
 def _plain(value: Any) -> Hashable:
-    """A column with gaps makes floats of whole numbers."""
+    """A hashable value. Whole numbers become ints again, since pandas makes floats beside NaN."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return str(value) if isinstance(value, list) else value

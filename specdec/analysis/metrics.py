@@ -77,7 +77,7 @@ def output_counts(rounds: pd.DataFrame) -> pd.DataFrame:
 
 
 def note(rounds: pd.DataFrame, name: str) -> np.ndarray:
-    """A count that only rounds under a grammar have."""
+    """Each round's count of a grammar's note, such as `forced`. It is 0 without a grammar."""
     counts = rounds[name].astype(float).fillna(0) if name in rounds else np.zeros(len(rounds))
     return np.asarray(counts, int)
 
@@ -112,7 +112,7 @@ def width_zero_share(rounds: pd.DataFrame) -> float | None:
 
 
 def departure(rounds: pd.DataFrame) -> float | None:
-    """Only a lossy rule's rounds have one."""
+    """The mean total variation from the target's distribution. Only lossy rules record it."""
     return _ratio(sum(rounds.departure.dropna()), rounds.emitted.sum())
 
 

@@ -95,7 +95,7 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
 
 
 def read_summary(place: Path) -> dict[str, Any]:
-    """Of a run or a replay. Whatever shows a stored interval must read it here."""
+    """The summary of a run or a replay. An outdated interval is recomputed, so always use this."""
     summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
     if summary.get("replayed") or "timed_units" in summary:
         return summary
@@ -106,7 +106,7 @@ def read_summary(place: Path) -> dict[str, Any]:
 
 
 def _new_interval(summary: Mapping[str, Any], g: pd.DataFrame) -> dict[str, Any]:
-    """A summary that names no units has a bootstrap's interval, which is too narrow."""
+    """Recomputes the interval of a summary without `timed_units`, whose bootstrap is too narrow."""
     if "timed_units" in summary:
         return {}
     found = over_plain(g)
@@ -132,7 +132,7 @@ def _is_finished(place: Path) -> bool:
 
 
 def folders(root: Path) -> Iterator[Path]:
-    """It and all within it, with job 2 before job 10. Any that was set aside is left out."""
+    """`root` and all folders under it, job 2 before job 10, without hidden or set-aside ones."""
     yield root
     names = {entry.name: entry for entry in root.iterdir()}
     for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(12), name)):

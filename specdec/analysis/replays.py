@@ -9,7 +9,7 @@ from specdec.analysis.tables import drafter_label
 # These texts are stored in traces and replays. With the first two, a replay is flagged.
 NEAR_TIES = "on these kernels a pass's width can flip a near-tie"
 LEARNS = "the drafter learns from its passes, which depend on the gate"
-# With the others it would be of another gate or drafter, and is refused.
+# With these, a replay would not describe the real gate or drafter, so it is refused.
 BY_WIDTH = "the drafter's tokens depend on the width or on skips"
 OTHER_FEATURES = "the drafter stops by other features than it reports"
 NO_BEAM = "the trace continues only the first choices"

@@ -13,7 +13,7 @@ RELEASED_GROUP = 4  # batches, in runs that did not record their `timed_group`
 
 
 def with_timed_groups(g: pd.DataFrame, batch_size: int) -> pd.DataFrame:
-    """One run's generations. Where they lack their group, their order gives it."""
+    """Fills in `timed_group` for one run's generations, from their order if it was not recorded."""
     size = 1 if batch_size == 1 else RELEASED_GROUP * batch_size
     by_order = pd.Series(pd.factorize(g.prompt_id)[0] // size, g.index)
     return g.assign(timed_group=g.get("timed_group", by_order).fillna(by_order).astype(int))

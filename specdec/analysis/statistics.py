@@ -15,7 +15,7 @@ NO_SPREAD = 1e-12  # of a log ratio: rounding, and no measurement
 
 
 class Inference(NamedTuple):
-    """A 95% interval, and the two-sided p for a ratio of 1. p < 0.05 just where 1 is left out."""
+    """A 95% interval, and the two-sided p for a ratio of 1. p < 0.05 exactly when 1 is outside."""
 
     low: float
     high: float
@@ -23,7 +23,7 @@ class Inference(NamedTuple):
 
 
 def infer_ratio(totals: np.ndarray, powers: ArrayLike = (1, -1)) -> Inference | None:
-    """Of the product of the arms' pooled rates, each to its power: the first over the second.
+    """Infers the product of the arms' pooled rates, each to its power. By default, first / second.
 
     A t interval on its logarithm, with the jackknife's standard error. None if the units are too
     few to estimate one.
@@ -49,7 +49,7 @@ def infer_ratio(totals: np.ndarray, powers: ArrayLike = (1, -1)) -> Inference | 
 
 
 def either(one: Inference | None, other: Inference | None) -> Inference | None:
-    """Holds if the truth is what either estimates, or anything between the two."""
+    """A conservative union of two inferences: it covers both estimates and all between them."""
     if one is None or other is None:
         return None
     agree = (one.low * one.high > 1) == (other.low * other.high > 1)  # on the side of 1
@@ -66,7 +66,7 @@ def share_interval(shares: pd.Series) -> list[float]:
 
 
 def linked(first: ArrayLike, second: ArrayLike) -> np.ndarray:
-    """Numbers the rows, alike for any that a chain of shared `first` or `second` labels joins."""
+    """Each row's connected component, where rows that share a `first` or `second` label join."""
     rows, columns = np.asarray(first), np.asarray(second) + np.max(first) + 1
     size = columns.max() + 1
     graph = sparse.coo_array((np.ones(len(rows)), (rows, columns)), shape=(size, size))

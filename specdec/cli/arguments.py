@@ -84,7 +84,7 @@ class Arguments:
 
     @property
     def names(self) -> list[str]:
-        """Of the options that were typed. One such as drafter@also.b goes by its place, also.b."""
+        """The names of the options that were typed. drafter@also.b counts as also.b."""
         keys = [word.partition("=")[0] for word in self.overrides if word not in CHOSEN_CUSTOM]
         names = [key.lstrip("+~").rpartition("@")[2] for key in keys]
         return names if self.prompt is None else [*names, "prompt"]
@@ -153,7 +153,10 @@ def split_arms(command: str, arguments: Arguments) -> list[list[str]]:
 
 
 def add_serving_defaults(command: str, arguments: Arguments) -> None:
-    """Unless a config file or the command line has its own."""
+    """Adds `SERVING_DEFAULTS` for a server, and only its batch size for a run under load.
+
+    A config file, or a value on the command line, takes precedence.
+    """
     under_load = ["batch_size"] if "load.rate" in arguments.names else []
     for name in SERVING_DEFAULTS if command == "serve" else under_load:
         if name not in arguments.names and not arguments.has_config_file:
@@ -221,7 +224,7 @@ def _quote(override: str, sweeps: bool) -> str:
     is_text = name in TEXT_OPTIONS and not (value.startswith("[") and value.endswith("]"))
     if not (is_regex or is_path or is_text) or value == "null":
         return override
-    if not is_regex:  # whose quotes and commas are its own
+    if not is_regex:  # in a regex, quotes and commas are literal
         is_swept = sweeps and name not in ("output_dir", "data.template") and "," in value
         if value[:1] in ("'", '"') or (is_swept and _parses(override)):
             return override

@@ -30,7 +30,8 @@ _loaded: dict[str, Target] = {}  # a sweep's jobs share their target
 
 
 def build_target(config: Config, beside: Sequence[Config] = ()) -> Target:
-    """First unloads any other target, but for those of the configs `beside` it."""
+    """Loads the target, or reuses it. If one is loaded that no config `beside` this one needs,
+    all are unloaded first."""
     if (key := repr(options := _target_options(config))) not in _loaded:
         wanted = {repr(_target_options(other)) for other in beside}
         if not _loaded.keys() <= wanted:
@@ -62,7 +63,7 @@ def cores_turn(config: Config) -> AbstractContextManager[None]:
 
 
 def read_conversations(config: Config) -> list[Conversation]:
-    """With the chat template's variables, which are thereby part of the prompts' hash."""
+    """The prompts. Each carries the chat template's variables, so the prompts' hash covers them."""
     if config.prompt is None and config.image:
         raise SpecdecError('image= goes with prompt=. In a file, give each row its own "image".')
     if config.prompt is None:
@@ -123,7 +124,7 @@ def build_rule(config: Config) -> AcceptRule:
 
 
 def build_request(config: Config) -> Request:
-    """Everything but the prompt."""
+    """A request with all the config's decoding settings, and an empty prompt."""
     sampling = Sampling(**asdict(config.sampling))
     return Request([], config.max_tokens, sampling, config.seed, stop=config.stop)
 

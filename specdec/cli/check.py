@@ -49,7 +49,7 @@ class Findings:
     failures: list[str] = field(default_factory=list)
 
     def say(self, text: str) -> None:
-        for home in home_folders():  # which names the user
+        for home in home_folders():  # the path would reveal the user's name
             text = text.replace(home + "/", "~/")
         print(text, flush=True)
         self.lines += text.split("\n")
@@ -87,7 +87,7 @@ def _check_identity(config: Config, found: Findings) -> tuple[list[int], bool]:
     """Returns a short prompt, and whether padding could make the target exact."""
     drafter, given = build.build_drafter(config.drafter), build.given_costs(config)
     assert drafter is not None
-    build.build_request(config), build.build_rule(config)  # which refuse bad options early
+    build.build_request(config), build.build_rule(config)  # to refuse bad options early
     prompts, target = build.read_conversations(config), build.build_target(config)
     check_lengths(prompts, target.encode)
     costs, here = fitting_costs(given, target, [drafter]), cost_key(target)

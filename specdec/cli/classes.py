@@ -18,7 +18,10 @@ HYDRA_KEYS = ("_args_", "_partial_", "_recursive_", "_convert_")
 
 
 def check_named_classes(node: Any, typed: list[str]) -> None:
-    """Before anything is imported. The user vouches for a class that is in the `typed` words."""
+    """Refuses, without importing it, a class whose source does not derive from one of ours.
+
+    A class that the user named in the `typed` words of the command line is trusted.
+    """
     vouched = set(re.findall(r"[\w.]+", " ".join(word for word in typed if "_target_" in word)))
     _search_current_folder()
     for name in _named_classes(node):

@@ -11,8 +11,8 @@ from specdec.home import with_full_paths, with_short_paths
 from specdec.saved_config import IMPLIED_ARGUMENTS, UNSAVED, with_implied_arguments
 
 CLASS_GROUPS = ("drafter", "gate", "accept")  # in which `_target_` may name a user's class
-# OmegaConf takes the text ??? for a missing value, and has no escape for it. This stands for it
-# until `read_config`, behind a code point that Unicode keeps for such uses.
+# OmegaConf reads the text ??? as a missing value, and has no escape for it. So a literal ??? is
+# prefixed with a Unicode noncharacter, which `read_config` removes.
 QUESTION_MARKS = "\ufdd0???"
 
 
@@ -45,7 +45,7 @@ class DataConfig:
     template: str | None = None
     ignore: Any = None  # a field's name or a list of them
     skip_unusable: bool = False
-    tasks: dict[str, list[str]] = field(default_factory=dict)  # a report's columns' categories
+    tasks: dict[str, list[str]] = field(default_factory=dict)  # {report column: categories}
 
 
 @dataclass
@@ -182,7 +182,7 @@ def read_config(composed: DictConfig, typed: Collection[str] = ()) -> Config:
 
 
 def saved_options(config: Config, training: bool = False) -> dict[str, Any]:
-    """They name no output folder, so a rerun gets its own."""
+    """The options to write to config.yaml. `output_dir` is cleared, so a rerun gets its own."""
     left_out = UNSAVED if training else (*UNSAVED, "train")
     options = {k: v for k, v in asdict(config).items() if k not in left_out}
     return with_short_paths(options) | {"output_dir": None}
@@ -197,7 +197,7 @@ def _with_full_paths(section: Any, at: str = "") -> Any:
 
 
 def _without_inherited(node: dict[str, Any], group: str, typed: Collection[str]) -> dict[str, Any]:
-    """A class that replaces a built-in one gets its optional arguments only if they were set."""
+    """Drops the built-in class's default arguments when the user's `_target_` replaces it."""
     unset = [{"rule": node.get("rule")}] if group == "accept" else IMPLIED_ARGUMENTS.values()
     for defaults in unset:
         untouched = {k: v for k, v in defaults.items() if f"{group}.{k}" not in typed}

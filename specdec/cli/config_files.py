@@ -34,7 +34,7 @@ DATE = re.compile(r"now:[\w%:./ -]*")
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """It keeps Hydra's name for it, or a launcher's process would refuse to register it."""
+    """Hydra's file reader, made safe. A launcher's process registers it only under this name."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
@@ -79,7 +79,7 @@ def read_options(text: str) -> dict[str, Any]:
 
 
 def _scalars(node: yaml.Node | None, name: str) -> Iterator[tuple[str, yaml.ScalarNode]]:
-    """Each with its option's dotted name. A list's items go by the list's."""
+    """Yields each scalar with its option's dotted name. A list's items take the list's name."""
     if isinstance(node, yaml.ScalarNode):
         yield name, node
     elif isinstance(node, yaml.SequenceNode):

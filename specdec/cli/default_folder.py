@@ -64,7 +64,7 @@ def default_folder(command: str, words: list[str], arguments: Arguments) -> Iter
 
 
 def _holds(folder: Path, command: str, arguments: Arguments) -> bool:
-    """Whether the folder's own records are of this command, for a marker that cannot say."""
+    """Whether this command made the folder, by its records. An older marker's digest cannot say."""
 
     def typed(overrides: list[str]) -> list[str]:
         return [word.lstrip("+") for word in overrides if word not in CHOSEN_CUSTOM]
@@ -90,7 +90,7 @@ def _holds(folder: Path, command: str, arguments: Arguments) -> bool:
 
 
 def _digest(words: list[str]) -> str:
-    """Of the words, and of the configs that they may bring in, since an edit makes another job."""
+    """Hashes the command line and the configs that it may read, since an edit makes another job."""
     files = _configs(Path(str(resources.files("specdec.configs") / "config.yaml")).parent)
     for word in words:  # a config file, or a folder of them after a flag
         files += [Path(word)] if word.endswith((".yaml", ".yml")) else _configs(Path(word))

@@ -72,7 +72,7 @@ class Task:
     arguments: Arguments
     default_folder: Path
     arms: list[list[str]]
-    home: int = field(default_factory=os.getpid)  # a launcher may send it to another process
+    home: int = field(default_factory=os.getpid)  # to tell if a launcher's process runs the job
     error: Exception | None = None  # of a lone job
     failed: list[int] = field(default_factory=list)  # of a sweep's jobs
     warned: bool = False
@@ -122,7 +122,7 @@ class Task:
         return self._read(hydra.compose(HydraConfig.get().job.config_name, overrides))
 
     def _read(self, composed: DictConfig) -> Config:
-        if self.command == "replay":  # its saved config may lack those that it does not read
+        if self.command == "replay":  # its saved config may lack the options that it ignores
             unread = with_defaults({"target": {"path": ""}, "drafter": {}})
             composed = cast(DictConfig, OmegaConf.merge(unread, composed))
         config = read_config(composed, self.arguments.names)
@@ -183,7 +183,7 @@ def _call_hydra(job: Callable[[DictConfig], None]) -> None:
             hydra.main("pkg://specdec.configs", "config", version_base="1.3")(job)()
     except BadSweep as error:
         raise SpecdecError(str(error)) from None
-    except RecursionError:  # Hydra's own, since `Task` keeps those of a job
+    except RecursionError:  # from Hydra itself, since `Task` catches a job's errors
         raise SpecdecError(
             "The options are nested too deeply, or a config includes itself. Flatten them."
         ) from None

@@ -21,7 +21,7 @@ def fail(message: str, status: int = 1) -> int:
 
 
 def describe(error: Exception, command: str) -> str | None:
-    """None for a bug, which keeps its traceback."""
+    """The one-line message for bad input, or None for a bug, which keeps its traceback."""
     if isinstance(error, SpecdecError):
         return str(error)
     if isinstance(error, HydraException | OmegaConfBaseException):

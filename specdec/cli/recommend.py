@@ -31,7 +31,7 @@ READS = (
     *build.REQUEST_OPTIONS,
 )
 FORMAT, RECORD = FileFormat(1), "recommendation.json"
-PRICED_BY, RACED_BY = 0.4, 0.7  # shares of the time
+PRICED_BY, RACED_BY = 0.4, 0.7  # shares of the time by which pricing and racing must end
 
 MIX = "drafter=mix drafter.enough=0.5 drafter@drafter.parts.second={0}"
 SMALL = "{0}.adapted=true {0}.weights=q4-calibrated+embed_tokens:q8 {0}.prompt_tokens=128"
@@ -49,7 +49,7 @@ CANDIDATES = (
 
 
 class Candidate(NamedTuple):
-    words: list[str]  # that choose its drafter
+    words: list[str]  # the overrides that choose its drafter
     config: Config
 
 
@@ -113,7 +113,7 @@ def _candidate(job: Job, words: list[str]) -> Candidate:
 
 
 def _other_words(job: Job, groups: str) -> list[str]:
-    """The command line's, but for options in the groups that this pattern matches."""
+    """The command line's words, without the options of the groups that the regex matches."""
     return [word for word in job.arguments.words if not re.match(rf"[+~]*({groups})[.=@]", word)]
 
 

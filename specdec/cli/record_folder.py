@@ -14,7 +14,7 @@ Save = Callable[[Mapping[str, Any]], None]
 
 
 class RecordFolder(JobFolder):
-    """A job replaces an earlier record, which it knows by its version and one of its fields."""
+    """A job overwrites an earlier record, but only if it parses as `format` and has `field`."""
 
     holds = "a record"
 

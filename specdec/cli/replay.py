@@ -61,5 +61,5 @@ def _show(result: Replay, costs: str | None) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _load(folder: Path, written: int) -> Trace:
-    """A sweep's jobs share their trace."""
+    """Cached, so a sweep's jobs share the trace. `written` is its mtime, to notice a new one."""
     return load_trace(folder)

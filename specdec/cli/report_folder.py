@@ -31,7 +31,7 @@ class ReportFolder(JobFolder):
         """Yields an empty folder, whose files move into this one if the block succeeds."""
         with self:
             draft = self.path / ".report.draft"
-            shutil.rmtree(draft, ignore_errors=True)  # that a kill left
+            shutil.rmtree(draft, ignore_errors=True)  # a killed job may have left one
             try:
                 yield draft
                 self._publish(draft)
@@ -55,7 +55,7 @@ class ReportFolder(JobFolder):
         write_checksums(listing, new)
 
     def _unlisted(self, new: Collection[str]) -> dict[str, str]:
-        """Release 0.1 listed nothing. Its reports are known by their pages and results."""
+        """The files of a report from release 0.1, which has no listing, recognised by name."""
         names = []
         for place in {Path(name).parent for name in new}:
             has = {file.name for file in (self.path / place).glob("*")}

@@ -16,7 +16,7 @@ MOST_JOBS = 10_000
 
 
 class BadSweep(BaseException):
-    """Hydra would turn a callback's `Exception` into a warning, and go on."""
+    """A `BaseException`, since Hydra turns a callback's `Exception` into a warning and goes on."""
 
 
 class SweepCheck(Callback):
@@ -30,7 +30,7 @@ class SweepCheck(Callback):
         counts = [
             (own.get_key_element(), count_values(own)) for own in parser.parse_overrides(words)
         ]
-        # The last word on an option holds, though Hydra lists the values of each.
+        # An option's last override wins, but Hydra still expands the earlier ones.
         jobs = max(math.prod(dict(counts).values()), *(count for _, count in counts), 1)
         if jobs > MOST_JOBS:
             key, _ = max(counts, key=lambda pair: pair[1])

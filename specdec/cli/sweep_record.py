@@ -30,7 +30,7 @@ def keeping_sweep_record(default: str) -> Iterator[Callable[[str | None], str]]:
         succeeded = True
     finally:
         for record, before in earlier.items():
-            with suppress(OSError, yaml.YAMLError):  # a full disk has had its line
+            with suppress(OSError, yaml.YAMLError):  # a full disk has been reported already
                 if (logs := record.with_name(".submitit")).is_dir():
                     keep_out_of_git(logs)
                 if before is not None and not succeeded:

@@ -19,7 +19,11 @@ def visible(text: str) -> str:
 
 @contextmanager
 def guarded_output() -> Iterator[None]:
-    """Standard error is left to progress bars, which move the cursor. See `VisibleFormatter`."""
+    """Spells out control characters on standard output.
+
+    Standard error is not wrapped, since progress bars move the cursor. `VisibleFormatter` guards
+    the log lines there.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error always has
     with redirect_stdout(_Guarded(sys.stdout)):
@@ -27,7 +31,7 @@ def guarded_output() -> Iterator[None]:
 
 
 def write_raw(text: str) -> None:
-    """To standard output, past the guard."""
+    """Writes to standard output without escaping control characters."""
     stream = getattr(sys.stdout, "unguarded", sys.stdout)
     stream.write(text)
     stream.flush()

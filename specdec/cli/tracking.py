@@ -34,7 +34,7 @@ class Tracker:
         """Adds a point to each value's curve."""
 
     def publish(self, folder: Path, skipped: bool = False) -> None:
-        """Logs finished records. Those of a skipped job go only if they never went before."""
+        """Uploads a finished job's records. A skipped job's go only if they were never uploaded."""
 
     def close(self, failed: bool) -> None:
         """Ends the run."""

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 
 def expected_speedup(acceptance: float, depth: int, prices: "Prices", context: int = 128) -> float:
-    """Of chains of `depth` tokens, each accepted with that chance if those before it were.
+    """The speed-up from chains of `depth` tokens, each accepted with probability `acceptance`
+    if those before it were.
 
     `prices` is `table.prices(drafter)`.
     """

@@ -41,7 +41,7 @@ def measure_verify(target: Target, pause: Pause = lambda: None) -> Curves:
 def measure_draft(
     target: Target, drafter: Drafter, verify_ms: Curves, pause: Pause
 ) -> tuple[Curves, dict[int, float]]:
-    """By context and width, and for catching up, by rows.
+    """The drafter's curves by context and width, and its catch-up time by rows.
 
     The machine may be busier or calmer than when `verify_ms` was measured. So a plain step is
     timed alongside, and the drafter's times are scaled to make that step agree with the table.
@@ -79,7 +79,7 @@ def measure_batching(target: Target, drafter: Drafter, pause: Pause) -> dict[int
 def _sweep(
     label: str, jobs: Mapping[Point, Callable[[], float]], seconds: float, pause: Pause
 ) -> dict[Point, float]:
-    """Milliseconds. On a slow machine, points that are not needed and do not fit are left out.
+    """Each point's time in milliseconds. Points not in `NEEDED` are skipped if time runs out.
 
     Each context has its own share of the time, so that a slow one cannot starve the others.
     """

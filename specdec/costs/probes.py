@@ -14,8 +14,8 @@ from specdec.speculation.cursor import propose
 from specdec.target import Cache, Rows, Tap, Target
 
 DRIFT = 24  # tokens that a timed cache may grow before it is made again
-PLAIN_STEPS = 2  # whose ends are timed, each with the next in flight
-KEPT = 2  # rows, of a usual round
+PLAIN_STEPS = 2  # pipelined steps; the time between their ends is one step's cost
+KEPT = 2  # the rows that a typical round keeps
 
 
 class Probe:
@@ -50,7 +50,7 @@ class VerifyProbe(Probe):
         return perf_counter() - started
 
     def plain_step(self, context: int) -> float:
-        """The engine queues each before it waits for the last, so Python's time is hidden."""
+        """Times a step pipelined as in the engine, so that Python's time is hidden."""
         tokens = self._following(cache := self._cache(context), 1)
 
         def launch(token: mx.array) -> mx.array:
@@ -123,7 +123,7 @@ class DraftProbe(Probe):
         return self._round(started[:sequences], KEPT, width)
 
     def first_draft(self, context: int) -> float:
-        """Of one token, after a prompt of that length."""
+        """The seconds to start a sequence and draft one token, after a prompt of that length."""
         if context not in self._first_seconds:
             self._start(context)
         return self._first_seconds.pop(context)

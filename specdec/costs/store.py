@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 BUSY = "Measured while other programs were using the cores."
 CACHE_VERSION = 2  # a table of version 1 may be from a busy or a cramped machine
-# Tables that this process keeps to, even if they are BUSY, so that a sweep's jobs share one.
+# Tables that this process will not measure again, even if BUSY, so that a sweep's jobs share one.
 _accepted: set[Path] = set()
 
 
@@ -116,7 +116,7 @@ def _unpriced(table: CostTable, drafters: Sequence[Drafter]) -> list[Drafter]:
 
 
 def _code_path(key: dict[str, Any], drafter: Drafter) -> Path:
-    """Holds the digest of the code whose curves the cached table has under the drafter's key."""
+    """The file with the digest of the drafter's code as it was when its curves were measured."""
     return _cache_path(key).with_suffix(f".{short_hash(drafter.cost_key)}.code")
 
 

@@ -49,8 +49,10 @@ class CostTable:
         return TablePrices(self, self.draft_ms[name], factors, catch_up)
 
     def with_drafter(self, drafter: str, measure: Callable[[], "CostTable"]) -> "CostTable":
-        """A hypothetical table that does not price the drafter takes it to cost the same share of
-        a plain step as in a measured one."""
+        """Adds prices for the drafter to a hypothetical table that lacks them.
+
+        The drafter costs the same share of a plain step as in the table that `measure` returns.
+        """
         if (
             self.kind == "measured"
             or self.whole_rounds
@@ -145,7 +147,8 @@ class TablePrices:
         return ms
 
     def catch_up(self, rows: int) -> float:
-        """Past the table it goes on as it ended: a drafter may read only so many."""
+        """The cost of reading missed rows. Past the table it follows the last segment's slope,
+        which is flat for a drafter that reads only so many."""
         sizes = sorted(curve := self._catch_up)
         if rows <= sizes[-1] or len(sizes) == 1:
             return _between(sizes, curve.__getitem__, min(rows, sizes[-1]))

@@ -30,7 +30,7 @@ from specdec.target.text import listed
 
 Fields = dict[str, Any]
 
-# Stands in SPEED-Bench's rows whose source may not be passed on.
+# SPEED-Bench has this in place of a prompt that it may not redistribute.
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
 MARKER = re.compile(r"<(image|video)>\n?")
 LETTERED = re.compile(r"\(?[A-Z][.)]")
@@ -106,7 +106,7 @@ def _placed(row: Fields, fields: Fields, where: str, columns: Columns) -> dict[s
 
 
 def _request_as_row(line: Fields, where: str, columns: Columns) -> Fields:
-    """A line of an OpenAI batch file. Its `body` is a request, so a last answer is only begun."""
+    """Converts a line of an OpenAI batch file. A last assistant message is to be continued."""
     body, url = dict(line["body"]), str(line["url"]).rstrip("/")
     if url.endswith("/responses"):
         body["system"] = body.pop("instructions", None)

@@ -13,7 +13,7 @@ ANSWER_IS = re.compile(r"answer(?: is:?|:)", re.I)
 
 
 def take_references(fields: dict[str, Any], has_choices: bool) -> tuple[str, ...]:
-    """Pops the first field that has short answers. A worked one has its own after ####."""
+    """Pops the first field with short answers. In a worked solution, the answer follows ####."""
     for name in filter(fields.__contains__, ANSWER_FIELDS):
         found = tuple(text.rpartition("####")[2].strip() for text in _texts(fields[name]))
         # Beside choices a number may count them from 0 or from 1, or be one of them.

@@ -67,7 +67,10 @@ class Conversation:
         return chat
 
     def prompt(self, answers: Sequence[str] = ()) -> Any:
-        """In the plainest form that holds it all. Stored answers have a hash of that form."""
+        """The prompt as text, messages or a mapping: the simplest form that loses nothing.
+
+        Stored answers have a hash of this form, so it must not change.
+        """
         if self.variables:
             return {**self.variables, "messages": self.messages(answers)}
         return self.messages(answers) if self.opening or answers else self.turns[0]
@@ -101,7 +104,7 @@ def _plain(name: str) -> str:
 class Columns:
     chosen: str | None = None  # holds the prompts; by default one of the usual names does
     ignored: Collection[str] = ()  # by their plain names
-    template: str | None = None  # round each first turn, with places for fields
+    template: str | None = None  # wraps each first turn; see PLACE
     folder: Path = Path()  # from which the files of images are found
     unread: dict[str, None] = field(default_factory=dict)  # an ordered set, filled as rows are read
 
@@ -117,7 +120,7 @@ class Columns:
         return next((group for group in groups if names.intersection(group)), ())
 
     def worth_reading(self, names: list[str]) -> list[str]:
-        """All of them if none holds prompts, so that the error can list them."""
+        """The columns that a prompt can use. If none holds prompts, all, for the error to list."""
         group = self.group(set(map(plain_name, names)))
         wanted = {*group, *FURTHER_FIELDS, *self.places}.difference(self.ignored)
         return [name for name in names if not group or plain_name(name) in wanted]
@@ -192,7 +195,7 @@ def check_count(rows: int, source: object) -> None:
 
 
 def limited(rows: Iterable[Row], source: object) -> Iterator[Row]:
-    """For sources whose size on disk does not bound what they hold."""
+    """Passes rows on, up to limits on their count and text, which a size on disk may not bound."""
     size = 0
     for count, (row, where) in enumerate(rows, start=1):
         check_count(count, source)

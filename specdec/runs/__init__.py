@@ -1,4 +1,4 @@
-"""Prompts in, records out."""
+"""Times set-ups against plain decoding on a set of prompts, and records the results."""
 
 from specdec.runs.compare import Pair, Setup, check_lengths, compare
 from specdec.runs.experiment import Arm, Outcome, run_experiment

@@ -21,7 +21,7 @@ class Timed(NamedTuple):
 
 
 def poisson_arrivals(count: int, rate: float, seed: Sequence[int]) -> list[float]:
-    """From 0. Another rate gives the same pattern, stretched."""
+    """Arrival times in seconds, the first at 0. Another rate gives the same pattern, stretched."""
     times = np.random.default_rng(seed).exponential(1 / rate, count).cumsum()
     return (times - times[:1]).tolist()
 
@@ -75,7 +75,7 @@ class Traffic:
 
 
 def decode_in_turns(loads: Mapping[Engine, Traffic]) -> None:
-    """The one that is furthest behind goes next, so that the machine's drift falls on all alike."""
+    """Runs the engine that is furthest behind next, so the machine's drift affects all alike."""
     while busy := [own for own in loads.values() if own.busy]:
         chosen = min(busy, key=lambda own: own.progress)
         with ExitStack() as others:

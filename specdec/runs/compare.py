@@ -30,7 +30,7 @@ class Setup:
 
     engine: Engine
     settings: Request  # everything but the prompt
-    rate: float | None = None  # of arrivals, a second; by default all are there from the start
+    rate: float | None = None  # arrivals a second; by default all are there from the start
 
     @property
     def plain(self) -> tuple[object, ...]:
@@ -61,7 +61,7 @@ class Pair:
     drafted: Generation
     divergence: dict[str, float] | None  # where the two first differ, if they do
     comparable: bool  # as `Setup.is_comparable`
-    ends_batch: bool  # whether the engines have decoded no turn that is still to come
+    ends_batch: bool  # whether it is the last of those decoded together, so state can be saved
     timed_group: int  # numbers the conversations that were decoded together, and so share noise
     timeline: Mapping[str, object]  # under load: its arrival, and when each arm's tokens came
 
@@ -156,7 +156,7 @@ def _decode(
 def next_prompts(
     answers: Mapping[Conversation, list[str]], turn: int, target: Target
 ) -> dict[Conversation, list[int]]:
-    """Of the conversations that have reached this turn, and go on."""
+    """The prompt for this turn of each conversation that has reached it and is not over."""
     prompts = {c: _next_prompt(c, own, target) for c, own in answers.items() if len(own) == turn}
     return {conversation: prompt for conversation, prompt in prompts.items() if prompt}
 

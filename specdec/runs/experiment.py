@@ -81,7 +81,7 @@ class Arm:
 
     def setup(self, costs: CostTable) -> Setup:
         learns = self.gate and overrides(self.gate, Gate.state_dict)
-        gate = copy.deepcopy(self.gate) if learns else self.gate  # or it would from another arm
+        gate = copy.deepcopy(self.gate) if learns else self.gate  # arms must not share learning
         settings: dict[str, Any] = {"accept": self.accept, "batch_size": self.batch_size}
         engine = Engine(loaded(self.target), self.drafter, gate, costs, **settings)
         return Setup(engine, self.request, self.rate)
@@ -100,11 +100,11 @@ def run_experiment(
     skip_finished: bool = False,
     explain: int = 0,
 ) -> Outcome:
-    """The arms take turns on each prompt. All that can be refused is, before the slow steps.
+    """The arms take turns on each prompt. Bad input is refused before the slow steps.
 
     Args:
         skip_finished: otherwise a finished run is set aside, and measured again.
-        explain: the outputs whose rejections are looked into.
+        explain: how many outputs to sample for rejections.parquet.
     """
     with ExitStack() as stack:
         folders = {a: stack.enter_context(RunFolder(a.folder, a.saved_options())) for a in arms}
@@ -126,7 +126,7 @@ def run_experiment(
             # With the loaded target, whose files may have changed since a sweep loaded it.
             manifest |= replace(arm, target=setup.engine.target).inputs(conversations, folder)
             writers.append(RunWriter(folder, manifest, setup.engine.target.tokenizer))
-        # Under load the rest of a group would meet less of it, so such a run starts again.
+        # A run under load never resumes: what is left of a group would meet a lighter load.
         if earlier := {} if any(arm.rate for arm in arms) else _answered_by_all(writers):
             resumed = [arm.setup(CostTable.load(arm.folder / "costs.json")) for arm in arms]
             kept = _learned(writers, resumed).restore(len(earlier))

@@ -18,8 +18,12 @@ def explain_sample(
     conversations: Sequence[Conversation],
     count: int,
 ) -> None:
-    """Arms with the same target and the same tokens share the target's pass. Images would need
-    the vision tower again, and under a grammar the raw logits do not decide."""
+    """Writes each arm's rejections.parquet, for a sample of `count` outputs.
+
+    Arms with the same target and the same tokens share the target's pass. Prompts with images are
+    left out, since they would need the vision tower again. So are arms with a grammar, under which
+    the raw logits do not decide.
+    """
     texts = {c.prompt_id: c for c in conversations if not any("pictures" in m for m in c.opening)}
     answers, outputs = writers[0].answers, [writer.outputs for writer in writers]
     usable = [i for i, output in enumerate(outputs[0]) if output.prompt_id in texts]

@@ -28,7 +28,7 @@ class ConfiguredFolder(JobFolder):
         return None
 
     def save_options(self) -> None:
-        """One that is there has the same options, and may be the user's own."""
+        """Keeps an existing config.yaml: it has the same options, and may be the user's own."""
         if not (self.path / CONFIG).exists():
             write_config(self.path, self._given)
 

@@ -107,13 +107,13 @@ def fitting_costs(
 
 
 def _named_files(options: Mapping[str, Any]) -> Iterator[Path]:
-    """That the arguments of a user's own classes name, or that lie in a folder that they name."""
+    """The files that the arguments of a user's own classes name, directly or by their folder."""
     for text in _arguments([options.get(group) for group in ("drafter", "gate", "accept")]):
         if os.path.isfile(path := full_path(text)):
             yield Path(path)
         elif os.path.isdir(path):
             files = sorted(filter(Path.is_file, Path(path).glob("[!.]*")))
-            if JOB_MARKS.isdisjoint(file.name for file in files):  # as output_dir=q8 may be
+            if JOB_MARKS.isdisjoint(file.name for file in files):  # a job's output is no input
                 yield from files
 
 

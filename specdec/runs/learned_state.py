@@ -22,7 +22,7 @@ class LearnedState:
     """One file holds every arm's state, so that a crash never leaves them at different outputs."""
 
     def __init__(self, engines: Mapping[Path, Engine]) -> None:
-        """By each arm's folder. The file is in the first."""
+        """`engines` is keyed by each arm's folder. The file goes in the first folder."""
         first = next(iter(engines))
         self._path = first / LEARNED
         self._learners = {
@@ -33,15 +33,17 @@ class LearnedState:
         }
 
     def save(self, outputs: int) -> None:
-        """After exactly so many outputs."""
+        """Saves the state, which must reflect exactly the first `outputs` outputs."""
         states = {name: learner.state_dict() for name, learner in self._learners.items()}
         if any(states.values()):
             text, arrays = pack_state(FORMAT.versioned({"outputs": outputs, "states": states}))
             write_bytes(self._path, safetensors.numpy.save(arrays, {"state": text}))
 
     def restore(self, recorded: int) -> int:
-        """Returns how many of the `recorded` outputs stand. Any that came after the saved state are
-        decoded again, and none is decoded by a drafter that has learned it already."""
+        """Loads the saved state, and returns how many of the `recorded` outputs can be kept.
+
+        Outputs after that state are decoded again, so no drafter meets one that it has learned.
+        """
         if not self._path.exists():
             return 0 if any(own.state_dict() for own in self._learners.values()) else recorded
         try:

@@ -56,7 +56,7 @@ def prompt_hash(conversations: Sequence[Conversation]) -> str:
 
 @functools.cache
 def _commit() -> str | None:
-    """Of specdec itself: from its checkout, or from the git URL that it was installed by."""
+    """specdec's own commit: from its checkout, or from the git URL that it was installed by."""
     root = Path(__file__).parents[2]
     if (root / ".git").exists() and (root / "drafters").is_dir():
         command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40"]

@@ -13,7 +13,7 @@ from specdec.runs.writer import generation_line, round_rows
 from specdec.speculation import restoring
 
 FIRST_CUT = 2  # prompts before any set-up is dropped
-MARGIN = 0.25  # behind the leader that drops one; it shrinks as the root of the prompts
+MARGIN = 0.25  # a set-up is dropped once it trails the leader by MARGIN / sqrt(prompts)
 
 
 def race(

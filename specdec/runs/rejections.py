@@ -74,7 +74,10 @@ def explain(
 
 
 def can_ask_again(drafter: Drafter) -> bool:
-    """One that learns has seen the answer by now, and one that drafts only chains has no more."""
+    """Whether the drafter can be asked for its second choices after the run.
+
+    One that learns online has seen the answer by then, and one that drafts only chains has none.
+    """
     return overrides(drafter, Drafter.propose_trees) and not drafter.learns_online
 
 
@@ -86,7 +89,7 @@ def _ask_again(
     taps: Taps,
     rejections: Sequence[Rejection],
 ) -> Iterator[dict[str, bool | None]]:
-    """From each rejected draft's own anchor, but for a tree."""
+    """Drafts a tree from each rejected draft's anchor, to see if it has the target's token."""
     forced, answer = (
         TeacherForcing(drafter, target, tokens, prompt_length, taps),
         tokens[prompt_length:],

@@ -22,7 +22,7 @@ from specdec.runs.folder import RunFolder
 from specdec.runs.pieces import token_pieces
 from specdec.runs.rejections import REJECTION_COLUMNS, Output, Rejection, find_rejections
 
-# Of the manifest, between a stop and a resume. Its `source_digest` holds the code still.
+# The manifest's fields that may differ when a run resumes. `source_digest` still pins the code.
 FREE_TO_CHANGE = {"format_version", "created", "commit", "model", "job"}
 ROUND_COLUMNS = [("prompt_id", pa.string()), ("turn", pa.int32()), ("round", pa.int32())] + [
     (f.name, pa.int32() if f.type is int else pa.float64())
@@ -126,7 +126,7 @@ class RunWriter:
         costs.save(self._path / "costs.json")
 
     def resume(self, kept: Answers) -> None:
-        """Drops all other turns: a cut line, or one that another drafter never got."""
+        """Keeps only these turns, dropping any that was cut short or that another arm lacks."""
         self._generations = self._keep_only(kept, "generations.jsonl")
         self._journal = [{"rejections": []} | own for own in self._keep_only(kept, JOURNAL)]
 

@@ -74,11 +74,11 @@ class Tracer:
     ) -> None:
         self._target, self._drafter, self._about = target, drafter, about
         self._request = replace(request, logprobs=0)  # for the entropy
-        taps = [*drafter.taps, "final"] if drafter.top_choices else drafter.taps  # which gives them
+        taps = [*drafter.taps, "final"] if drafter.top_choices else drafter.taps  # for top choices
         self._engine = Engine(target, batch_size=TOGETHER, taps=taps)
         self._examined = False
         self._asked: dict[TeacherForcing, list[Features]] = {}  # during the latest draft
-        self.misreports = False  # whether a draft's features were ever not those it asked with
+        self.misreports = False  # whether a draft's features ever differed from those at `goes_on`
 
     def conversations(self, group: Sequence[Conversation]) -> list[TracedOutput]:
         target, request, outputs = self._target, self._request, []
@@ -125,7 +125,7 @@ class Tracer:
         self._about.round_ms = median([own.other_ms for own in result.rounds] or [0.0])
 
     def _time_catch_up(self, forced: TeacherForcing, output: TracedOutput) -> None:
-        """The first draft alone has the prompt to read."""
+        """Times the drafter's prefill: what its first draft takes beyond the fastest one."""
         seconds = []
         for _ in range(0, len(output.drafts), 3)[:SPOT_CHECKS]:
             started = perf_counter()
@@ -177,7 +177,7 @@ class Tracer:
         self._asked = {own: [] for own in forced}
         drafts = propose(cursors, [width] * len(cursors), beams)
         trees = [c.read(draft, width, vocab_size) for c, draft in zip(cursors, drafts, strict=True)]
-        # A replay asks the gate with each start of the chain, as the drafter must have done.
+        # A replay calls `goes_on` with each prefix of the chain. Check that the drafter did too.
         for tree, asked in zip(trees, self._asked.values(), strict=True):
             chain = tree.main_path()
             starts = [chain.head(n).features for n in range(1, len(chain.tokens))]

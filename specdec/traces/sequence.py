@@ -19,7 +19,7 @@ class TracedSequence:
         self._output, self._about = output, about
         self.chains_only = "" if about.takes_trees else "The traced target"
         self.anchor = 0  # among the output's tokens
-        self.steps = 0  # that the drafter is paid for, in the latest draft
+        self.steps = 0  # the drafter's steps in the latest draft, which the replay charges for
 
     @property
     def context(self) -> int:

@@ -37,7 +37,7 @@ class TracedOutput:
     turn: int
     category: str
     prompt_length: int
-    most_tokens: int  # that it could have had
+    most_tokens: int  # the limit on its length, from max_tokens or the context
     tokens: list[int]
     drafts: list[DraftTree] = field(default_factory=list)  # after each token but the last
     # Format 1 has neither of these.
@@ -60,10 +60,10 @@ class TraceInfo:
     width: int
     takes_trees: bool
     branches: bool = False  # whether the drafter offers trees
-    takes_beam: bool = False  # whether it does at a beam above 1, if at no other
+    takes_beam: bool = False  # whether it offers trees only at a beam above 1
     asks: bool = False  # whether it asks the gate between its steps
     catch_up_ms: float = 0.0  # for each row that it has not seen
-    round_ms: float = 0.0  # the engine's own, in a round with a draft. A plain step hides it
+    round_ms: float = 0.0  # the engine's overhead in a round with a draft; a plain step hides it
     doubts: list[str] = field(default_factory=list)  # why a replay may differ from a live run
     features: list[str] = field(default_factory=list)  # that the drafter was asked for
 
