@@ -12,18 +12,18 @@ import numpy as np
 
 from specdec.target.families import find_family
 from specdec.target.families.builder import QKV, gain_offset
+from specdec.target.families.qwen3_5 import DELTA_INPUTS
 
-EXPONENT = 0.3  # of an input's root mean square
-MOST_SCALE = 16.0  # either way, which keeps float16 weights and activations in range
+EXPONENT = 0.3  # an input's scale is its root mean square to this power
+MOST_SCALE = 16.0  # up or down, so that float16 weights and activations stay in range
 
 ATTENTION = (*QKV, "self_attn.qkv_proj")
-DELTA_NET = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
 
 
 def scale_inputs(
     model: nn.Module, importance: dict[str, np.ndarray], is_calibrated: Callable[[str], bool]
 ) -> None:
-    """Changes the model lazily, and `importance` to match. It knows only the tuned families."""
+    """Rescales the model (lazily) and `importance` in place. Skips a model on the generic path."""
     if not find_family(model):
         return
     modules = dict(model.named_modules())
@@ -40,13 +40,13 @@ def scale_inputs(
 
 
 def _sites(modules: dict[str, nn.Module]) -> Iterator[tuple[str, list[str]]]:
-    """Each module whose outputs go to matrices alone, with those matrices."""
+    """Yields the path of each module whose output only matrices read, and those matrices' paths."""
     for path, layer in modules.items():
         if "input_layernorm" in layer:
             gemma = "pre_feedforward_layernorm"
             mlp_norm = gemma if gemma in layer else "post_attention_layernorm"
             for source, readers in [
-                ("input_layernorm", ATTENTION + DELTA_NET),
+                ("input_layernorm", ATTENTION + DELTA_INPUTS),
                 (mlp_norm, ("mlp.gate_proj", "mlp.up_proj", "mlp.gate_up_proj")),
                 ("mlp.up_proj", ("mlp.down_proj",)),
             ]:
@@ -63,7 +63,8 @@ def _scales(mean_squares: np.ndarray) -> mx.array:
 
 
 def _shrink(source: nn.Module, scales: mx.array) -> mx.array:
-    """Divides its outputs. Returns what they were really divided by, since a gain is rounded."""
+    """Divides the module's outputs by `scales`. Returns the divisors that really apply, which for
+    a norm differ a little, because its new gain is rounded."""
     dtype, offset = source.weight.dtype, gain_offset(source)
     before = source.weight.astype(mx.float32) + offset if offset else source.weight
     shrunk = (before.T / scales).T

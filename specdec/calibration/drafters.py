@@ -12,7 +12,7 @@ from specdec.speculation.forcing import TeacherForcing
 from specdec.target import Target
 from specdec.weights.statistics import Statistics
 
-WIDTH = 4  # of each draft, and the tokens between two
+WIDTH = 4  # tokens in each draft, and also the stride from one draft to the next
 
 
 def measure_drafter(

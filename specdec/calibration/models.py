@@ -31,7 +31,7 @@ VERSION = 2  # raise it when the text, the scaling or the search changes
 
 
 class ModelCalibration:
-    """Nothing is measured until it is applied to a model."""
+    """One model's calibration. `apply` finds the statistics, or measures them if none are saved."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class ModelCalibration:
         converter.calibrate(importance, f"{VERSION} {self.digest} {statistics.digest}")
 
     def measure(self, weights: str) -> Statistics:
-        """On the model in a plain format, which takes no more memory than the calibrated one."""
+        """Runs the model in the uncalibrated format `weights`, so it need not fit in floats."""
         recorder = Recorder(self._kernels)
         converter = Converter(weights, self._kernels.threads)
         target = open_target(self._checkpoint, self._adapter, recorder.kernels, converter)
@@ -81,7 +81,7 @@ def find_calibration(
     file: PathName | None,
     kernels: Kernels,
 ) -> ModelCalibration | None:
-    """None if no format needs one, or if `specdec quantize` saved the model in these."""
+    """None if no format is calibrated, or if `specdec quantize` saved the model in that format."""
     if file is not None and not converter.calibrates:
         raise SpecdecError(
             f"{converter.name} weights use no calibration text. "
@@ -103,6 +103,6 @@ def cached_statistics(key: object, measure: Callable[[], Statistics]) -> Statist
         except SpecdecError as error:
             log.warning("%s Calibrating again.", error)
     statistics = measure()
-    with suppress(OSError):  # the weights' cache gives the warning
+    with suppress(OSError):  # weights/cache.py warns of a cache that cannot be written
         statistics.save(file)
     return statistics

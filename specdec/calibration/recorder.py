@@ -22,7 +22,7 @@ from specdec.kernels import (
 from specdec.kernels.unfused import UnfusedMixture
 from specdec.weights.statistics import Statistics
 
-PRIOR_ROWS = 16  # an expert counts as having seen so many rows of all the experts' mean
+PRIOR_ROWS = 16  # smoothing for rare experts: each gets this many rows of the overall mean
 
 
 class Squares:
@@ -54,6 +54,8 @@ class RecordedProjection:
 
 
 class Recorder:
+    """Wraps a set of kernels. Build a model on `kernels`, run it, and then read `statistics`."""
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels, self._squares = kernels, dict[str, Squares]()
 
@@ -100,7 +102,7 @@ class Recorder:
         mx.eval([(squares.sums, squares.rows) for squares in self._squares.values()])
 
     def statistics(self, tokens: int) -> Statistics:
-        """A matrix that only had its rows looked up has none."""
+        """Leaves out any matrix that was never multiplied, such as an untied embedding."""
         used = {paths: s for paths, s in self._squares.items() if paths and s.rows.any()}
         means = {paths: squares.means().astype(mx.bfloat16) for paths, squares in used.items()}
         if bad := [paths for paths, x in means.items() if not mx.isfinite(x).all()]:

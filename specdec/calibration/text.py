@@ -33,7 +33,7 @@ def calibration_prompts(encode: Encoder, file: str | os.PathLike[str] | None) ->
     if file is None:
         found = OWN_PROMPTS.read_text(encoding="utf-8").splitlines()
     else:
-        from specdec.prompts import read_prompts  # which loads Arrow, and so only now
+        from specdec.prompts import read_prompts  # imported late, since it loads Arrow
 
         found = [conversation.prompt() for conversation in read_prompts(file)]
     prompts, total, half = [], 0, LONGEST_PROMPT // 2

@@ -39,7 +39,7 @@ def taking_turn(kernels: Kernels) -> Iterator[None]:
 
 
 def _claim(kernels: Kernels, stack: ExitStack) -> None:
-    """A lock for each core."""
+    """Locks a file for each core that the kernels need, and waits if too few are free."""
     folder = cache_folder("cores") / platform.node()
     folder.mkdir(parents=True, exist_ok=True)
     # A Mac has no affinity, and its jobs share the one GPU.
@@ -48,7 +48,7 @@ def _claim(kernels: Kernels, stack: ExitStack) -> None:
     needed = min(kernels.threads, len(locks)) if kernels.native else len(locks)
     if not _take_free(locks, needed, stack):
         log.info("Waiting for another job, which is using the same cores.")
-        for lock in locks[:needed]:  # in order, and holding no others, so none waits in a circle
+        for lock in locks[:needed]:  # always in this order, so that two jobs cannot deadlock
             stack.enter_context(locking(lock, waits=True))
 
 
@@ -63,18 +63,18 @@ def _take_free(locks: list[Path], needed: int, stack: ExitStack) -> bool:
 
 
 def cores_for(kernels: Kernels) -> int:
-    """Its threads, or fewer if the process may not use that many CPUs."""
+    """The kernels' thread count, or fewer if the process may not use that many CPUs."""
     return min(kernels.threads, usable_cpus()) if kernels.native else 1
 
 
 def free_share(kernels: Kernels, seconds: float) -> float:
-    """The share of that time for which busy threads got the kernels' cores: about 1 if idle."""
+    """Spins a thread for each core, and returns their share of CPU time: about 1 if idle."""
     count, data, started = cores_for(kernels), bytes(1 << 18), perf_counter()
 
     def spin(_: int) -> float:
         before = thread_time()
         while perf_counter() - started < seconds:
-            hashlib.sha256(data)  # which lets go of the GIL
+            hashlib.sha256(data)  # hashing releases the GIL, so the threads run in parallel
         return thread_time() - before
 
     with ThreadPoolExecutor(count) as pool:

@@ -26,7 +26,7 @@ class Matrix:
     bias: mx.array | None = None  # added to the outputs
     byte_activations: bool = False  # 8-bit weights may meet 8-bit activations, not 16-bit ones
     table: mx.array | None = None  # for formats that look their codes up
-    path: str = ""  # in its model, by which calibration knows it
+    path: str = ""  # the module's path in its model, which keys calibration's statistics
     global_scale: mx.array | None = None  # (experts,), in nvfp4
 
     @property
@@ -46,7 +46,7 @@ class Matrix:
         return self.bits, self.group_size, self.mode, self.byte_activations, floats.dtype
 
     def take(self, index: int | slice | mx.array) -> "Matrix":
-        """Indexes the first axis."""
+        """Indexes the first axis: output channels, or the experts of a stack."""
         names = "weight", "scales", "biases", "bias", "global_scale"
         parts = {name: getattr(self, name) for name in names}
         return replace(self, **{name: x[index] for name, x in parts.items() if x is not None})
@@ -56,11 +56,11 @@ class Matrix:
         return self.take(ids).dense()
 
     def rotate(self, x: mx.array) -> mx.array:
-        """Inputs, in the basis that its codes are in."""
+        """Moves inputs into the basis of the stored weights. Only trellis codes are rotated."""
         return x
 
     def for_stock(self) -> "Matrix":
-        """In a form that stock MLX multiplies."""
+        """The same weights, in a format that stock MLX can multiply."""
         return self
 
     def dense(self) -> mx.array:
@@ -151,7 +151,7 @@ class Span(NamedTuple):
 
     @classmethod
     def chain(cls, committed: int, rows: int) -> "Span":
-        """With no earlier pending rows."""
+        """A chain of `rows` rows that directly follows the committed tokens."""
         return cls(committed, list(range(-1, rows - 1)), rows)
 
     @property
@@ -180,13 +180,13 @@ class Projection(Protocol):
 
 class Experts(Protocol):
     def __call__(self, x: mx.array, indices: mx.array, is_sorted: bool = False) -> mx.array:
-        """`indices` has an int32 expert for each row. If they rise, Metal reads each once."""
+        """`indices` has each row's int32 expert. If `is_sorted`, Metal reads each expert once."""
 
 
 class Mixture(Protocol):
     @property
     def nbytes(self) -> int:
-        """Of the weights that one row meets."""
+        """The size of the weights that one row reads: the router and the chosen experts."""
 
     def __call__(self, x: mx.array, residual: mx.array) -> mx.array: ...
 
@@ -246,7 +246,7 @@ class LayerParts(NamedTuple):
 
 
 class MixtureParts(NamedTuple):
-    """Likewise, with experts in place of the MLP."""
+    """As `LayerParts`, with experts in place of the MLP."""
 
     qkv: Projection
     attention: Attention
@@ -278,7 +278,7 @@ class Kernels(Protocol):
     dtype: mx.Dtype | None  # that activations must have; None is the model's own
 
     def expands(self, mode: str, of_experts: bool) -> bool:
-        """Whether it lacks that format, and so multiplies by floats."""
+        """Whether it has no kernel for that format, and so expands the weights to a wider one."""
 
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
@@ -306,7 +306,7 @@ class Kernels(Protocol):
         layout: Layout,
         caches: Sequence[list[LayerCache]],
     ) -> mx.array:
-        """Computes what `run_in_turn` does, likewise."""
+        """Computes what `run_in_turn` does, in as few nodes of the graph as it can."""
 
     def layout(self, spans: list[Span]) -> Layout:
         """The spans, prepared once for all the layers of a pass."""
@@ -323,17 +323,17 @@ class Kernels(Protocol):
     def gate(self, activation: Activation, gates: mx.array, x: mx.array) -> mx.array: ...
 
     def convolve(self, x: mx.array, base: mx.array, delta: mx.array, slots: mx.array) -> mx.array:
-        """Causal within blocks; int32 `slots` has each row's place in its own. A row's kernel is
-        `base` (taps, channels) plus its `delta` (rows, taps * groups of channels)."""
+        """A causal convolution within each block of rows. `slots` has each row's int32 index in its
+        block. A row's kernel is `base` (taps, channels) plus its `delta` (rows, taps * groups)."""
 
     def softmax(self, logits: mx.array, scale: float = 1.0) -> mx.array:
-        """Of each row times `scale`, in float32."""
+        """softmax(logits * scale) along each row, in float32."""
 
     def log_softmax(self, logits: mx.array) -> mx.array:
-        """Of each row, in float32. A logit of -inf stays -inf."""
+        """Along each row, in float32. A logit of -inf stays -inf."""
 
     def entropy(self, logits: mx.array) -> mx.array:
-        """(rows,) float32: of each row's softmax, in nats."""
+        """(rows,) float32: the entropy of each row's softmax, in nats."""
 
     def dot_rows(self, x: mx.array, table: mx.array) -> mx.array:
         """x @ table.T, for a table of floats that is too short-lived to become a projection."""

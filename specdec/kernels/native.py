@@ -105,7 +105,7 @@ class NativeKernels:
         return self._on_grids(weight, groups, grids, bits)
 
     def search_affine(self, weight: mx.array, shares: mx.array, bits: int) -> list[mx.array]:
-        """Likewise, with the least error when each input counts its share of its group."""
+        """As `quantize`, but minimises the squared error weighted by `shares` (groups, size)."""
         groups = _as_groups(weight, shares.shape[1])
         dropped = {mx.bfloat16: 16, mx.float16: 13}.get(weight.dtype, 0)
         grids = self.module.searched_grids(self.backend, groups, shares, bits, dropped)

@@ -25,10 +25,10 @@ from specdec.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
-BANDS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 40)  # the rows that stand for each
+BANDS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 40)  # the row count at which each band is timed
 HEATS, FINALS, FINALISTS = 3, 8, 2  # sweeps of all schedules, then of the best and the default
 LEAST_GAIN = 0.03  # over the default in the same sweep, as a median; less may be noise
-LEAST_SECONDS = 2e-4  # for one row through all of a shape; less is not worth tuning
+LEAST_SECONDS = 2e-4  # a shape whose projections take less in all, at one row, is not tuned
 
 
 class Schedule(NamedTuple):
@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
 
 
 def tune_schedules(kernels: Kernels, afresh: bool) -> None:
-    """For the shapes that are loaded: all of them, or only those that were never tuned."""
+    """Tunes the loaded shapes that have no cached schedule, or all of them if `afresh`."""
     claim_stream()
     if not isinstance(kernels, NativeKernels):
         return
@@ -60,12 +60,12 @@ def tune_schedules(kernels: Kernels, afresh: bool) -> None:
                 module.set_schedule(backend, shape, rows, *best)
                 chosen.setdefault(shape, {})[str(rows)] = best
             progress(done, len(BANDS))
-    with suppress(OSError):  # the cost table's cache gives the warning
+    with suppress(OSError):  # saving the cost table warns of a cache that cannot be written
         write_json(_path(kernels), chosen)
 
 
 def apply_cached(kernels: NativeKernels) -> dict[str, dict[str, Schedule]]:
-    """Returns the choices that it found and could use. The defaults serve for the rest."""
+    """Sets the cached schedules, and returns them by shape and rows. Others keep the default."""
     applied, path = {}, _path(kernels)
     try:
         for shape, bands in json.loads(path.read_bytes()).items():
@@ -99,7 +99,8 @@ def _choose(kernels: NativeKernels, shapes: list[str], rows: int) -> dict[str, S
     default, most_bytes = Schedule(*module.default_schedule(rows)), (24 << 20) // ceil(rows / 8)
 
     def race(entries: dict[str, list[Schedule]], sweeps: int) -> dict[str, list[Schedule]]:
-        """Best first. The shapes take turns too, so that each pushes the others out of cache."""
+        """Sorts each shape's schedules, fastest first. The shapes are timed in alternation, so
+        that each evicts the others' weights from the CPU's caches."""
         times = defaultdict[tuple[str, Schedule], list[float]](list)
         for turn in list(zip_longest(*entries.values())) * sweeps:
             for shape, schedule in zip(entries, turn, strict=True):

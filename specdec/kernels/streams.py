@@ -20,7 +20,7 @@ SHARED_STREAMS = 8
 
 
 class Loan:
-    """Lives as long as its thread."""
+    """A thread-local marker. Its finaliser returns the thread's stream when the thread ends."""
 
 
 class Streams:
@@ -47,7 +47,7 @@ class Streams:
 
     @contextmanager
     def borrow(self, count: int) -> Iterator[list[mx.Stream]]:
-        """Up to so many further streams. Evaluate their work inside the block."""
+        """Lends up to `count` more streams. Evaluate their work inside the block."""
         taken = self._take(count) if count else []
         try:
             yield taken

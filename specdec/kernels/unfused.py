@@ -6,13 +6,13 @@ import mlx.core as mx
 
 from specdec.kernels.interface import Activation, Kernels, MixtureSpec, Norm, Projection
 
-SORTED_FROM = 64  # pairs of a row and an expert, as in mlx-lm
+SORTED_FROM = 64  # from this many (row, expert) pairs on, sort them by expert, as mlx-lm does
 
 
 class UnfusedProjection:
     """Serves stock MLX, and native parts whose formats differ and so cannot be stacked.
 
-    With a gate, one part holds both halves.
+    With a gate, `parts` is the gates and the values: as two parts, or as the halves of one.
     """
 
     def __init__(

@@ -22,7 +22,8 @@ FILES = ("adapter_config.json", "adapters.safetensors")
 
 @dataclass(frozen=True)
 class LowRankUpdate:
-    """By a matrix's path: `down` (rank, inputs) and `up` (outputs, rank). It gains up @ down."""
+    """Adds up @ down to matrices. `factors` maps a matrix's path to `down` (rank, inputs) and
+    `up` (outputs, rank)."""
 
     factors: Mapping[str, tuple[mx.array, mx.array]]
     digest: str

@@ -75,7 +75,8 @@ def amend(model: nn.Module, architecture: Architecture) -> None:
 
 
 def _reader_of(model: nn.Module) -> Callable[[str], bool]:
-    """Whether the model's code uses a field. mlx-lm drops all others without a word."""
+    """Returns a test of whether the model's source mentions a config field. mlx-lm silently
+    ignores the fields that it does not."""
     classes = {base for module in model.modules() for base in type(module).__mro__}
     files = {inspect.getmodule(c) for c in classes if c.__module__.startswith("mlx_lm.models.")}
     return set().union(*map(_names_in, files)).__contains__
@@ -118,7 +119,7 @@ def _set_activation(
 def _set_windows(
     model: nn.Module, architecture: Architecture, is_read: Callable[[str], bool]
 ) -> None:
-    """A layer's cache shows which window mlx-lm gave it."""
+    """Gives each layer the config's window. The one that mlx-lm gave it is read off its cache."""
     longest, layer_caches = architecture.context_length, caches.make_prompt_cache(model)
     for index, (layer, own) in enumerate(zip(model.layers, layer_caches, strict=False)):
         layer_type = architecture.layer_type(index)
@@ -165,7 +166,7 @@ def _ropes(layer: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def _right_rope(module: nn.Module, settings: dict[str, Any], architecture: Architecture) -> Any:
-    """`module` itself, if mlx-lm has read the settings rightly."""
+    """The RoPE module that `settings` describe: `module` itself if it matches, else a new one."""
     kind, model = settings["rope_type"], architecture.settings
     if kind not in ROPE_TYPES:
         raise architecture.refusal("rope_type", kind)

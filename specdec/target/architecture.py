@@ -82,7 +82,7 @@ class Architecture:
         return "sliding_attention" if self.settings["sliding_window"] else "full_attention"
 
     def unusual(self, is_read: Callable[[str], bool]) -> list[str]:
-        """The unread fields that change the maths from what it is without them."""
+        """The fields that mlx-lm ignores, and that the config sets to other than their default."""
         unread = [
             field
             for field in self.fields

@@ -85,7 +85,7 @@ def write_chat(tokenizer: Any, messages: list[Message], variables: Variables) ->
 
 
 def _source(tokenizer: Any, variables: Variables) -> str | None:
-    """None for the few models whose template is Python code in mlx-lm or transformers."""
+    """The template's Jinja source: "" if none is used, and None if it is written in Python."""
     if not uses_template(tokenizer, variables):
         return ""
     if tokenizer._chat_template or tokenizer.chat_template is None:
@@ -186,7 +186,7 @@ def _functions(messages: list[Message]) -> list[dict[str, Any]]:
 def _without_each_part(
     messages: list[Message], variables: Variables
 ) -> Iterator[tuple[str, list[Message], Variables]]:
-    """The parts of a chat that some templates pass over in silence, each with the chat less it."""
+    """Yields the name of each part that a template might silently drop, and the chat without it."""
     for name in filter(variables.get, CONTENTS):
         yield name, messages, {k: v for k, v in variables.items() if k != name}
     if any(message.get("tool_calls") for message in messages):
@@ -201,7 +201,7 @@ def _without_each_part(
 
 @functools.lru_cache(maxsize=64)  # so it warns once
 def _check_read(source: str, names: frozenset[str]) -> None:
-    """A switch that the model lacks changes nothing. One that is misspelt would be missed."""
+    """Warns of variables that the template never reads, and raises if one looks like a typo."""
     plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source)  # transformers' own tag
     tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     read = {node.name for node in tree.find_all(jinja2.nodes.Name)}

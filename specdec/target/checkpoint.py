@@ -30,12 +30,12 @@ ROTATION = "rotation.safetensors"
 GRAPH = "specdec_graph"  # the section of config.json that marks an exported graph
 # No Python and no pickles: a checkpoint is data.
 FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "decoder.ncnn.*", ROTATION]
-# All but the weights that decides what a model answers: its configs, tokenizer and templates.
+# The files besides the weights that affect a model's answers: configs, tokenizer and templates.
 SETTINGS = re.compile(
     r"(.*config|tokenizer.*|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template.*)"
     r"\.(json|txt)|.*\.(jinja|model|tiktoken|index\.json)|rotation\.safetensors|decoder\..*"
 )
-# What a converted copy of a model takes as it is.
+# The files that are copied unchanged when a model is quantised or exported.
 COPIED = re.compile(
     r"(tokenizer|vocab|merges|special_tokens|added_tokens|(additional_)?chat_template"
     r"|generation_config|processor_config).*\.(json|txt|jinja)|.*\.(model|tiktoken)"
@@ -83,10 +83,7 @@ class Checkpoint:
             model, quantization = record.open_model(load) if record else load()
         except SpecdecError:
             raise
-        except (
-            Exception,
-            SystemExit,
-        ) as error:  # a bad config can raise anything in a model's code
+        except (Exception, SystemExit) as error:  # a bad config can raise anything
             raise SpecdecError(
                 f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "
                 "Check that config.json and the weights are whole and belong together."
@@ -94,7 +91,7 @@ class Checkpoint:
         return model, architecture.config | quantization
 
     def copy_settings(self, folder: Path) -> list[str]:
-        """Its tokenizer, templates and the like, but not config.json. Returns their names."""
+        """Copies the COPIED files, which leave out config.json, and returns their names."""
         files = *self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*.jinja")
         names = [file.relative_to(self.folder).as_posix() for file in files]
         for name in (copied := list(filter(COPIED.fullmatch, names))):

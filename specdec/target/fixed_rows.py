@@ -1,4 +1,4 @@
-"""Holds a network to a few row counts, as a compiled graph is held, to study what that costs."""
+"""Restricts a network to a few row counts, like a compiled graph, to measure what that costs."""
 
 from collections.abc import Sequence
 from typing import Any

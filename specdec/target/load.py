@@ -33,7 +33,7 @@ class Calibration(Protocol):
     digest: str  # takes the place of the model's
 
     def apply(self, model: nn.Module, converter: Converter) -> None:
-        """`converter` has met the model, and converted none of it."""
+        """Called after `converter.meet(model)`, and before any matrix is converted."""
 
 
 def open_target(
@@ -88,7 +88,7 @@ def open_target(
 
 
 def encoder_threads(kernels: Kernels, asked: int | None) -> int:
-    """Stock MLX counts as one thread, but a slow format is encoded outside it."""
+    """Threads for encoding a slow format. That runs outside MLX, so stock kernels get many too."""
     return kernels.threads if kernels.native else asked or os.cpu_count() or 1
 
 

@@ -33,7 +33,7 @@ class LongRopeCache:
         return sum(layer.nbytes for side in self.sides.values() for layer in side)
 
     def prepare(self, tokens: mx.array, span: Span) -> None:
-        """Before a pass."""
+        """Call it before a pass. Builds the long side's cache once a row reaches the switch."""
         if True not in self.sides:
             earlier = len(span.parents) - span.rows
             self._pending = mx.concatenate([self._pending[:earlier], tokens])
@@ -111,7 +111,7 @@ class LongRopeNetwork(Wrapper):
     def _at_the_switch(
         self, tokens: mx.array, span: Span, cache: Any, scored: int, taps: Sequence[Tap]
     ) -> Result:
-        """Runs the rows on each side that the sequence has, and takes each from its own."""
+        """Runs the rows with both sets of factors, and picks each row's result by its position."""
         sides = cache[0].sides.items()
         found = [self.sides[key](tokens, [span], [layers], [scored], taps) for key, layers in sides]
         is_long = span.committed + mx.array(depths(span)[-span.rows :])[:, None] >= self.switch

@@ -22,11 +22,11 @@ class Media:
     positions: np.ndarray | None = None  # (prompt, 3), under mRoPE
 
     def overlaps(self, first: int, count: int) -> slice:
-        """The placeholders among those rows."""
+        """The slice of `rows` that falls within the `count` positions from `first`."""
         return slice(*np.searchsorted(self.rows, [first, first + count]).tolist())
 
     def insert(self, x: mx.array, first: int) -> mx.array:
-        """`x` is the embeddings of the tokens from `first` on."""
+        """Writes the pictures' states over their placeholders in `x`, which starts at `first`."""
         assert self.states is not None
         own = self.overlaps(first, len(x))
         x = mx.pad(x, [(0, 0), (0, self.states.shape[1] - x.shape[1])])
@@ -42,7 +42,7 @@ class Media:
 
 
 class MediaTokens(list[int]):
-    """A prompt's ids. A start of them, or they and more, keep the `media`."""
+    """A prompt's ids with its `media`, which survives `tokens[:n]` and `tokens + more`."""
 
     def __init__(self, tokens: Iterable[int], media: Media | None = None) -> None:
         super().__init__(tokens)
@@ -62,7 +62,7 @@ def media_of(tokens: object) -> Media | None:
 
 
 def keyed(tokens: Sequence[int], media: Media | None) -> np.ndarray:
-    """The ids, with placeholders that differ for other pictures."""
+    """The ids as a prefix cache's key: each placeholder becomes a hash of the prompt's pictures."""
     keys = np.array(tokens, np.int64)
     if media:
         digest = short_hash([picture.digest for picture in media.pictures])

@@ -26,9 +26,9 @@ class Network(Protocol):
     path: str  # what runs it, if it is not tuned
     packs: bool  # sequences share a pass, and do not each pay for their own
     takes_trees: bool
-    has_experts: bool  # so that the cost of some rows depends on what they say
-    # (rows, hidden), in place of `tokens`. Any further blocks of `hidden` columns are added to the
-    # first layers' outputs, as Qwen3-VL's images need.
+    has_experts: bool  # then a pass's cost depends on its tokens, not only on how many they are
+    # Whether `tokens` may be (rows, hidden) embeddings. Any further blocks of `hidden` columns are
+    # added to the first layers' outputs, as Qwen3-VL's images need.
     takes_embeddings: bool
 
     @property
@@ -55,7 +55,7 @@ class Network(Protocol):
 
 
 class Wrapper:
-    """A network around another, which answers for all that a subclass does not define."""
+    """A network around another. Attributes that a subclass does not define come from `inner`."""
 
     def __init__(self, inner: Network) -> None:
         self.inner = inner
@@ -75,7 +75,7 @@ def feed(network: Network, tokens: mx.array, layers: list[LayerCache]) -> None:
 
 
 def depths(span: Span) -> list[int]:
-    """Of every pending row. The first after the committed tokens has 0."""
+    """Each pending row's depth in its tree. A child of the last committed token has 0."""
     found: list[int] = []
     for parent in span.parents:
         found.append(0 if parent < 0 else found[parent] + 1)
@@ -90,7 +90,7 @@ def by_sequence(
     scored: list[int],
     taps: Sequence[Tap],
 ) -> Result:
-    """A pass, as one for each sequence."""
+    """Calls `run` on each sequence's rows in turn, and joins the results."""
     results, end = [], 0
     for span, own, count in zip(spans, caches, scored, strict=True):
         results.append(run(tokens[end : (end := end + span.rows)], span, own, count, taps))

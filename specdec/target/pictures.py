@@ -87,7 +87,7 @@ def read_content(
 
 
 def add_pictures(message: dict[str, Any], pictures: Sequence[Picture]) -> None:
-    """Before its text."""
+    """Puts the pictures at the start of the message, in place."""
     if pictures:
         earlier = message.get("pictures", [])
         text = message["content"] if earlier else message["content"].replace(PLACE, "")

@@ -26,7 +26,7 @@ class Prefix:
         return self.cache.nbytes + sum(states.nbytes for states in self.taps.values())
 
     def reach(self, tokens: np.ndarray, taps: Sequence[Tap]) -> int:
-        """How many of `tokens` it can stand for."""
+        """How many leading `tokens` a fork of this prefix can supply, with those taps."""
         size = min(len(tokens), len(self.tokens))
         differing = np.flatnonzero(tokens[:size] != self.tokens[:size])
         common = int(differing[0]) if len(differing) else size

@@ -23,14 +23,14 @@ from specdec.weights.converter import MATRIX_MODULES, STACK_MODULES
 from specdec.weights.files import serialise
 
 FORMAT = FileFormat(1)
-WRITERS = ("o_proj", "out_proj", "down_proj")  # of the stream. A layer's other matrices read it
+WRITERS = ("o_proj", "out_proj", "down_proj")  # add to the residual stream; the others read it
 
 Change = Callable[[mx.array], mx.array]
 
 
 class Rotation(NamedTuple):
     basis: mx.array  # (hidden, hidden), orthogonal: rotated = original @ basis
-    gain: mx.array  # (hidden,): the final norm's, which the head has taken
+    gain: mx.array  # (hidden,): the final norm's gain, which is folded into the head
 
     def serialised(self) -> bytes:
         return serialise(self._asdict(), {"format_version": str(FORMAT.version)})
@@ -109,7 +109,7 @@ def random_basis(size: int) -> mx.array:
 
 
 def _rotate(model: nn.Module, into: Projection) -> None:
-    """Lazily."""
+    """Folds each norm's gain into the matrices after it, and rotates them, lazily and in place."""
 
     def turned(x: mx.array) -> mx.array:
         """x @ basis"""

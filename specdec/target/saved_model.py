@@ -24,9 +24,7 @@ Loaded = tuple[nn.Module, dict[str, Any]]
 
 @dataclass
 class Record:
-    source: dict[
-        str, str
-    ]  # the model, its revision and digest, and the weights that were asked for
+    source: dict[str, str]  # the model, its revision and digest, and the format that was asked for
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each that is written
     matrices: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that are quantised
 
@@ -51,8 +49,8 @@ class Record:
                 raise SpecdecError(f"{folder / name} is missing or damaged. {REPAIR}")
 
     def open_model(self, load: Callable[[Expand], Loaded]) -> Loaded:
-        """mlx-lm is shown what each coded matrix would expand to, which is never evaluated. The
-        module then gets the matrix itself as `coded`."""
+        """Loads a model in formats that mlx-lm does not know. mlx-lm gets a lazy dense stand-in for
+        each such matrix, which is never evaluated. The real one goes on the module as `coded`."""
         coded = {}
 
         def expand(tensors: dict[str, mx.array]) -> dict[str, mx.array]:

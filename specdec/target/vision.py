@@ -97,7 +97,7 @@ class Vision:
 
     @cached_property
     def _model(self) -> Any:
-        """Of its language model, only the embedding is ever read."""
+        """mlx-vlm's whole model, loaded lazily. Of its text model, only the embedding is read."""
         model = _mlx_vlm().load_model(self._checkpoint.folder, lazy=True, trust_remote_code=False)
         towers = [part for name, part in model.children().items() if name != "language_model"]
         if mx.default_device() == mx.cpu:  # where MLX is slow in any other type

@@ -54,7 +54,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_tensors(folder: Path, files: Sequence[Path]) -> dict[str, mx.array]:
-    """No tensor is read until it is evaluated. Of one that two files hold, the index picks."""
+    """Loads the tensors lazily. If two files hold the same name, the index decides."""
     places, tensors, found_in = read_index(folder), {}, dict[str, Path]()
     for file in files:
         for name, tensor in cast(dict[str, mx.array], mx.load(str(file))).items():

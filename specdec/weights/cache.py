@@ -28,7 +28,7 @@ def contents_key(name: str, weight: mx.array) -> str:
 
 
 def cached(key: str, encode: Callable[[], Matrix], writes: bool) -> Matrix:
-    """A file lies in a folder named by `key`, and is named after its own checksum."""
+    """Loads the matrix for `key`, or encodes it. A file's name is its checksum, to show damage."""
     folder = cache_folder("weights") / f"{FORMAT_VERSION}-{key}"
     for file in sorted(folder.glob("*.safetensors")):
         with suppress(OSError):

@@ -52,7 +52,8 @@ class Converter:
 
     @property
     def uncalibrated(self) -> str:
-        """The name of plain formats of the same widths. Under 4 bits those write nonsense."""
+        """`name` without calibration, to write the calibration text in. Calibrated q2 and q3 become
+        q4, since uncalibrated they write nonsense."""
         return re.sub("q[23]-", "q4-", self.name).replace("-calibrated", "")
 
     def is_expanded_on(self, kernels: Kernels) -> bool:
@@ -63,7 +64,7 @@ class Converter:
         return bool(format and format.calibrated)
 
     def beyond_calibration(self, model: nn.Module) -> str | None:
-        """The path of a matrix that is stored at the width that it should be calibrated to."""
+        """The path of a matrix, if any, that is too late to calibrate: it has its width already."""
         for path, leaf in model.named_modules():
             format = "scales" in leaf and self._choose(path, 0, True)
             if format and format.calibrated and format.keep(read_matrix(leaf)):
@@ -103,7 +104,7 @@ class Converter:
         return matrices
 
     def vector(self, x: mx.array) -> mx.array:
-        """A norm's gain or a bias. These are never quantised."""
+        """Converts a norm's gain or a bias. These may be cast, but are never quantised."""
         return x.astype(self.base.dtype) if isinstance(self.base, Floats) else x
 
     def matrix(self, leaf: nn.Module, advice: bool | dict[str, int] = True) -> Matrix:
@@ -166,12 +167,12 @@ class Converter:
 
 
 def _matches(path: str, part: str) -> bool:
-    """Whole names of the path, so layers.1 is not layers.10. It may hold a *."""
+    """Matches whole dotted names, so layers.1 is not layers.10. `part` may hold a *."""
     return fnmatchcase(f".{path}.", f"*.{part}.*")
 
 
 def _with_scales(m: Matrix, dtype: mx.Dtype) -> Matrix:
-    """A matrix expands to the type of its scales, if they are floats."""
+    """Casts float scales and biases to `dtype`, so that `dense` computes in that type."""
     if m.scales is None or not mx.issubdtype(m.scales.dtype, mx.floating):
         return m
     biases = None if m.biases is None else m.biases.astype(dtype)

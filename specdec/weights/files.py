@@ -15,7 +15,7 @@ PARTS = ("weight", "scales", "biases", "table", "global_scale")
 
 
 def to_tensors(m: Matrix, prefix: str = "") -> tuple[dict[str, mx.array], dict[str, Any]]:
-    """Its arrays but the bias, and what else is needed to read them."""
+    """The matrix's arrays, without the layer's `bias`, and the metadata for `from_tensors`."""
     arrays = {f"{prefix}{part}": x for part in PARTS if (x := getattr(m, part)) is not None}
     return arrays, {"mode": m.mode, "bits": m.bits, "group_size": m.group_size}
 

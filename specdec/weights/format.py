@@ -20,10 +20,10 @@ class Format(ABC):
     """A file in formats/ defines one subclass, which is found there."""
 
     names: ClassVar[tuple[str, ...]]  # for messages
-    pattern: ClassVar[str]  # of all the names that it takes
+    pattern: ClassVar[str]  # a regular expression for all the names that it takes
     matrix: ClassVar[type[Matrix]] = Matrix  # what it makes, which knows how to decode itself
     mode: ClassVar[str] = ""  # the kernel's name for it, if MLX does not know it
-    slow: ClassVar[bool] = False  # so what it makes on load is cached
+    slow: ClassVar[bool] = False  # slow to encode, so the result is cached on disk
     bits: int
     calibrated = False  # it takes an `Importance`, and what it makes on load is cached
     channels = 1  # output channels that must be encoded together
@@ -41,7 +41,7 @@ class Format(ABC):
 
     @abstractmethod
     def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
-        """From (outputs, inputs) floats. A plain one of MLX's own also takes stacked experts."""
+        """Encodes (outputs, inputs) floats. MLX's uncalibrated formats also take expert stacks."""
 
 
 def row_slices(rows: int, inputs: int, channels: int) -> list[slice]:
@@ -59,13 +59,13 @@ def pack_codes(codes: np.ndarray, bits: int) -> mx.array:
 
 
 def unpack_codes(words: mx.array, bits: int) -> mx.array:
-    """As float32."""
+    """The inverse of `pack_codes`, in float32."""
     ones = mx.ones((*words.shape[:-1], words.shape[-1] * 32 // bits // BLOCK))
     return mx.dequantize(words, ones, 0 * ones, BLOCK, bits)
 
 
 def as_scales(scales: np.ndarray, dtype: mx.Dtype) -> tuple[mx.array, np.ndarray]:
-    """As they are stored, in the model's own type, and the same numbers to divide by."""
+    """The scales rounded to `dtype` for storing, and as float32 divisors, with 1 in place of 0."""
     stored = mx.array(scales).astype(dtype)
     rounded = np.array(stored.astype(mx.float32))
     return stored, np.where(rounded > 0, rounded, np.float32(1))

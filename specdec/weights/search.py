@@ -35,7 +35,7 @@ def search_affine(
 
 
 def search_on_stock(weight: mx.array, shares: mx.array, bits: int) -> list[mx.array]:
-    """`shares` is (groups, size), and each group's sum to 1."""
+    """`shares` is (groups, size), and sums to 1 within each group."""
     w, top = weight.astype(mx.float32).reshape(-1, *shares.shape), 2**bits - 1
 
     def mean(x: mx.array) -> mx.array:

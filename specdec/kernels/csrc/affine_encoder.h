@@ -11,7 +11,7 @@ namespace specdec {
 mx::array affine_grids(std::shared_ptr<Backend> backend, const mx::array& weights, int bits);
 
 // Likewise, with the least error under `importance`: (groups in a row, size), each summing to 1.
-// They will be stored with `dropped_bits` fewer than a float has.
+// The search allows for storing the results with `dropped_bits` fewer mantissa bits than float32.
 mx::array searched_grids(std::shared_ptr<Backend> backend, const mx::array& weights,
                          const mx::array& importance, int bits, int dropped_bits);
 

@@ -118,7 +118,7 @@ class Attention::Pass {
     auto head_of = [&](int i) { return task.kv_head * group() + (task.first + i) % group(); };
     auto raw_of = [&](int i) { return x_ + row_of(i) * columns_ + head_of(i) * query_stride_; };
 
-    // An odd number of cache lines between rows of scores keeps them out of each other's way.
+    // A stride of an odd number of cache lines spreads the rows of scores over the cache's sets.
     const size_t stride = divide_up(span.end_slot(), 32) * 32 + 16;
     float* vectors = scratch<struct Vectors>(task.count * cache.padded_dim);
     Queries queries{task.count,

@@ -70,7 +70,7 @@ class Kernel : public mx::UnaryPrimitive {
   std::shared_ptr<Work> work_;
 };
 
-// Known without evaluating, which spares most inputs a node in the graph.
+// Whether x is known to be row-contiguous without evaluating it. If so, it needs no copy node.
 bool is_contiguous(const mx::array& x) {
   if (x.has_primitive()) return dynamic_cast<const Kernel*>(&x.primitive()) != nullptr;
   return x.status() != mx::array::Status::unscheduled && x.flags().row_contiguous;

@@ -54,7 +54,7 @@ void require(bool ok, const Parts&... parts) {
 void require_matrix(const char* what, const mx::array& x, int rows, int columns);
 void require_vector(const char* what, const mx::array& x, mx::Dtype dtype, int size);
 
-// Evaluates a vector of `size` floating-point values and copies it out. Nothing gives nothing.
+// Evaluates a vector of `size` floating-point values and copies it out. Empty if x is absent.
 std::vector<float> to_floats(const char* what, const std::optional<mx::array>& x, int size);
 
 inline const float* data_or_null(const std::vector<float>& v) {
@@ -75,7 +75,7 @@ struct Split {
 // Memory from MLX's allocator, so that MLX's counters include it. Throws if there is none.
 mx::allocator::Data allocate(size_t size);
 
-// Such memory, starting on a cache line.
+// A buffer from `allocate`, aligned to a cache line.
 class Bytes {
  public:
   explicit Bytes(size_t size) : size_(size), data_(allocate(size + 64)) {

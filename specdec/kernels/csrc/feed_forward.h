@@ -109,7 +109,7 @@ class Mixture final : public FeedForward {
     float share;
   };
 
-  // By expert.
+  // For each expert, the rows that chose it, with their weights.
   std::vector<std::vector<Route>> route(const float* x, size_t rows) const {
     const int count = experts_.size();
     float* scores = scratch<struct RouterScores>(rows * count);

@@ -83,7 +83,8 @@ struct ComparedRow {
   float top, total;  // of the logits, and of the weights
 };
 
-// Gives `value` of each row, or with a gradient, lets `backward` turn its weights into the logits'.
+// Returns `value` of each row. Given a gradient, it returns the logits' gradient instead, which
+// `backward` writes over each row's `weights`.
 template <typename Value, typename Backward>
 mx::array compare(const char* name, std::shared_ptr<Backend> backend, const mx::array& logits,
                   const mx::array& probs, const mx::array& picks,

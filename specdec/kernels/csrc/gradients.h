@@ -6,7 +6,7 @@
 
 namespace specdec {
 
-// Returns x's gradient, and below it some rows that add up to the gain's.
+// Returns x's gradient, then some rows of partial sums, which add up to the gain's gradient.
 mx::array rms_norm_gradient(std::shared_ptr<Backend> backend, const mx::array& x,
                             const mx::array& gain, float eps, const mx::array& gradient);
 

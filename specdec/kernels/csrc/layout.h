@@ -15,7 +15,7 @@ using RopePositions = std::vector<std::array<int, kAxes>>;
 struct Span {
   int committed;
   std::vector<int> parents, positions;
-  int straight;
+  int straight;  // slots below this form a chain
   int first_row, count;
   RopePositions rope_positions;  // of this pass's rows, or empty if `positions` serve
 

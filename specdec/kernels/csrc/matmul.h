@@ -1,4 +1,4 @@
-// The matrix product of training. The gradients of one are two more.
+// The matrix product for training. Its backward pass is two more calls of the same function.
 #pragma once
 
 #include "backend.h"

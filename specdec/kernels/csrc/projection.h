@@ -20,7 +20,7 @@ class Projection : public std::enable_shared_from_this<Projection> {
   // The work of `apply`, at once and unchecked. `out` may be `residual`.
   void run(const float* x, int rows, const float* residual, float* out) const;
 
-  // Lets the tuner find it.
+  // Adds it to its shape's members, where the tuner finds it.
   void enrol() const;
 
   Pool& pool() const { return backend_->pool; }

@@ -16,13 +16,13 @@ mx::array soft_cap(std::shared_ptr<Backend> backend, const mx::array& x, float c
 mx::array gate(std::shared_ptr<Backend> backend, Activation activation, const mx::array& gates,
                const mx::array& x);
 
-// Of each row times `scale`, which is positive.
+// softmax(x * scale) along each row. `scale` must be positive.
 mx::array softmax(std::shared_ptr<Backend> backend, const mx::array& x, float scale);
 
-// Of each row. A logit of -inf stays -inf.
+// Along each row. A logit of -inf stays -inf.
 mx::array log_softmax(std::shared_ptr<Backend> backend, const mx::array& x);
 
-// (rows,): of each row's softmax, in nats.
+// (rows,): the entropy of each row's softmax, in nats.
 mx::array entropy(std::shared_ptr<Backend> backend, const mx::array& x);
 
 // (rows, k) int32: the columns of each row's largest values, the largest first.

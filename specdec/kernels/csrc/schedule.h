@@ -44,7 +44,7 @@ struct Shape {
 
   Schedules schedules;
   std::vector<std::weak_ptr<const Projection>> members;
-  size_t timed = 0;  // members so far, going round
+  size_t timed = 0;  // how many members have been timed, so that the next timing takes others
 };
 
 }  // namespace specdec

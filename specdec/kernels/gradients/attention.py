@@ -12,7 +12,7 @@ from specdec.kernels.interface import AttentionSpec, Norm
 if TYPE_CHECKING:
     from specdec.kernels.gradients.stock import StockGradients
 
-BITS = 21  # for each part of a key's rank
+BITS = 21  # for each field of the sort key that `_rank` packs
 
 
 class Places(NamedTuple):

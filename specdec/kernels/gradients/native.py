@@ -15,7 +15,7 @@ from specdec.kernels.native import NativeKernels
 def _differentiable(
     forward: Callable[..., mx.array], backward: Callable[..., Any], *inputs: mx.array
 ) -> mx.array:
-    """`backward` takes the inputs and the result's gradient, and returns one for each input."""
+    """Runs `forward(*inputs)`. `backward(*inputs, dy)` must return each input's gradient."""
     function: Any = mx.custom_function(forward)
 
     @function.vjp

@@ -32,7 +32,7 @@ class Linear:
         self.nbytes, self._factors = self._weight.nbytes, None
         if updates := [part for part in parts if isinstance(part, LowRankMatrix)]:
             ends = list(accumulate(len(part.down) for part in updates))
-            ups = [  # the blocks of a diagonal
+            ups = [  # padded so that, once joined, they form a block-diagonal matrix
                 mx.pad(part.up, [(0, 0), (end - len(part.down), ends[-1] - end)])
                 for part, end in zip(updates, ends, strict=True)
             ]
@@ -124,9 +124,9 @@ class StockGradients(StockKernels):
         return mx.concatenate(outputs)
 
     def cross_entropy(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
-        """(rows,): of each row's softmax, against the row of `probs` that `picks` names."""
+        """(rows,): the cross-entropy of softmax(logits[i]) against probs[picks[i]]."""
         return mx.logsumexp(logits, axis=-1) - (probs[picks] * logits).sum(axis=-1)
 
     def overlap(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
-        """(rows,): likewise, the sum of the smaller of the two probabilities."""
+        """(rows,): sum(min(softmax(logits[i]), probs[picks[i]])), the chance of acceptance."""
         return mx.minimum(mx.softmax(logits, axis=-1), probs[picks]).sum(axis=-1)

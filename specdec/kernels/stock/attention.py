@@ -11,7 +11,7 @@ from mlx_lm.models.base import quantized_scaled_dot_product_attention
 from specdec.kernels.interface import AttentionSpec, Norm, Rope
 from specdec.kernels.stock.layout import StockSpan, by_sequence
 
-GROWTH = 256  # slots
+GROWTH = 256  # spare slots that a cache adds when it grows
 
 
 class StockCache:
@@ -57,7 +57,7 @@ class StockCache:
         self._filled = length
 
     def fork(self, length: int) -> Self:
-        """MLX copies a buffer that two handles share when either is first written through."""
+        """Copies nothing yet: MLX copies a shared buffer at the first write to it."""
         forked = copy.copy(self)
         forked.state = [mx.array(array) for array in self.state]
         return forked

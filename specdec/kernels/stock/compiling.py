@@ -8,7 +8,7 @@ import mlx.core as mx
 
 
 def compiled_on_gpu(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
-    """On a CPU, compiling would need a C++ compiler."""
+    """`mx.compile`, but only on a GPU. On a CPU it would need a C++ compiler at run time."""
     compiled = mx.compile(function, shapeless=True)
 
     @functools.wraps(function)

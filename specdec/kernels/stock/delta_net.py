@@ -56,7 +56,7 @@ class StockDeltaCache:
         self._committed, self._saved = self.state, []
 
     def fill(self, length: int) -> None:
-        """A state costs the same at any length."""
+        """Does nothing: a recurrent state has the same size and cost at any length."""
 
     def fork(self, length: int) -> Self:
         forked = copy.copy(self)  # a state is replaced, never written to

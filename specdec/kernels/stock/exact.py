@@ -23,6 +23,8 @@ from specdec.kernels.stock.row_counts import alike_counts
 
 @dataclass
 class Padding:
+    """A switch that all of a model's layers share. When it is off, they run as on stock MLX."""
+
     is_on: bool = True
 
 

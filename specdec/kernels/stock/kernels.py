@@ -33,8 +33,8 @@ from specdec.kernels.stock.linear import StockLinear, run_experts, stacked
 from specdec.kernels.stock.sample import probs, sample
 from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection
 
-# MLX's cuDNN attention makes a plan for each length of the cache, so one in every round of a
-# draft, and fails after 512. It reads this once, before its first pass.
+# MLX's cuDNN attention builds a plan for each cache length, which is a new one in every round,
+# and fails after 512 plans. MLX reads this variable once, before its first pass.
 os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
 
 MLX_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")

@@ -36,7 +36,7 @@ class StockSpan:
         return sees
 
     def positions(self) -> np.ndarray:
-        """Of every pending row."""
+        """(pending,): each pending row's position in its sequence."""
         return self.committed + self.ancestry().sum(axis=1) - 1
 
     @cached_property
@@ -49,7 +49,7 @@ class StockSpan:
         return mx.array(paths, mx.int32), mx.array(depths, mx.int32)
 
     def mask(self, window: int, bidirectional: bool) -> mx.array | str | None:
-        """For this pass's rows over the slots from `oldest(window)` on."""
+        """The attention mask of this pass's rows, over the slots from `oldest(window)` on."""
         if bidirectional and not self.is_chain:
             raise ValueError("a block must be a chain")
         oldest, kind = self.oldest(window), (window, bidirectional)

@@ -35,12 +35,14 @@ class StockLinear:
 
 
 def stacked(parts: Sequence[Matrix]) -> Matrix | None:
-    """Their outputs side by side, if they are alike. One product is one launch on a GPU."""
+    """The parts as one matrix, which saves launches on a GPU. None if they cannot be joined."""
+    if len(parts) == 1:
+        return parts[0]
     if len({(part.format, part.bias is None) for part in parts}) > 1:
         return None
-    if len(parts) > 1 and parts[0].table is not None:  # each table belongs to a run of channels
+    if parts[0].table is not None:  # each table belongs to a run of channels
         return None
-    names = [name for name in ("weight", "scales", "biases", "bias") if len(parts) > 1]
+    names = "weight", "scales", "biases", "bias"
     columns = {name: [getattr(part, name) for part in parts] for name in names}
     joined = {name: mx.concatenate(own) for name, own in columns.items() if own[0] is not None}
     return replace(parts[0], **joined)  # type: ignore[arg-type]
@@ -67,7 +69,7 @@ def run_experts(m: Matrix, x: mx.array, indices: mx.array, is_sorted: bool = Fal
             sorted_indices=is_sorted,
         )
     y = y.squeeze(1)
-    if m.global_scale is not None:  # which gather_qmm takes only on a GPU
+    if m.global_scale is not None:  # applied here, since gather_qmm takes it only on a GPU
         y = y * (m.global_scale[indices][:, None] / NVFP4_RANGE)
     y = y.astype(x.dtype)
     return y if m.bias is None else y + m.bias[indices]

@@ -25,15 +25,15 @@ from specdec.machine import describe_hardware
 from specdec.sources import short_hash
 
 MOST_ROWS = 32
-WIDEST_VERIFY = 9  # of the default gate's chains
-UNIT = 32  # inputs, whose codes fill whole words at any width
+WIDEST_VERIFY = 9  # rows in the longest chain that the default gate verifies
+UNIT = 32  # inputs that are shuffled together; their codes fill whole words at any bit width
 VERSION = 1  # of the cached files
 
 _known: dict[Path, list[int]] = {}
 
 
 def alike_counts(matrix: Matrix, dtype: mx.Dtype) -> list[int]:
-    """In rising order: the counts to pad to. It is [1] if no others are known to agree."""
+    """The row counts that a product may be padded to, rising. [1] if none are known to agree."""
     shape = len(matrix.weight), matrix.inputs, matrix.format, dtype
     file = cache_folder("row_counts") / f"{short_hash([VERSION, _machine(), shape])}.json"
     if file not in _known:
@@ -47,7 +47,8 @@ def alike_counts(matrix: Matrix, dtype: mx.Dtype) -> list[int]:
 
 
 def find_classes(matrix: Matrix, dtype: mx.Dtype) -> list[list[int]]:
-    """Counts that agree with each other, at every place in a pass and whatever the other rows."""
+    """Groups the row counts by the bits that they give one test row. A count is left out if that
+    row's result depends on its place in the pass, or on the other rows."""
     if matrix.inputs % UNIT or matrix.inputs < 2 * UNIT:
         return []
     random, classes = np.random.default_rng(0), defaultdict(list)
@@ -64,7 +65,8 @@ def find_classes(matrix: Matrix, dtype: mx.Dtype) -> list[list[int]]:
 
 
 def _choose(classes: list[list[int]]) -> list[int]:
-    """The wide class that pads least, or else the one that holds a single row."""
+    """Of the classes that reach WIDEST_VERIFY rows, the one that starts lowest, and so pads least.
+    Failing that, the class that includes the count 1."""
     wide = [own for own in classes if own[-1] >= WIDEST_VERIFY]
     return min(wide, default=next((own for own in classes if own[0] == 1), [1]))
 

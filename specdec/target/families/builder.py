@@ -95,5 +95,5 @@ class Builder:
 
 
 def gain_offset(norm: nn.Module) -> float:
-    """What it adds to its weights."""
+    """What a norm adds to its stored weights to get its gain: 1 in Gemma 3, else 0."""
     return float(isinstance(norm, gemma3_text.RMSNorm))

@@ -57,7 +57,7 @@ class GemmaLayer:
     def _add_clipped(
         self, x: mx.array, norm: Norm, residual: mx.array | None = None, scale: float = 1.0
     ) -> mx.array:
-        """The residual stream outgrows float16."""
+        """As `rms_norm` with a residual, but clipped: Gemma's residual stream overflows float16."""
         x = clip_residual(residual, self._kernels.rms_norm(x, norm))
         return x if scale == 1 else x * scale
 

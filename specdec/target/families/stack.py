@@ -26,8 +26,11 @@ L = TypeVar("L", bound=StackLayer)
 
 @dataclass(frozen=True)
 class Scales:
-    """Granite's. The layers run on the residual stream divided by `residual`, so that they need no
-    factor on what they add to it. Their norms see the same, if epsilon is divided by its square."""
+    """Granite's multipliers.
+
+    The fused layers cannot scale what they add to the residual stream, so they run on the stream
+    divided by `residual`. Their norms give the same result once eps is divided by `residual`**2.
+    """
 
     embedding: float = 1.0
     residual: float = 1.0  # on each sublayer's output
@@ -95,7 +98,7 @@ class Stack(ABC, Generic[L]):
     def _residual_stream(
         self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
     ) -> Iterator[tuple[int, mx.array]]:
-        """At least the `wanted` layers' outputs, with their numbers. The first input is -1."""
+        """Yields (layer, output) for at least the `wanted` layers. -1 is the first's input."""
 
     def _logits(self, x: mx.array) -> mx.array:
         return _scaled(self.head(x), self.scales.logits)
@@ -105,7 +108,7 @@ class PreNormStack(Stack[Layer[Mixer]]):
     takes_embeddings = True
 
     def with_attention(self, attention: Sequence[Attention]) -> Self:
-        """On the same weights."""
+        """A copy that shares the weights, with another attention operator in each layer."""
         stack = copy.copy(self)
         stack.layers = [
             Layer(self.kernels, Mixer(old.attention.qkv, new, old.attention.out), old.feed_forward)

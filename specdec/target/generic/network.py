@@ -74,7 +74,7 @@ class GenericNetwork:
         return [self._new_cache()]
 
     def with_both_ropes(self) -> Network:
-        """Itself, unless it has longrope."""
+        """For a longrope model, a network that switches between its two RoPEs. Else `self`."""
         if not self._long_ropes:
             return self
         long = copy.copy(self)
@@ -137,7 +137,8 @@ class GenericNetwork:
         return logits.astype(mx.float32)
 
     def _check_rollback(self) -> None:
-        """A model could keep state outside its caches, or let a row see those after it."""
+        """Checks that rejected rows leave no trace. They would if the model kept state outside its
+        caches, or let a row see later ones."""
 
         def after_rejecting(draft: list[int]) -> mx.array:
             cache = self._new_cache()

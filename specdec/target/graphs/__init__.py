@@ -29,7 +29,7 @@ class Graph(Protocol):
 
 
 class Runtime(Protocol):
-    """A module."""
+    """What a module that RUNTIMES names must define."""
 
     write: Callable[[Any, Path], None]  # from mlx-lm's layers and final norm, into a folder
     load: Callable[[Path, int], Graph]  # from that folder, for so many threads

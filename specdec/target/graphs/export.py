@@ -22,7 +22,7 @@ UNKEPT = ("quantization", "specdec", "_name_or_path", "vision_config")  # keys o
 
 
 def export_graph(path: str, runtime: str, folder: Path, adapter: str | None = None) -> None:
-    """In float32. config.json comes last, so that a part is never loaded."""
+    """Exports in float32. config.json is written last, so an unfinished export cannot load."""
     write, checkpoint = find_runtime(runtime).write, find_checkpoint(path)
     whole, _, _ = open_adapted(checkpoint, adapter)
     rope, model = _one_rope(whole, checkpoint.name), text_model_of(whole)

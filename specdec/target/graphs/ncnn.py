@@ -110,7 +110,7 @@ def write(body: nn.Module, folder: Path) -> None:
 
 
 class NcnnGraph:
-    """The layout of a cache is private, but for its length `h`. So ncnn's version is pinned."""
+    """Trims a cache by setting its length `h`. Its layout is private, so ncnn is pinned."""
 
     def __init__(self, folder: Path, threads: int) -> None:
         try:

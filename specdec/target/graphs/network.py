@@ -16,7 +16,7 @@ from specdec.target.network import Result, Tap, by_sequence, feed
 
 FORMAT = FileFormat(1)  # of the config's section
 TABLES = "model.safetensors"  # the embedding, and the head unless they are tied
-HIDDEN = -1e30  # in a mask
+HIDDEN = -1e30  # the mask's value for a slot that a row must not see
 
 
 class GraphCache:

@@ -13,7 +13,7 @@ for module in pkgutil.iter_modules(__path__):
 
 
 def find_format(name: str) -> Format | None:
-    """None is `stored`."""
+    """Returns None for `stored`, which keeps the checkpoint's own format."""
     kinds = Format.__subclasses__()
     for kind in kinds:
         if match := re.fullmatch(kind.pattern, name):

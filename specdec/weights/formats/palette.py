@@ -21,7 +21,7 @@ from specdec.weights.format import (
 
 LARGEST = 1023  # entries are integers, of float16's 11 bits, so that the kernels' sums are exact
 BINS = 2 * LARGEST + 2
-CHANNELS = {4: 32, 6: 4}  # that share a table, as in the Gemma and the Qwen exports
+CHANNELS = {4: 32, 6: 4}  # by bits: channels that share a table, as in Gemma's and Qwen's exports
 ITERATIONS = 20
 OUTLIER = 4.0  # standard deviations, from which a weight counts for more
 WEIGHTS_AT_ONCE = 1 << 19
@@ -103,7 +103,7 @@ class Palette(Format):
         own = np.sqrt(np.square(w).mean(axis=2, keepdims=True)) if self._scaled else np.float32(1)
         reach = np.abs(w).max(axis=2, keepdims=True) / np.maximum(own, 1e-30)
         steps = own * reach.max(axis=1, keepdims=True) / LARGEST * np.ones_like(reach)
-        if weight.dtype == mx.float16:  # whose small numbers have few digits
+        if weight.dtype == mx.float16:  # round up to a subnormal step, so that no entry is clipped
             steps = np.ceil(steps * 2**24) / 2**24
         scales, divisors = as_scales(steps, weight.dtype)
 

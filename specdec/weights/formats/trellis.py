@@ -23,7 +23,7 @@ IN_MLP = re.compile(r"(^|\.)(mlp|ffn|feed_forward|block_sparse_moe|shared_mlp)\.
 
 @functools.cache
 def levels() -> np.ndarray:
-    """Of each state: the sum of the bytes of a linear congruence, about 0."""
+    """Each state's value: the sum of the four bytes of its hash, centred on 0."""
     hashed = (34038481 * np.arange(2**STATE_BITS) + 76625530).astype(np.uint32)
     return hashed.view(np.uint8).reshape(-1, 4).sum(axis=1).astype(np.float32) - 510
 
@@ -89,7 +89,8 @@ def stock_search(blocks: mx.array, bits: int) -> mx.array:
     nodes, found = mx.arange(2 ** (STATE_BITS - bits)), []
     for first in range(0, len(blocks), BLOCKS_AT_ONCE):
         x = blocks[first : first + BLOCKS_AT_ONCE]
-        # A free search that has the block's ends in its middle finds where its circle can close.
+        # The path must end at the node where it starts. To choose that node, first search the
+        # block rolled by half, with free ends, and take the node at the seam.
         free = mx.zeros((len(x), len(nodes)))
         joint = _best_path(mx.roll(x, BLOCK // 2, axis=1), bits, free)[:, BLOCK // 2 - 1, None]
         path = np.array(_best_path(x, bits, mx.where(nodes == joint, 0.0, mx.inf), joint))

@@ -32,7 +32,7 @@ template <Format F, bool Add>
 void multiply(int count, const float* x, size_t x_stride, const uint8_t* w, size_t w_stride,
               int depth, float* out, size_t out_stride, size_t x_step = 1) {
   for (int first = 0, rows; first < count; first += rows) {
-    // The last two tiles are evened out, since one of very few rows waits on its own sums.
+    // The last two tiles are evened out, since a tile of very few rows is bound by FMA latency.
     const int left = count - first;
     rows = left <= kTileRows ? left : smaller(kTileRows, (left + 1) / 2);
     with_constant<kTileRows>(rows, [&]<int Rows>() {

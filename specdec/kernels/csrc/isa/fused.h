@@ -12,7 +12,7 @@ template <int Bits, typename B, int Rows>
 [[gnu::always_inline]] inline void dot_block(const uint8_t* words, const B* x,
                                              Ints (&totals)[Rows][2]) {
   constexpr int kWidth = 8 * sizeof(typename B::Code);
-  constexpr int kRun = B::kBytes && !kWideSums ? 8 : B::kSteps;  // that a running sum can hold
+  constexpr int kRun = B::kBytes && !kWideSums ? 8 : B::kSteps;  // steps before a sum overflows
   constexpr auto dot = B::kBytes ? dot_quads : dot_pairs;
 #pragma GCC unroll 2
   for (int first = 0; first < B::kSteps; first += kRun) {

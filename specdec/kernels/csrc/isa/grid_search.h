@@ -45,14 +45,14 @@ class GridSearch {
             better ? other.error : best.error};
   }
 
-  // As the model's type will hold it.
+  // Rounds x to the precision in which it will be stored.
   Floats stored(Floats x) const {
     const uint32_t unit = 1 << g_.dropped_bits;
     return Floats((Words(x) + unit / 2) & -unit);
   }
 
   // Rounds the weights to this grid, and fits a line through those codes by least squares. The
-  // codes are counted from the mean's, or an input that outweighs the rest would cancel their sums.
+  // codes are centred on the mean's code, or one dominant input would cause cancellation.
   Fit refit(Floats scale, Floats bias) const {
     const Floats inverse = 1 / scale, of_mean = (mean_ - bias) * inverse;
     const Floats middle = nearest_integer(of_mean), offset = of_mean - middle;

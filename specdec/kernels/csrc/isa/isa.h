@@ -36,7 +36,8 @@ struct CodedRow {
   const int16_t* table;
 };
 
-// The products of a block of 64 must sum exactly in 32 bits, and a pair of a byte's in 15.
+// Limits on a decoded code, so that integer sums cannot overflow. With 16-bit activations, 64
+// products must fit int32. With 8-bit ones, two pairs of products must fit int16.
 constexpr int kLargestCode = 1023, kLargestByteCode = 63;
 constexpr size_t kEncoderScratch = 5 << 20;
 
@@ -44,7 +45,7 @@ constexpr size_t kEncoderScratch = 5 << 20;
 struct Codec {
   const char* mode;
   int bits;
-  int largest;           // in size, of a decoded code
+  int largest;           // magnitude of a decoded code
   bool grouped = false;  // has a scale and a bias for each group, not a scale for each channel
   bool fused = false;    // fused.h reads it too
   bool rotated = false;  // the weights are stored rotated, so the activations are rotated to match

@@ -54,7 +54,7 @@ struct Affine {
         out->biases[half] = read_line(w, header + line_bytes(w), half);
       }
       for (int part = 0; part < size / 32; ++part, words += code_bytes(Bits, 32)) {
-        Words own[Bits][2];  // a copy, which the stores below cannot be thought to change
+        Words own[Bits][2];  // a local copy, so that the stores below cannot alias it
 #pragma GCC unroll 16
         for (int i = 0; i < 2 * Bits; ++i)
           own[i / 2][i % 2] = load<Words>(words + i * sizeof(Words));

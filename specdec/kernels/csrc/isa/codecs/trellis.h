@@ -83,7 +83,7 @@ struct Trellis {
       }
     }
 
-    // The node before `node` on its best path. Working it out again spares `forward` the records.
+    // The node before `node` on its best path. Recomputed, so `forward` stores no back-pointers.
     int back(int lane, int start, int t, int node) const {
       int best = node;
       float least = kInfinity;
@@ -95,8 +95,8 @@ struct Trellis {
       return best >> Bits;
     }
 
-    // A block's path must end at the node where it starts. A free search that has the block's
-    // ends in its middle finds a good one.
+    // A block's path must end at the node where it starts. To choose that node, the block is
+    // first searched rolled by half, with free ends. This returns the node at the seam.
     int find_joint(int lane) const {
       int node = 0;
       for (int i = 1; i < kNodes; ++i) node = costs[64][i][lane] < costs[64][node][lane] ? i : node;
