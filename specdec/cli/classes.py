@@ -31,8 +31,8 @@ def check_named_classes(node: Any, typed: list[str]) -> None:
             raise SpecdecError(f"Cannot read {name}: {first_line(error)}. Fix it.") from error
         if not is_known:
             raise SpecdecError(
-                f"The config names {name}, but no source here shows that to be a drafter, a gate "
-                "or an acceptance rule. If it is one, give its _target_= on the command line."
+                f"The config names {name}, but no source here shows that to be a drafter, a gate, "
+                "an acceptance rule or a loss. If it is one, give its _target_= on the command line."
             )
 
 

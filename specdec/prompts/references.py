@@ -1,6 +1,7 @@
 """A data set's own answers, and whether a text is an exact match of one."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -9,6 +10,7 @@ from specdec.prompts.rows import ANSWER_FIELDS
 
 MOST_WORDS = 8  # past this it is a model answer, which no text would equal
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
+DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")  # with three digits after it, it marks thousands
 ANSWER_IS = re.compile(r"answer(?: is:?|:)", re.I)
 
 
@@ -25,16 +27,23 @@ def take_references(fields: dict[str, Any], has_choices: bool) -> tuple[str, ...
 
 
 def matches(text: str, references: Sequence[str]) -> bool:
-    return any(_matches(text, reference) for reference in references)
+    return any(_matches(_normal(text), _normal(reference)) for reference in references)
 
 
 def _matches(text: str, reference: str) -> bool:
-    if NUMBER.fullmatch(reference):
-        return any(_value(last) == _value(reference) for last in NUMBER.findall(text)[-1:])
+    number = reference.strip("$€£% ")
+    if DECIMAL_COMMA.fullmatch(number):
+        number, text = number.replace(",", "."), re.sub(r"(?<=\d),(?=\d)", ".", text)
+    if NUMBER.fullmatch(number):
+        return any(_value(last) == _value(number) for last in NUMBER.findall(text)[-1:])
     answer = ANSWER_IS.split(text)[-1].strip()
     if re.fullmatch("[A-Z]", reference):  # a choice, which the word "A" is not
         return bool(re.match(rf"\W*{reference}([^\w ]|$)", answer))
     return _words(answer) == _words(reference)
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
 
 
 def _texts(value: object) -> list[str]:
@@ -51,5 +60,6 @@ def _value(number: str) -> Decimal:
 
 def _words(text: str) -> list[str]:
     """Without case, punctuation or articles, as in SQuAD's measure, unless nothing else is left."""
-    words = re.sub(r"[^\w\s]", "", text.casefold()).split()
+    # A mark between digits stays, or 1/2 would equal 12.
+    words = re.sub(r"(?<!\d)[^\w\s]|[^\w\s](?!\d)", "", text.casefold()).split()
     return [word for word in words if word not in ("a", "an", "the")] or text.split()

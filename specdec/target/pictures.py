@@ -74,7 +74,7 @@ def read_content(
         if kind in ("image", "video"):
             keys = (key for key in (kind, f"{kind}_url", "url", "path") if key in part)
             if (given := part.get(next(keys, kind))) is None and not spare:
-                raise SpecdecError(f"A message marks a place for an {kind}, but none is given.")
+                raise SpecdecError(f"A message marks a place for its {kind}, but none is given.")
             pictures.append(spare.pop(0) if given is None else Picture.of(given, kind, folder))
             texts.append(None)
         elif isinstance(part.get("text"), str):
