@@ -32,7 +32,7 @@ def check_named_classes(node: Any, typed: list[str]) -> None:
         if not is_known:
             raise SpecdecError(
                 f"The config names {name}, but no source here shows that to be a drafter, a gate, "
-                "an acceptance rule or a loss. If it is one, give its _target_= on the command line."
+                "a rule or a loss. If it is one, give its _target_= on the command line."
             )
 
 
