@@ -33,7 +33,10 @@ def describe(error: Exception, command: str) -> str | None:
     if isinstance(error, OSError):
         return f"{first_line(error)}. Check the path, its permissions and the free space."
     if type(error).__module__.startswith("submitit"):
-        return f"The launcher failed: {first_line(error)} See .submitit in the sweep's folder."
+        return (
+            f"The launcher failed: {first_line(error)} See .submitit in the sweep's folder. "
+            "The same command resumes the jobs."
+        )
     return None
 
 
