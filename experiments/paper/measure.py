@@ -26,6 +26,7 @@ HELD_OUT = f"data.path={WORK}/prompts/test.jsonl"
 SPEC_BENCH = "data.path={data}/spec_bench/question.jsonl"
 Q4 = "target.weights=q4"
 TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=96"
+HEADLINE = "experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=48"
 RUNS = {
     "trained": ["experiment=trained", HELD_OUT, "data.limit=42"],
     "trained-width-4": [
@@ -40,7 +41,8 @@ RUNS = {
         *("--compare", "target=smollm2-360m", "drafter=mtp", "load.rate=0.1,0.3,1,3,10", HELD_OUT),
         *("data.limit=24", "max_tokens=64", "batch_size=32", "explain=0"),
     ],
-    "headline": ["experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=48"],
+    "headline": [*HEADLINE],
+    "headline-avx2": [*HEADLINE, "target.kernels=avx2"],
     "headline-long": [
         *("experiment=headline", HELD_OUT, "data.categories=chat", "data.limit=4"),
         *("max_tokens=1024", "data.template={{prompt}} Answer in at least 1000 words."),

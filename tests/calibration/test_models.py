@@ -178,7 +178,7 @@ def test_shipped_statistics_serve_only_their_own_model(llama, relative, tmp_path
 def test_the_shipped_statistics_are_whole():
     found = [Statistics.load(file).by_path() for file in models.SHIPPED.iterdir()]
     sizes = sorted(len(own["model.layers.0.mlp.down_proj"]) for own in found)
-    assert sizes == [1536, 2560, 8192, 11008]
+    assert sizes == [1536, 1536, 2560, 8192, 11008]  # the 135M's as published, and as trained
 
 
 def test_what_cannot_be_calibrated_is_refused(llama, tmp_path):

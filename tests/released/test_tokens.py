@@ -22,6 +22,8 @@ def test_tokens_and_rounds(models, kernels, setup):
         decode(models[kernels], setup, RELEASED[setup]["seed"]),
         RELEASED[setup]["outputs"],
     )
-    if setup.split()[1] in ("mix", "enough"):  # it merges its parts' drafts otherwise now
+    # A mix's drafts, and the cost gate's widths beside a prompt's rows, differ from the release's.
+    _, drafter, gate, _, batch_size = setup.split()
+    if drafter in ("mix", "enough") or (gate == "cost" and batch_size != "1"):
         found, released = ([own["tokens"] for own in outputs] for outputs in (found, released))
     assert found == released
