@@ -43,6 +43,9 @@ RUNS = {
     ],
     "headline": [*HEADLINE],
     "headline-avx2": [*HEADLINE, "target.kernels=avx2"],
+    "headline-maths-code": [
+        *("experiment=headline", HELD_OUT, "data.categories=[maths,code]", "data.limit=12")
+    ],
     "headline-long": [
         *("experiment=headline", HELD_OUT, "data.categories=chat", "data.limit=4"),
         *("max_tokens=1024", "data.template={{prompt}} Answer in at least 1000 words."),
