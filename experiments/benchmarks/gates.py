@@ -18,9 +18,26 @@ GATES = {
 }
 
 
+def against_live(traces: list[Trace], folder: str) -> None:
+    """Replays each trace on the cost table of the run in `folder` that has its drafter."""
+    runs = specdec.load_runs(folder, outputs=False).runs
+    for trace in traces:
+        for run in runs[runs.drafter_key == trace.about.drafter_key].itertuples():
+            table = specdec.CostTable.load(f"{run.folder}/costs.json")
+            found = specdec.replay(trace, specdec.CostGate(), table)
+            print(
+                f"{run.drafter}: replayed {found.speedup:.3f}x, live {run.speedup:.3f}x, "
+                f"{found.speedup / run.speedup - 1:+.1%}. Tokens a round: "
+                f"{found.summary()['tokens_per_round']:.3f}, live {run.tokens_per_round:.3f}"
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="+", help="folders from `specdec trace`")
+    parser.add_argument("--live", help="a run of the `cost` gate on the same prompts, to compare")
+    args = parser.parse_args()
+    traces = [specdec.load_trace(folder) for folder in args.traces]
     rows, leads = [["drafter", "table", "oracle", "best fixed", *GATES]], []
     seconds, tokens = dict.fromkeys(["fixed", *GATES], 0.0), 0
 
@@ -30,7 +47,7 @@ def main() -> None:
         seconds[name] += perf_counter() - started
         return result
 
-    for trace in map(specdec.load_trace, parser.parse_args().traces):
+    for trace in traces:
         for name in TABLES:
             table = trace.costs if name == "own" else specdec.CostTable.load(name)
             fixed = [timed("fixed", trace, specdec.FixedGate(width), table) for width in range(9)]
@@ -58,6 +75,8 @@ def main() -> None:
         )
     seconds["fixed"] /= 9
     print("Tokens replayed a second:", {name: round(tokens / s) for name, s in seconds.items()})
+    if args.live:
+        against_live(traces, args.live)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ RECORDS = EXPERIMENTS / "records"
 # Of each report: the tasks that resemble a drafter's training data, then its tables and figures.
 REPORTS = {
     "headline": ([], ["speedup", "overview", "rejections", "headroom"], ["verify_cost"]),
+    "headline-avx2": ([], ["speedup", "overview"], ["verify_cost"]),
+    "headline-maths-code": (["maths", "code"], ["speedup"], []),
     "headline-long": ([], ["overview"], []),
     "load": ([], ["load"], ["gain_by_load"]),
     "drafters": (
