@@ -1,10 +1,12 @@
 """`specdec run`: decodes prompts with and without drafters, records both, and prints a table."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from specdec.analysis import format_summaries
 from specdec.analysis.accuracy import accuracy_table
@@ -92,8 +94,20 @@ def _compared(job: Job) -> dict[Path, Config]:
     return parts
 
 
+def _told_apart(
+    arms: Sequence[Arm], summaries: Sequence[Mapping[str, Any]]
+) -> list[Mapping[str, Any]]:
+    """Drafters of one name also get their keys under `also`."""
+    counts = Counter(summary["drafter"] for summary in summaries)
+    named = list(summaries)
+    for i, arm in enumerate(arms[1:], 1):
+        if (name := named[i]["drafter"]) and counts[name] > 1:
+            named[i] = {**named[i], "drafter": f"{name} (also.{arm.folder.name})"}
+    return named
+
+
 def _tables(arms: Sequence[Arm], outcome: Outcome, job: Job) -> str:
-    texts = [] if job.arms else [format_summaries(outcome.summaries)]
+    texts = [] if job.arms else [format_summaries(_told_apart(arms, outcome.summaries))]
     if job.arms or outcome.summaries[0].keys() & {"load", "accuracy"}:
         methods = find_methods(read_runs(job.folder, False, [arm.folder for arm in arms]))
         tables = [load_table(methods), accuracy_table(methods)]

@@ -67,3 +67,10 @@ def test_stopped_arms_resume_as_one_run(cli, monkeypatch):
 def test_what_cannot_be_compared_is_refused(cli, words, cause):
     done = cli(words[0], "--compare", *words[1:])
     assert (done.status, done.err.count("\n"), cause in done.err) == (1, 1, True)
+
+
+def test_two_drafters_of_one_name_are_told_apart(cli):
+    others = "+drafter@also.short=ngram", "also.short.min_n=1", "+drafter@also.tree=suffix"
+    done = cli("run", "drafter=ngram", *others, "gate=fixed", "data.limit=2")
+    names = [line.partition("  ")[0] for line in done.out.splitlines() if "fixed" in line]
+    assert sorted(names) == ["ngram", "ngram (also.short)", "suffix"]
