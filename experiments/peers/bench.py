@@ -7,7 +7,9 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property, partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, cast
 
@@ -36,6 +38,7 @@ from specdec.runs.manifest import prompt_hash
 SMALL = smollm2("135M")
 CONTEXT, LONG_CONTEXT, PREFILL = 128, 4000, 512
 SETTLE_SECONDS = 0.05  # for the last system's threads to stop spinning
+PARTS = ("quality", "passes", "settings", "decoding", "slow")
 KEYED_OPTIONS = ("drafter", "gate", "max_tokens")
 # The formats that also run in their engine's speculative modes.
 OURS, LLAMA, OPENVINO = "specdec q4-calibrated", "llama.cpp Q4_0 imatrix", "OpenVINO int4"
@@ -140,7 +143,6 @@ class Bench:
         """mlx-lm and transformers, on the shortest prompt with a long enough answer."""
         from experiments.peers.slow_peers import MlxLm, Transformers
 
-        vars(self).pop("peers", None)  # with these two, they would take over 23 GB
         name, ours = self.target.name, Specdec(self.target)
         by_length = sorted(self.prompts, key=len)
         prompt = next(p for p in by_length if ours.decode(p, 33, "plain", "")[0] == 32)
@@ -181,6 +183,11 @@ def _take_turns(arms: dict[str, Timed], first: int) -> dict[str, Any]:
     return {name: found[name] for name in names}
 
 
+def _measure(args: argparse.Namespace, part: str, results: dict[str, Any]) -> Any:
+    bench = Bench(args)
+    return bench.decoding(results["settings"]) if part == "decoding" else getattr(bench, part)()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
@@ -196,16 +203,12 @@ def main() -> None:
     key |= {"prompt_hash": prompt_hash(bench.conversations), "llama.cpp": args.llama_cpp.name}
     if results.setdefault("key", key) != key:
         parser.error(f"{args.output} is from another machine or other options. Move it away.")
-    parts: dict[str, Timed] = {
-        "quality": bench.quality,
-        "passes": bench.passes,
-        "settings": bench.settings,
-        "decoding": lambda: bench.decoding(results["settings"]),
-        "slow": bench.slow,
-    }
-    for name in [name for name in parts if name not in results]:
-        print(f"Measuring: {name}", flush=True)
-        results[name] = parts[name]()
+    del bench
+    for part in [part for part in PARTS if part not in results]:
+        print(f"Measuring: {part}", flush=True)
+        # A process for each part, since the peers keep their memory, and together need over 23 GB.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            results[part] = pool.submit(_measure, args, part, results).result()
         write_json(args.output, {"format_version": 2} | results)
     for table in peer_tables(results):
         print(f"\n{table.text()}")
