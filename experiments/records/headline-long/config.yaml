@@ -1,10 +1,14 @@
 target:
   path: HuggingFaceTB/SmolLM2-1.7B-Instruct
-  weights: q4
+  weights: q4-calibrated
   kernels: auto
   threads: null
   adapter: null
   kv_bits: null
+  calibration: null
+  exact: false
+  rows: null
+  mtp_head: null
   small_model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
   parts:
@@ -15,13 +19,27 @@ drafter:
     second:
       _target_: drafters.ModelDrafter
       path: HuggingFaceTB/SmolLM2-135M-Instruct
-      weights: q4+embed_tokens:q6
-      prompt_tokens: 96
+      weights: q4-calibrated+embed_tokens:q8
+      adapted: true
+      prompt_tokens: 128
+      draft_vocab: null
+      text_vocab: null
+      recipe: {}
   _target_: drafters.MixDrafter
-  enough: 0.5
+  enough: 0.7
+  calibration:
+  - 0.429
+  - 0.95
+  - -0.814
+  - 0.49
+  - 1.165
+  - -1.095
+  - -0.182
 gate:
   _target_: specdec.CostGate
   width: 8
+  nodes: 31
+  beam: 1
 accept:
   rule: match
 data:
@@ -34,7 +52,10 @@ data:
   subset: null
   split: null
   column: null
+  encoding: null
   template: '{prompt} Answer in at least 1000 words.'
+  ignore: []
+  skip_unusable: false
   tasks: {}
 sampling:
   temperature: 0.0
@@ -46,8 +67,16 @@ max_tokens: 1024
 seed: 0
 batch_size: 1
 prompt: null
+image: null
 stop: []
+chat:
+  template_kwargs: {}
+grammar:
+  json_schema: null
+  regex: null
 also: {}
+load:
+  rate: null
 costs: null
 foreign_costs: false
 trace: null

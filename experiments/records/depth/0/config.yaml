@@ -5,6 +5,10 @@ target:
   threads: null
   adapter: null
   kv_bits: null
+  calibration: null
+  exact: false
+  rows: null
+  mtp_head: null
   small_model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
   _target_: drafters.SyntheticDrafter
@@ -13,6 +17,8 @@ drafter:
 gate:
   _target_: specdec.FixedGate
   width: 1
+  nodes: 0
+  beam: 4
 accept:
   rule: match
 data:
@@ -24,7 +30,10 @@ data:
   subset: null
   split: null
   column: null
+  encoding: null
   template: null
+  ignore: []
+  skip_unusable: false
   tasks: {}
 sampling:
   temperature: 0.0
@@ -36,8 +45,16 @@ max_tokens: 48
 seed: 0
 batch_size: 1
 prompt: null
+image: null
 stop: []
+chat:
+  template_kwargs: {}
+grammar:
+  json_schema: null
+  regex: null
 also: {}
+load:
+  rate: null
 costs: null
 foreign_costs: false
 trace: null

@@ -5,12 +5,17 @@ target:
   threads: null
   adapter: null
   kv_bits: null
+  calibration: null
+  exact: false
+  rows: null
+  mtp_head: null
   small_model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
   _target_: drafters.MtpDrafter
   path: null
   weights: stored
   draft_vocab: null
+  text_vocab: null
   norm_offset: null
   recipe:
     intermediate_size: null
@@ -23,6 +28,8 @@ drafter:
 gate:
   _target_: specdec.FixedGate
   width: 3
+  nodes: 0
+  beam: 4
 accept:
   rule: ratio
 data:
@@ -34,7 +41,10 @@ data:
   subset: null
   split: null
   column: null
+  encoding: null
   template: null
+  ignore: []
+  skip_unusable: false
   tasks: {}
 sampling:
   temperature: 1.0
@@ -46,8 +56,16 @@ max_tokens: 80
 seed: 0
 batch_size: 1
 prompt: null
+image: null
 stop: []
+chat:
+  template_kwargs: {}
+grammar:
+  json_schema: null
+  regex: null
 also: {}
+load:
+  rate: null
 costs: null
 foreign_costs: false
 trace: null

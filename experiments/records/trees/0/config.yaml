@@ -5,15 +5,25 @@ target:
   threads: null
   adapter: null
   kv_bits: null
+  calibration: null
+  exact: false
+  rows: null
+  mtp_head: null
   small_model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
   _target_: drafters.ModelDrafter
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   weights: q8
+  adapted: false
+  prompt_tokens: null
+  draft_vocab: null
+  text_vocab: null
+  recipe: {}
 gate:
   _target_: specdec.FixedGate
   width: 4
   nodes: 0
+  beam: 4
 accept:
   rule: match
 data:
@@ -25,7 +35,10 @@ data:
   subset: null
   split: null
   column: null
+  encoding: null
   template: null
+  ignore: []
+  skip_unusable: false
   tasks: {}
 sampling:
   temperature: 0.0
@@ -37,8 +50,16 @@ max_tokens: 64
 seed: 0
 batch_size: 1
 prompt: null
+image: null
 stop: []
+chat:
+  template_kwargs: {}
+grammar:
+  json_schema: null
+  regex: null
 also: {}
+load:
+  rate: null
 costs: null
 foreign_costs: false
 trace: null
