@@ -44,3 +44,9 @@ passage_tasks:
   - "{text}\n\n{question}"
   - "Answer from these passages.\n\n{text}\n\nQuestion: {question}"
   - "{text}\n{question}"
+rewrites:
+  - "Rewrite this in simpler words.\n\n{text}"
+  - "Correct any mistakes in this text: {text}"
+  - "{text}\n\nList the names, places and numbers above."
+  - "Turn this into bullet points.\n\n{text}"
+  - "{text}\n\nWrite three questions about this text, and answer them."
