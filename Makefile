@@ -22,7 +22,7 @@ KERNEL_TESTS := tests/kernels tests/weights/test_formats.py tests/calibration/te
 # Runs the AVX-512 kernels on an AVX2 CPU. Needs SIMDe's headers.
 test-avx512: setup
 	$(call rebuild,avx512,SPECDEC_EMULATE_AVX512=ON)
-	$(BIN)/python tests/with_build.py build/avx512 avx512 $(KERNEL_TESTS) tests/target tests/engine -k avx512
+	$(BIN)/python tests/support/with_build.py build/avx512 avx512 $(KERNEL_TESTS) tests/target tests/engine -k avx512
 
 # Runs the NEON kernels on any CPU. Needs qemu-user and g++-aarch64-linux-gnu.
 test-neon:
@@ -36,7 +36,7 @@ test-address test-thread: test-%: setup
 	$(call rebuild,$*,SPECDEC_SANITIZE=$*)
 	LD_PRELOAD="$$(c++ -print-file-name=lib$(if $(filter address,$*),a,t)san.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=suppressions=tests/native/tsan.txt \
-		$(BIN)/python tests/with_build.py build/$* portable $(KERNEL_TESTS) --capture=sys \
+		$(BIN)/python tests/support/with_build.py build/$* portable $(KERNEL_TESTS) --capture=sys \
 		-k "not (stock or affinity or extension or idle)" $(ARGS)
 
 paper: setup ## Rebuild experiments/paper.md, its tables and its figures from the records

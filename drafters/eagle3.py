@@ -14,8 +14,7 @@ from drafters.published import (
     read_head,
     read_windows,
 )
-from drafters.stepwise import RECIPE, StepDrafter, StepModel
-from drafters.trained import FINAL_GAIN_START, layer_config, read_recipe
+from drafters.trained import FINAL_GAIN_START, STEP_RECIPE, layer_config, read_recipe
 from specdec import Target
 from specdec.learned import (
     Layer,
@@ -26,6 +25,8 @@ from specdec.learned import (
     Pretrained,
     SelfAttention,
     Settings,
+    StepDrafter,
+    StepModel,
     Tap,
     Weights,
 )
@@ -151,7 +152,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
         text_vocab: int | None = None,
     ) -> None:
         super().__init__(path, weights, draft_vocab, text_vocab)
-        self.recipe = read_recipe(RECIPE | {"taps": None}, recipe)
+        self.recipe = read_recipe(STEP_RECIPE | {"taps": None}, recipe)
 
     @property
     def name(self) -> str:

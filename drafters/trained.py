@@ -12,6 +12,13 @@ from specdec.learned import Settings
 # Training starts the gain before the head this low, so that the first guesses are nearly uniform.
 FINAL_GAIN_START = 0.25
 LAYER_SIZES = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+# The recipe of MTP and EAGLE-3, from docs/training.md. None takes the size from the target.
+STEP_RECIPE: dict[str, object] = {
+    **dict.fromkeys(LAYER_SIZES),
+    "window": 256,
+    "depth": 4,
+    "regression": 0.5,
+}
 
 
 def shipped(kind: str) -> tuple[Path, ...]:

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
+from specdec.chat.encoding import with_images
 from specdec.costs import CostTable
 from specdec.engine import Chunk, Engine, Generation, Request
+from specdec.engine.grammar import Grammar
 from specdec.errors import SpecdecError
-from specdec.grammar import Grammar
 from specdec.sampling import AcceptRule, LogitsProcessor, Sampling
 from specdec.speculation import Constraint, Drafter, Gate
 from specdec.target import PrefixCache, Prompt, Target
-from specdec.target.text import with_images
 
 
 class DecodingOptions(TypedDict, total=False):

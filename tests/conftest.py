@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
-from architectures import TUNED
-from tiny import write_checkpoint
+from support.architectures import TUNED
+from support.tiny import write_checkpoint
 
 import specdec
 from specdec.cli.main import main

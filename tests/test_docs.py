@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from released.home import EXAMPLES, SMALL, TARGET
-from tiny import write_checkpoint, write_tokenizer
+from support.tiny import write_checkpoint, write_tokenizer
 
 ROOT = Path(__file__).parents[1]
 FROZEN = "\n".join(file.read_text() for file in EXAMPLES.glob("*.*"))

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specdec.errors import SpecdecError
-from specdec.file_format import FileFormat, filling
-from specdec.job_folder import JobFolder
-from specdec.saved_config import read_saved_config, write_config
+from specdec.options.saved import read_saved_config, write_config
+from specdec.store.formats import FileFormat, filling
+from specdec.store.job import JobFolder
 
 
 class Notes(JobFolder):

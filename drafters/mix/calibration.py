@@ -15,7 +15,7 @@ from specdec import SpecdecError
 
 AS_GIVEN = (0.0, 1.0, -1.0)  # a, b and d that leave a part's confidence as it is
 BOUNDS = (-8.0, 8.0), (0.05, 8.0), (-4.0, 4.0)
-LEAST_REST = 1e-4  # keeps the odds finite
+MIN_REST = 1e-4  # keeps the odds finite
 PULL = 1.0  # towards AS_GIVEN, as strong as about one verdict, for a part that seldom drafts
 
 
@@ -40,7 +40,7 @@ class Calibration:
 
     def chances(self, siblings: Sequence[Sequence[float]]) -> list[float]:
         """From each token's confidence by part, which is 0 where that part does not offer it."""
-        rests = [max(1 - sum(own), LEAST_REST) for own in zip(*siblings, strict=True)]
+        rests = [max(1 - sum(own), MIN_REST) for own in zip(*siblings, strict=True)]
         odds = [_odds(self.values, confidences, rests) for confidences in siblings]
         total = 1 + sum(odds)
         return [own / total for own in odds]
@@ -56,7 +56,7 @@ def fit_calibration(frame: Any, parts: int) -> Calibration:
     nodes = frame[frame.reached]
     by_parent = nodes.groupby(["prompt_id", "turn", "anchor", "parent"])
     confidences, group = nodes[names].to_numpy().T, by_parent.ngroup().to_numpy()
-    rests = np.maximum(1 - by_parent[names].transform("sum").to_numpy().T, LEAST_REST)
+    rests = np.maximum(1 - by_parent[names].transform("sum").to_numpy().T, MIN_REST)
     start, accepted = np.array(Calibration(parts).values), nodes.accepted.to_numpy()
 
     def surprise(values: np.ndarray) -> float:

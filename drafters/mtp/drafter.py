@@ -6,10 +6,16 @@ from typing import Any
 import mlx.core as mx
 
 from drafters.mtp.model import GATED_TYPES, MtpModel
-from drafters.stepwise import RECIPE, StepDrafter
-from drafters.trained import FINAL_GAIN_START, layer_config, read_recipe, settings_of, shipped
+from drafters.trained import (
+    FINAL_GAIN_START,
+    STEP_RECIPE,
+    layer_config,
+    read_recipe,
+    settings_of,
+    shipped,
+)
 from specdec import SpecdecError, Target
-from specdec.learned import Weights
+from specdec.learned import StepDrafter, Weights
 
 
 class MtpDrafter(StepDrafter[MtpModel]):
@@ -38,7 +44,7 @@ class MtpDrafter(StepDrafter[MtpModel]):
         super().__init__(path, weights, draft_vocab, text_vocab)
         if not isinstance(norm_offset, bool | None):
             raise SpecdecError("drafter.norm_offset must be true, false or null.")
-        self._norm_offset, self.recipe = norm_offset, read_recipe(RECIPE, recipe)
+        self._norm_offset, self.recipe = norm_offset, read_recipe(STEP_RECIPE, recipe)
 
     @property
     def name(self) -> str:

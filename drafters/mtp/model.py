@@ -6,7 +6,6 @@ from dataclasses import replace
 import mlx.core as mx
 
 from drafters.mtp.experts import MixtureOfExperts
-from drafters.stepwise import StepModel
 from specdec.learned import (
     Layer,
     LayerCaches,
@@ -15,6 +14,7 @@ from specdec.learned import (
     Mlp,
     SelfAttention,
     Settings,
+    StepModel,
     Tap,
     Weights,
 )

@@ -7,9 +7,9 @@ from mlx_lm.utils import load_model
 
 import specdec
 from experiments.benchmarks.common import distance, make_parser
-from specdec.analysis.tables import format_table
+from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.prompts import read_prompts, select_prompts
-from specdec.target.checkpoint import find_checkpoint
+from specdec.report.tables import format_table
 
 
 def reference_logits(name: str, texts: list[list[int]], bits: int | None = None) -> np.ndarray:

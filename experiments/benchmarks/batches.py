@@ -3,9 +3,9 @@
 from functools import partial
 
 from experiments.benchmarks.common import interleaved, load, make_parser
-from specdec.analysis.tables import format_table
 from specdec.engine import Engine, Request
 from specdec.prompts import read_prompts
+from specdec.report.tables import format_table
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ import specdec
 from experiments.benchmarks.common import interleaved, make_parser
 from experiments.benchmarks.memory import peak_since_last_call
 from specdec.calibration import models
-from specdec.files import cache_folder
-from specdec.target.checkpoint import find_checkpoint
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.store.files import cache_folder
 
 
 def main() -> None:

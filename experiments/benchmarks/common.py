@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 import specdec
-from specdec.machine import describe_hardware
+from specdec.system.machine import describe_hardware
 
 Name = TypeVar("Name", bound=Hashable)
 

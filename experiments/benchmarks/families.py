@@ -13,8 +13,8 @@ import specdec
 from experiments.benchmarks.bandwidth import MemoryReader
 from experiments.benchmarks.common import interleaved
 from experiments.benchmarks.random_models import CONFIGS, write_random_model
-from specdec.analysis.tables import format_table
-from specdec.costs.probes import VerifyProbe
+from specdec.costs.timers import VerifyTimer
+from specdec.report.tables import format_table
 
 CONTEXT, ROUND_ROWS = 128, 5
 
@@ -40,11 +40,11 @@ def measure(family: str, repeats: int) -> list[str]:
         if family in CONFIGS:
             write_random_model(family, Path(folder))
         target = specdec.load_target(folder if family in CONFIGS else family, weights="q4")
-    probe = VerifyProbe(target)  # which gives experts real text
+    timer = VerifyTimer(target)  # which gives experts real text
     jobs: dict[str, Callable[[], float]] = {
         "read": MemoryReader(target.network.nbytes, target.kernels.threads),
-        "step": partial(probe, CONTEXT, 1),
-        "eight": partial(probe, CONTEXT, 8),
+        "step": partial(timer, CONTEXT, 1),
+        "eight": partial(timer, CONTEXT, 8),
         "verify": partial(time_pass, target, ROUND_ROWS),
         # Rejecting only the last row leaves the most to replay.
         "rollback": partial(time_pass, target, ROUND_ROWS, ROUND_ROWS - 1),

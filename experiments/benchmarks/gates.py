@@ -5,7 +5,7 @@ from statistics import fmean
 from time import perf_counter
 
 import specdec
-from specdec.analysis.tables import format_table
+from specdec.report.tables import format_table
 from specdec.traces import Replay, Trace
 
 TABLES = ("own", "m1-max", "1-or-64")

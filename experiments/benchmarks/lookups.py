@@ -3,8 +3,8 @@
 import specdec
 from drafters import NgramDrafter, RecyclingDrafter, SuffixDrafter
 from experiments.benchmarks.common import load, make_parser
-from specdec.analysis.tables import format_table
 from specdec.prompts import read_prompts, select_prompts
+from specdec.report.tables import format_table
 
 
 def main() -> None:

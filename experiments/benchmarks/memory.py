@@ -5,8 +5,8 @@ from pathlib import Path
 import specdec
 from drafters import ModelDrafter
 from experiments.benchmarks.common import load, make_parser
-from specdec.analysis.tables import format_table
 from specdec.prompts import read_prompts
+from specdec.report.tables import format_table
 
 
 def peak_since_last_call() -> float:

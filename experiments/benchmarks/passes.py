@@ -6,9 +6,9 @@ from functools import partial
 import specdec
 from experiments.benchmarks.bandwidth import MemoryReader
 from experiments.benchmarks.common import interleaved, load, make_parser
-from specdec.analysis.tables import format_table
-from specdec.costs.probes import VerifyProbe
+from specdec.costs.timers import VerifyTimer
 from specdec.kernels.schedules import tune_schedules
+from specdec.report.tables import format_table
 
 
 def worst_cliff(times: dict[int, float]) -> str:
@@ -17,9 +17,9 @@ def worst_cliff(times: dict[int, float]) -> str:
 
 
 def measure(target: specdec.Target, context: int, counts: list[int], repeats: int) -> None:
-    probe, size = VerifyProbe(target), target.network.nbytes
+    timer, size = VerifyTimer(target), target.network.nbytes
     jobs: dict[int, Callable[[], float]] = {0: MemoryReader(size, target.kernels.threads)}
-    jobs |= {rows: partial(probe, context, rows) for rows in [1, *counts]}
+    jobs |= {rows: partial(timer, context, rows) for rows in [1, *counts]}
     times = interleaved(jobs, repeats)
     read = times.pop(0)
     print(f"At {context} tokens of context.")

@@ -16,8 +16,8 @@ from matplotlib.cbook import get_sample_data
 import specdec
 from drafters import ModelDrafter
 from experiments.benchmarks.common import smollm2
-from specdec.analysis.tables import format_table
 from specdec.prompts import read_prompts, select_prompts
+from specdec.report.tables import format_table
 from specdec.target.graphs.export import export_graph
 
 FAMILIES = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct")

@@ -13,7 +13,7 @@ from time import perf_counter
 import pandas as pd
 import yaml
 
-from specdec.files import read_lines, write_json, write_text
+from specdec.store.files import read_lines, write_json, write_text
 
 SOURCE = Path(__file__).parents[1] / "records/trained"
 

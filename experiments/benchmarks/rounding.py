@@ -6,8 +6,8 @@ import numpy as np
 
 import specdec
 from experiments.benchmarks.common import distance, smollm2
-from specdec.analysis.tables import format_table
 from specdec.prompts import read_prompts, select_prompts
+from specdec.report.tables import format_table
 
 LIMIT, CHARACTERS = 12, 500
 

@@ -19,7 +19,7 @@ from experiments.drafters.overlap import Sieve
 from experiments.drafters.prompts import evaluation_texts
 from experiments.drafters.tasks import SEEDS, PublicTasks
 from experiments.drafters.writer import BATCH, Chat, Writer, chat_of
-from specdec.files import replacing
+from specdec.store.files import replacing
 
 # Prompts of each category in a shard.
 PUBLIC = {
@@ -112,7 +112,7 @@ class Answerer:
 
 
 def prompt_hash(tokens: list[int]) -> str:
-    return xxhash.xxh32_hexdigest(" ".join(map(str, tokens)))
+    return xxhash.xxh32_hexdigest(" ".join(map(str, tokens)).encode())
 
 
 def _ids(category: str, count: int, shard: int) -> list[str]:

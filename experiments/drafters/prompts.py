@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specdec.files import write_text
+from specdec.store.files import write_text
 
 HELD_OUT = 80  # evaluation prompts of each kind
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import specdec
-from specdec.files import write_json
-from specdec.loops import length_before_loop
-from specdec.sources import short_hash
+from specdec.store.files import write_json
+from specdec.store.sources import short_hash
+from specdec.text.loops import length_before_loop
 
 BATCH = 32
 MARKER = "\0"

@@ -11,15 +11,15 @@ import pandas as pd
 import specdec
 from experiments.peers.figure import peers_figure
 from experiments.peers.results import peer_tables
-from specdec.analysis import figures
-from specdec.analysis.markup import Table, latex_document
 from specdec.analysis.methods import find_methods
 from specdec.analysis.metrics import measure
-from specdec.analysis.replays import replay_table
-from specdec.analysis.report import FURTHER_TABLES
-from specdec.analysis.results import find_results, run_tables
 from specdec.analysis.speedups import over_arm, over_plain
-from specdec.files import write_text
+from specdec.report import figures
+from specdec.report.markup import Table, latex_document
+from specdec.report.replays import replay_table
+from specdec.report.results import find_results, run_tables
+from specdec.report.write import FURTHER_TABLES
+from specdec.store.files import write_text
 
 EXPERIMENTS = Path(__file__).parents[1]
 RECORDS = EXPERIMENTS / "records"

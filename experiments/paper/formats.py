@@ -8,9 +8,9 @@ import numpy as np
 
 import specdec
 from experiments.benchmarks.common import distance, interleaved, smollm2
-from specdec.costs.probes import VerifyProbe
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.costs.timers import VerifyTimer
 from specdec.kernels import Matrix
-from specdec.target.checkpoint import find_checkpoint
 from specdec.weights import Converter
 
 MODEL = smollm2("360M")
@@ -52,8 +52,8 @@ def measure_caches(long_prompt: str) -> dict[str, Any]:
 def _with_costs(
     found: dict[str, Any], targets: dict[str, specdec.Target], context: int
 ) -> dict[str, Any]:
-    probes = {name: VerifyProbe(target) for name, target in targets.items()}
-    jobs = {(name, rows): partial(probes[name], context, rows) for rows in ROWS for name in probes}
+    timers = {name: VerifyTimer(target) for name, target in targets.items()}
+    jobs = {(name, rows): partial(timers[name], context, rows) for rows in ROWS for name in timers}
     times = interleaved(jobs, repeats=9)
     return {
         name: found[name] | {"ms": {rows: times[name, rows] for rows in ROWS}} for name in found

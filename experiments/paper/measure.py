@@ -16,9 +16,9 @@ import yaml
 
 import specdec
 from experiments.paper import formats
-from specdec.files import read_lines, write_json, write_text
+from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.prompts import read_prompts, select_prompts
-from specdec.target.checkpoint import find_checkpoint
+from specdec.store.files import read_lines, write_json, write_text
 
 EXPERIMENTS = Path(__file__).parents[1]
 WORK, RECORDS = Path("outputs/experiments"), EXPERIMENTS / "records"

@@ -29,11 +29,11 @@ from experiments.peers.results import peer_tables
 from experiments.peers.specdec_peer import Specdec
 from specdec.cli import build
 from specdec.cli.config import read_config
-from specdec.costs import cost_key
-from specdec.costs.probes import VerifyProbe
+from specdec.costs.store import cost_key
+from specdec.costs.timers import VerifyTimer
 from specdec.engine import Engine, Request
-from specdec.files import write_json
 from specdec.runs.manifest import prompt_hash
+from specdec.store.files import write_json
 
 SMALL = smollm2("135M")
 CONTEXT, LONG_CONTEXT, PREFILL = 128, 4000, 512
@@ -96,16 +96,16 @@ class Bench:
     def passes(self) -> dict[str, Any]:
         target, llama = self.target, cast(LlamaCpp, self.peers[LLAMA])
         small = specdec.load_target(SMALL, weights="q8", kernels=self.args.kernels)
-        probe, sizes = VerifyProbe(target), [own.network.nbytes for own in (target, small)]
+        timer, sizes = VerifyTimer(target), [own.network.nbytes for own in (target, small)]
         llama.time_pass(0, CONTEXT, 1)
         jobs: dict[str, Timed] = {
             "read": MemoryReader(sizes[0], self.threads),
-            "small step": partial(VerifyProbe(small), CONTEXT, 1),
+            "small step": partial(VerifyTimer(small), CONTEXT, 1),
         }
         for rows in (1, 8):
-            jobs[f"{rows}"] = partial(probe, CONTEXT, rows)
+            jobs[f"{rows}"] = partial(timer, CONTEXT, rows)
             jobs[f"llama.cpp {rows}"] = partial(llama.time_pass, CONTEXT, rows, rows)
-            jobs[f"long {rows}"] = partial(probe, LONG_CONTEXT, rows)
+            jobs[f"long {rows}"] = partial(timer, LONG_CONTEXT, rows)
         times = interleaved({name: partial(_warmed, job) for name, job in jobs.items()}, 21)
 
         request = Request(list(range(100, 100 + PREFILL)), max_tokens=1)

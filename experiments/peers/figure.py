@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from experiments.peers.results import decoding_totals, rate
-from specdec.analysis import figures
+from specdec.report import figures
 
 MARKERS = {"plain": "o", "draft model": "s", "n-gram": "^", "lookup": "^", "headline": "D"}
 MODES = {"o": "Plain", "s": "Draft model", "^": "N-gram lookup", "D": "experiment=headline"}

@@ -8,8 +8,8 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from specdec.files import replacing
-from specdec.target.checkpoint import find_checkpoint
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.store.files import replacing
 
 
 def write_gguf(model: str, path: Path) -> None:

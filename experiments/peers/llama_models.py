@@ -6,7 +6,7 @@ from pathlib import Path
 import specdec
 from experiments.peers.gguf_files import write_gguf
 from specdec.calibration.text import calibration_prompts, write_answers
-from specdec.files import replacing, write_text
+from specdec.store.files import replacing, write_text
 
 # Each name's type, and whether it has an importance matrix. Q4_K_M mixes widths by design. The
 # others have every matrix at one width, as ours do.

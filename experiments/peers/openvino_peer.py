@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from specdec.target.checkpoint import find_checkpoint
+from specdec.checkpoints.checkpoint import find_checkpoint
 
 # What each mode's best settings are chosen among.
 SETTINGS = {

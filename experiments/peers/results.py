@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from specdec.analysis.markup import Table
 from specdec.analysis.statistics import infer_ratio
+from specdec.report.markup import Table
 
 
 def peer_tables(results: dict[str, Any]) -> list[Table]:

@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from specdec.analysis.latency import load_summary
 from specdec.analysis.speedups import over_plain, with_timed_groups
 from specdec.analysis.statistics import share_interval
-from specdec.loops import ends_in_loop
-from specdec.run_files import migrate_generation
+from specdec.store.kinds import migrate_generation
+from specdec.text.loops import ends_in_loop
 
 Records = Sequence[Mapping[str, Any]]
 

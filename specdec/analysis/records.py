@@ -19,8 +19,8 @@ import yaml
 from specdec.analysis.metrics import OUTPUT, ROUND_FIELDS, generation_frame
 from specdec.analysis.speedups import over_plain
 from specdec.errors import SpecdecError, first_line
-from specdec.run_files import MANIFEST, SUMMARY
-from specdec.saved_config import REPLAY_OPTIONS, read_saved_config
+from specdec.options.saved import REPLAY_OPTIONS, read_saved_config
+from specdec.store.kinds import MANIFEST, SUMMARY
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse, stats
 
-FEWEST_UNITS = 4  # on real prompts, an interval from fewer can cover under 90%
+MIN_UNITS = 4  # on real prompts, an interval from fewer can cover under 90%
 NO_SPREAD = 1e-12  # of a log ratio: rounding, and no measurement
 
 
@@ -28,7 +28,7 @@ def infer_ratio(totals: np.ndarray, powers: ArrayLike = (1, -1)) -> Inference | 
     A t interval on its logarithm, with the jackknife's standard error. None if the units are too
     few to estimate one.
     """
-    if totals.all(axis=0).sum() < FEWEST_UNITS:  # an output of one token has no rate
+    if totals.all(axis=0).sum() < MIN_UNITS:  # an output of one token has no rate
         return None
 
     def log_ratio(sums: np.ndarray) -> np.ndarray:

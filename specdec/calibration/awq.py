@@ -15,7 +15,7 @@ from specdec.target.families.builder import QKV, gain_offset
 from specdec.target.families.qwen3_5 import DELTA_INPUTS
 
 EXPONENT = 0.3  # an input's scale is its root mean square to this power
-MOST_SCALE = 16.0  # up or down, so that float16 weights and activations stay in range
+MAX_SCALE = 16.0  # up or down, so that float16 weights and activations stay in range
 
 ATTENTION = (*QKV, "self_attn.qkv_proj")
 
@@ -58,7 +58,7 @@ def _sites(modules: dict[str, nn.Module]) -> Iterator[tuple[str, list[str]]]:
 
 def _scales(mean_squares: np.ndarray) -> mx.array:
     logs = EXPONENT / 2 * np.log(mean_squares.astype(np.float64) + 1e-30)
-    scales = np.exp(logs - np.median(logs)).clip(1 / MOST_SCALE, MOST_SCALE)
+    scales = np.exp(logs - np.median(logs)).clip(1 / MAX_SCALE, MAX_SCALE)
     return mx.array(scales.astype(np.float32))
 
 

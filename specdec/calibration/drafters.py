@@ -5,10 +5,10 @@ from collections.abc import Callable
 from specdec.calibration.recorder import Recorder
 from specdec.calibration.text import calibration_prompts, write_answers
 from specdec.kernels import Kernels
-from specdec.progress import progress_bar
 from specdec.speculation import Drafter, restoring
 from specdec.speculation.cursor import propose
 from specdec.speculation.forcing import TeacherForcing
+from specdec.system.progress import progress_bar
 from specdec.target import Target
 from specdec.weights.statistics import Statistics
 

@@ -12,14 +12,14 @@ import mlx.nn as nn
 from specdec.calibration.awq import scale_inputs
 from specdec.calibration.recorder import Recorder
 from specdec.calibration.text import calibration_prompts, write_answers
+from specdec.checkpoints.adapter import Adapter, adapted_digest
+from specdec.checkpoints.checkpoint import Checkpoint
+from specdec.checkpoints.saved_model import MARK, Record
 from specdec.errors import SpecdecError
-from specdec.files import cache_folder
 from specdec.kernels import Kernels
-from specdec.sources import short_hash
-from specdec.target.adapter import Adapter, adapted_digest
-from specdec.target.checkpoint import Checkpoint
-from specdec.target.load import open_target, prompt_encoder
-from specdec.target.saved_model import MARK, Record
+from specdec.store.files import cache_folder
+from specdec.store.sources import short_hash
+from specdec.target.build import open_target, prompt_encoder
 from specdec.weights import Converter
 from specdec.weights.statistics import Statistics
 

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specdec.chat.encoding import Encoder
 from specdec.kernels import Filters
-from specdec.progress import progress_bar
+from specdec.system.progress import progress_bar
 from specdec.target import Rows, Target
-from specdec.target.text import Encoder
 
 log = logging.getLogger(__name__)
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.txt")  # model-written, and in no evaluation set
 ANSWER_TOKENS, LONGEST_PROMPT = 160, 1024
-MOST_TOKENS = 12_288  # of prompts and answers together
+MAX_TOKENS = 12_288  # of prompts and answers together
 BATCH_TOKENS = 3_072  # in the caches at once, which bounds the memory
 SAMPLING = Filters(temperature=0.8, top_p=0.95)  # greedy text falls into loops
 
@@ -39,7 +39,7 @@ def calibration_prompts(encode: Encoder, file: str | os.PathLike[str] | None) ->
     prompts, total, half = [], 0, LONGEST_PROMPT // 2
     for prompt in map(encode, random.Random(0).sample(found, len(found))):
         prompts.append(prompt[:half] + prompt[half:][-half:])
-        if (total := total + len(prompts[-1]) + ANSWER_TOKENS) >= MOST_TOKENS:
+        if (total := total + len(prompts[-1]) + ANSWER_TOKENS) >= MAX_TOKENS:
             log.info("Calibration needs only %d of the %d prompts.", len(prompts), len(found))
             break
     return prompts

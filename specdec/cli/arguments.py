@@ -17,7 +17,7 @@ from hydra.errors import HydraException
 from specdec.cli.config import CLASS_GROUPS, QUESTION_MARKS
 from specdec.cli.sweep_check import BadSweep, count_values
 from specdec.errors import SpecdecError
-from specdec.saved_config import IMPLIED_ARGUMENTS, escape_interpolation
+from specdec.options.saved import IMPLIED_ARGUMENTS, escape_interpolation
 
 PATH_OPTIONS = (
     "output_dir",
@@ -47,7 +47,7 @@ CUSTOM = {"target": "target.path"} | {group: f"{group}._target_" for group in CL
 CHOSEN_CUSTOM = {f"{group}=custom" for group in CUSTOM}
 # Requests that come and go need a batch to join, and a client's answer is not to be cut short.
 SERVING_DEFAULTS = {"batch_size": 32, "max_tokens": 4096}
-MOST_ARMS = 32
+MAX_ARMS = 32
 FLAGS = ("-m", "--multirun", "--resolve")
 FLAGS_WITH_VALUE = (
     *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
@@ -144,9 +144,9 @@ def split_arms(command: str, arguments: Arguments) -> list[list[str]]:
         arms = math.prod(map(count_values, overrides))
     except BadSweep as error:
         raise SpecdecError(str(error)) from None
-    if not 2 <= arms <= MOST_ARMS:
+    if not 2 <= arms <= MAX_ARMS:
         raise SpecdecError(
-            f"--compare takes from 2 to {MOST_ARMS} arms, not {arms:,}. "
+            f"--compare takes from 2 to {MAX_ARMS} arms, not {arms:,}. "
             "List an option's values, as in gate=cost,bandit."
         )
     return BasicSweeper.split_arguments(overrides, None)[0]

@@ -6,23 +6,24 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
 
+from specdec.chat.images import Image, add_images
+from specdec.checks.gate import check_gate
 from specdec.cli.classes import make
 from specdec.cli.config import Config, DataConfig
 from specdec.costs import CostTable
 from specdec.engine import Request
+from specdec.engine.grammar import Grammar, read_schema
 from specdec.errors import SpecdecError
-from specdec.gates import FixedGate, check_gate
-from specdec.grammar import Grammar, read_schema
+from specdec.gates import FixedGate
 from specdec.kernels import select_kernels
-from specdec.kernels.cores import taking_turn
-from specdec.load import load_target
-from specdec.memory import release_memory
+from specdec.loading.load import load_target
 from specdec.prompts import Conversation, read_prompts, select_prompts
 from specdec.runs import LazyTarget, check_lengths
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.speculation import Drafter, Gate
+from specdec.system.cores import taking_turn
+from specdec.system.memory import release_memory
 from specdec.target import Target, prompt_encoder
-from specdec.target.pictures import Picture, add_pictures
 
 REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop", "chat")  # read by all that decode
 
@@ -59,7 +60,7 @@ def lazy_target(config: Config, beside: Sequence[Config] = ()) -> LazyTarget:
 
 def cores_turn(config: Config) -> AbstractContextManager[None]:
     """Waits for the cores that the target will use, before it is loaded."""
-    return taking_turn(select_kernels(config.target.kernels, config.target.threads))
+    return taking_turn(select_kernels(config.target.kernels, config.target.threads).cpu_threads)
 
 
 def read_conversations(config: Config) -> list[Conversation]:
@@ -69,7 +70,7 @@ def read_conversations(config: Config) -> list[Conversation]:
     if config.prompt is None:
         found = read_data(config.data)
     elif (config.data.path or config.data.name) is None:
-        add_pictures(message := {"role": "user", "content": config.prompt}, pictures(config))
+        add_images(message := {"role": "user", "content": config.prompt}, images(config))
         found = [replace(Conversation.of_chat([message], [], {}), prompt_id="prompt")]
     else:
         raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
@@ -79,8 +80,8 @@ def read_conversations(config: Config) -> list[Conversation]:
     return found
 
 
-def pictures(config: Config) -> list[Picture]:
-    return [Picture.of(file) for file in config.image or ()]
+def images(config: Config) -> list[Image]:
+    return [Image.of(file) for file in config.image or ()]
 
 
 def read_data(data: DataConfig) -> list[Conversation]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 OUR_PACKAGES = ("specdec", "drafters")
-MOST_NAMES = 200  # to follow, since imports may run in a circle
+MAX_NAMES = 200  # to follow, since imports may run in a circle
 
 
 def is_declared(name: str) -> bool:
@@ -17,7 +17,7 @@ def is_declared(name: str) -> bool:
     if _is_ours(name):
         return True
     pending = [(name, False)]
-    for _ in range(MOST_NAMES):
+    for _ in range(MAX_NAMES):
         if not pending:
             break
         name, through_class = pending.pop(0)

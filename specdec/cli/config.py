@@ -7,8 +7,8 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from specdec.errors import SpecdecError, check_integer, check_number
-from specdec.home import with_full_paths, with_short_paths
-from specdec.saved_config import IMPLIED_ARGUMENTS, UNSAVED, with_implied_arguments
+from specdec.options.saved import IMPLIED_ARGUMENTS, UNSAVED, with_implied_arguments
+from specdec.store.home import with_full_paths, with_short_paths
 
 CLASS_GROUPS = ("drafter", "gate", "accept")  # in which `_target_` may name a user's class
 # OmegaConf reads the text ??? as a missing value, and has no escape for it. So a literal ??? is

@@ -20,12 +20,12 @@ from omegaconf import OmegaConf
 from specdec.cli.arguments import PATH_OPTIONS, TEXT_OPTIONS
 from specdec.cli.config import QUESTION_MARKS
 from specdec.errors import SpecdecError, first_line
-from specdec.parsers import MOST_CHARACTERS, TAG, compose_yaml, construct_yaml
-from specdec.saved_config import EXPONENT
-from specdec.text_files import read_text
+from specdec.options.saved import EXPONENT
+from specdec.text.encodings import read_text
+from specdec.text.parsers import MAX_CHARACTERS, TAG, compose_yaml, construct_yaml
 
-MOST_VALUES = 5000
-MOST_REFERENCES = 12  # references to references multiply, as aliases do
+MAX_VALUES = 5000
+MAX_REFERENCES = 12  # references to references multiply, as aliases do
 TEXTS = ("prompt", "grammar.regex", *TEXT_OPTIONS)
 SHIPPED = "pkg://specdec.configs"  # Hydra imports any package on its search path
 INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^}]*)")  # that no backslash escapes
@@ -39,7 +39,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
         try:
-            text = read_text(file, MOST_CHARACTERS)
+            text = read_text(file, MAX_CHARACTERS)
             header = self._get_header_dict(text[:512])
             if config_path.lstrip("/").startswith("hydra/") or "hydra" in str(header["package"]):
                 raise _not_for_a_file("Hydra's own settings")
@@ -63,11 +63,11 @@ def files_as_data() -> Iterator[None]:
 
 
 def read_options(text: str) -> dict[str, Any]:
-    root = compose_yaml(text, MOST_VALUES)
+    root = compose_yaml(text, MAX_VALUES)
     scalars = list(_scalars(root, ""))
     references = sum(_count_references(node.value, name) for name, node in scalars)
-    if references > MOST_REFERENCES:
-        raise ValueError(f"it refers to other options over {MOST_REFERENCES} times. Write them out")
+    if references > MAX_REFERENCES:
+        raise ValueError(f"it refers to other options over {MAX_REFERENCES} times. Write them out")
     for name, node in scalars:
         _settle_type(node, name)
     options = construct_yaml(root) or {}

@@ -17,9 +17,9 @@ from hydra import compose, initialize_config_module
 
 from specdec.cli.arguments import CHOSEN_CUSTOM, Arguments
 from specdec.cli.config import read_config, saved_options
-from specdec.files import locking
-from specdec.home import with_short_paths
-from specdec.saved_config import read_saved_config
+from specdec.options.saved import read_saved_config
+from specdec.store.files import locking
+from specdec.store.home import with_short_paths
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ gate.width=K            the most tokens in a draft
 accept=NAME             match (default), ratio, block, or the lossy typical
 costs=TABLE             a cost table's file, or one that ships, such as m1-max
 prompt=TEXT             any text, taken as typed
-image=FILE              a picture for the prompt
+image=FILE              an image for the prompt
 data=NAME               spec-bench, mt-bench, gsm8k, humaneval, mbpp; or any hub data.name=
 data.path=FILE          prompts as JSON Lines, JSON, YAML, CSV, TSV, Parquet or text
 data.limit=N            take a sample of them

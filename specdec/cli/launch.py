@@ -34,8 +34,8 @@ from specdec.cli.sweep_record import keeping_sweep_record
 from specdec.cli.terminal import VisibleFormatter, guarded_output, visible
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
-from specdec.files import check_is_folder
-from specdec.saved_config import with_defaults
+from specdec.options.saved import with_defaults
+from specdec.store.files import check_is_folder
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Task:
         check_is_folder(folder := sweep_job or home)
         with tracking(config, self.command, folder, home) as tracker:
             # Imported late, so that bad options are refused before MLX has to load.
-            module = importlib.import_module(f"specdec.cli.{self.command}")
+            module = importlib.import_module(f"specdec.cli.commands.{self.command}")
             in_sweep = sweep_job is not None
             module.main(
                 config, Job(folder, in_sweep, tracker, self.arguments, self.arms, self._compose)

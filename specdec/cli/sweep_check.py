@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-MOST_JOBS = 10_000
+MAX_JOBS = 10_000
 
 
 class BadSweep(BaseException):
@@ -32,10 +32,10 @@ class SweepCheck(Callback):
         ]
         # An option's last override wins, but Hydra still expands the earlier ones.
         jobs = max(math.prod(dict(counts).values()), *(count for _, count in counts), 1)
-        if jobs > MOST_JOBS:
+        if jobs > MAX_JOBS:
             key, _ = max(counts, key=lambda pair: pair[1])
             raise BadSweep(
-                f"This sweep has over {MOST_JOBS:,} jobs. Give {key} fewer values, or split it."
+                f"This sweep has over {MAX_JOBS:,} jobs. Give {key} fewer values, or split it."
             )
 
 
@@ -43,7 +43,7 @@ def count_values(override: Override) -> int:
     if isinstance(sweep := override.value(), RangeSweep):
         # A range may be endless, and a shuffled one would be listed whole.
         with suppress(ValueError, ArithmeticError, HydraException):  # a step of 0, or NaN
-            if count := len(list(islice(sweep.range(), MOST_JOBS + 1))):
+            if count := len(list(islice(sweep.range(), MAX_JOBS + 1))):
                 return count
         raise BadSweep(f"{override.key_or_group}'s range gives no values. Check its ends and step.")
     return len(list(override.sweep_iterator())) if override.is_discrete_sweep() else 1

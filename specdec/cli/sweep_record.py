@@ -7,8 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from specdec.files import keep_out_of_git, write_bytes, write_text
-from specdec.home import home_folders
+from specdec.store.files import keep_out_of_git, write_bytes, write_text
+from specdec.store.home import home_folders
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from urllib.parse import urlparse
 
 from specdec.cli.config import Config, saved_options
 from specdec.errors import first_line
-from specdec.files import keep_out_of_git, write_json
-from specdec.run_files import RECEIPT, RUN_FILES
-from specdec.saved_config import replay_options
+from specdec.options.saved import replay_options
+from specdec.store.files import keep_out_of_git, write_json
+from specdec.store.kinds import RECEIPT, RUN_FILES
 
 log = logging.getLogger(__name__)
 

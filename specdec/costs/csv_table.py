@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from specdec.costs.curves import Curves, whole_number
-from specdec.csv_header import Header, find_header
+from specdec.text.csv_header import Header, find_header
 
 COLUMNS = ("rows", "verify_ms", "draft_ms", "context")
 REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks")

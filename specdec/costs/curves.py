@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 Curves = dict[int, dict[int, float]]  # {context length: {rows or width: milliseconds}}
-MOST_SIZE = 1 << 30  # of rows, a width or a context
+MAX_SIZE = 1 << 30  # of rows, a width or a context
 
 
 def read_curves(data: Any, allows_zero: bool = False) -> Curves:
@@ -24,9 +24,9 @@ def read_curve(data: Any, allows_zero: bool = False) -> dict[int, float]:
 
 
 def whole_number(value: Any, low: int) -> int:
-    if not low <= (number := _number(value)) <= MOST_SIZE or not number.is_integer():
+    if not low <= (number := _number(value)) <= MAX_SIZE or not number.is_integer():
         raise ValueError(
-            f"rows and contexts must be whole numbers from 1 to {MOST_SIZE:,}, not {value}"
+            f"rows and contexts must be whole numbers from 1 to {MAX_SIZE:,}, not {value}"
         )
     return int(number)
 

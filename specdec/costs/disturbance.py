@@ -7,7 +7,7 @@ thresholds are far apart, so that a host that is always a little busy is not mea
 from statistics import median
 
 from specdec.kernels import Kernels
-from specdec.kernels.cores import free_share
+from specdec.system.cores import free_share
 
 DISTURBED, CALM = 0.7, 0.9  # shares of the cores' time
 GLANCE_SECONDS, LOOK_SECONDS = 0.03, 0.3
@@ -20,7 +20,7 @@ class Watch:
         self._kernels, self._shares = kernels, list[float]()
 
     def __call__(self) -> None:
-        self._shares.append(free_share(self._kernels, GLANCE_SECONDS))
+        self._shares.append(free_share(self._kernels.cpu_threads, GLANCE_SECONDS))
 
     @property
     def was_disturbed(self) -> bool:
@@ -28,4 +28,4 @@ class Watch:
 
 
 def is_calm(kernels: Kernels) -> bool:
-    return free_share(kernels, LOOK_SECONDS) >= CALM
+    return free_share(kernels.cpu_threads, LOOK_SECONDS) >= CALM

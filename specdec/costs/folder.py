@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.costs.table import CostTable
 from specdec.errors import SpecdecError
-from specdec.job_folder import JobFolder
+from specdec.store.job import JobFolder
 
 
 class TuneFolder(JobFolder):

@@ -10,9 +10,9 @@ from functools import partial
 from time import perf_counter
 
 from specdec.costs.curves import Curves
-from specdec.costs.probes import DraftProbe, VerifyProbe
-from specdec.progress import progress_bar
+from specdec.costs.timers import DraftTimer, VerifyTimer
 from specdec.speculation import Drafter, restoring
+from specdec.system.progress import progress_bar
 from specdec.target import Target
 
 CONTEXTS = (128, 2048)
@@ -32,9 +32,9 @@ REFERENCE: Point = (0, 1)  # stands for the plain step that is timed beside a dr
 
 
 def measure_verify(target: Target, pause: Pause = lambda: None) -> Curves:
-    probe = VerifyProbe(target)
-    jobs = {(c, rows): partial(probe, c, rows) for c in _contexts(target) for rows in ROWS}
-    jobs |= {(c, 1): partial(probe.plain_step, c) for c in _contexts(target)}
+    timer = VerifyTimer(target)
+    jobs = {(c, rows): partial(timer, c, rows) for c in _contexts(target) for rows in ROWS}
+    jobs |= {(c, 1): partial(timer.plain_step, c) for c in _contexts(target)}
     return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS, pause))
 
 
@@ -47,8 +47,8 @@ def measure_draft(
     timed alongside, and the drafter's times are scaled to make that step agree with the table.
     """
     drafter.attach(target)
-    draft, contexts = DraftProbe(target, drafter), _contexts(target)
-    verify, shortest = VerifyProbe(target), min(verify_ms)
+    draft, contexts = DraftTimer(target, drafter), _contexts(target)
+    verify, shortest = VerifyTimer(target), min(verify_ms)
 
     def after_a_pass(context: int, width: int) -> float:
         verify(shortest, 1)  # pushes a small drafter's weights out of the caches, as in a round
@@ -69,8 +69,8 @@ def measure_draft(
 
 def measure_batching(target: Target, drafter: Drafter, pause: Pause) -> dict[int, float]:
     """{sequences: the time to draft a token for them together, over the time for one}"""
-    probe = DraftProbe(target, drafter)
-    jobs = {(BATCH_CONTEXT, n): partial(probe, BATCH_CONTEXT, 1, n) for n in BATCHES}
+    timer = DraftTimer(target, drafter)
+    jobs = {(BATCH_CONTEXT, n): partial(timer, BATCH_CONTEXT, 1, n) for n in BATCHES}
     with restoring(drafter):
         times = _sweep(f"Timing batches of {drafter.name}", jobs, BATCH_SECONDS, pause)
     return {n: round(ms / times[BATCH_CONTEXT, 1], 3) for (_, n), ms in sorted(times.items())}

@@ -9,9 +9,9 @@ from specdec.costs.csv_table import from_csv
 from specdec.costs.curves import Curves, read_curve, read_curves
 from specdec.costs.roofline import roofline
 from specdec.errors import SpecdecError, first_line
-from specdec.file_format import Fields, FileFormat, filling
-from specdec.parsers import parse_json, parse_yaml
-from specdec.text_files import read_text
+from specdec.store.formats import Fields, FileFormat, filling
+from specdec.text.encodings import read_text
+from specdec.text.parsers import parse_json, parse_yaml
 
 ANY_DRAFTER = "any"
 KINDS = ("measured", "foreign", "published", "estimate", "written")
@@ -27,7 +27,7 @@ KEYS = {
     "roofline",
     *FLAGS,
 }
-MOST_BYTES, MOST_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
+MAX_BYTES, MAX_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
 SHIPPED = Path(__file__).with_name("tables")
 
 
@@ -52,7 +52,7 @@ def read_fields(path: str | os.PathLike[str]) -> Fields:
         file = SHIPPED / f"{path}.yaml"
     try:
         is_yaml = file.suffix.lower() in (".yaml", ".yml")
-        text = read_text(file, MOST_YAML_BYTES if is_yaml else MOST_BYTES)
+        text = read_text(file, MAX_YAML_BYTES if is_yaml else MAX_BYTES)
         if file.suffix.lower() in (".csv", ".tsv", ".txt"):
             data = from_csv(text)
         else:
@@ -127,10 +127,10 @@ def _estimate(model: Any, bandwidth_gb_s: float, tflops: float, bits: float = 16
     if not isinstance(model, dict):
         place = Path(model).expanduser()
         if not place.exists():
-            from specdec.target.checkpoint import download  # which loads MLX
+            from specdec.checkpoints.checkpoint import download  # which loads MLX
 
             place = download(model, ["config.json"], lambda f: (f / "config.json").is_file())
         model = parse_json(
-            read_text(place if place.is_file() else place / "config.json", MOST_BYTES)
+            read_text(place if place.is_file() else place / "config.json", MAX_BYTES)
         )
     return roofline(model, bandwidth_gb_s, tflops, bits)

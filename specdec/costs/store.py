@@ -16,14 +16,14 @@ from specdec.costs.disturbance import Watch, is_calm
 from specdec.costs.measure import measure_batching, measure_draft, measure_verify
 from specdec.costs.table import CostTable
 from specdec.errors import SpecdecError, first_line
-from specdec.files import cache_folder, write_text
 from specdec.kernels import KERNEL_VERSION, MLX_VERSION, Kernels
-from specdec.kernels.cores import cores_for, taking_turn
 from specdec.kernels.schedules import tune_schedules
-from specdec.machine import describe_hardware
-from specdec.sources import short_hash
 from specdec.speculation import Drafter
-from specdec.speculation.identity import code_of
+from specdec.speculation.digests import code_of
+from specdec.store.files import cache_folder, write_text
+from specdec.store.sources import short_hash
+from specdec.system.cores import cores_for, taking_turn
+from specdec.system.machine import describe_hardware
 from specdec.target import Target
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _accepted: set[Path] = set()
 
 def cost_key(target: Target) -> dict[str, Any]:
     """All that a table must share with a run. The revision stands for the model, wherever it is."""
-    on_gpu, cores = mx.default_device() == mx.gpu, cores_for(target.kernels)
+    on_gpu, cores = mx.default_device() == mx.gpu, cores_for(target.kernels.cpu_threads)
     short = f", of which {cores} usable" if cores < target.kernels.threads else ""
     return {
         "hardware": describe_hardware() + short,
@@ -60,7 +60,7 @@ def find_costs(target: Target, *drafters: Drafter) -> CostTable:
     table = _read_cached(key)
     if table and not _is_in_doubt(table) and not _unpriced(table, drafters):
         return table
-    with taking_turn(target.kernels):
+    with taking_turn(target.kernels.cpu_threads):
         table = _read_cached(key)  # the job that this one waited for may have measured it
         if table is None or (_is_in_doubt(table) and is_calm(target.kernels)):
             return tune(target, *drafters)
@@ -72,7 +72,7 @@ def tune(target: Target, *drafters: Drafter) -> CostTable:
     """Measures afresh, and caches the table for later runs."""
     for drafter in drafters:
         drafter.attach(target)  # refuse a misfit before the long part
-    with taking_turn(target.kernels):
+    with taking_turn(target.kernels.cpu_threads):
         log.info("Measuring this machine's costs for %s. They are cached for later.", target.name)
         _choose_schedules(target.kernels, afresh=True)
         watch = Watch(target.kernels)
@@ -97,7 +97,8 @@ def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> 
 
 
 def _choose_schedules(kernels: Kernels, afresh: bool) -> None:
-    if cores_for(kernels) == kernels.threads:  # they are cached by the number of threads alone
+    # Schedules are cached by the thread count alone, so too few cores must not decide them.
+    if cores_for(kernels.cpu_threads) == kernels.threads:
         tune_schedules(kernels, afresh)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from specdec.costs.curves import Curves
 from specdec.costs.reading import ANY_DRAFTER, FORMAT, read_fields
 from specdec.errors import SpecdecError
-from specdec.files import write_json
+from specdec.store.files import write_json
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from specdec.costs import CostTable, cost_key, find_costs
+from specdec.costs import CostTable
+from specdec.costs.store import cost_key, find_costs
 from specdec.engine.drafts import NoDrafter, NoSpeculator, live_drafts
 from specdec.engine.outputs import Chunk, Generation
 from specdec.engine.round import Pass, Runner

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
+from specdec.chat.media import media_of
 from specdec.engine.batch import Pass, ScheduledRows
 from specdec.engine.outputs import Chunk
 from specdec.engine.round import Runner
@@ -10,7 +11,6 @@ from specdec.engine.sequence import Sequence
 from specdec.errors import SpecdecError, check_integer
 from specdec.speculation.speculator import failing
 from specdec.target import Rows, Target
-from specdec.target.media import media_of
 
 SPARE_SLOTS = 512  # cache slots past the text, for a draft's rows and room to grow
 

@@ -17,7 +17,7 @@ from specdec.speculation.cursor import Taps, join_taps
 from specdec.speculation.masks import forced_token
 from specdec.target import Cache, Prompt, Tap, Target
 
-MOST_SAMPLES, MOST_LOGPROBS = 1024, 256
+MAX_SAMPLES, MAX_LOGPROBS = 1024, 256
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class Request:
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 0)
         check_integer("seed", self.seed, 0)
-        check_integer("n", self.n, 1, MOST_SAMPLES)
+        check_integer("n", self.n, 1, MAX_SAMPLES)
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
-                check_integer(name, count, 0, MOST_LOGPROBS)
+                check_integer(name, count, 0, MAX_LOGPROBS)
         if not isinstance(self.sampling, Sampling):
             raise SpecdecError("sampling must be a specdec.Sampling.")
         if not isinstance(self.constraint, Constraint | None):

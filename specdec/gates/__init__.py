@@ -4,7 +4,6 @@ from specdec.gates.bandit import BanditGate
 from specdec.gates.cost import CostGate
 from specdec.gates.fixed import FixedGate
 from specdec.gates.heuristic import HeuristicGate
-from specdec.gates.proof import check_gate
 from specdec.gates.reference import ReferenceGate
 from specdec.gates.threshold import ThresholdGate
 
@@ -15,5 +14,4 @@ __all__ = [
     "HeuristicGate",
     "ReferenceGate",
     "ThresholdGate",
-    "check_gate",
 ]

@@ -272,6 +272,7 @@ def run_in_turn(
 class Kernels(Protocol):
     name: str
     threads: int
+    cpu_threads: int | None  # the size of its own thread pool; None if MLX decides where it runs
     exact: bool  # a row's result is bit-identical whatever shares its pass
     native: bool  # our C++ primitives on a pool of CPU threads, not stock MLX
     takes_trees: bool

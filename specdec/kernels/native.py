@@ -57,6 +57,7 @@ class NativeKernels:
 
     def __init__(self, isa: str, threads: int) -> None:
         self.name, self.threads = isa, threads
+        self.cpu_threads: int | None = threads
         self.module = load_extension()
         self.backend = self.module.backend(isa, threads)
 

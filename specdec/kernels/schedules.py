@@ -16,19 +16,19 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from specdec.files import cache_folder, write_json
 from specdec.kernels.interface import Kernels
 from specdec.kernels.native import KERNEL_VERSION, NativeKernels
 from specdec.kernels.streams import claim_stream
-from specdec.machine import describe_hardware
-from specdec.progress import progress_bar
+from specdec.store.files import cache_folder, write_json
+from specdec.system.machine import describe_hardware
+from specdec.system.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
 BANDS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 40)  # the row count at which each band is timed
 HEATS, FINALS, FINALISTS = 3, 8, 2  # sweeps of all schedules, then of the best and the default
-LEAST_GAIN = 0.03  # over the default in the same sweep, as a median; less may be noise
-LEAST_SECONDS = 2e-4  # a shape whose projections take less in all, at one row, is not tuned
+MIN_GAIN = 0.03  # over the default in the same sweep, as a median; less may be noise
+MIN_SECONDS = 2e-4  # a shape whose projections take less in all, at one row, is not tuned
 
 
 class Schedule(NamedTuple):
@@ -50,7 +50,7 @@ def tune_schedules(kernels: Kernels, afresh: bool) -> None:
         shape
         for shape in module.loaded_shapes(backend)
         if (afresh or shape not in chosen)
-        and module.time_shape(backend, shape, 1, 1 << 30) > LEAST_SECONDS
+        and module.time_shape(backend, shape, 1, 1 << 30) > MIN_SECONDS
     ]
     if not shapes:
         return
@@ -111,7 +111,7 @@ def _choose(kernels: NativeKernels, shapes: list[str], rows: int) -> dict[str, S
 
         def ratio(shape: str, schedule: Schedule) -> float:
             found = median(map(truediv, times[shape, schedule], times[shape, default]))
-            return found - LEAST_GAIN * (schedule == default)
+            return found - MIN_GAIN * (schedule == default)
 
         return {shape: sorted(own, key=partial(ratio, shape)) for shape, own in entries.items()}
 

@@ -2,9 +2,6 @@
 
 import functools
 import logging
-import math
-import os
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 import mlx.core as mx
@@ -18,6 +15,7 @@ from specdec.kernels.schedules import apply_cached
 from specdec.kernels.stock import StockKernels
 from specdec.kernels.stock.exact import ExactKernels
 from specdec.kernels.streams import claim_stream
+from specdec.system.cores import usable_cpus
 
 log = logging.getLogger(__name__)
 
@@ -65,16 +63,6 @@ def native_encoder(threads: int) -> NativeKernels | None:
     """For encoding weights, whichever kernels will run them. None if the extension is not built."""
     kernels = select_kernels(available_kernels()[0], threads)
     return kernels if isinstance(kernels, NativeKernels) else None
-
-
-def usable_cpus() -> int:
-    """The CPUs that this process may run on, less any that a container's quota withholds."""
-    cpus = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cpus, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return cpus
 
 
 @functools.lru_cache(maxsize=1)  # an encoder asks again for each matrix

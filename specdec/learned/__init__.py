@@ -13,6 +13,7 @@ from specdec.learned.loading import StoredWeights
 from specdec.learned.losses import Loss, Teacher
 from specdec.learned.pretrained import LowRankWeights, Pretrained, read_update
 from specdec.learned.settings import Settings
+from specdec.learned.stepwise import StepDrafter, StepModel
 from specdec.learned.stored import Stored, stamp_fits
 from specdec.learned.target_cache import TargetAttention
 from specdec.learned.weights import Weights
@@ -45,6 +46,8 @@ __all__ = [
     "Pretrained",
     "SelfAttention",
     "Settings",
+    "StepDrafter",
+    "StepModel",
     "Stored",
     "StoredWeights",
     "Tap",

@@ -17,7 +17,7 @@ from specdec.learned.batch import Batch
 from specdec.learned.head import TOP_CHOICES, Head
 from specdec.learned.loading import StoredWeights
 from specdec.learned.stored import (
-    MOST_TEXT_VOCAB,
+    MAX_TEXT_VOCAB,
     TEXT_VOCAB,
     Stored,
     read_architectures,
@@ -27,8 +27,8 @@ from specdec.learned.stored import (
     stamp_fits,
 )
 from specdec.learned.weights import Weights
-from specdec.sources import short_hash
 from specdec.speculation import Drafter
+from specdec.store.sources import short_hash
 from specdec.target import Target
 from specdec.weights import Converter
 
@@ -66,7 +66,7 @@ class LearnedDrafter(Drafter, Generic[Model]):
         self.vocabulary: list[int] | None = None
         self.text_vocab, self._first_ids = text_vocab, 0
         if text_vocab is not None:
-            check_integer("drafter.text_vocab", text_vocab, 0, MOST_TEXT_VOCAB)
+            check_integer("drafter.text_vocab", text_vocab, 0, MAX_TEXT_VOCAB)
         if str(draft_vocab).lstrip("-").isdecimal() and not os.path.exists(str(draft_vocab)):
             self._first_ids = int(str(draft_vocab))
             check_integer("drafter.draft_vocab", self._first_ids, 1)

@@ -5,15 +5,15 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+from specdec.checkpoints.checkpoint import ROTATION, find_checkpoint
 from specdec.errors import SpecdecError
-from specdec.export_folder import ExportFolder
 from specdec.kernels import Matrix
 from specdec.learned.drafter import LearnedDrafter
 from specdec.learned.loading import StoredWeights
 from specdec.learned.pretrained import Pretrained
 from specdec.learned.stored import Stored
+from specdec.store.export import ExportFolder
 from specdec.target import Target
-from specdec.target.checkpoint import ROTATION, find_checkpoint
 
 SPECULATORS_VERSION = "0.9.0"  # whose loader and forward pass the layout is checked against
 BY_DRAFT_ID = ("lm_head.weight", "markov_head.markov_w2.weight")  # a row for each

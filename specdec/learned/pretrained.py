@@ -6,8 +6,9 @@ from functools import cache
 
 import mlx.core as mx
 
+from specdec.checkpoints.adapter import LowRankUpdate
+from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.errors import SpecdecError
-from specdec.home import short_path
 from specdec.kernels import Matrix
 from specdec.kernels.gradients import LowRankMatrix
 from specdec.learned.head import Head
@@ -15,8 +16,7 @@ from specdec.learned.loading import StoredWeights
 from specdec.learned.settings import Settings
 from specdec.learned.stored import are_alike, embedding_sample
 from specdec.learned.weights import Weights
-from specdec.target.adapter import LowRankUpdate
-from specdec.target.checkpoint import find_checkpoint
+from specdec.store.home import short_path
 from specdec.weights.converter import MATRIX_MODULES, read_matrix
 
 

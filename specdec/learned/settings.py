@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from specdec.checkpoints.rotary import ROPE_TYPES, scaled_rope
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Rope
-from specdec.target.rotary import ROPE_TYPES, scaled_rope
 
 REQUIRED: Any = object()
 ORIGINAL_LENGTH = "original_max_position_embeddings"

@@ -11,17 +11,17 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from specdec.digests import digest_of
+from specdec.checkpoints.checkpoint import check_whole, download, fingerprint
 from specdec.errors import SpecdecError, check_integer, first_line
-from specdec.file_format import FileFormat
-from specdec.files import replacing, write_json, write_text
+from specdec.store.files import replacing, write_json, write_text
+from specdec.store.formats import FileFormat
+from specdec.store.hashes import digest_of
 from specdec.target import Target
-from specdec.target.checkpoint import check_whole, download, fingerprint
 
 STAMP = FileFormat(1)  # of the "specdec" section in a trained drafter's config.json
 VOCABULARY, MASK_EMBEDDING = "draft_vocab.json", "mask_embedding.pt"
-MOST_JSON_BYTES = 64 << 20
-TEXT_VOCAB, MOST_TEXT_VOCAB = 1024, 65536  # the default where it is on, and the limit
+MAX_JSON_BYTES = 64 << 20
+TEXT_VOCAB, MAX_TEXT_VOCAB = 1024, 65536  # the default where it is on, and the limit
 SAME_MODEL = 0.9  # the cosine that embeddings keep through quantising or fine-tuning
 
 
@@ -108,8 +108,8 @@ def read_architectures(path: str | os.PathLike[str]) -> object:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MOST_JSON_BYTES:
-            raise ValueError(f"it is over {MOST_JSON_BYTES >> 20} MB")
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MB")
         data = json.loads(path.read_bytes())  # detects UTF-16 and a byte-order mark
         if not isinstance(data, dict):
             raise ValueError("it holds no JSON object")
@@ -122,7 +122,7 @@ def read_vocabulary(path: Path) -> tuple[list[int], int]:
     """Its ids, and its `text_vocab`."""
     fields = read_json(path)
     ids, text_vocab = fields.get("ids"), fields.get("text_vocab", 0)
-    check_integer(f"text_vocab in {path}", text_vocab, 0, MOST_TEXT_VOCAB)
+    check_integer(f"text_vocab in {path}", text_vocab, 0, MAX_TEXT_VOCAB)
     if not isinstance(ids, list) or {type(i) for i in ids} != {int}:
         raise SpecdecError(f'{path} has no list of token ids. Write it as {{"ids": [1, 2, 3]}}.')
     return sorted(set(ids)), text_vocab

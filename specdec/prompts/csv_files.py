@@ -11,9 +11,9 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from specdec.csv_header import DELIMITERS, Header, find_header
 from specdec.errors import SpecdecError
-from specdec.prompts.rows import LIST_FIELDS, MOST_BYTES, Columns, Row, plain_name
+from specdec.prompts.rows import LIST_FIELDS, MAX_BYTES, Columns, Row, plain_name
+from specdec.text.csv_header import DELIMITERS, Header, find_header
 
 TITLE_LINES = 50  # that may come before the header
 IS_DATA = re.compile(r"\s*[\d.]+\s*|.*\?\s*|\s*(\S+\s+){4}\S.*")  # a number, or a sentence
@@ -24,7 +24,7 @@ ITEM_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(\s+(?=["'{]
 
 
 def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
-    csv.field_size_limit(MOST_BYTES)
+    csv.field_size_limit(MAX_BYTES)
     found = _prompts_header(text, path, columns)
     skipped, delimiter, header = found.line, found.delimiter, found.cells
     names = list(map(plain_name, header))

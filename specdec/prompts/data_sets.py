@@ -10,7 +10,7 @@ import fsspec
 
 from specdec.errors import SpecdecError, first_line
 from specdec.prompts.rows import (
-    MOST_BYTES,
+    MAX_BYTES,
     Columns,
     Row,
     check_count,
@@ -18,7 +18,7 @@ from specdec.prompts.rows import (
     without_padding,
 )
 
-MOST_DOWNLOADED, MOST_STREAMED = MOST_BYTES, 4 * MOST_BYTES  # of a whole set; of a whole split
+MAX_DOWNLOADED, MAX_STREAMED = MAX_BYTES, 4 * MAX_BYTES  # of a whole set; of a whole split
 SLICE = re.compile(r"([\w.]+)(?:\[(\d*):(\d+)\])?")
 
 
@@ -50,7 +50,7 @@ def _open(name: str, subset: str | None, split: str | None) -> Any:
     else:
         builder = datasets.load_dataset_builder(name, subset)  # lists the files, and fetches none
         files = builder.config.data_files or {}
-        if _exceed((file for own in files.values() for file in own), MOST_DOWNLOADED):
+        if _exceed((file for own in files.values() for file in own), MAX_DOWNLOADED):
             return _stream(builder, name, split)
         data = datasets.load_dataset(name, subset, split=split)
     if isinstance(data, dict):
@@ -68,9 +68,9 @@ def _stream(builder: Any, name: str, split: str | None) -> Any:
         )
     split, start, end = _chosen_split(files, name, parts[1]), int(parts[2] or 0), parts[3]
     if end is None:
-        if _exceed(files[split], MOST_STREAMED):
+        if _exceed(files[split], MAX_STREAMED):
             raise SpecdecError(
-                f"The split {split} of {name} is over {MOST_STREAMED >> 20:,} MB. "
+                f"The split {split} of {name} is over {MAX_STREAMED >> 20:,} MB. "
                 f"Stream its first rows, as in data.split='{split}[:1000]'."
             )
         return builder.as_streaming_dataset(split)

@@ -7,6 +7,10 @@ from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
+from specdec.chat.encoding import listed
+from specdec.chat.images import IMAGES_KEY, Image, add_images
+from specdec.chat.images import PLACE as IMAGE
+from specdec.chat.template import Message
 from specdec.errors import SpecdecError
 from specdec.prompts.messages import parsed, read_functions, read_history, read_message
 from specdec.prompts.references import take_references
@@ -15,18 +19,14 @@ from specdec.prompts.rows import (
     CHOICE_FIELDS,
     CONTEXT_FIELDS,
     ID_FIELDS,
-    MOST_CHARACTERS,
-    PICTURE_FIELDS,
+    IMAGE_FIELDS,
+    MAX_CHARACTERS,
     PLACE,
     SYSTEM_FIELDS,
     Columns,
     Conversation,
     plain_name,
 )
-from specdec.target.chat import Message
-from specdec.target.pictures import PLACE as PICTURE
-from specdec.target.pictures import Picture, add_pictures
-from specdec.target.text import listed
 
 Fields = dict[str, Any]
 
@@ -54,7 +54,7 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
         )
 
     has_choices = not fields.keys().isdisjoint(CHOICE_FIELDS)
-    spare = _pictures(fields, where, columns)
+    spare = _images(fields, where, columns)
     variables = _variables(fields, where)
     chat, later_turns = _read_chat(prompt, fields, where, columns, spare)
     asked = next(message for message in reversed(chat) if message["role"] == "user")
@@ -64,7 +64,7 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
         fields[name] = prompt
     _check_turns([asked["content"] + "".join(placed.values()), *later_turns], chat, where)
 
-    _place_pictures(chat, asked, spare)
+    _place_images(chat, asked, spare)
     conversation = Conversation.of_chat(chat, later_turns, variables)
     prompt_id = _prompt_id(ids, conversation, placed, where)
     if columns.template is not None:
@@ -76,26 +76,26 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
     return replace(conversation, prompt_id=prompt_id, category=category, references=references)
 
 
-def _pictures(fields: Fields, where: str, columns: Columns) -> list[Picture]:
+def _images(fields: Fields, where: str, columns: Columns) -> list[Image]:
     found = []
     try:
-        for name in PICTURE_FIELDS:
+        for name in IMAGE_FIELDS:
             given = parsed(fields.pop(name, None)) or []
             for own in listed(given) if name != "video" else [given] if given else []:
-                found.append(Picture.of(own, name.removesuffix("s"), columns.folder))
+                found.append(Image.of(own, name.removesuffix("s"), columns.folder))
     except SpecdecError as error:
         raise SpecdecError(f"{where}: {error}") from error
     return found
 
 
-def _place_pictures(chat: list[Message], asked: Message, spare: list[Picture]) -> None:
+def _place_images(chat: list[Message], asked: Message, spare: list[Image]) -> None:
     """Where LLaVA's and ShareGPT's data sets write <image>, or else before the question."""
     for message in chat:
-        if spare and "pictures" not in message and MARKER.search(message["content"]):
-            text = message["content"].replace(PICTURE, "")
-            message["content"], count = MARKER.subn(PICTURE, text, len(spare))
-            message["pictures"], spare[:count] = spare[:count], []
-    add_pictures(asked, spare)
+        if spare and IMAGES_KEY not in message and MARKER.search(message["content"]):
+            text = message["content"].replace(IMAGE, "")
+            message["content"], count = MARKER.subn(IMAGE, text, len(spare))
+            message[IMAGES_KEY], spare[:count] = spare[:count], []
+    add_images(asked, spare)
 
 
 def _placed(row: Fields, fields: Fields, where: str, columns: Columns) -> dict[str, str]:
@@ -140,7 +140,7 @@ def _take_prompt(row: Fields, fields: Fields, where: str, columns: Columns) -> t
 
 
 def _read_chat(
-    prompt: object, fields: Fields, where: str, columns: Columns, spare: list[Picture]
+    prompt: object, fields: Fields, where: str, columns: Columns, spare: list[Image]
 ) -> tuple[list[Message], list[str]]:
     """The messages that the target first answers, and the user's turns after that."""
     items: list[Any] = prompt if isinstance(prompt, list) else [prompt]
@@ -262,8 +262,8 @@ def _check_turns(turns: list[str], chat: list[Message], where: str) -> None:
 
 
 def _check_text(text: str, where: str) -> None:
-    if len(text) > MOST_CHARACTERS:
-        raise SpecdecError(f"{where} has over {MOST_CHARACTERS:,} characters. Shorten it.")
+    if len(text) > MAX_CHARACTERS:
+        raise SpecdecError(f"{where} has over {MAX_CHARACTERS:,} characters. Shorten it.")
     try:
         text.encode()
     except UnicodeEncodeError:

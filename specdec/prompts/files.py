@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 from specdec.errors import SpecdecError, first_line
 from specdec.prompts.csv_files import TITLE_LINES, csv_rows, opening_header
 from specdec.prompts.json_files import json_rows, numbered_lines, yaml_rows
-from specdec.prompts.rows import MOST_BYTES, Columns, Row, check_count, limited, without_padding
-from specdec.text_files import decode
+from specdec.prompts.rows import MAX_BYTES, Columns, Row, check_count, limited, without_padding
+from specdec.text.encodings import decode
 
 JSON_LINES = (".jsonl", ".ndjson")
 OPENS_JSON = ('{"', '[{"', '["', "{'", "[{'")  # the last two are Python's, and get JSON's error
@@ -44,19 +44,19 @@ def file_rows(path: Path, columns: Columns, encoding: str | None = None) -> Iter
 def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            too_big = os.fstat(file.fileno()).st_size > MOST_BYTES
-            data = b"" if too_big else file.read(MOST_BYTES + 1)  # a pipe has no size
+            too_big = os.fstat(file.fileno()).st_size > MAX_BYTES
+            data = b"" if too_big else file.read(MAX_BYTES + 1)  # a pipe has no size
     except OSError as error:
         is_hub_name = len(path.parts) == 2 and not path.suffix
         hub = " A hub data set goes in data.name." if is_hub_name else ""
         raise SpecdecError(f"Cannot read {path}: {error.strerror}. Check data.path.{hub}") from None
-    if data.startswith(b"\x1f\x8b") and len(data) <= MOST_BYTES:
+    if data.startswith(b"\x1f\x8b") and len(data) <= MAX_BYTES:
         try:
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_BYTES + 1)
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise SpecdecError(f"{path} is damaged ({first_line(error)}). Copy it again.") from None
-    if too_big or len(data) > MOST_BYTES:
-        raise SpecdecError(f"{path} is over {MOST_BYTES >> 20} MB. Split it, or take a sample.")
+    if too_big or len(data) > MAX_BYTES:
+        raise SpecdecError(f"{path} is over {MAX_BYTES >> 20} MB. Split it, or take a sample.")
     return data
 
 
@@ -101,8 +101,8 @@ def _parquet_rows(data: bytes, path: Path, columns: Columns) -> Iterator[Row]:
         file = pq.ParquetFile(pa.BufferReader(data))
         check_count(file.metadata.num_rows, path)
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        if sum(group.total_byte_size for group in groups) > 4 * MOST_BYTES:
-            raise SpecdecError(f"{path} expands to over {MOST_BYTES >> 18:,} MB. Take a sample.")
+        if sum(group.total_byte_size for group in groups) > 4 * MAX_BYTES:
+            raise SpecdecError(f"{path} expands to over {MAX_BYTES >> 18:,} MB. Take a sample.")
         batches = file.iter_batches(32, columns=columns.read_from(file.schema_arrow))
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             if any(value is not None for value in row.values()):

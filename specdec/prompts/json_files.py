@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError, first_line
-from specdec.parsers import parse_json, parse_yaml
 from specdec.prompts.rows import ID_FIELDS, LIST_FIELDS, Columns, Row, plain_name
+from specdec.text.parsers import parse_json, parse_yaml
 
-MOST_LEVELS = 100  # of nesting
+MAX_LEVELS = 100  # of nesting
 WRAPPERS = ("data", "rows", "prompts", "examples", "items")  # keys that may hold all the rows
 
 
@@ -97,7 +97,7 @@ def _parse(text: str, where: str, advice: str) -> Any:
 
 def _shallow(row: Any, where: str) -> Any:
     level = [row]
-    for _ in range(MOST_LEVELS + 1):
+    for _ in range(MAX_LEVELS + 1):
         level = [value for value in level if isinstance(value, dict | list)]
         if not level:
             return row
@@ -108,4 +108,4 @@ def _shallow(row: Any, where: str) -> Any:
 
 
 def _too_deep(where: str) -> SpecdecError:
-    return SpecdecError(f"{where} is nested over {MOST_LEVELS} levels deep. Flatten it.")
+    return SpecdecError(f"{where} is nested over {MAX_LEVELS} levels deep. Flatten it.")

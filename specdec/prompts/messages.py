@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from specdec.chat.images import IMAGES_KEY, Image, read_content
+from specdec.chat.template import Message
 from specdec.errors import SpecdecError
 from specdec.prompts.rows import Columns, plain_name
-from specdec.target.chat import Message
-from specdec.target.pictures import Picture, read_content
 
 ROLES = {  # ShareGPT's names
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "function_call"), "assistant"),
@@ -17,9 +17,9 @@ DETAILS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
 
 
 def read_message(
-    message: dict[str, Any], where: str, columns: Columns, spare: list[Picture]
+    message: dict[str, Any], where: str, columns: Columns, spare: list[Image]
 ) -> Message:
-    """`spare` is the row's pictures that no message has yet taken."""
+    """`spare` is the row's images that no message has yet taken."""
     fields = columns.fields_of(message)
     role, content = _take(fields, "role", "from"), _take(fields, "content", "value")
     calls = _take(fields, "tool_calls", "function_call")
@@ -35,7 +35,7 @@ def read_message(
         raise SpecdecError(f'{where} has a message that is not text. Give "role" and "content".')
     found: Message = {"role": ROLES.get(plain_name(role), plain_name(role)), "content": parts[0]}
     if parts[1]:
-        found["pictures"] = parts[1]
+        found[IMAGES_KEY] = parts[1]
     if calls := read_functions(calls, "a tool call", where):
         found["tool_calls"] = calls
     found |= {name: value for name in DETAILS if (value := fields.pop(name, None))}

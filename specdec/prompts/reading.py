@@ -18,7 +18,7 @@ from specdec.prompts.rows import Columns, Conversation, Row, Unusable, plain_nam
 log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("built_in.jsonl")
-MOST_FIELDS_NAMED = 30
+MAX_FIELDS_NAMED = 30
 
 
 def read_prompts(
@@ -75,8 +75,8 @@ def _conversations(
     if not conversations:
         raise SpecdecError(f'{source} has no prompts. Write one a line, as in {{"prompt": "Hi"}}.')
     if unread := list(columns.unread):
-        names = ", ".join(unread[:MOST_FIELDS_NAMED]) + " and more" * (
-            len(unread) > MOST_FIELDS_NAMED
+        names = ", ".join(unread[:MAX_FIELDS_NAMED]) + " and more" * (
+            len(unread) > MAX_FIELDS_NAMED
         )
         log.warning(
             "Not in the prompts: %s. To add a field, put {row.NAME} in data.template.", names

@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.prompts.rows import ANSWER_FIELDS
 
-MOST_WORDS = 8  # past this it is a model answer, which no text would equal
+MAX_WORDS = 8  # past this it is a model answer, which no text would equal
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
 DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")  # with three digits after it, it marks thousands
 ANSWER_IS = re.compile(r"answer(?: is:?|:)", re.I)
@@ -20,7 +20,7 @@ def take_references(fields: dict[str, Any], has_choices: bool) -> tuple[str, ...
         found = tuple(text.rpartition("####")[2].strip() for text in _texts(fields[name]))
         # Beside choices a number may count them from 0 or from 1, or be one of them.
         is_unclear = has_choices and any(map(NUMBER.fullmatch, found))
-        if found and not is_unclear and all(0 < len(own.split()) <= MOST_WORDS for own in found):
+        if found and not is_unclear and all(0 < len(own.split()) <= MAX_WORDS for own in found):
             del fields[name]
             return found
     return ()

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from specdec.chat.images import IMAGES_KEY
 from specdec.errors import SpecdecError
 
 log = logging.getLogger(__name__)
 
-MOST_BYTES, MOST_ROWS, MOST_CHARACTERS = 256 << 20, 1_000_000, 16 << 20
+MAX_BYTES, MAX_ROWS, MAX_CHARACTERS = 256 << 20, 1_000_000, 16 << 20
 ID_FIELDS = ("prompt_id", "question_id", "task_id", "id")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 LIST_FIELDS = ("turns", "history", "tools", "choices", *CHAT_FIELDS)
@@ -28,15 +29,15 @@ PROMPT_FIELDS = (  # the first group that a row has wins
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 CONTEXT_FIELDS = ("context", "contexts", "passage", "article", "document", "documents")
 CHOICE_FIELDS = ("choices", "options", "choice_a", "choice_b", "choice_c", "choice_d")
-PICTURE_FIELDS, AUDIO_FIELDS = ("image", "images", "video", "videos"), ("audio", "audios")
+IMAGE_FIELDS, AUDIO_FIELDS = ("image", "images", "video", "videos"), ("audio", "audios")
 ANSWER_FIELDS = ("answer", "answers", "answerkey", "reference")
 FURTHER_FIELDS = (  # that are read beside the prompt
-    *(*ID_FIELDS, *SYSTEM_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *PICTURE_FIELDS, *AUDIO_FIELDS),
+    *(*ID_FIELDS, *SYSTEM_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *IMAGE_FIELDS, *AUDIO_FIELDS),
     *("category", "input", "history", "tools", "functions", *ANSWER_FIELDS),
     *("chat_template_kwargs", "continue_final_message"),
 )
 PLACE = re.compile(r"\{prompt\}|\{row\.([\w -]+)\}")  # in data.template; other braces are text
-MOST_NAMED = 5  # unusable rows, in a message
+MAX_NAMED = 5  # unusable rows, in a message
 
 Row = tuple[Any, str]  # with its place in the source
 
@@ -78,7 +79,7 @@ class Conversation:
     def contents(self) -> list[Any]:
         """All that goes into its prompts, as JSON data. Stored runs have a hash of this form."""
         chat = [
-            m | {"pictures": [own.digest for own in m["pictures"]]} if "pictures" in m else m
+            m | {IMAGES_KEY: [own.digest for own in m[IMAGES_KEY]]} if IMAGES_KEY in m else m
             for m in self.messages()
         ]
         if self.variables or chat[-1]["role"] != "user" or any(len(m) > 2 for m in chat):
@@ -172,14 +173,14 @@ class Unusable:
 
     def add(self, name: str, cause: object) -> None:
         self.count, self.first_cause = self.count + 1, self.first_cause or str(cause)
-        if self.count <= MOST_NAMED:
+        if self.count <= MAX_NAMED:
             self.names.append(name)
 
     def settle(self, usable: int, skip: bool) -> None:
         """Refuses them, or says that they are left out."""
         if not self.count:
             return
-        total, more = self.count + usable, " and more" if self.count > MOST_NAMED else ""
+        total, more = self.count + usable, " and more" if self.count > MAX_NAMED else ""
         which = f"{self.count:,} of {total:,} rows ({', '.join(self.names)}{more})"
         if not usable:
             others = f" None of the {total:,} rows is usable." if total > 1 else ""
@@ -190,8 +191,8 @@ class Unusable:
 
 
 def check_count(rows: int, source: object) -> None:
-    if rows > MOST_ROWS:
-        raise SpecdecError(f"{source} has over {MOST_ROWS:,} rows. Take a sample of it.")
+    if rows > MAX_ROWS:
+        raise SpecdecError(f"{source} has over {MAX_ROWS:,} rows. Take a sample of it.")
 
 
 def limited(rows: Iterable[Row], source: object) -> Iterator[Row]:
@@ -200,6 +201,6 @@ def limited(rows: Iterable[Row], source: object) -> Iterator[Row]:
     for count, (row, where) in enumerate(rows, start=1):
         check_count(count, source)
         size += sum(len(str(value)) for value in row.values())
-        if size > 2 * MOST_BYTES:
-            raise SpecdecError(f"{source} holds over {MOST_BYTES >> 19} MB of text. Take a sample.")
+        if size > 2 * MAX_BYTES:
+            raise SpecdecError(f"{source} holds over {MAX_BYTES >> 19} MB of text. Take a sample.")
         yield row, where

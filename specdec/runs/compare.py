@@ -5,16 +5,16 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from specdec.chat.encoding import Encoder
+from specdec.chat.template import FIXED_DAY
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
-from specdec.progress import progress_bar
 from specdec.prompts.rows import Conversation, Unusable, sequence_id
 from specdec.runs.arrivals import Timed, Traffic, decode_in_turns, poisson_arrivals, timeline
 from specdec.runs.baseline import plain_engine
 from specdec.speculation import restoring
+from specdec.system.progress import progress_bar
 from specdec.target import Target
-from specdec.target.chat import FIXED_DAY
-from specdec.target.text import Encoder
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ from specdec.costs import CostTable
 from specdec.engine import Engine, Request
 from specdec.errors import SpecdecError
 from specdec.gates import CostGate
-from specdec.kernels.cores import taking_turn
 from specdec.kernels.stock.exact import ExactKernels
 from specdec.prompts.rows import Conversation
 from specdec.runs.compare import Answers, Setup, check_lengths, compare
@@ -36,6 +35,7 @@ from specdec.runs.writer import RunWriter
 from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate
 from specdec.speculation.protocols import overrides
+from specdec.system.cores import taking_turn
 from specdec.target import Target
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ def run_experiment(
         kernels = [kernels_of(arm.target) for arm in arms]
         if any(a.rate and isinstance(k, ExactKernels) for a, k in zip(arms, kernels, strict=True)):
             raise SpecdecError("target.exact would slow plain decoding under load. Leave it out.")
-        stack.enter_context(taking_turn(max(kernels, key=lambda own: own.threads)))
+        stack.enter_context(taking_turn(max(kernels, key=lambda own: own.threads).cpu_threads))
 
         tables, job = _cost_tables(arms), uuid.uuid4().hex
         setups, writers = [arm.setup(tables[arm]) for arm in arms], []

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from specdec.progress import progress_bar
+from specdec.chat.images import IMAGES_KEY
 from specdec.prompts.rows import Conversation
 from specdec.runs.compare import Setup, prompt_of
 from specdec.runs.rejections import can_ask_again, explain
 from specdec.runs.writer import RunWriter
+from specdec.system.progress import progress_bar
 
 
 def explain_sample(
@@ -24,7 +25,7 @@ def explain_sample(
     left out, since they would need the vision tower again. So are arms with a grammar, under which
     the raw logits do not decide.
     """
-    texts = {c.prompt_id: c for c in conversations if not any("pictures" in m for m in c.opening)}
+    texts = {c.prompt_id: c for c in conversations if not any(IMAGES_KEY in m for m in c.opening)}
     answers, outputs = writers[0].answers, [writer.outputs for writer in writers]
     usable = [i for i, output in enumerate(outputs[0]) if output.prompt_id in texts]
     chosen = sorted(random.Random(0).sample(usable, min(count, len(usable))))

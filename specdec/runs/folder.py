@@ -11,10 +11,10 @@ from specdec.analysis import read_summary
 from specdec.analysis.records import load_runs
 from specdec.costs import CostTable
 from specdec.errors import SpecdecError
-from specdec.home import with_short_paths
-from specdec.job_folder import JobFolder
-from specdec.run_files import JOURNAL, LEARNED, MANIFEST, RECEIPT, REJECTIONS, RUN_FILES, SERVED
-from specdec.saved_config import CONFIG, read_saved_config, with_defaults, write_config
+from specdec.options.saved import CONFIG, read_saved_config, with_defaults, write_config
+from specdec.store.home import with_short_paths
+from specdec.store.job import JobFolder
+from specdec.store.kinds import JOURNAL, LEARNED, MANIFEST, RECEIPT, REJECTIONS, RUN_FILES, SERVED
 
 
 class ConfiguredFolder(JobFolder):

@@ -7,21 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from specdec.costs import CostTable, cost_key, find_costs
-from specdec.digests import digest_of
-from specdec.home import full_path
+from specdec.chat.encoding import Encoder
+from specdec.checkpoints.adapter import adapted_digest
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.costs import CostTable
+from specdec.costs.store import cost_key, find_costs
 from specdec.kernels import Kernels, select_kernels
-from specdec.kernels.cores import taking_turn
 from specdec.prompts.rows import Conversation
 from specdec.runs.manifest import prompt_hash
-from specdec.sources import short_hash
 from specdec.speculation import Drafter
-from specdec.speculation.identity import code_of, weights_of
+from specdec.speculation.digests import code_of, weights_of
 from specdec.speculation.protocols import overrides
+from specdec.store.hashes import digest_of
+from specdec.store.home import full_path
+from specdec.store.sources import short_hash
+from specdec.system.cores import taking_turn
 from specdec.target import Target, prompt_encoder
-from specdec.target.adapter import adapted_digest
-from specdec.target.checkpoint import find_checkpoint
-from specdec.target.text import Encoder
 
 JOB_MARKS = {"manifest.json", "trace.json", "multirun.yaml"}
 
@@ -47,7 +48,9 @@ def kernels_of(target: Target | LazyTarget) -> Kernels:
 def loaded(target: Target | LazyTarget) -> Target:
     if not isinstance(target, LazyTarget):
         return target
-    with taking_turn(kernels_of(target)):  # or converting the weights would slow a timed job
+    with taking_turn(
+        kernels_of(target).cpu_threads
+    ):  # or converting the weights would slow a timed job
         return target.load()
 
 

@@ -9,10 +9,10 @@ import safetensors.numpy
 
 from specdec.engine import Engine
 from specdec.errors import SpecdecError, first_line
-from specdec.file_format import FileFormat
-from specdec.files import write_bytes
-from specdec.run_files import LEARNED
 from specdec.speculation.state import pack_state, unpack_state
+from specdec.store.files import write_bytes
+from specdec.store.formats import FileFormat
+from specdec.store.kinds import LEARNED
 
 FORMAT = FileFormat(1)
 ADVICE = "Delete it, and the run starts again."

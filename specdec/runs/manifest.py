@@ -11,12 +11,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from specdec.costs import CostTable, cost_key
+from specdec.costs import CostTable
+from specdec.costs.store import cost_key
 from specdec.engine import Engine
-from specdec.home import short_path
 from specdec.prompts import Conversation
-from specdec.run_files import FORMAT_VERSION
-from specdec.sources import package_digest
+from specdec.store.home import short_path
+from specdec.store.kinds import FORMAT_VERSION
+from specdec.store.sources import package_digest
 
 PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")
 

@@ -14,7 +14,7 @@ from specdec.speculation.forcing import TeacherForcing
 from specdec.speculation.protocols import overrides
 from specdec.target import Target
 
-MOST_TOKENS = 256  # of an answer, which bounds the memory for its logits
+MAX_TOKENS = 256  # of an answer, which bounds the memory for its logits
 REJECTION_COLUMNS = pa.schema(
     {"prompt_id": pa.string(), "turn": pa.int32(), "position": pa.int32()}
     | {"logit_gap": pa.float32(), "entropy": pa.float32()}
@@ -49,7 +49,7 @@ def explain(
 ) -> list[list[dict[str, Any]]]:
     """Rows of rejections.parquet for each of some outputs with the same tokens. The drafter that
     comes with one, if any, is asked for its other choices."""
-    answer = outputs[0][1].tokens[:MOST_TOKENS]
+    answer = outputs[0][1].tokens[:MAX_TOKENS]
     taps = dict.fromkeys(tap for drafter, _ in outputs if drafter for tap in drafter.taps)
     whole = prompt + answer
     seen = target.prefill(target.new_cache(), whole[:-1], tuple(taps), logits=len(answer))

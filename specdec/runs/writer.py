@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.analysis import summarise
-from specdec.checksums import CHECKSUMS
 from specdec.costs import CostTable
 from specdec.engine import Round
 from specdec.errors import SpecdecError
-from specdec.files import append_line, read_lines, replacing, write_json, write_text
 from specdec.prompts.references import matches
-from specdec.run_files import JOURNAL, LEARNED, REJECTIONS
 from specdec.runs.compare import Answers, Pair
 from specdec.runs.folder import RunFolder
 from specdec.runs.pieces import token_pieces
 from specdec.runs.rejections import REJECTION_COLUMNS, Output, Rejection, find_rejections
+from specdec.store.checksums import CHECKSUMS
+from specdec.store.files import append_line, read_lines, replacing, write_json, write_text
+from specdec.store.kinds import JOURNAL, LEARNED, REJECTIONS
 
 # The manifest's fields that may differ when a run resumes. `source_digest` still pins the code.
 FREE_TO_CHANGE = {"format_version", "created", "commit", "model", "job"}

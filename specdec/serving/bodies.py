@@ -8,11 +8,11 @@ from pydantic_core import from_json
 
 from specdec.serving.errors import Refusal
 
-MOST_SEQUENCES = 128  # of one request: its prompts times its n
-MOST_MESSAGES, MOST_TOOLS = 4096, 256
-MOST_STOPS, MOST_STOP_CHARACTERS = 16, 256
-MOST_TOP_LOGPROBS = 20
-MOST_SCHEMA_BYTES = 64 << 10
+MAX_SEQUENCES = 128  # of one request: its prompts times its n
+MAX_MESSAGES, MAX_TOOLS = 4096, 256
+MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_TOP_LOGPROBS = 20
+MAX_SCHEMA_BYTES = 64 << 10
 
 
 def only(*values: object) -> AfterValidator:
@@ -33,8 +33,8 @@ def _check_data_url(url: str) -> str:
 
 
 def _check_size(schema: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(schema)) > MOST_SCHEMA_BYTES:
-        raise ValueError(f"it must be under {MOST_SCHEMA_BYTES >> 10} kB")
+    if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it must be under {MAX_SCHEMA_BYTES >> 10} kB")
     return schema
 
 
@@ -45,8 +45,8 @@ def _check_variables(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 Count = Annotated[int, Field(ge=0)]
-TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
-Stop = Annotated[str, Field(min_length=1, max_length=MOST_STOP_CHARACTERS)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
 class Fields(BaseModel):
@@ -138,9 +138,9 @@ class Body(Fields):
     model: str | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_SEQUENCES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
     ignore_eos: bool = False
     temperature: float | None = None
     top_k: int | None = None
@@ -180,11 +180,11 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_check_variables)] = Field({})
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] = Field([])
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field([])
     tool_choice: Annotated[Any, only("auto", "none")] = "auto"
     parallel_tool_calls: bool = True
     store: Annotated[bool, only(False)] = False

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specdec.serving.errors import Refusal, error_response
 
-MOST_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 16 << 20
 BODY_SECONDS = 60
 
 
@@ -58,15 +58,15 @@ async def read_body(request: Request) -> bytearray:
     """Only of JSON, which a browser sends to another site only if CORS headers allow that."""
     if not re.match(r"application/json\s*(;|$)", request.headers.get("content-type", ""), re.I):
         raise Refusal(415, "The body must be JSON. Send Content-Type: application/json.")
-    too_large = Refusal(413, f"The body is over {MOST_BODY_BYTES >> 20} MB. Make it smaller.")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = Refusal(413, f"The body is over {MAX_BODY_BYTES >> 20} MB. Make it smaller.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for part in request.stream():
                 body += part
-                if len(body) > MOST_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The body did not come in {BODY_SECONDS} s. Send it again.") from None

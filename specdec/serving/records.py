@@ -7,11 +7,11 @@ from typing import Any
 
 from specdec.costs import CostTable
 from specdec.engine import Engine
-from specdec.files import append_line
-from specdec.run_files import REQUESTS, SERVED, SERVED_FORMAT
 from specdec.runs.folder import ConfiguredFolder
 from specdec.runs.manifest import make_manifest
 from specdec.serving.worker import Served
+from specdec.store.files import append_line
+from specdec.store.kinds import REQUESTS, SERVED, SERVED_FORMAT
 
 ROUND_FIELDS = ("width", "drafted", "rows", "accepted", "emitted")
 

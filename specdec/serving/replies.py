@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
 from specdec.engine import Chunk, Generation, Logprobs, Request
-from specdec.grammar import token_bytes
+from specdec.engine.grammar import token_bytes
 from specdec.serving.bodies import ChatBody, CompletionBody
 from specdec.serving.messages import MessageParser
 from specdec.serving.requests import chat_requests, completion_requests
@@ -17,7 +17,7 @@ from specdec.target import Target
 
 Json = dict[str, Any]
 FINISH_REASONS = {"end_token": "stop", "stop": "stop", "max_tokens": "length", "context": "length"}
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
+MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Reply(ABC):
@@ -170,4 +170,4 @@ class ChatReply(Reply):
 
 
 def _finite(logprob: float) -> float:
-    return max(LEAST_LOGPROB, logprob)
+    return max(MIN_LOGPROB, logprob)

@@ -5,10 +5,10 @@ from dataclasses import fields, replace
 from typing import Any
 
 from specdec.engine import Request
+from specdec.engine.grammar import Grammar
 from specdec.errors import SpecdecError
-from specdec.grammar import Grammar
 from specdec.sampling import Sampling
-from specdec.serving.bodies import MOST_SEQUENCES, Body, ChatBody, CompletionBody
+from specdec.serving.bodies import MAX_SEQUENCES, Body, ChatBody, CompletionBody
 from specdec.serving.reasoning import AfterReasoning, opens_reasoning
 from specdec.target import Target
 
@@ -16,8 +16,8 @@ AS_TEXT = {"chat_template": False}
 
 
 def completion_requests(body: CompletionBody, target: Target, defaults: Request) -> list[Request]:
-    if (count := len(body.prompts) * body.n) > MOST_SEQUENCES:
-        raise SpecdecError(f"It asks for {count} answers. Ask for up to {MOST_SEQUENCES} at once.")
+    if (count := len(body.prompts) * body.n) > MAX_SEQUENCES:
+        raise SpecdecError(f"It asks for {count} answers. Ask for up to {MAX_SEQUENCES} at once.")
     scored = body.logprobs if body.echo else None
     request = replace(_settings(body, defaults), logprobs=body.logprobs, prompt_logprobs=scored)
     prompts = (target.encode(p, AS_TEXT if isinstance(p, str) else None) for p in body.prompts)

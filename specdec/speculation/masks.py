@@ -8,7 +8,7 @@ import numpy as np
 from specdec.speculation.draft import DraftTree
 from specdec.speculation.protocols import Constraint
 
-MOST_FORCED = 32  # tokens that may be added to a draft, which bounds a pass
+MAX_FORCED = 32  # tokens that may be added to a draft, which bounds a pass
 
 
 class MaskedDraft(NamedTuple):
@@ -65,7 +65,7 @@ def constrain(
                 constraint.rollback(1)
             on_main_path = False
 
-    visit(-1, 0, min(depth, draft.depth + MOST_FORCED), on_main_path=True)
+    visit(-1, 0, min(depth, draft.depth + MAX_FORCED), on_main_path=True)
     is_chain = parents == list(range(-1, len(tokens) - 1))
     fitted = DraftTree(tokens, {}, None if is_chain else parents, probs if draft.probs else [])
     return MaskedDraft(fitted, np.stack(masks), forced, forbidden)

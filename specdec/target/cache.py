@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from specdec.chat.media import Media
 from specdec.kernels import LayerCache, Span
-from specdec.target.media import Media
 from specdec.target.network import depths
 
 
@@ -19,7 +19,7 @@ class Cache:
     def __init__(self, layers: list[LayerCache]) -> None:
         self.layers = layers
         self.length = 0
-        self.media: Media | None = None  # the pictures of the prompt that it is for
+        self.media: Media | None = None  # the images of the prompt that it is for
         self._parents: list[int] = []
 
     @property

@@ -9,14 +9,14 @@ from specdec.errors import SpecdecError
 from specdec.kernels import LayerCache, Span
 from specdec.target.network import Network, Result, Tap, Wrapper, by_sequence, depths, joined
 
-MOST_ROWS = 1024
+MAX_ROWS = 1024
 
 
 def check_rows(rows: Any) -> tuple[int, ...]:
     counts = list(rows) if isinstance(rows, list | tuple) else [] if rows is None else [rows]
-    if not all(type(count) is int and 0 < count <= MOST_ROWS for count in counts):
+    if not all(type(count) is int and 0 < count <= MAX_ROWS for count in counts):
         raise SpecdecError(
-            f"rows must list counts from 1 to {MOST_ROWS}, as in [1,64], not {rows!r}."
+            f"rows must list counts from 1 to {MAX_ROWS}, as in [1,64], not {rows!r}."
         )
     return tuple(sorted(set(counts)))
 

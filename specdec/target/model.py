@@ -9,16 +9,16 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from specdec.chat.encoding import Prompt, encode_prompt
+from specdec.chat.media import media_of
+from specdec.chat.template import Variables
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, claim_stream, release_buffers
 from specdec.target.cache import Cache
-from specdec.target.chat import Variables
-from specdec.target.media import media_of
 from specdec.target.network import PREFILL_CHUNK, Network, Tap
-from specdec.target.text import Prompt, encode_prompt
 from specdec.target.vision import Vision
 
-MOST_PENDING = 2**15  # rows in one cache, unless the context is longer
+MAX_PENDING = 2**15  # rows in one cache, unless the context is longer
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Target:
         """Runs all the rows together, and leaves them pending in their caches."""
         claim_stream()
         self.check_taps(taps)
-        most = max(MOST_PENDING, self.context_length)
+        most = max(MAX_PENDING, self.context_length)
         if any(rows.cache.pending + len(rows.tokens) > most for rows in batch):
             raise SpecdecError(f"A cache holds at most {most:,} pending rows. Give it fewer.")
         if len({id(rows.cache) for rows in batch}) != len(batch):
@@ -246,7 +246,7 @@ class Target:
             else:
                 self._check_ids(rows.tokens)
                 arrays.append(mx.array(list(map(int, rows.tokens)), mx.int32))
-        if any(rows.embeddings is not None or _has_pictures(rows) for rows in batch):
+        if any(rows.embeddings is not None or _has_images(rows) for rows in batch):
             if not self.network.takes_embeddings:
                 raise SpecdecError(f"{self.name} takes only tokens, and no embeddings or images.")
             arrays = list(map(self._embeddings, batch, arrays))
@@ -259,7 +259,7 @@ class Target:
 
     def _embeddings(self, rows: Rows, ids: mx.array) -> mx.array:
         x, cache = self.embed(ids) if rows.embeddings is None else rows.embeddings, rows.cache
-        if cache.media is None or not _has_pictures(rows):
+        if cache.media is None or not _has_images(rows):
             return x
         return cache.media.insert(x, cache.length + cache.pending)
 
@@ -271,7 +271,7 @@ class Target:
                 )
 
 
-def _has_pictures(rows: Rows) -> bool:
+def _has_images(rows: Rows) -> bool:
     if (media := rows.cache.media) is None:
         return False
     own = media.overlaps(rows.cache.length + rows.cache.pending, len(rows.tokens))

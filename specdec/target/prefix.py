@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from specdec.chat.media import keyed, media_of
 from specdec.errors import check_integer
 from specdec.target.cache import Cache
-from specdec.target.media import keyed, media_of
 from specdec.target.model import Target
 from specdec.target.network import PREFILL_CHUNK, Tap
 
-MOST_PREFIXES = 128  # since a lookup compares the prompt with each
+MAX_PREFIXES = 128  # since a lookup compares the prompt with each
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class PrefixCache:
             return
         mx.eval(new.taps)
         kept = [p for p in self._prefixes if new.reach(p.tokens, list(p.taps)) < len(p.tokens)]
-        self._prefixes = [*kept, new][-MOST_PREFIXES:]
+        self._prefixes = [*kept, new][-MAX_PREFIXES:]
         excess = self.nbytes - self.max_bytes
         while excess > 0:
             excess -= self._prefixes.pop(0).nbytes

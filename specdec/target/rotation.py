@@ -13,10 +13,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from specdec.checkpoints.checkpoint import ROTATION, Checkpoint, check_whole
 from specdec.errors import SpecdecError
-from specdec.file_format import FileFormat
 from specdec.kernels import Kernels, LayerCache, Matrix, Projection, Span
-from specdec.target.checkpoint import ROTATION, Checkpoint, check_whole
+from specdec.store.formats import FileFormat
 from specdec.target.families import find_family, text_model_of
 from specdec.target.network import Network, Result, Tap, Wrapper
 from specdec.weights.converter import MATRIX_MODULES, STACK_MODULES

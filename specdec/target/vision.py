@@ -11,11 +11,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from specdec.chat.images import MAX_FRAMES, Image
+from specdec.chat.media import Media, MediaTokens
+from specdec.checkpoints.checkpoint import Checkpoint
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels
-from specdec.target.checkpoint import Checkpoint
-from specdec.target.media import Media, MediaTokens
-from specdec.target.pictures import MOST_FRAMES, Picture
 from specdec.target.tower import use_kernels
 
 log = logging.getLogger(__name__)
@@ -26,30 +26,30 @@ FOR_VIDEOS_TOO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 
 
 class Vision:
-    """Nothing is loaded before the first picture."""
+    """Nothing is loaded before the first image."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels | None = None) -> None:
         self._checkpoint, self._kernels = checkpoint, kernels
 
-    def encode(self, text: str, pictures: list[Picture]) -> MediaTokens:
-        """`text` is the chat as its template writes it, with a marker for each picture."""
-        self._check(pictures)
-        tokens = np.asarray(self._inputs(text, pictures)["input_ids"])[0]
+    def encode(self, text: str, images: list[Image]) -> MediaTokens:
+        """`text` is the chat as its template writes it, with a marker for each image."""
+        self._check(images)
+        tokens = np.asarray(self._inputs(text, images)["input_ids"])[0]
         config = self._checkpoint.read_config()
         ids = [config[key] for key in ("image_token_id", "video_token_id") if key in config]
         if not len(rows := np.flatnonzero(np.isin(tokens, ids))):
             raise SpecdecError(
                 f"The chat template of {self._checkpoint.name} drops images. Check it."
             )
-        return MediaTokens(tokens.tolist(), Media(text, pictures, rows))
+        return MediaTokens(tokens.tolist(), Media(text, images, rows))
 
     def look(self, media: Media) -> None:
         """Runs the tower, and leaves its results in `media`."""
         if media.seen_by is self:
             return
-        self._check(media.pictures)
+        self._check(media.images)
         started = perf_counter()
-        inputs = self._inputs(media.text, media.pictures)  # again, since pixels take much memory
+        inputs = self._inputs(media.text, media.images)  # again, since pixels take much memory
         arrays = {k: mx.array(v) for k, v in inputs.items() if isinstance(v, np.ndarray | mx.array)}
         arrays.pop("attention_mask", None)
         with self._failing("vision tower"):
@@ -67,8 +67,8 @@ class Vision:
             perf_counter() - started,
         )
 
-    def _check(self, pictures: Sequence[Picture]) -> None:
-        config, kinds = self._checkpoint.read_config(), {picture.kind for picture in pictures}
+    def _check(self, images: Sequence[Image]) -> None:
+        config, kinds = self._checkpoint.read_config(), {image.kind for image in images}
         able = FOR_VIDEOS_TOO if "video" in kinds else FOR_IMAGES + FOR_VIDEOS_TOO
         if config.get("model_type") not in able or not config.get("vision_config"):
             raise SpecdecError(
@@ -77,13 +77,13 @@ class Vision:
             )
         if len(kinds) > 1:
             raise SpecdecError("A prompt has both images and videos. Give one kind.")
-        if sum(len(picture.frames) for picture in pictures) > MOST_FRAMES:
-            raise SpecdecError(f"A prompt has over {MOST_FRAMES} images or frames. Give fewer.")
+        if sum(len(image.frames) for image in images) > MAX_FRAMES:
+            raise SpecdecError(f"A prompt has over {MAX_FRAMES} images or frames. Give fewer.")
 
-    def _inputs(self, text: str, pictures: Sequence[Picture]) -> Any:
-        opened = [picture.open() for picture in pictures]
+    def _inputs(self, text: str, images: Sequence[Image]) -> Any:
+        opened = [image.open() for image in images]
         with self._failing("image processor"):
-            if pictures[0].kind == "image":
+            if images[0].kind == "image":
                 given: dict[str, Any] = {"images": [image for (image,) in opened]}
             else:  # each (frames, channels, height, width)
                 given = {"videos": [np.array(own).transpose(0, 3, 1, 2) for own in opened]}

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from specdec.checksums import CHECKSUMS
 from specdec.errors import SpecdecError
-from specdec.job_folder import INPUTS
-from specdec.run_files import RECEIPT
+from specdec.options.saved import CONFIG, REPLAY_OPTIONS, write_config
 from specdec.runs.folder import ConfiguredFolder
-from specdec.saved_config import CONFIG, REPLAY_OPTIONS, write_config
+from specdec.store.checksums import CHECKSUMS
+from specdec.store.job import INPUTS
+from specdec.store.kinds import RECEIPT
 from specdec.traces.store import load_trace
 
 

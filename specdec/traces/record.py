@@ -6,20 +6,20 @@ from itertools import cycle
 from statistics import median
 from time import perf_counter
 
-from specdec.analysis.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES
 from specdec.costs import CostTable
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate
-from specdec.progress import progress_bar
 from specdec.prompts import Conversation
 from specdec.prompts.rows import sequence_id
+from specdec.report.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES
 from specdec.runs.compare import next_prompts
 from specdec.sampling import Draws, Sampler
 from specdec.speculation import Drafter, DraftTree, Features, restoring
 from specdec.speculation.cursor import propose
 from specdec.speculation.draft import as_floats
 from specdec.speculation.forcing import TeacherForcing
+from specdec.system.progress import progress_bar
 from specdec.target import Target
 from specdec.traces.store import Trace, TracedOutput, TraceInfo
 

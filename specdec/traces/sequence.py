@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from specdec.analysis.replays import NO_BEAM
 from specdec.errors import SpecdecError
+from specdec.report.replays import NO_BEAM
 from specdec.speculation import DraftTree
 from specdec.speculation.protocols import GoesOn
 from specdec.speculation.speculator import DraftSize

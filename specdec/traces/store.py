@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from specdec.analysis.replays import REFUSED
 from specdec.costs import CostTable
 from specdec.errors import SpecdecError, first_line
-from specdec.file_format import FileFormat, filling
-from specdec.files import replacing, write_text
+from specdec.report.replays import REFUSED
 from specdec.speculation.draft import DraftTree, first_choices
+from specdec.store.files import replacing, write_text
+from specdec.store.formats import FileFormat, filling
 
 if TYPE_CHECKING:
     import pandas as pd

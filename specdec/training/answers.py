@@ -13,19 +13,19 @@ from typing import Any
 
 import mlx.core as mx
 
+from specdec.chat.media import media_of
+from specdec.chat.template import FIXED_DAY
 from specdec.engine import Engine, Request
 from specdec.errors import SpecdecError
 from specdec.learned.batch import Example
-from specdec.progress import progress_bar
+from specdec.system.progress import progress_bar
 from specdec.target import PrefixCache, Prompt, Tap, Target
-from specdec.target.chat import FIXED_DAY
-from specdec.target.media import media_of
 from specdec.training.group import Group, check_shared
 from specdec.training.shards import INDEX, AnswersFolder, Shard, StoredAnswers
 
 SHARD_PROMPTS = 64
 PREFIX_BYTES = 2**28
-NO_PICTURES = "Training takes prompts of text. Leave their images out, with data.ignore=image."
+NO_IMAGES = "Training takes prompts of text. Leave their images out, with data.ignore=image."
 
 
 def collect_answers(
@@ -122,7 +122,7 @@ def describe_origin(
 
 def _as_list(part: Any) -> Any:
     if not hasattr(part, "tolist"):
-        raise SpecdecError(NO_PICTURES)
+        raise SpecdecError(NO_IMAGES)
     return part.tolist()
 
 
@@ -160,7 +160,7 @@ def answer_groups(
                     raise chunk.error
                 if result := chunk.result:
                     if media_of(result.prompt_tokens):
-                        raise SpecdecError(NO_PICTURES)
+                        raise SpecdecError(NO_IMAGES)
                     tokens, length = result.prompt_tokens + result.tokens, len(result.prompt_tokens)
                     done[chunk.id] = Example(tokens, length, result.taps, categories[chunk.id])
                     running -= 1

@@ -15,8 +15,8 @@ from specdec.errors import SpecdecError
 from specdec.learned import Batch, LearnedDrafter
 from specdec.learned.losses import find_loss
 from specdec.learned.stored import Stored
-from specdec.progress import progress_bar
-from specdec.sources import short_hash
+from specdec.store.sources import short_hash
+from specdec.system.progress import progress_bar
 from specdec.training.acceptance import measure_acceptance
 from specdec.training.corpus import Corpus
 from specdec.training.folder import Report, TrainingFolder

@@ -9,12 +9,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from specdec.checkpoints.checkpoint import check_whole
 from specdec.errors import SpecdecError
-from specdec.file_format import FileFormat
-from specdec.files import replacing, write_text
-from specdec.job_folder import INPUTS, JobFolder
 from specdec.learned.stored import VOCABULARY, read_json
-from specdec.target.checkpoint import check_whole
+from specdec.store.files import replacing, write_text
+from specdec.store.formats import FileFormat
+from specdec.store.job import INPUTS, JobFolder
 from specdec.training.shards import with_digest
 
 FORMAT = FileFormat(1)  # of training.json and checkpoint.safetensors

@@ -15,7 +15,7 @@ from specdec.target import Tap
 from specdec.training.frozen import Frozen
 from specdec.weights import Converter
 
-MOST_PARAMETERS = 4_000_000_000
+MAX_PARAMETERS = 4_000_000_000
 # A published drafter's copies of these stay frozen, as the target's do.
 FIXED = ("embed_tokens.weight", "lm_head.weight", "d2t")
 
@@ -119,9 +119,9 @@ class Parameters(Weights):
                 fixed[name] = init.dense(name, *shape)
             return fixed[name]
         if name not in self.values:
-            if math.prod(shape) + sum(own.size for own in self.values.values()) > MOST_PARAMETERS:
+            if math.prod(shape) + sum(own.size for own in self.values.values()) > MAX_PARAMETERS:
                 raise SpecdecError(
-                    f"The drafter would have over {MOST_PARAMETERS:,} parameters. "
+                    f"The drafter would have over {MAX_PARAMETERS:,} parameters. "
                     "Make the sizes in drafter.recipe smaller."
                 )
             first = init.dense(name, *shape) / self._units.get(name, 1.0) if init else start()

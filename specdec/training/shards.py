@@ -13,20 +13,20 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from specdec.checksums import (
+from specdec.errors import SpecdecError, first_line
+from specdec.learned.batch import Example
+from specdec.store.checksums import (
     CHECKSUMS,
     changed_files,
     checksums_of,
     read_checksums,
     write_checksums,
 )
-from specdec.errors import SpecdecError, first_line
-from specdec.file_format import FileFormat
-from specdec.files import write_bytes
-from specdec.job_folder import JobFolder
-from specdec.learned.batch import Example
-from specdec.loops import length_before_loop
+from specdec.store.files import write_bytes
+from specdec.store.formats import FileFormat
+from specdec.store.job import JobFolder
 from specdec.target import Tap
+from specdec.text.loops import length_before_loop
 
 log = logging.getLogger(__name__)
 

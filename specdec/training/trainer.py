@@ -9,15 +9,15 @@ from typing import Any
 
 from specdec.engine import Request
 from specdec.errors import SpecdecError, check_integer
-from specdec.kernels.cores import taking_turn
 from specdec.kernels.gradients import with_gradients
 from specdec.learned import LearnedDrafter, Loss
 from specdec.learned.drafter import no_loss
 from specdec.learned.loading import StoredWeights
 from specdec.learned.stored import TEXT_VOCAB, Stored, stamp
-from specdec.memory import reusing_memory
 from specdec.sampling import Sampling
-from specdec.speculation.identity import code_of
+from specdec.speculation.digests import code_of
+from specdec.system.cores import taking_turn
+from specdec.system.memory import reusing_memory
 from specdec.target import Prompt, Target
 from specdec.training.answers import collect_answers, describe_origin
 from specdec.training.corpus import Corpus
@@ -106,7 +106,7 @@ class Run:
             if group.leads:
                 stack.enter_context(folder)
                 if group.size == 1:  # the others could be waiting for the same cores
-                    stack.enter_context(taking_turn(self._target.kernels))
+                    stack.enter_context(taking_turn(self._target.kernels.cpu_threads))
                 code = code_of(self._drafter, loss if isinstance(loss, Loss) else None)
                 self.report = folder.start({"code_digest": code})
             self.report.finished = group.from_leader(self.report.finished)

@@ -12,8 +12,8 @@ import mlx.core as mx
 import numpy as np
 import xxhash
 
-from specdec.files import cache_folder, write_bytes
 from specdec.kernels import Matrix
+from specdec.store.files import cache_folder, write_bytes
 from specdec.weights.files import from_tensors, serialise, to_tensors
 
 log = logging.getLogger(__name__)

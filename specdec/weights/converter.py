@@ -15,7 +15,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, Matrix, borrow_streams
-from specdec.sources import short_hash
+from specdec.store.sources import short_hash
 from specdec.weights.cache import cached, contents_key
 from specdec.weights.files import PARTS
 from specdec.weights.format import Format, Importance, row_slices

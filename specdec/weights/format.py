@@ -10,7 +10,7 @@ import numpy as np
 from specdec.kernels import Matrix
 
 BLOCK = 64  # the kernels of formats with no groups take inputs in whole blocks
-MOST_AT_ONCE = 1 << 25  # weights, which bounds the memory that a large embedding takes
+MAX_AT_ONCE = 1 << 25  # weights, which bounds the memory that a large embedding takes
 
 # For a calibrated format: the mean square of each of a matrix's inputs, over some text.
 Importance = np.ndarray | None
@@ -45,7 +45,7 @@ class Format(ABC):
 
 
 def row_slices(rows: int, inputs: int, channels: int) -> list[slice]:
-    step = channels * max(1, MOST_AT_ONCE // (channels * inputs))
+    step = channels * max(1, MAX_AT_ONCE // (channels * inputs))
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from specdec.errors import SpecdecError, first_line
-from specdec.file_format import FileFormat
-from specdec.files import write_bytes
+from specdec.store.files import write_bytes
+from specdec.store.formats import FileFormat
 from specdec.weights.files import serialise
 
 FORMAT = FileFormat(1)

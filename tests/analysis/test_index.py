@@ -3,11 +3,11 @@ from html.parser import HTMLParser
 
 import pandas as pd
 import pytest
-from made_up_runs import write_run
+from support.made_up_runs import write_run
 
 import specdec
-from specdec.analysis.headroom import _imagined_ms
-from specdec.analysis.report import write_report
+from specdec.report.headroom import _imagined_ms
+from specdec.report.write import write_report
 
 AWKWARD = '</pre><script>alert(1)</script><img src="x"> & {{ 7 * 7 }}\n"'
 

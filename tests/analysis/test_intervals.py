@@ -13,11 +13,11 @@ from specdec.analysis.statistics import either, infer_ratio
 
 RECORDS = Path(__file__).parents[2] / "experiments/records"
 TRIALS = 400
-FEWEST_HITS = stats.binom.ppf(0.005, TRIALS, 0.95)
+MIN_HITS = stats.binom.ppf(0.005, TRIALS, 0.95)
 
 
 def assert_honest(found, truth, most=TRIALS - 1):
-    assert FEWEST_HITS <= sum(own.low <= truth <= own.high for own in found) <= most
+    assert MIN_HITS <= sum(own.low <= truth <= own.high for own in found) <= most
     assert all((own.p < 0.05) == (not own.low <= 1 <= own.high) for own in found)
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 
-from specdec.analysis import format_summaries, summarise
-from specdec.loops import ends_in_loop
+from specdec.analysis import summarise
+from specdec.report.tables import format_summaries
+from specdec.text.loops import ends_in_loop
 
 
 def generation(prompt_id, count, seconds, baseline_seconds, **rest):

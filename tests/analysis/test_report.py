@@ -7,17 +7,18 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from made_up_runs import write_run
 from markdown_it import MarkdownIt
+from support.made_up_runs import write_run
 
 import specdec
-from specdec.analysis import figures, read_summary
-from specdec.analysis.markup import Table
+from specdec.analysis import read_summary
 from specdec.analysis.methods import find_methods
 from specdec.analysis.metrics import peers_definitions
-from specdec.analysis.results import find_results
 from specdec.analysis.statistics import infer_ratio
 from specdec.cli.main import main
+from specdec.report import figures
+from specdec.report.markup import Table
+from specdec.report.results import find_results
 
 TWICE = [(1, 2)] * 4
 AWKWARD = r"=SUM(A1) a_b 5% & $\x$ #{y} ~^ <i>|*z* [w] -- é"

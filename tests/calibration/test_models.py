@@ -6,10 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from architectures import ALL, GENERIC
-from doubles import decode
-from drafter_files import CASES, load_case, write_target
-from tiny import oracle_logits, oracle_model, random_tokens, write_checkpoint
+from support.architectures import ALL, GENERIC
+from support.doubles import decode
+from support.drafter_files import CASES, load_case, write_target
+from support.tiny import oracle_logits, oracle_model, random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter
@@ -17,10 +17,10 @@ from specdec import SpecdecError
 from specdec.calibration import models
 from specdec.calibration.awq import scale_inputs
 from specdec.calibration.recorder import Recorder
+from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.kernels import select_kernels
-from specdec.quantize import quantize
-from specdec.target.checkpoint import find_checkpoint
-from specdec.target.load import open_target
+from specdec.loading.quantize import quantize
+from specdec.target.build import open_target
 from specdec.weights import Converter
 from specdec.weights.formats.affine import Affine
 from specdec.weights.statistics import Statistics

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from tiny import write_checkpoint, write_tokenizer
+from support.tiny import write_checkpoint, write_tokenizer
 
 import specdec
 from drafters import MtpDrafter

@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 
 import specdec
 from specdec.analysis import summarise
+from specdec.checks import machine as checks
 from specdec.cli import build
-from specdec.runs import checks
 
 AWKWARD = """Café, "quotes", it's ${HOME} \\${x} = [1, 2] {a: b} 100% #tag.yaml"""
 

@@ -10,8 +10,8 @@ from specdec import Drafter, SpecdecError
 from specdec.cli.classes import check_named_classes, make
 from specdec.cli.config import saved_options
 from specdec.cli.config_files import FileConfigSource, read_options
-from specdec.parsers import parse_yaml
-from specdec.saved_config import read_saved_config, write_config
+from specdec.options.saved import read_saved_config, write_config
+from specdec.text.parsers import parse_yaml
 
 MARKS = "open('marker', 'w').close()\n"
 NGRAM = {"_target_": "drafters.NgramDrafter"}
@@ -23,7 +23,9 @@ def composed(cli, monkeypatch):
 
     def compose(*words):
         seen = []
-        monkeypatch.setattr("specdec.cli.run.main", lambda config, job: seen.append(config))
+        monkeypatch.setattr(
+            "specdec.cli.commands.run.main", lambda config, job: seen.append(config)
+        )
         done = cli("run", *words, defaults=False)
         assert done.status == 0, done.err
         return seen[0]
@@ -170,7 +172,10 @@ def test_ones_own_class_is_made_at_any_depth(modules, name):
     ("inner", "cause"),
     [
         ({"_target_": "builtins.open", "file": "marker", "mode": "w"}, "calls nothing else"),
-        ({"_target_": "specdec.files.write_text", "path": "marker", "text": ""}, "nothing else"),
+        (
+            {"_target_": "specdec.store.files.write_text", "path": "marker"},
+            "nothing else",
+        ),
         (NGRAM | {"_partial_": True}, "Remove _partial_"),
         (NGRAM | {"_args_": [1]}, "Remove _args_"),
         (NGRAM | {"min_n": "${oc.env:HOME}"}, r"not '\$\{oc.env:HOME\}'"),

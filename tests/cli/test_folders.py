@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import specdec
-from specdec.cli.report_folder import ReportFolder
-from specdec.files import locking
+from specdec.report.folder import ReportFolder
+from specdec.store.files import locking
 
 QUICK = "gate=fixed", "costs=costs.yaml", "prompt=abc", "max_tokens=4"
 

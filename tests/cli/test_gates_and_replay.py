@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import specdec
-from specdec.analysis.replays import replay_table
+from specdec.report.replays import replay_table
 
 
 def summary(folder):

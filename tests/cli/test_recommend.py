@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from specdec.cli import recommend
+from specdec.cli.commands import recommend
 from specdec.engine import Round, timing
 
 SYNTHETIC = "drafter=synthetic drafter.acceptance={}"

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 import specdec
-from specdec.files import locking
 from specdec.runs import writer
+from specdec.store.files import locking
 
 TURNS = "".join(json.dumps({"id": i, "turns": [f"ab{i} ab", "again"]}) + "\n" for i in range(3))
 SWEEP = ("run", "-m", "data.path=p.jsonl", "seed=0,1", "sampling.temperature=1")

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from drafters import DFlash2Drafter, DFlashDrafter
-from drafters.stepwise import RECIPE
+from drafters.trained import STEP_RECIPE
 from specdec.training import TrainingOptions
 
 
@@ -106,6 +106,6 @@ def test_the_configs_and_python_have_the_same_defaults():
         return yaml.safe_load((resources.files("specdec.configs") / f"{name}.yaml").read_text())
 
     assert read("config")["train"] == asdict(TrainingOptions()) | {"taps": []}
-    assert read("drafter/mtp")["recipe"] == RECIPE
+    assert read("drafter/mtp")["recipe"] == STEP_RECIPE
     for drafter in (DFlashDrafter, DFlash2Drafter):
         assert read(f"drafter/{drafter.kind}")["recipe"] == drafter.default_recipe

@@ -6,7 +6,8 @@ import pytest
 
 import specdec
 from drafters import MixDrafter, NgramDrafter
-from specdec.costs import cost_key, find_costs, store
+from specdec.costs import store
+from specdec.costs.store import cost_key, find_costs
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def test_a_table_from_too_few_cores_serves_no_other_job(llama, native_path, monk
     target = specdec.load_target(llama, kernels=native_path, threads=2)
     tables = []
     for cpus in (1, 2, 1, 2):
-        monkeypatch.setattr("specdec.kernels.cores.usable_cpus", lambda cpus=cpus: cpus)
+        monkeypatch.setattr("specdec.system.cores.usable_cpus", lambda cpus=cpus: cpus)
         tables.append(find_costs(target))
     assert [table.step_ms for table in tables] == [1, 2, 1, 2]
     with pytest.raises(specdec.SpecdecError, match="1 usable"):

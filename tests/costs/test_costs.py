@@ -7,8 +7,9 @@ import pytest
 import specdec
 from drafters import ModelDrafter, NgramDrafter
 from specdec import CostTable, SpecdecError
-from specdec.costs import cost_key, find_costs, measure
-from specdec.costs.probes import DraftProbe
+from specdec.costs import measure
+from specdec.costs.store import cost_key, find_costs
+from specdec.costs.timers import DraftTimer
 
 TABLE = CostTable(
     {"hardware": "a chip"},
@@ -101,13 +102,13 @@ def fake_machine(monkeypatch, seconds):
     """Times the verify passes on a pretend clock, where one takes `seconds(context, rows)`."""
     clock = [0.0]
 
-    def probe(self, context, rows):
+    def timer(self, context, rows):
         clock[0] += (taken := seconds(context, rows))
         return taken
 
     monkeypatch.setattr(measure, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(measure.VerifyProbe, "__call__", probe)
-    monkeypatch.setattr(measure.VerifyProbe, "plain_step", lambda self, at: probe(self, at, 1))
+    monkeypatch.setattr(measure.VerifyTimer, "__call__", timer)
+    monkeypatch.setattr(measure.VerifyTimer, "plain_step", lambda self, at: timer(self, at, 1))
     return clock
 
 
@@ -141,5 +142,5 @@ def test_a_drafter_is_timed_on_taps_of_the_models_own_type(llama, path):
 
     target, heard = specdec.load_target(llama, weights="bf16", kernels=path), set()
     specdec.generate(target, [1, 2], drafter=Listener(), gate=specdec.FixedGate(1), max_tokens=4)
-    DraftProbe(target, Listener())(8, 1)
+    DraftTimer(target, Listener())(8, 1)
     assert len(heard) == 1

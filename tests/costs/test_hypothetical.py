@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from doubles import decode
-from tiny import LLAMA, random_weights
+from support.doubles import decode
+from support.tiny import LLAMA, random_weights
 
 from drafters import SyntheticDrafter
 from specdec import CostGate, CostTable, SpecdecError, expected_speedup

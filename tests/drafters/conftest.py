@@ -1,5 +1,5 @@
 import pytest
-from drafter_files import write_target
+from support.drafter_files import write_target
 
 import specdec
 

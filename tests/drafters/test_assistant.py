@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from assistant_cases import (
+from safetensors.numpy import load_file
+from support.assistant_cases import (
     CASES,
     FIXTURE,
     STEPS,
@@ -9,9 +10,8 @@ from assistant_cases import (
     write_assistant,
     write_target,
 )
-from doubles import decode
-from safetensors.numpy import load_file
-from tiny import random_tokens
+from support.doubles import decode
+from support.tiny import random_tokens
 
 import specdec
 from drafters import AssistantDrafter, MixDrafter, NgramDrafter

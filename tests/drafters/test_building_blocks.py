@@ -6,10 +6,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import decode
-from drafter_files import load_case
 from scipy import special
-from tiny import LLAMA, oracle_logits, random_tokens
+from support.doubles import decode
+from support.drafter_files import load_case
+from support.tiny import LLAMA, oracle_logits, random_tokens
 
 import drafters
 import specdec

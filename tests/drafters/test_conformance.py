@@ -3,7 +3,7 @@ from collections import Counter
 import mlx.core as mx
 import numpy as np
 import pytest
-from drafter_files import load_case
+from support.drafter_files import load_case
 
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import Draft, DraftContext, Drafter, SpecdecError, check_drafter
@@ -13,7 +13,7 @@ from specdec.sampling import Draws, Sampler, Sampling
 
 @pytest.fixture(autouse=True)
 def short_answers(monkeypatch):
-    monkeypatch.setattr("specdec.conformance.NEW_TOKENS", 12)
+    monkeypatch.setattr("specdec.checks.drafter.NEW_TOKENS", 12)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from doubles import decode
 from scipy import stats
-from tiny import oracle_greedy, random_tokens, write_checkpoint
+from support.doubles import decode
+from support.tiny import oracle_greedy, random_tokens, write_checkpoint
 
 import specdec
 from drafters import (

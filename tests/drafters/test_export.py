@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 import safetensors
-from drafter_cases import DRAFT_IDS, EXPORT_FIXTURES, HEAD, describe_export
-from drafter_files import CLASSES, draft_along_the_text, load_case
-from export_cases import EXPORTS, drafter_of
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
+from support.drafter_cases import DRAFT_IDS, EXPORT_FIXTURES, HEAD, describe_export
+from support.drafter_files import CLASSES, draft_along_the_text, load_case
+from support.export_cases import EXPORTS, drafter_of
 
 from specdec.learned.export import export_drafter
 

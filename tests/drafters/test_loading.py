@@ -3,11 +3,11 @@
 import json
 import shutil
 
-import drafter_cases as cases
 import mlx.core as mx
 import numpy as np
 import pytest
-from drafter_files import CLASSES, draft_along_the_text, load_case, write_drafter
+from support import drafter_cases as cases
+from support.drafter_files import CLASSES, draft_along_the_text, load_case, write_drafter
 
 import specdec
 from drafters import DFlash2Drafter, DFlashDrafter, MtpDrafter

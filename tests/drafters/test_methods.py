@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from doubles import decode, trace
-from tiny import oracle_logits, random_tokens, write_checkpoint
+from support.doubles import decode, trace
+from support.tiny import oracle_logits, random_tokens, write_checkpoint
 
 import specdec
 import specdec.learned
@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("kind", ["recycling", "suffix", "skip", "mix"])
 def test_each_conforms_and_stays_lossless(target, kind, monkeypatch):
-    monkeypatch.setattr("specdec.conformance.NEW_TOKENS", 16)
+    monkeypatch.setattr("specdec.checks.drafter.NEW_TOKENS", 16)
     drafter = {
         "recycling": RecyclingDrafter(),
         "suffix": SuffixDrafter(),
@@ -37,7 +37,7 @@ def test_each_conforms_and_stays_lossless(target, kind, monkeypatch):
 @pytest.mark.parametrize("make", [RecyclingDrafter, SuffixDrafter])
 def test_what_is_learned_lasts_but_not_from_the_tuner_or_a_check(target, make, monkeypatch):
     monkeypatch.setattr("specdec.costs.measure.SWEEPS", 1)
-    monkeypatch.setattr("specdec.conformance.NEW_TOKENS", 12)
+    monkeypatch.setattr("specdec.checks.drafter.NEW_TOKENS", 12)
     fresh, drafter = decode(target, PROMPT, make(), gate=TREE), make()
     specdec.tune(target, drafter)
     check_drafter(drafter, target)

@@ -1,8 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from doubles import decode
-from tiny import oracle_greedy, random_tokens
+from support.doubles import decode
+from support.tiny import oracle_greedy, random_tokens
 
 from drafters import MixDrafter, ModelDrafter, NgramDrafter
 from drafters.mix.calibration import Calibration, fit_calibration

@@ -2,14 +2,14 @@
 
 import json
 
-import drafter_cases as cases
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import QWEN3_5_TEXT
-from drafter_files import CASES, CLASSES, draft_along_the_text, load_case, write_drafter
 from scipy.special import log_softmax, softmax
-from tiny import LLAMA, write_checkpoint
+from support import drafter_cases as cases
+from support.architectures import QWEN3_5_TEXT
+from support.drafter_files import CASES, CLASSES, draft_along_the_text, load_case, write_drafter
+from support.tiny import LLAMA, write_checkpoint
 
 import specdec
 from drafters import MtpDrafter

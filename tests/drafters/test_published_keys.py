@@ -1,11 +1,11 @@
 """A key that vLLM, SGLang or speculators would obey is obeyed here too, or is refused by name."""
 
-import drafter_cases as cases
 import mlx.core as mx
 import numpy as np
 import pytest
-from drafter_files import CLASSES, draft_along_the_text, write_drafter
 from scipy.special import log_softmax
+from support import drafter_cases as cases
+from support.drafter_files import CLASSES, draft_along_the_text, write_drafter
 
 from specdec import SpecdecError
 from specdec.learned import Settings

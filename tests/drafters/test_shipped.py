@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from doubles import decode
 from hydra import compose, initialize_config_module
-from tiny import write_checkpoint
+from support.doubles import decode
+from support.tiny import write_checkpoint
 
 import specdec
 from drafters import DFlash2Drafter, ModelDrafter, MtpDrafter

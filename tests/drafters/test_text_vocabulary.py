@@ -2,12 +2,12 @@
 
 import json
 
-import drafter_cases as cases
 import numpy as np
 import pytest
-from doubles import decode
-from drafter_files import draft_along_the_text, load_case
-from tiny import oracle_logits, random_tokens
+from support import drafter_cases as cases
+from support.doubles import decode
+from support.drafter_files import draft_along_the_text, load_case
+from support.tiny import oracle_logits, random_tokens
 
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter

@@ -2,8 +2,8 @@ import random
 
 import mlx.core as mx
 import pytest
-from doubles import decode
-from tiny import LETTERS, random_tokens, write_checkpoint, write_tokenizer
+from support.doubles import decode
+from support.tiny import LETTERS, random_tokens, write_checkpoint, write_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import specdec

@@ -2,8 +2,8 @@ import itertools
 
 import mlx.core as mx
 import pytest
-from doubles import spy_on_passes
-from tiny import random_tokens
+from support.doubles import spy_on_passes
+from support.tiny import random_tokens
 
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import FixedGate, Gate, generate, generate_batch, load_target

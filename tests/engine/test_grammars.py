@@ -8,9 +8,9 @@ from collections import defaultdict
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import FunctionDrafter, decode, drain
 from scipy.special import softmax
-from tiny import oracle_logits, write_checkpoint, write_tokenizer
+from support.doubles import FunctionDrafter, decode, drain
+from support.tiny import oracle_logits, write_checkpoint, write_tokenizer
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter, RecyclingDrafter, SyntheticDrafter

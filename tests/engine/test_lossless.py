@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from doubles import FunctionDrafter, ScriptedGate, decode, spy_on_passes
 from scipy import stats
-from tiny import oracle_greedy, oracle_logits, random_tokens, write_checkpoint
+from support.doubles import FunctionDrafter, ScriptedGate, decode, spy_on_passes
+from support.tiny import oracle_greedy, oracle_logits, random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter

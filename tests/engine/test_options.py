@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import decode
-from tiny import oracle_logits, random_tokens
+from support.doubles import decode
+from support.tiny import oracle_logits, random_tokens
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter

@@ -3,10 +3,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC, QWEN3_5_TEXT, TUNED
-from doubles import FunctionDrafter, decode, drain
 from scipy import special, stats
-from tiny import LLAMA, oracle_greedy, oracle_logits, write_checkpoint
+from support.architectures import GENERIC, QWEN3_5_TEXT, TUNED
+from support.doubles import FunctionDrafter, decode, drain
+from support.tiny import LLAMA, oracle_greedy, oracle_logits, write_checkpoint
 
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter

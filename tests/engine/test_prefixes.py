@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from architectures import GENERIC, TUNED
-from doubles import decode, spy_on_passes
-from tiny import LLAMA, random_tokens, write_checkpoint
+from support.architectures import GENERIC, TUNED
+from support.doubles import decode, spy_on_passes
+from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter, SyntheticDrafter

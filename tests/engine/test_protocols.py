@@ -3,10 +3,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import ScriptedGate, decode
 from scipy import stats
 from scipy.special import log_softmax, softmax
-from tiny import oracle_logits, random_tokens
+from support.doubles import ScriptedGate, decode
+from support.tiny import oracle_logits, random_tokens
 
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
-from doubles import FunctionDrafter, drain, spy_on_passes
-from tiny import random_tokens
+from support.doubles import FunctionDrafter, drain, spy_on_passes
+from support.tiny import random_tokens
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter

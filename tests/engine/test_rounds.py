@@ -7,8 +7,8 @@ import weakref
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import FunctionDrafter, ScriptedGate, decode, spy_on_passes, trace
-from tiny import random_tokens
+from support.doubles import FunctionDrafter, ScriptedGate, decode, spy_on_passes, trace
+from support.tiny import random_tokens
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter

@@ -1,6 +1,6 @@
 import pytest
-from doubles import FunctionDrafter, decode
-from tiny import random_tokens, write_checkpoint, write_tokenizer
+from support.doubles import FunctionDrafter, decode
+from support.tiny import random_tokens, write_checkpoint, write_tokenizer
 
 import specdec
 from drafters import SyntheticDrafter

@@ -2,10 +2,10 @@ import logging
 
 import numpy as np
 import pytest
-from architectures import TUNED
-from doubles import decode
-from drafter_files import load_case, write_target
-from tiny import random_tokens, write_checkpoint
+from support.architectures import TUNED
+from support.doubles import decode
+from support.drafter_files import load_case, write_target
+from support.tiny import random_tokens, write_checkpoint
 
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, SyntheticDrafter

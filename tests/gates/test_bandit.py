@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from doubles import situation
+from support.doubles import situation
 
 from specdec import BanditGate
 

@@ -1,8 +1,8 @@
 """The reference gate against its published worked values, and the two simple baselines."""
 
 import pytest
-from doubles import decode, situation, spy_on_passes
-from tiny import random_tokens
+from support.doubles import decode, situation, spy_on_passes
+from support.tiny import random_tokens
 
 from drafters import SyntheticDrafter
 from specdec import CostTable, HeuristicGate, ReferenceGate, ThresholdGate

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from doubles import decode, situation
-from drafter_files import load_case, write_target
+from support.doubles import decode, situation
+from support.drafter_files import load_case, write_target
 
 import specdec
 from specdec import CostGate, FixedGate

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from doubles import FunctionDrafter, decode, situation
+from support.doubles import FunctionDrafter, decode, situation
 
 from drafters import SyntheticDrafter
 from specdec import CostGate, CostTable, FixedGate, Situation, SpecdecError

@@ -7,9 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC, TUNED
-from doubles import decode
-from tiny import LLAMA, random_tokens, write_checkpoint
+from support.architectures import GENERIC, TUNED
+from support.doubles import decode
+from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 import specdec
 from drafters import SyntheticDrafter

@@ -10,16 +10,16 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import MORE_TUNED, QWEN3_5_TEXT, TUNED
-from doubles import decode
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model
-from tiny import LLAMA, random_tokens, write_checkpoint
+from support.architectures import MORE_TUNED, QWEN3_5_TEXT, TUNED
+from support.doubles import decode
+from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter
 from specdec import CostGate, CostTable
-from specdec.costs.probes import DraftProbe, VerifyProbe
+from specdec.costs.timers import DraftTimer, VerifyTimer
 
 MOE = MORE_TUNED["qwen3_moe"]
 
@@ -42,7 +42,7 @@ def test_a_step_launches_no_more_kernels_than_mlx_lms(tmp_path):
     folders = [write_checkpoint(tmp_path / n, c, dtype=mx.bfloat16) for n, c in configs.items()]
     for folder in folders:
         quantise(folder, 32, 4)
-    script = Path(__file__).parents[1] / "count_launches.py"
+    script = Path(__file__).parents[1] / "support/count_launches.py"
     done = subprocess.run([sys.executable, script, *folders], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for family, counts in json.loads(done.stdout).items():
@@ -109,28 +109,28 @@ def waits(monkeypatch):
     return calls
 
 
-def test_a_probes_plain_step_is_queued_ahead_as_a_live_one_is(target, waits):
-    (probe := VerifyProbe(target)).plain_step(8)
+def test_a_timers_plain_step_is_queued_ahead_as_a_live_one_is(target, waits):
+    (timer := VerifyTimer(target)).plain_step(8)
     waits.clear()
-    probe.plain_step(8)
-    probed, chunks = list(waits), specdec.stream(target, [1], max_tokens=4, end_tokens=())
+    timer.plain_step(8)
+    timed, chunks = list(waits), specdec.stream(target, [1], max_tokens=4, end_tokens=())
     next(chunks)
     waits.clear()
     next(chunks), next(chunks), next(chunks)
-    assert probed == waits[: len(probed)] == ["queue", "queue", "wait", "queue", "wait", "wait"]
+    assert timed == waits[: len(timed)] == ["queue", "queue", "wait", "queue", "wait", "wait"]
 
 
-def test_a_probes_draft_waits_as_often_as_a_live_one(target, waits):
+def test_a_timers_draft_waits_as_often_as_a_live_one(target, waits):
     costs = CostTable({}, {0: {1: 1.0, 32: 1.01}}, {"any": {0: {1: 1e-4, 8: 2e-4}}}, kind="written")
     (drafter := ModelDrafter(target)).attach(target)
-    (probe := DraftProbe(target, drafter))(8, 3)
+    (timer := DraftTimer(target, drafter))(8, 3)
     waits.clear()
-    probe(8, 3)
-    probed = waits.count("wait") - 1  # which makes its inputs, off the clock
+    timer(8, 3)
+    timed = waits.count("wait") - 1  # which makes its inputs, off the clock
     chunks = specdec.stream(
         target, [1], drafter=drafter, gate=CostGate(3), costs=costs, end_tokens=()
     )
     next(chunks), next(chunks)
     waits.clear()
     assert next(chunks).round.drafted == 3
-    assert waits.count("wait") - 1 == probed  # less the one for the target
+    assert waits.count("wait") - 1 == timed  # less the one for the target

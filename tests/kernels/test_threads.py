@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
-from doubles import decode
+from support.doubles import decode
 
 import specdec
 from specdec.kernels import select_kernels

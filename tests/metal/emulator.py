@@ -20,7 +20,7 @@ metal_kernel = mx.fast.metal_kernel
 FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-Wno-attributes", "-ffp-contract=off"]
 FLAGS += ["-fsingle-precision-constant", "-include", str(Path(__file__).with_suffix(".h"))]
 FAULTS = [None, "lanes part ways at a SIMD call", "threads part ways at a barrier"]
-MOST_THREADS = 256
+MAX_THREADS = 256
 
 
 class KernelFault(Exception):
@@ -33,7 +33,7 @@ def emulated_kernel(*arguments, **options):
 
     def call(*, inputs, grid, threadgroup, output_shapes, output_dtypes, template=()):
         width = threadgroup[0]
-        if threadgroup[1:] != (1, 1) or width > MOST_THREADS or width % 32 or grid[0] % width:
+        if threadgroup[1:] != (1, 1) or width > MAX_THREADS or width % 32 or grid[0] % width:
             raise KernelFault(f"a group of {threadgroup} does not suit the grid {grid}")
         outputs = {"output_shapes": output_shapes, "output_dtypes": output_dtypes}
         launch = functools.partial(kernel, grid=grid, threadgroup=threadgroup, template=template)

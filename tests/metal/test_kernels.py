@@ -4,13 +4,14 @@ import sys
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import TUNED
-from doubles import decode
-from tiny import random_tokens, write_checkpoint
+from support.architectures import TUNED
+from support.doubles import decode
+from support.tiny import random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter
-from specdec import FixedGate, metal_check
+from specdec import FixedGate
+from specdec.checks import metal as metal_check
 from specdec.kernels import Matrix, available_kernels, select, select_kernels
 from specdec.kernels.metal import MetalKernels, kernels, trial
 from specdec.weights import Converter

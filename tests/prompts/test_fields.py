@@ -128,7 +128,7 @@ def test_a_large_data_set_is_streamed_or_refused_but_never_fetched(tmp_path, mon
     for split, count in (("train", 2000), ("test", 2)):
         rows = datasets.Dataset.from_dict({"prompt": [f"p{i}" for i in range(count)]})
         (rows.to_json if kind == "jsonl" else rows.to_parquet)(repo / f"{split}.{kind}")
-    for limit in ("MOST_DOWNLOADED", "MOST_STREAMED"):
+    for limit in ("MAX_DOWNLOADED", "MAX_STREAMED"):
         monkeypatch.setattr(f"specdec.prompts.data_sets.{limit}", 4000)
     for split, expected in [("train[1:3]", ["p1", "p2"]), ("test", ["p0", "p1"])]:
         assert [c.prompt() for c in read_prompts(name=str(repo), split=split)] == expected

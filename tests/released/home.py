@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import safetensors.numpy
-from tiny import random_tokens, write_checkpoint
+from support.tiny import random_tokens, write_checkpoint
 
 HERE = Path(__file__).parent
 EXAMPLES, STORED = HERE / "examples", HERE / "stored"

@@ -1,8 +1,8 @@
 """Seeded ways to decode, whose tokens and rounds are in stored/tokens.json."""
 
-from architectures import GENERIC, TUNED
 from released.home import EXAMPLES, STORED, counters
-from tiny import LLAMA, random_tokens, write_checkpoint
+from support.architectures import GENERIC, TUNED
+from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 import drafters
 import specdec

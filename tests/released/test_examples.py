@@ -21,7 +21,7 @@ from released.home import (
     rounds_of,
     write_lines,
 )
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 import drafters
 import specdec

@@ -21,7 +21,7 @@ from released.home import (
     read_lines,
     rounds_of,
 )
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 import specdec
 

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
 import pytest
-from doubles import decode
-from tiny import oracle_logits
+from support.doubles import decode
+from support.tiny import oracle_logits
 
 from drafters import NgramDrafter
 from specdec import FixedGate

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 from scipy.special import softmax
 from scipy.stats import entropy
-from tiny import oracle_logits
+from support.tiny import oracle_logits
 
 import specdec
-from specdec.analysis.rejections import token_class
+from specdec.report.rejections import token_class
 
 
 def test_rejections_are_explained_as_mlx_lm_would(cli, llama, relative):

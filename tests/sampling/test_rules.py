@@ -7,10 +7,10 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import decode
 from scipy import stats
 from scipy.special import softmax
-from tiny import oracle_logits, write_checkpoint
+from support.doubles import decode
+from support.tiny import oracle_logits, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter, SyntheticDrafter

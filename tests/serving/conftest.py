@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("fastapi")
 
-from servers import Script, serving, write_chat_model
+from support.servers import Script, serving, write_chat_model
 
 import specdec
 from drafters import NgramDrafter

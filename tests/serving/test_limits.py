@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from servers import Script, metric, serving, wait_for
+from support.servers import Script, metric, serving, wait_for
 
 import specdec
-from specdec.serving.guard import MOST_BODY_BYTES
+from specdec.serving.guard import MAX_BODY_BYTES
 from specdec.serving.server import Address
 
 CHAT, JSON = "/v1/chat/completions", {"content-type": "application/json"}
@@ -98,7 +98,7 @@ def send(server, body, length=None):
 
 
 def test_a_large_body_is_refused_before_it_is_read(server):
-    with send(server, {}, length=MOST_BODY_BYTES + 1) as connection:
+    with send(server, {}, length=MAX_BODY_BYTES + 1) as connection:
         assert b" 413 " in connection.recv(100)
     parts = (b" " * (1 << 20) for _ in range(17))
     assert server.http.post(CHAT, content=parts, headers=JSON).status_code == 413

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.special import log_softmax
-from servers import metric, serving
-from tiny import oracle_logits, random_tokens
-from vision_cases import write_vision_checkpoint
+from support.servers import metric, serving
+from support.tiny import oracle_logits, random_tokens
+from support.vision_cases import write_vision_checkpoint
 
 import specdec
 from drafters import NgramDrafter, SyntheticDrafter

@@ -3,10 +3,10 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import ALL
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
-from tiny import oracle_model, random_tokens, write_checkpoint
+from support.architectures import ALL
+from support.tiny import oracle_model, random_tokens, write_checkpoint
 
 from specdec import SpecdecError, load_target
 

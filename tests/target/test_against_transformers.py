@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from architectures import GEMMA4_TEXT, MORE_TUNED, QWEN3, QWEN3_5_TEXT, TUNED
-from config_cases import CASES, FIXTURE, logits_in_transformers, write_case
 from safetensors.numpy import load_file
-from tiny import LLAMA, random_tokens, write_tokenizer
+from support.architectures import GEMMA4_TEXT, MORE_TUNED, QWEN3, QWEN3_5_TEXT, TUNED
+from support.config_cases import CASES, FIXTURE, logits_in_transformers, write_case
+from support.tiny import LLAMA, random_tokens, write_tokenizer
 
 from specdec import load_target
 

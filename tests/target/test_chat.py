@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 
 import pytest
-from tiny import write_checkpoint, write_tokenizer
+from support.tiny import write_checkpoint, write_tokenizer
 from transformers import AutoTokenizer
 
 import specdec

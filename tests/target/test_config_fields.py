@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from architectures import GEMMA4_TEXT, GENERIC, MORE_TUNED, QWEN3, TUNED
-from config_cases import (
+from safetensors.numpy import load_file
+from support.architectures import GEMMA4_TEXT, GENERIC, MORE_TUNED, QWEN3, TUNED
+from support.config_cases import (
     ABSENT,
     BASE,
     CASES,
@@ -15,15 +16,14 @@ from config_cases import (
     YARN,
     write_case,
 )
-from doubles import decode
-from safetensors.numpy import load_file
-from tiny import LLAMA
+from support.doubles import decode
+from support.tiny import LLAMA
 
 from drafters import SyntheticDrafter
 from specdec import Rows, SpecdecError, load_target
-from specdec.costs.probes import VerifyProbe
-from specdec.target.architecture import Architecture
-from specdec.target.checkpoint import find_checkpoint
+from specdec.checkpoints.architecture import Architecture
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.costs.timers import VerifyTimer
 
 EXPECTED = load_file(FIXTURE)
 TUNED_BASES = (LLAMA, GEMMA4_TEXT, *TUNED.values(), *MORE_TUNED.values())
@@ -71,7 +71,7 @@ def test_a_longrope_cache_rolls_back_and_forks_on_both_sides_of_the_switch(longr
         (output,) = longrope.forward([Rows(own, TOKENS[own.length : 17], logits=2)], ["final"])
         np.testing.assert_allclose(output.logits, expected[1:3], atol=1e-3)
         assert len(output.taps["final"]) == own.pending
-    assert VerifyProbe(longrope)(15, 3) > 0 < VerifyProbe(longrope)(30, 3)
+    assert VerifyTimer(longrope)(15, 3) > 0 < VerifyTimer(longrope)(30, 3)
 
 
 def test_longrope_with_one_set_of_factors_keeps_the_tuned_path(tmp_path):

@@ -3,9 +3,10 @@ import shutil
 
 import pytest
 
-from specdec import digests, load_target
-from specdec.target.adapter import FILES, adapted_digest
-from specdec.target.checkpoint import find_checkpoint
+from specdec import load_target
+from specdec.checkpoints.adapter import FILES, adapted_digest
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.store import hashes as digests
 
 
 @pytest.fixture

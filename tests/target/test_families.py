@@ -1,10 +1,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import TUNED
-from doubles import decode, spy_on_passes
-from rollback import check_rollback
-from tiny import oracle_greedy, oracle_logits, random_tokens, write_checkpoint
+from support.architectures import TUNED
+from support.doubles import decode, spy_on_passes
+from support.rollback import check_rollback
+from support.tiny import oracle_greedy, oracle_logits, random_tokens, write_checkpoint
 
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import FixedGate, Rows, SpecdecError, load_target

@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
-from architectures import ALL
-from doubles import decode
-from tiny import random_tokens, write_checkpoint
+from support.architectures import ALL
+from support.doubles import decode
+from support.tiny import random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import FixedGate, SpecdecError, load_target
 from specdec.analysis.methods import find_methods
-from specdec.costs import CostTable, cost_key
+from specdec.costs import CostTable
+from specdec.costs.store import cost_key
 
 
 def spy_on_rows(monkeypatch, target):

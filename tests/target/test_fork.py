@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC, TUNED
-from tiny import LLAMA, random_tokens, write_checkpoint
+from support.architectures import GENERIC, TUNED
+from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 from specdec import Rows, load_target
 

@@ -3,9 +3,9 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import spy_on_passes
 from mlx_lm.utils import load_model
-from tiny import oracle_logits, random_tokens, write_checkpoint
+from support.doubles import spy_on_passes
+from support.tiny import oracle_logits, random_tokens, write_checkpoint
 
 from specdec import Rows, SpecdecError, load_target
 

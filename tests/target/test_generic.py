@@ -2,16 +2,16 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from architectures import GENERIC
-from doubles import decode
 from mlx_lm.models import cache as caches
 from mlx_lm.models import olmo2
-from rollback import check_rollback
-from tiny import oracle_greedy, oracle_logits, oracle_model, random_tokens, write_checkpoint
+from support.architectures import GENERIC
+from support.doubles import decode
+from support.rollback import check_rollback
+from support.tiny import oracle_greedy, oracle_logits, oracle_model, random_tokens, write_checkpoint
 
 from drafters import SyntheticDrafter
 from specdec import FixedGate, Rows, SpecdecError, load_target
-from specdec.costs.probes import VerifyProbe
+from specdec.costs.timers import VerifyTimer
 from specdec.engine import Engine, Request
 
 
@@ -77,7 +77,7 @@ def test_taps(target, folder, monkeypatch):
 
 
 def test_it_can_be_timed_at_a_long_context(target):
-    assert VerifyProbe(target)(150, 3) > 0
+    assert VerifyTimer(target)(150, 3) > 0
 
 
 def test_mlx_lms_classes_are_left_alone(tmp_path):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from architectures import ALL
-from config_cases import YARN
-from doubles import decode
-from rollback import check_rollback
-from tiny import LLAMA, oracle_logits, random_tokens, write_checkpoint
+from support.architectures import ALL
+from support.config_cases import YARN
+from support.doubles import decode
+from support.rollback import check_rollback
+from support.tiny import LLAMA, oracle_logits, random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter

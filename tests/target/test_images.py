@@ -4,16 +4,16 @@ import json
 
 import numpy as np
 import pytest
-from doubles import decode
 from PIL import Image
-from vision_cases import CONFIGS, oracle, random_image, write_vision_checkpoint
+from support.doubles import decode
+from support.vision_cases import CONFIGS, oracle, random_image, write_vision_checkpoint
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import FixedGate, SpecdecError, load_target
+from specdec.chat import images as chat_images
 from specdec.prompts import read_prompts
 from specdec.runs.manifest import prompt_hash
-from specdec.target.pictures import Picture
 
 CAT, DOG = random_image(0), random_image(1, (24, 32))
 
@@ -109,9 +109,11 @@ def test_every_way_to_give_an_image_gives_the_same(smol, tmp_path):
 def test_a_photo_is_upright_and_a_transparent_image_is_on_white():
     exif = Image.Exif()
     exif[0x0112] = 6  # turned by a quarter
-    assert Picture.of(as_bytes(CAT, "JPEG", exif=exif)).open()[0].size == (24, 40)
+    assert chat_images.Image.of(as_bytes(CAT, "JPEG", exif=exif)).open()[0].size == (24, 40)
     clear, deep = Image.new("RGBA", (2, 2)), Image.new("I;16", (2, 2), 257 * 100)
-    assert [Picture.of(as_bytes(x)).open()[0].getpixel((0, 0)) for x in (clear, deep)] == [
+    assert [
+        chat_images.Image.of(as_bytes(x)).open()[0].getpixel((0, 0)) for x in (clear, deep)
+    ] == [
         (255,) * 3,
         (100,) * 3,
     ]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
-from tiny import oracle_logits, random_tokens, write_checkpoint, write_tokenizer
+from support.tiny import oracle_logits, random_tokens, write_checkpoint, write_tokenizer
 
 from specdec import SpecdecError, generate, load_target
 

@@ -3,15 +3,15 @@ import logging
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC, MORE_TUNED
-from config_cases import CASES, TOKENS, write_case
-from doubles import decode
-from rollback import check_rollback
-from tiny import oracle_logits, oracle_model, random_tokens, write_checkpoint
+from support.architectures import GENERIC, MORE_TUNED
+from support.config_cases import CASES, TOKENS, write_case
+from support.doubles import decode
+from support.rollback import check_rollback
+from support.tiny import oracle_logits, oracle_model, random_tokens, write_checkpoint
 
 from drafters import ModelDrafter
 from specdec import FixedGate, Rows, load_target
-from specdec.costs.probes import VerifyProbe
+from specdec.costs.timers import VerifyTimer
 from specdec.prompts import read_prompts
 
 CONFIGS = MORE_TUNED | {
@@ -71,7 +71,7 @@ def test_a_mixture_is_timed_on_real_text(tmp_path, monkeypatch):
     target, seen = load_target(write_checkpoint(tmp_path, CONFIGS["granitemoe"])), []
     forward = target.forward
     monkeypatch.setattr(target, "forward", lambda b, *a: seen.append(b[0]) or forward(b, *a))
-    VerifyProbe(target)(300, 24)
+    VerifyTimer(target)(300, 24)
     text = target.tokenizer.encode("\n\n".join(own.turns[0] for own in read_prompts()))
     assert [*seen[0].tokens, *seen[1].tokens] == text[:300]
     assert seen[-1].tokens == text[301:325]  # after one row to warm up

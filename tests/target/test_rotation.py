@@ -1,14 +1,14 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import ALL
-from doubles import decode
-from tiny import LLAMA, oracle_logits, random_tokens, write_checkpoint
+from support.architectures import ALL
+from support.doubles import decode
+from support.tiny import LLAMA, oracle_logits, random_tokens, write_checkpoint
 
 import specdec
 from drafters import MtpDrafter
 from specdec import Rows, SpecdecError, load_target
-from specdec.quantize import quantize
+from specdec.loading.quantize import quantize
 
 CONFIGS = {name: ALL[name] for name in ("qwen2", "qwen3_5", "phi3", "granitemoe", "qwen3_moe")}
 CONFIGS["tied, of an odd size"] = LLAMA | {"tie_word_embeddings": True, "hidden_size": 96}

@@ -4,14 +4,14 @@ import shutil
 
 import mlx.core as mx
 import pytest
-from architectures import GENERIC
 from mlx.utils import tree_flatten
-from tiny import LLAMA, random_weights, write_checkpoint
+from support.architectures import GENERIC
+from support.tiny import LLAMA, random_weights, write_checkpoint
 
 from specdec import SpecdecError, load_target
-from specdec.quantize import quantize
-from specdec.target.checkpoint import find_checkpoint
-from specdec.target.weight_files import INDEX
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.checkpoints.weight_files import INDEX
+from specdec.loading.quantize import quantize
 
 RIGHT, STALE = random_weights(LLAMA, 0), random_weights(LLAMA, 1)
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]

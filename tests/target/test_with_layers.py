@@ -1,9 +1,9 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import GENERIC, TUNED
-from doubles import decode
-from tiny import LLAMA, oracle_greedy, oracle_model, random_tokens, write_checkpoint
+from support.architectures import GENERIC, TUNED
+from support.doubles import decode
+from support.tiny import LLAMA, oracle_greedy, oracle_model, random_tokens, write_checkpoint
 
 from drafters import ModelDrafter
 from specdec import Rows, SpecdecError, load_target

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from drafter_files import load_case, write_target
+from support.drafter_files import load_case, write_target
 
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter, SyntheticDrafter

@@ -3,8 +3,8 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from doubles import spy_on_passes
-from tiny import oracle_greedy, random_tokens
+from support.doubles import spy_on_passes
+from support.tiny import oracle_greedy, random_tokens
 
 import specdec
 from specdec import Rows, SpecdecError

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tiny import random_tokens
+from support.tiny import random_tokens
 
 import specdec
 from drafters import MtpDrafter

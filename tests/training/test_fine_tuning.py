@@ -1,11 +1,11 @@
 import json
 
-import drafter_cases as cases
 import numpy as np
 import pytest
-from drafter_files import CASES, CLASSES, draft_along_the_text, load_case, write_target
 from scipy.special import log_softmax
-from tiny import random_tokens
+from support import drafter_cases as cases
+from support.drafter_files import CASES, CLASSES, draft_along_the_text, load_case, write_target
+from support.tiny import random_tokens
 
 import specdec
 from drafters import DFlashDrafter, ModelDrafter, MtpDrafter

@@ -5,11 +5,11 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import TUNED
-from drafter_files import record_draws
 from mlx.optimizers import Adam
 from scipy.special import log_softmax
-from tiny import LLAMA, random_tokens, write_checkpoint
+from support.architectures import TUNED
+from support.drafter_files import record_draws
+from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 from drafters import (
     DFlash2Drafter,

@@ -2,9 +2,9 @@ import json
 import random
 
 import pytest
-from architectures import ALL
-from doubles import decode
-from tiny import random_tokens, write_checkpoint
+from support.architectures import ALL
+from support.doubles import decode
+from support.tiny import random_tokens, write_checkpoint
 
 import specdec
 from drafters import (

@@ -4,8 +4,8 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from coded import CODED, decode, f64, trellis_block
 from scipy.cluster.vq import kmeans2
+from support.coded import CODED, decode, f64, trellis_block
 
 from specdec import SpecdecError
 from specdec.kernels import Matrix, select_kernels

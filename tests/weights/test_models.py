@@ -6,17 +6,17 @@ import shutil
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures import ALL, GENERIC
-from doubles import decode
 from mlx_lm import convert
-from tiny import oracle_logits, random_tokens, write_checkpoint
+from support.architectures import ALL, GENERIC
+from support.doubles import decode
+from support.tiny import oracle_logits, random_tokens, write_checkpoint
 
 import specdec
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import SpecdecError
-from specdec import quantize as saving
-from specdec.costs import cost_key
-from specdec.quantize import quantize
+from specdec.costs.store import cost_key
+from specdec.loading import quantize as saving
+from specdec.loading.quantize import quantize
 from specdec.weights.formats.palette import Palette
 
 PROMPT = random_tokens(20)
@@ -55,7 +55,7 @@ def test_speculation_is_identical_and_the_paths_agree(llama, relative, native_pa
 @pytest.mark.parametrize("weights", ["lut4g8", "int8"])
 def test_large_matrices_go_in_slices(llama, path, weights, monkeypatch, tmp_path):
     whole = logits(llama, weights=weights, kernels=path)
-    monkeypatch.setattr("specdec.weights.format.MOST_AT_ONCE", 24 * 64)
+    monkeypatch.setattr("specdec.weights.format.MAX_AT_ONCE", 24 * 64)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     assert distance(logits(llama, weights=weights, kernels=path), whole) < 1e-3
 

@@ -35,6 +35,7 @@ class NativeGradients(StockGradients):
 
     def __init__(self, kernels: NativeKernels, byte_products: bool) -> None:
         self.name, self.threads = kernels.name, kernels.threads
+        self.cpu_threads = kernels.cpu_threads
         self._forward, self._module, self._backend = kernels, kernels.module, kernels.backend
         self._bytes = byte_products
 

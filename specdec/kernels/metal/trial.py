@@ -9,7 +9,7 @@ import mlx.core as mx
 
 SECONDS = 120
 FIRST_UNTRUSTED = 17  # the M5's generation, on which another project's verify kernel hung
-COMMAND = [sys.executable, "-m", "specdec.metal_check"]
+COMMAND = [sys.executable, "-m", "specdec.checks.metal"]
 
 
 @functools.cache

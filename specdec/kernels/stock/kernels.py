@@ -52,6 +52,7 @@ def _gate(activation: Activation, gates: mx.array, x: mx.array) -> mx.array:
 class StockKernels:
     name = "stock"
     threads = 1
+    cpu_threads: int | None = None
     exact = False
     native = False
     takes_trees = True

@@ -17,14 +17,14 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from specdec.files import cache_folder, write_json
 from specdec.kernels.interface import Matrix
 from specdec.kernels.native import MLX_VERSION
 from specdec.kernels.stock.linear import StockLinear
-from specdec.machine import describe_hardware
-from specdec.sources import short_hash
+from specdec.store.files import cache_folder, write_json
+from specdec.store.sources import short_hash
+from specdec.system.machine import describe_hardware
 
-MOST_ROWS = 32
+MAX_ROWS = 32
 WIDEST_VERIFY = 9  # rows in the longest chain that the default gate verifies
 UNIT = 32  # inputs that are shuffled together; their codes fill whole words at any bit width
 VERSION = 1  # of the cached files
@@ -54,7 +54,7 @@ def find_classes(matrix: Matrix, dtype: mx.Dtype) -> list[list[int]]:
     random, classes = np.random.default_rng(0), defaultdict(list)
     cancelling, row = _cancelling(matrix, random)
     product = StockLinear(cancelling).product
-    for count in range(1, MOST_ROWS + 1):
+    for count in range(1, MAX_ROWS + 1):
         among = random.normal(size=(count, len(row)))
         among[[0, -1]] = row
         ends, copies = (product(mx.array(x, dtype)) for x in (among, np.tile(row, (count, 1))))

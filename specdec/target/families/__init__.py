@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import mlx.nn as nn
 
-from specdec.target.amend import Mlp
+from specdec.checkpoints.patch import Mlp
 from specdec.target.families.builder import Builder
 from specdec.target.families.gemma import GemmaStack
 from specdec.target.families.llama import Experts, LlamaLike

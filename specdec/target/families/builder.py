@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import mlx.nn as nn
 from mlx_lm.models import gemma3_text
 
+from specdec.checkpoints.rotary import read_rope
 from specdec.kernels import Activation, Attention, AttentionSpec, Kernels, Matrix, Norm, Projection
-from specdec.progress import Progress
+from specdec.system.progress import Progress
 from specdec.target.layer import GatedMlp, Mixer
-from specdec.target.rotary import read_rope
 from specdec.weights import Converter
 
 L = TypeVar("L")
@@ -56,7 +56,7 @@ class Builder:
     def attention_spec(
         self, module: nn.Module, heads: int, kv_heads: int, head_dim: int, **options: Any
     ) -> AttentionSpec:
-        options.setdefault("window", getattr(module, "window", 0))  # as `amend` set it
+        options.setdefault("window", getattr(module, "window", 0))  # as `patch_model` set it
         pairs = len((rope := read_rope(module.rope)).frequencies)
         return AttentionSpec(
             heads,

@@ -5,13 +5,13 @@ from typing import Any
 
 import mlx.nn as nn
 
+from specdec.checkpoints.rotary import LongRotary
 from specdec.kernels import Matrix, MixtureSpec
 from specdec.target.families.builder import QKV, Builder
 from specdec.target.families.stack import PreNormStack, Scales
 from specdec.target.layer import FeedForward, Layer, Mixer, MixtureOfExperts
 from specdec.target.long_rope import LongRopeNetwork
 from specdec.target.network import Network
-from specdec.target.rotary import LongRotary
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import mlx.nn as nn
 
+from specdec.checkpoints.rotary import LongRotary
 from specdec.errors import SpecdecError
 from specdec.kernels import LayerCache, Projection, Span
 from specdec.target.families import Builder
@@ -15,7 +16,6 @@ from specdec.target.generic.cache import GenericCache
 from specdec.target.generic.modules import Embedding, Experts, Linear, swap_matrices, watch
 from specdec.target.long_rope import LongRopeNetwork
 from specdec.target.network import Network, Result, Tap, by_sequence
-from specdec.target.rotary import LongRotary
 
 
 class Observer:

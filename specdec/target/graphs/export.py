@@ -5,16 +5,16 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 
+from specdec.checkpoints.adapter import adapted_digest, open_adapted
+from specdec.checkpoints.checkpoint import GRAPH, find_checkpoint
+from specdec.checkpoints.rotary import LongRotary, read_rope
 from specdec.errors import SpecdecError
-from specdec.export_folder import ExportFolder
-from specdec.files import write_bytes, write_json
 from specdec.kernels import Rope
-from specdec.target.adapter import adapted_digest, open_adapted
-from specdec.target.checkpoint import GRAPH, find_checkpoint
+from specdec.store.export import ExportFolder
+from specdec.store.files import write_bytes, write_json
 from specdec.target.families import FAMILIES, find_family, text_model_of
 from specdec.target.graphs import find_runtime
 from specdec.target.graphs.network import FORMAT, TABLES
-from specdec.target.rotary import LongRotary, read_rope
 from specdec.weights.converter import read_matrix
 from specdec.weights.files import serialise
 

@@ -13,9 +13,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from specdec.checkpoints.rotary import read_rope
 from specdec.errors import SpecdecError, first_line
-from specdec.files import replacing, write_text
-from specdec.target.rotary import read_rope
+from specdec.store.files import replacing, write_text
 from specdec.weights.converter import read_matrix
 
 PARAM, WEIGHTS = "decoder.ncnn.param", "decoder.ncnn.bin"

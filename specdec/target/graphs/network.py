@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import numpy as np
 
+from specdec.checkpoints.checkpoint import GRAPH, Checkpoint, check_whole
 from specdec.errors import SpecdecError
-from specdec.file_format import FileFormat
 from specdec.kernels import Kernels, LayerCache, Matrix, Span
 from specdec.kernels.stock.layout import StockSpan
-from specdec.target.checkpoint import GRAPH, Checkpoint, check_whole
+from specdec.store.formats import FileFormat
 from specdec.target.graphs import find_runtime
 from specdec.target.network import Result, Tap, by_sequence, feed
 

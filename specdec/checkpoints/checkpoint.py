@@ -1,0 +1,216 @@
+"""Finds a checkpoint, checks its files, and opens it with mlx-lm."""
+
+import glob
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import mlx.nn as nn
+import safetensors
+from huggingface_hub import errors as hub_errors
+from mlx_lm import utils as mlx_lm_utils
+
+from specdec.chat.template import find_template
+from specdec.checkpoints.architecture import Architecture
+from specdec.checkpoints.compat import load_model
+from specdec.checkpoints.saved_model import MARK, RECORD, REPAIR, Record
+from specdec.checkpoints.weight_files import UNINDEXED, read_index, read_tensors, weight_files
+from specdec.errors import SpecdecError, first_line
+from specdec.store.files import replacing
+from specdec.store.hashes import digest_of
+
+ROTATION = "rotation.safetensors"
+GRAPH = "specdec_graph"  # the section of config.json that marks an exported graph
+# No Python and no pickles: a checkpoint is data.
+FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "decoder.ncnn.*", ROTATION]
+# The files besides the weights that affect a model's answers: configs, tokenizer and templates.
+SETTINGS = re.compile(
+    r"(.*config|tokenizer.*|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template.*)"
+    r"\.(json|txt)|.*\.(jinja|model|tiktoken|index\.json)|rotation\.safetensors|decoder\..*"
+)
+# The files that are copied unchanged when a model is quantised or exported.
+COPIED = re.compile(
+    r"(tokenizer|vocab|merges|special_tokens|added_tokens|(additional_)?chat_template"
+    r"|generation_config|processor_config).*\.(json|txt|jinja)|.*\.(model|tiktoken)"
+    r"|rotation\.safetensors"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    revision: str  # the hub's commit, or a hash of samples of a folder's files
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with any byte of the weights, configs, tokenizer or chat templates."""
+        settings = [f for f in self.folder.iterdir() if SETTINGS.fullmatch(f.name) and f.is_file()]
+        templates = self.folder.glob("additional_chat_templates/*.jinja")
+        return digest_of([*sorted(settings), *sorted(templates), *weight_files(self.folder)])
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            return dict(mlx_lm_utils.load_config(self.folder))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise SpecdecError(
+                f"The config.json or generation_config.json of {self.name} is damaged "
+                f"({first_line(error)}). Copy it again."
+            ) from error
+
+    def read_architecture(self) -> Architecture:
+        return Architecture(self.name, self.read_config())
+
+    def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
+        """mlx-lm's model with its config. No weight is read until it is evaluated."""
+        architecture, files = self.read_architecture(), weight_files(self.folder)
+        if GRAPH in architecture.config:
+            raise SpecdecError(f"{self.name} is an exported graph. Give the original model.")
+        if record := Record.load(self.folder) if MARK in architecture.config else None:
+            record.check(self.folder)
+        for file in files:
+            check_whole(file)
+        try:
+            tensors = read_tensors(self.folder, files)
+            load = partial(load_model, self.folder, files, tensors, architecture)
+            model, quantization = record.open_model(load) if record else load()
+        except SpecdecError:
+            raise
+        except (Exception, SystemExit) as error:  # a bad config can raise anything
+            raise SpecdecError(
+                f"mlx-lm cannot load {self.name} ({type(error).__name__}: {first_line(error)}). "
+                "Check that config.json and the weights are whole and belong together."
+            ) from error
+        return model, architecture.config | quantization
+
+    def copy_settings(self, folder: Path) -> list[str]:
+        """Copies the COPIED files, which leave out config.json, and returns their names."""
+        files = *self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*.jinja")
+        names = [file.relative_to(self.folder).as_posix() for file in files]
+        for name in (copied := list(filter(COPIED.fullmatch, names))):
+            with replacing(folder / name) as scratch:
+                shutil.copyfile(self.folder / name, scratch)
+        return copied
+
+    def open_tokenizer(self) -> Any:
+        try:
+            tokenizer = mlx_lm_utils.load_tokenizer(self.folder, {"trust_remote_code": False})
+            find_template(tokenizer, self.folder)
+            return tokenizer
+        except Exception as error:
+            raise SpecdecError(
+                f"Cannot load the tokenizer of {self.name} ({first_line(error)}). "
+                "Check that tokenizer.json and config.json are there and whole."
+            ) from error
+
+
+def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+    """`name` is a folder or a hub name. A model that is already downloaded needs no network."""
+    name = os.fspath(name)
+    if not name.strip():
+        raise SpecdecError("The model's name is empty. Give a hub name or a folder.")
+    folder = Path(os.path.expanduser(name))
+    if folder.is_file():
+        raise SpecdecError(f"{name} is a file. Give the model's folder, which has config.json.")
+    on_hub = not folder.is_dir()
+    if on_hub:
+        folder = _download_model(name)
+    if not (folder / "config.json").is_file():
+        if (folder / RECORD).is_file():
+            raise SpecdecError(f"{name} is unfinished. Run the same `specdec quantize` again.")
+        raise SpecdecError(f"{name} has no config.json. Give the folder of a language model.")
+    if not (files := weight_files(folder)):
+        if (folder / "training.json").is_file():
+            raise SpecdecError(
+                f"{name} is a trained drafter, not a language model. "
+                "Give it as drafter.path, and name its kind, as in drafter=mtp."
+            )
+        raise SpecdecError(
+            f"{name} has no model*.safetensors. Convert its weights; pickles are never loaded."
+        )
+    if missing := [file for file in files if not file.is_file()]:
+        others = f", as are {len(missing) - 1} more of its {len(files)} shards" * (len(missing) > 1)
+        advice = REPAIR if (folder / RECORD).is_file() else "Download or copy the model again."
+        raise SpecdecError(f"{missing[0]} is missing{others}. {advice}")
+    if on_hub:
+        return Checkpoint(name, folder, folder.name)
+    sampled = fingerprint((folder / "config.json").read_bytes(), files)
+    return Checkpoint(name, folder, f"local-{sampled}")
+
+
+def _download_model(name: str) -> Path:
+    """Fetches the index first, and then only the weights that it names."""
+
+    def is_whole(folder: Path) -> bool:
+        files = weight_files(folder)
+        return bool(files) and all(file.is_file() for file in files)
+
+    folder = download(name, FILES, is_whole)
+    if not is_whole(folder) and (listed := sorted(set(read_index(folder).values()))):
+        folder = download(name, [*FILES, *map(glob.escape, listed)], is_whole)
+    if not is_whole(folder):  # the hub has no index, or a stale one
+        folder = download(name, [*FILES, UNINDEXED], is_whole)
+    return folder
+
+
+def download(name: str, files: list[str], is_whole: Callable[[Path], bool]) -> Path:
+    """Asks the hub only if what is already downloaded is not whole."""
+    try:
+        folder = Path(hub.snapshot_download(name, allow_patterns=files, local_files_only=True))
+        if is_whole(folder):
+            return folder
+    except hub_errors.HFValidationError:
+        raise SpecdecError(
+            f"{name} is neither a folder nor a hub name like owner/model. Check the path."
+        ) from None
+    except OSError:
+        pass  # not downloaded yet, or only in part
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=files))
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise SpecdecError(_download_advice(name, error)) from error
+
+
+def _download_advice(name: str, error: BaseException) -> str:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if getattr(response, "status_code", None) in (401, 403, 404):
+        return (
+            f"No folder or hub model is named {name}. "
+            "Check the spelling, or run `hf auth login` if it is private or gated."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot store {name}: {first_line(error)}. Free some space, or set HF_HOME."
+    return (
+        f"{name} is no folder, and the hub did not answer ({type(error).__name__}). "
+        "Check the network, or the path."
+    )
+
+
+def check_whole(file: Path, advice: str = "Download or copy it again.") -> None:
+    try:
+        with safetensors.safe_open(file, framework="numpy"):
+            pass
+    except (safetensors.SafetensorError, OSError) as error:
+        raise SpecdecError(
+            f"{file} is cut off or damaged ({first_line(error)}). {advice}"
+        ) from error
+
+
+def fingerprint(config: bytes, files: Sequence[Path]) -> str:
+    """Hashes the config and samples of the weights, since reading them all would be slow."""
+    digest = hashlib.sha256(config)
+    for file in files:
+        size = file.stat().st_size
+        digest.update(str(size).encode())
+        with file.open("rb") as stream:
+            for part in range(256):
+                stream.seek(size * part // 256)
+                digest.update(stream.read(1024))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Checks that a drafter, a gate or this machine keeps decoding lossless."""

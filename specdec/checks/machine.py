@@ -1,0 +1,96 @@
+"""The measurements behind `specdec check`."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import quantize_model
+
+from specdec.checkpoints.adapter import open_adapted
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.engine import Engine, Request
+from specdec.target import Rows, Target
+from specdec.weights import Converter
+from specdec.weights.formats.floats import Floats
+
+REPEATS = 3
+USABLE_SHARE = 0.8  # of memory, for weights
+SECONDS_A_REPEAT = 4.0  # stock MLX on a CPU can take longer than this for one token
+
+
+def width_noise(target: Target, tokens: list[int], rows: int) -> float:
+    """The most that a logit differs between one pass of `rows` rows and as many single steps."""
+    rows = min(rows, len(tokens) - 1)
+    caches = [target.new_cache(), target.new_cache()]  # two, so that rollback plays no part
+    for cache in caches:
+        target.forward([Rows(cache, tokens[:-rows], logits=0)])
+        cache.commit()
+    (wide,) = target.forward([Rows(caches[0], tokens[-rows:])])
+    steps = mx.concatenate(
+        [target.forward([Rows(caches[1], [t])])[0].logits for t in tokens[-rows:]]
+    )
+    return float(mx.abs(steps.astype(mx.float32) - wide.logits.astype(mx.float32)).max())
+
+
+def plain_speeds(
+    load: Callable[[], Target],
+    unload: Callable[[], None],
+    adapter: str | None,
+    prompt: list[int],
+    max_tokens: int,
+) -> tuple[float, float]:
+    """Tokens a second of our plain decoding and of mlx-lm's, at the same bits.
+
+    They take turns if both models fit in memory. Otherwise ours goes first, and is then unloaded.
+    """
+    name, weights, size = load().name, load().weights, load().network.nbytes
+
+    def ours() -> float:
+        return _rate(Engine(load()).stream([Request(prompt, max_tokens, end_tokens=())]))
+
+    our_rates, their_rates = list[float](), list[float]()
+    if 2 * size > USABLE_SHARE * memory_size():
+        our_rates = [ours() for _ in range(REPEATS)]
+        unload()
+    model = load_with_mlx_lm(name, weights, adapter)
+    for _ in range(REPEATS):
+        our_rates += [ours()] if len(our_rates) < REPEATS else []
+        their_rates.append(_rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)))
+    return median(our_rates), median(their_rates)
+
+
+def memory_size() -> int:
+    """Bytes that the device can keep resident."""
+    info: Any = mx.device_info()
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return info.get("max_recommended_working_set_size") or info.get("total_memory") or host
+
+
+def _rate(tokens: Iterator[object]) -> float:
+    """The clock starts at the first token, which is not counted."""
+    next(tokens)
+    started, count, elapsed = perf_counter(), 0, 0.0
+    for _ in tokens:
+        count, elapsed = count + 1, perf_counter() - started
+        if elapsed > SECONDS_A_REPEAT and count >= 3:
+            break
+    mx.synchronize()
+    return count / elapsed
+
+
+def load_with_mlx_lm(name: str, weights: str, adapter: str | None = None) -> nn.Module:
+    model, config, _ = open_adapted(find_checkpoint(name), adapter)
+    format = Converter(weights).base
+    if isinstance(format, Floats):
+        model.set_dtype(format.dtype)
+    elif format and "quantization" not in config:  # mlx-lm's own, at the same bits
+        with redirect_stdout(None):
+            quantize_model(model, config, group_size=64, bits=format.bits)
+    mx.eval(model.parameters())
+    return model

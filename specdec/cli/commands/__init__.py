@@ -1,0 +1,1 @@
+"""One module for each command. Each builds its inputs, calls the library, and prints."""

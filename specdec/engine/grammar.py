@@ -1,0 +1,153 @@
+"""JSON schemas and regular expressions as constraints, on llguidance."""
+
+import copy
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import llguidance.hf
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from specdec.errors import SpecdecError, first_line
+from specdec.speculation import Constraint
+from specdec.target import Target
+from specdec.text.encodings import read_text
+from specdec.text.parsers import parse_json
+
+MAX_SCHEMA_BYTES = 1 << 20
+
+# One line, spaced as json.dumps does. Free whitespace lets a model pad without end, and would
+# leave few tokens forced. A schema's own "x-guidance" overrides this.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# Each takes about a second to build. They are kept by target, and then by end tokens.
+_tokenizers: WeakKeyDictionary[Target, dict[frozenset[int], LLTokenizer]] = WeakKeyDictionary()
+
+
+class Grammar(Constraint):
+    """Holds the whole output to a JSON schema or to a regular expression, and then ends it."""
+
+    # Once it is started:
+    _matcher: LLMatcher
+    _tokenizer: LLTokenizer
+    _size: int
+    _ends: list[int]
+
+    def __init__(
+        self, json_schema: Mapping[str, Any] | None = None, regex: str | None = None
+    ) -> None:
+        if (json_schema is None) == (regex is None):
+            raise SpecdecError("A grammar is a JSON schema or a regex. Give exactly one of them.")
+        self._kind = "JSON schema" if regex is None else "regex"
+        self._source = _compile_schema(json_schema) if regex is None else _compile_regex(regex)
+        if fault := LLMatcher.validate_grammar(self._source):
+            raise self._error(fault)
+        self._tokens: list[int] = []
+
+    @property
+    def name(self) -> str:
+        return f"{self._kind} {hashlib.sha256(self._source.encode()).hexdigest()[:8]}"
+
+    def start(self, target: Target, end_tokens: Collection[int]) -> "Grammar":
+        own = copy.copy(self)
+        own._tokenizer, own._size = _tokenizer(target, frozenset(end_tokens)), target.vocab_size
+        own._ends = list(end_tokens)
+        own._restart([])
+        if own._matcher.is_error():
+            raise self._error(own._matcher.get_error())
+        return own
+
+    def mask(self) -> np.ndarray:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+        if not self._matcher.is_accepting():  # an end token may also be text that is allowed
+            allowed[self._ends] = False
+        # Past one of its limits llguidance would allow an end, as if the text were whole.
+        return np.zeros_like(allowed) if self._matcher.is_error() else allowed
+
+    def advance(self, token: int) -> None:
+        self._tokens.append(token)
+        self._matcher.consume_token(token)
+
+    def rollback(self, count: int) -> None:
+        del self._tokens[len(self._tokens) - count :]
+        if not self._matcher.rollback(count):  # a draft can leave the matcher stuck in an error
+            self._restart(self._tokens)
+
+    def _restart(self, tokens: list[int]) -> None:
+        self._matcher, self._tokens = LLMatcher(self._tokenizer, self._source, log_level=0), tokens
+        self._matcher.consume_tokens(tokens)
+
+    def _error(self, fault: str) -> SpecdecError:
+        # A fault in a pattern comes as a drawing, of which one line names the cause.
+        if cause := re.search(r"regex parse error:\n\s*(.*)\n(?:.*\n)*?error: (.*)", fault):
+            fault = f"{cause[2]}, in {cause[1]}"
+        fault = re.sub(r"^at \d+\(\d+\): ", "", fault).partition("\n")[0]
+        return SpecdecError(
+            f"Cannot use the {self._kind}: {first_line(ValueError(fault))}. Fix it."
+        )
+
+
+def read_schema(path: str) -> Any:
+    try:
+        return parse_json(read_text(Path(os.path.expanduser(path)), MAX_SCHEMA_BYTES))
+    except OSError as error:
+        raise SpecdecError(
+            f"Cannot read {path[:200]}: {error.strerror}. Give grammar.json_schema= a JSON file."
+        ) from error
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise SpecdecError(f"{path} is not JSON: {first_line(error)}. Fix it.") from error
+    except ValueError as error:
+        raise SpecdecError(f"Cannot use {path}: {first_line(error)}. Fix it.") from error
+
+
+def token_bytes(target: Target) -> Callable[[list[int]], bytes]:
+    """Spells tokens exactly, where a tokenizer would hide a leading space or half a character."""
+    return _tokenizer(target, target.end_tokens).decode_bytes
+
+
+def _compile_schema(schema: object) -> str:
+    if not isinstance(schema, Mapping):
+        raise SpecdecError('A JSON schema must be an object, as in {"type": "integer"}.')
+    try:
+        json.loads(text := json.dumps(schema), object_hook=_check_constants)
+        return LLMatcher.grammar_from_json_schema(text, JSON_STYLE)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SpecdecError(f"Cannot use the JSON schema: {first_line(error)}. Fix it.") from error
+
+
+def _check_constants(node: dict[str, Any]) -> None:
+    """llguidance reads a constant as a float, and would round a larger one."""
+    listed = node.get("enum")
+    for value in [node.get("const"), *(listed if isinstance(listed, list) else ())]:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ValueError(f"the constant {value} is past 2**53, so it must be a string")
+
+
+def _compile_regex(regex: object) -> str:
+    if not isinstance(regex, str) or not regex or re.search("[\ud800-\udfff]", regex):
+        raise SpecdecError("A regex must be valid Unicode text, and not empty.")
+    return LLMatcher.grammar_from_regex(regex)
+
+
+def _tokenizer(target: Target, end_tokens: frozenset[int]) -> LLTokenizer:
+    if not end_tokens:
+        raise SpecdecError("A grammar ends its text with an end token. Leave end_tokens out.")
+    known = _tokenizers.setdefault(target, {})
+    if end_tokens not in known:
+        try:
+            inner = target.tokenizer._tokenizer  # mlx-lm's wrapper has no public name for it
+            size = max(target.vocab_size, len(inner))
+            known[end_tokens] = llguidance.hf.from_tokenizer(inner, size, sorted(end_tokens))
+        except ValueError as error:
+            raise SpecdecError(
+                f"llguidance cannot use the tokenizer of {target.name}: {first_line(error)}. "
+                "Leave out the grammar, and in a request to the server any logprobs."
+            ) from error
+    return known[end_tokens]

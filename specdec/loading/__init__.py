@@ -1,0 +1,1 @@
+"""Loads a target, and saves a quantised copy of one."""

@@ -1,0 +1,1 @@
+"""The commands' options, and the config that a job saves. Nothing here loads MLX."""

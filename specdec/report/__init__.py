@@ -1,0 +1,1 @@
+"""Renders records as tables, figures and a page. Nothing here loads MLX."""

@@ -1,0 +1,90 @@
+"""Plain-text tables for the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from tabulate import tabulate
+
+from specdec.analysis.statistics import MIN_UNITS
+
+UNDER_LOAD = "Under load, this speed-up is of the engine's time for each token, without the waits."
+
+
+def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
+    """Plain decoding, then a row for each summary. They must share their baseline."""
+    first = summaries[0]
+    header = ["drafter", "gate", "tokens/s", "speed-up", "95% interval", "tokens/round"]
+    header += ["identical", "width 0", "first token"]
+    plain = ["plain", "", number(first["baseline_tokens_per_second"], ".1f"), "1.00x", "", "1.00"]
+    plain += ["", "", f"{first['baseline_time_to_first_token']:.2f} s"]
+    notes = [
+        f"Of {first['outputs']} outputs, {first['cut_off']} reached the token limit "
+        f"and {first['looped']} ended in a loop."
+    ]
+    if (units := first["timed_units"]) < MIN_UNITS:
+        notes.append(
+            f"An interval needs {MIN_UNITS} prompts, or groups of batches, that were timed "
+            f"apart. This run has {units}."
+        )
+    if first.get("costs", "measured") != "measured":
+        notes.append(f"The gate's cost table is hypothetical ({first['costs']}). Times are real.")
+    if "load" in first:
+        notes.append(UNDER_LOAD)
+    if first.get("shared_cores"):
+        notes.append("Another timed job shared the cores, so do not trust these times.")
+    for summary in summaries:
+        if summary.get("lossy") and summary["departure"] is None:
+            notes.append(f"{summary['accept']} is lossy, by an amount that was not measured.")
+        elif summary.get("lossy"):
+            notes.append(
+                f"{summary['accept']} is lossy: with {summary['drafter']}, each token's "
+                f"distribution is {summary['departure']:.3f} from the target's in total variation."
+            )
+        if fork := summary["first_divergence"]:
+            notes.append(
+                f"{summary['drafter']} first differs in {fork['prompt_id']}, at token "
+                f"{fork['position']}, where the two logits are {abs(fork['logit_gap']):.3g} apart."
+            )
+    return "\n".join([format_table([header, plain, *map(_row, summaries)], labels=2), "", *notes])
+
+
+def format_curves(curves: Mapping[int, Mapping[int, float]], unit: str) -> str:
+    sizes = sorted({size for curve in curves.values() for size in curve})
+    rows = [[str(n), *(number(curve.get(n), ".2f") for curve in curves.values())] for n in sizes]
+    return format_table([[unit, *(f"context {context}" for context in curves)], *rows], labels=0)
+
+
+def format_table(rows: Sequence[Sequence[str]], labels: int = 1, style: str = "simple") -> str:
+    """The first row is the header. The first `labels` columns align left, the rest right.
+
+    `style` is one of tabulate's formats.
+    """
+    header, *body = rows
+    sides = ["left" if i < labels else "right" for i in range(len(header))]
+    return tabulate(body, header, style, disable_numparse=True, colalign=sides)
+
+
+def drafter_label(name: str, synthetic: bool) -> str:
+    return f"{name} (not a real drafter)" if synthetic else name
+
+
+def _row(s: Mapping[str, Any]) -> list[str]:
+    name = s["drafter"] or "none (plain again)"
+    rule = "" if s.get("accept", "match") == "match" else f", {s['accept']}"
+    rule += " (lossy)" if s.get("lossy") else ""
+    return [
+        drafter_label(name, s["synthetic"]),
+        (s["gate"] or "") + rule,
+        number(s["tokens_per_second"], ".1f"),
+        number(s["speedup"], ".2f", "x"),
+        "{:.2f} to {:.2f}".format(*s["speedup_ci"]) if s["speedup_ci"] else "-",
+        number(s["tokens_per_round"], ".2f"),
+        "-" if s["identical"] is None else f"{round(s['identical'] * s['outputs'])}/{s['outputs']}",
+        number(s["width_zero_share"], ".0%"),
+        f"{s['time_to_first_token']:.2f} s",
+    ]
+
+
+def number(value: Any, style: str = ".2f", unit: str = "") -> str:
+    return "-" if pd.isna(value) else f"{value:{style}}{unit}"

@@ -1,0 +1,36 @@
+"""A list of the files that a job wrote, by which a later one knows them to be unchanged."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from specdec.errors import SpecdecError
+from specdec.store.formats import FileFormat
+from specdec.store.hashes import digest_of
+
+CHECKSUMS, FORMAT = "checksums.json", FileFormat(1)
+
+
+def checksums_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    """Each file's digest, keyed by its path within the folder."""
+    return {file.relative_to(folder).as_posix(): digest_of([file]) for file in sorted(files)}
+
+
+def write_checksums(path: Path, checksums: Mapping[str, str]) -> None:
+    FORMAT.write(path, {"files": checksums})
+
+
+def read_checksums(path: Path) -> dict[str, str]:
+    """Refuses a list that names anything outside its own folder."""
+    advice = "Copy it again, or move it away."
+    files = FORMAT.read(path, advice).get("files")
+    if not isinstance(files, dict) or any(
+        Path(name).is_absolute() or ".." in Path(name).parts for name in files
+    ):
+        raise SpecdecError(f"{path} is no list of checksums. {advice}")
+    return files
+
+
+def changed_files(folder: Path, checksums: Mapping[str, str]) -> list[Path]:
+    """The listed files that are missing, or no longer match their checksums."""
+    files = {folder / name: checksum for name, checksum in checksums.items()}
+    return [f for f, checksum in files.items() if not f.is_file() or digest_of([f]) != checksum]

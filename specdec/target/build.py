@@ -1,0 +1,137 @@
+"""From a checkpoint to a `Target`."""
+
+import logging
+import os
+from functools import partial
+from typing import Any, Protocol
+
+import mlx.nn as nn
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+
+from specdec.chat.encoding import Encoder, encode_prompt
+from specdec.checkpoints.adapter import Adapter, adapted_digest, open_adapted
+from specdec.checkpoints.checkpoint import GRAPH, Checkpoint, find_checkpoint
+from specdec.checkpoints.rotary import rope_axes
+from specdec.errors import SpecdecError, first_line
+from specdec.kernels import Kernels
+from specdec.system.memory import release_memory
+from specdec.system.progress import progress_bar
+from specdec.target.families import Builder, find_family, text_model_of
+from specdec.target.fixed_rows import FixedRows
+from specdec.target.generic import GenericNetwork
+from specdec.target.graphs.network import GraphNetwork
+from specdec.target.model import Target
+from specdec.target.network import Network
+from specdec.target.rotation import RotatedNetwork, read_rotation
+from specdec.target.vision import Vision
+from specdec.weights import Converter
+
+log = logging.getLogger(__name__)
+
+
+class Calibration(Protocol):
+    digest: str  # takes the place of the model's
+
+    def apply(self, model: nn.Module, converter: Converter) -> None:
+        """Called after `converter.meet(model)`, and before any matrix is converted."""
+
+
+def open_target(
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    kernels: Kernels,
+    converter: Converter,
+    kv_bits: int | None = None,
+    calibration: Calibration | None = None,
+    rows: tuple[int, ...] = (),
+) -> Target:
+    architecture, tokenizer = checkpoint.read_architecture(), checkpoint.open_tokenizer()
+    if GRAPH in architecture.config:
+        if adapter or kv_bits or converter.name not in ("stored", "f32"):
+            raise SpecdecError(
+                f"{checkpoint.name} is an exported graph, which runs as it is. "
+                "Leave weights, kv_bits and adapter out."
+            )
+        network: Network = GraphNetwork(checkpoint, kernels)
+        config, revision = architecture.config, f"graph-{checkpoint.digest[:16]}"
+    else:
+        model, config, revision = open_adapted(checkpoint, adapter)
+        converter.meet(model)
+        if calibration:
+            calibration.apply(model, converter)
+        axes = rope_axes(architecture.rope("full_attention"), architecture.kind or "")
+        with progress_bar(f"Loading {checkpoint.name}", "parts") as progress:
+            builder = Builder(kernels, converter, progress, kv_bits or 0, axes)
+            network = _build(model, builder, checkpoint.name)
+        del model, builder
+    if rotation := read_rotation(checkpoint, network.hidden_size):
+        network = RotatedNetwork(network, rotation)
+    if rows:
+        network = FixedRows(network, rows, architecture.context_length)
+    release_memory()  # of the original weights, and of converting them
+    maybe_set_recommended_wired_limit()  # on a Mac, keeps the weights from being paged out
+    return Target(
+        name=checkpoint.name,
+        revision=revision,
+        digest=calibration.digest if calibration else adapted_digest(checkpoint, adapter),
+        weights=converter.name,
+        context_length=architecture.context_length,
+        end_tokens=_end_tokens(config, tokenizer),
+        tokenizer=tokenizer,
+        network=network,
+        vision=Vision(checkpoint, kernels),
+        config=config,
+        rows=rows,
+        kv_bits=kv_bits,
+        expanded=converter.is_expanded_on(kernels),
+    )
+
+
+def encoder_threads(kernels: Kernels, asked: int | None) -> int:
+    """Threads for encoding a slow format. That runs outside MLX, so stock kernels get many too."""
+    return kernels.threads if kernels.native else asked or os.cpu_count() or 1
+
+
+def prompt_encoder(path: str | os.PathLike[str]) -> Encoder:
+    """`Target.encode` without the weights, so that a bad prompt is refused before they load."""
+    checkpoint = find_checkpoint(path)
+    context_length = checkpoint.read_architecture().context_length
+    tokenizer, vision = checkpoint.open_tokenizer(), Vision(checkpoint)
+    return partial(encode_prompt, tokenizer, vision.encode, context_length=context_length)
+
+
+def _build(model: nn.Module, builder: Builder, name: str) -> Network:
+    build = find_family(model)
+    if builder.kv_bits and not build:
+        raise SpecdecError(
+            f"{name} takes the generic path, whose cache is mlx-lm's. Leave kv_bits out."
+        )
+    try:
+        if build:
+            return build(text_model_of(model), builder)
+        network = GenericNetwork(model, builder).with_both_ropes()
+    except Exception as error:  # this reads a config that mlx-lm does not check, or runs its code
+        if build and isinstance(error, SpecdecError):
+            raise
+        raise SpecdecError(
+            f"Cannot speculate on {name}: {first_line(error).rstrip('.')}. "
+            "Check its config.json, and docs/targets.md for the architectures that work."
+        ) from error
+    log.warning(
+        "%s takes the generic path: it verifies no trees, is not bit-identical, and on a CPU is "
+        "slow. docs/targets.md lists the tuned families, and says how to add one.",
+        name,
+    )
+    return network
+
+
+def _text_setting(config: dict[str, Any], key: str) -> Any:
+    value = config.get(key)
+    return (config.get("text_config") or {}).get(key) if value is None else value
+
+
+def _end_tokens(config: dict[str, Any], tokenizer: Any) -> frozenset[int]:
+    listed = _text_setting(config, "eos_token_id")
+    return (
+        frozenset([listed] if isinstance(listed, int) else listed or []) | tokenizer.eos_token_ids
+    )
