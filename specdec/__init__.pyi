@@ -20,6 +20,8 @@ from .learned import LearnedDrafter, Loss
 from .loading.load import load_target
 from .sampling import AcceptRule, Sampling
 from .speculation import (
+    CompositeDrafter,
+    CompositeState,
     Constraint,
     Draft,
     DraftContext,
@@ -38,6 +40,8 @@ __all__ = [
     "BanditGate",
     "Cache",
     "Chunk",
+    "CompositeDrafter",
+    "CompositeState",
     "Constraint",
     "CostGate",
     "CostTable",

@@ -1,7 +1,7 @@
 """The one tree that a mix's parts fill."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafters.mix.calibration import Calibration, part_feature
@@ -77,9 +77,7 @@ class FusedTree(TreeBuilder):
             if not self._offers[node].is_placed and self._offers[node].depth < self._deepest:
                 self.branch(node, [])
             node += 1
-        if spared:
-            self.features["spared"] = [1.0] * node
-        return self.draft() if branches else self.chain()
+        return replace(self.draft() if branches else self.chain(), spared=spared)
 
     def _ranked(self, parent: Offer) -> list[tuple[int, float]]:
         chances = self._calibration.chances([own.confidences for own in parent.children.values()])

@@ -150,9 +150,7 @@ def _decoded(source: Source) -> PIL.Image.Image:
     except PIL.Image.DecompressionBombError:
         raise SpecdecError(too_large) from None
     except Exception as error:  # a decoder can raise anything
-        cause = (
-            "" if isinstance(error, PIL.UnidentifiedImageError) else f" ({first_line(error)})"
-        )
+        cause = "" if isinstance(error, PIL.UnidentifiedImageError) else f" ({first_line(error)})"
         raise SpecdecError(
             f"{_name(source)} is damaged, or no image{cause}. Save it again as PNG or JPEG."
         ) from error

@@ -15,7 +15,7 @@ from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate
 from specdec.sampling import Sampling
-from specdec.speculation import Draft, Drafter, restoring
+from specdec.speculation import Draft, Drafter, restoring, traits_of
 from specdec.speculation.cursor import propose
 from specdec.speculation.draft import as_floats
 from specdec.speculation.forcing import TeacherForcing
@@ -53,12 +53,13 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
     requests = [Request(prompt, NEW_TOKENS, end_tokens=()) for prompt in prompts]
     trial = Trial(drafter, target, Engine(target, taps=drafter.taps).generate(requests))
 
+    learns = traits_of(drafter).learns
     alone = trial.alone()
     if not any(alone.values()):
         raise trial.fault("proposed nothing, so nothing could be checked", "Give it other prompts.")
     trial.compare(alone, trial.alone(), "when a prompt came again", STATE_ADVICE)
     trial.compare(alone, trial.interleaved(), "beside another sequence", STATE_ADVICE)
-    together = trial.together(batched=False) if drafter.learns_online else alone
+    together = trial.together(batched=False) if learns else alone
     trial.compare(
         together, trial.together(batched=True), "in propose_batch", "Match it to propose."
     )
@@ -68,7 +69,7 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
     trial.compare(
         alone, trial.alone(lambda i: 1 if i % 2 else WIDTH), "after a short draft", advice
     )
-    if drafter.learns_online:
+    if learns:
         advice = "Load all that `state_dict` gives. Its dicts come back as plain ones."
         trial.compare(trial.resumed(False), trial.resumed(True), "after a resume", advice)
 

@@ -90,12 +90,14 @@ class ToyPrices:
 class ToySequence:
     """Every round starts from the same distributions, whatever the text so far."""
 
-    context, max_width, chains_only = 100, DEPTH, ""
-    rng: Rng  # of the round
+    cache_length = 100
+    max_width = DEPTH
+    chains_only = ""
+    rng: Rng  # `draft` sets it for each round
 
     def __init__(self, gate: Gate, rule: AcceptRule) -> None:
         self.gate, self.rule, self._entropy = gate, rule, 1.0
-        self._tokens = [position % VOCABULARY for position in range(self.context + 1)]
+        self._tokens = [position % VOCABULARY for position in range(self.cache_length + 1)]
         self._speculator = Speculator(gate, _toy_drafts, "toy", ToyPrices())
         self._goes_on: GoesOn | None = self._speculator.start(self)
 

@@ -2,6 +2,6 @@
 
 from specdec.engine.engine import Engine
 from specdec.engine.outputs import Chunk, Generation, Logprobs, Round
-from specdec.engine.sequence import Request
+from specdec.engine.request import Request
 
 __all__ = ["Chunk", "Engine", "Generation", "Logprobs", "Request", "Round"]

@@ -5,9 +5,8 @@ from typing import Any
 
 from specdec.engine.sequence import Sequence
 from specdec.gates import FixedGate
-from specdec.speculation import Draft, Drafter, DraftTree, Speculator
+from specdec.speculation import Draft, Drafter, DraftTree, Speculator, Traits
 from specdec.speculation.cursor import propose
-from specdec.speculation.protocols import overrides
 from specdec.speculation.speculator import DraftSize, failing
 
 
@@ -30,26 +29,25 @@ class NoSpeculator(Speculator[Sequence]):
 
 
 def live_drafts(
-    drafter: Drafter, vocab_size: int, sizes: Mapping[Sequence, DraftSize]
+    traits: Traits, vocab_size: int, sizes: Mapping[Sequence, DraftSize]
 ) -> dict[Sequence, DraftTree]:
     """An error fails every sequence in a call, so they share one only if the drafter batches."""
-    batches = overrides(drafter, Drafter.propose_batch)
-    branches = overrides(drafter, Drafter.propose_trees)
     calls: dict[object, list[Sequence]] = {}
     for sequence, size in sizes.items():
         with failing(sequence):
-            sequence.cursor.catch_up()
+            sequence.memory.cursor.catch_up()
             is_tree = size.beam is not None
-            shares = batches or (is_tree and branches)
+            shares = traits.batches or (is_tree and traits.branches)
             calls.setdefault(is_tree if shares else sequence, []).append(sequence)
 
     trees = {}
     for call in calls.values():
         with failing(*call):
             widths = [sizes[sequence].width for sequence in call]
-            beams = [beam for sequence in call if (beam := sizes[sequence].beam) is not None]
-            drafts = propose([sequence.cursor for sequence in call], widths, beams)
+            beams = [sizes[sequence].beam for sequence in call]
+            cursors = [sequence.memory.cursor for sequence in call]
+            drafts = propose(cursors, widths, [beam for beam in beams if beam is not None])
             for sequence, draft, width in zip(call, drafts, widths, strict=True):
                 with failing(sequence):
-                    trees[sequence] = sequence.cursor.read(draft, width, vocab_size)
+                    trees[sequence] = sequence.memory.cursor.read(draft, width, vocab_size)
     return trees

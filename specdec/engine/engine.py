@@ -11,14 +11,16 @@ from specdec.costs import CostTable
 from specdec.costs.store import cost_key, find_costs
 from specdec.engine.drafts import NoDrafter, NoSpeculator, live_drafts
 from specdec.engine.outputs import Chunk, Generation
-from specdec.engine.round import Pass, Runner
+from specdec.engine.request import Request
+from specdec.engine.round import Runner
 from specdec.engine.scheduler import Scheduler
-from specdec.engine.sequence import Request, Sequence
+from specdec.engine.sequence import Sequence
+from specdec.engine.stages import Pass
 from specdec.errors import SpecdecError, check_integer
 from specdec.gates import CostGate
 from specdec.kernels import claim_stream
 from specdec.sampling import AcceptRule, find_rule
-from specdec.speculation import Drafter, Gate, Speculator
+from specdec.speculation import Drafter, Gate, Speculator, traits_of
 from specdec.speculation.speculator import failing
 from specdec.target import PrefixCache, Tap, Target
 from specdec.target.network import PREFILL_CHUNK
@@ -64,14 +66,18 @@ class Engine:
         if costs is not None:
             costs.check_fits(cost_key(target))
         self.target, self.drafter, self.batch_size = target, drafter, batch_size
-        self.gate, self.rule = CostGate() if gate is None else gate, find_rule(accept)
+        self.gate = CostGate() if gate is None else gate
+        self.rule = find_rule(accept)
 
         speculator = NoSpeculator() if drafter is None else self._speculator(drafter, costs)
         drafter = NoDrafter() if drafter is None else drafter
         target.check_taps([*drafter.taps, *taps])
         self._runner = Runner(target, drafter, speculator, self.rule, prefix_cache, taps)
-        self._scheduler = Scheduler(self._runner, batch_size, cache_bytes, prefill_chunk)
-        self._prefill_chunk, self._ids = prefill_chunk, itertools.count()
+        self._scheduler = Scheduler(
+            target, speculator, prefix_cache, batch_size, cache_bytes, prefill_chunk
+        )
+        self._taps, self._prefill_chunk = taps, prefill_chunk
+        self._ids = itertools.count()
         self._ahead: Pass | None = None
 
     @property
@@ -88,21 +94,21 @@ class Engine:
         """Queues a request, and returns the id of its chunks. A bad one raises, and harms none."""
         if not isinstance(request, Request):
             raise SpecdecError("Engine.add takes a specdec.Request. Give it Request(prompt).")
-        id, prompt = next(self._ids), self.target.encode(request.prompt, request.template_kwargs)
-        samples = [
-            Sequence(self.target, self.rule, request, prompt, id, sample)
-            for sample in range(request.n)
-        ]
+        id = next(self._ids)
+        prompt = self.target.encode(request.prompt, request.template_kwargs)
         if request.logits_processors and self.rule.compares_probs(greedy=False):
             raise SpecdecError("Logits processors need accept=match. Use that, or leave them out.")
-        if self.drafter is not None and self.drafter.needs_continuation:
-            self._find_continuations(self.drafter, request, samples)
+        samples: list[Sequence] = []
+        for continuation in self._continuations(request):
+            first = samples[0] if samples else None
+            sample = Sequence(self.target, self.rule, request, prompt, id, first, continuation)
+            samples.append(sample)
         self._scheduler.add(samples)
         return id
 
     def cancel(self, id: int) -> None:
         """The next step frees the request, and gives its last chunk. One that has ended is left."""
-        self._scheduler.cancel(lambda own: own == id)
+        self._scheduler.cancel(lambda request_id: request_id == id)
 
     def step(self) -> list[Chunk]:
         """Runs one pass, and returns a chunk for each sequence that gained a token or ended.
@@ -111,21 +117,23 @@ class Engine:
         """
         claim_stream()
         runner, scheduler = self._runner, self._scheduler
-        now, self._ahead, idle = self._ahead, None, 0.0
-        if now is None:
+        launched, self._ahead = self._ahead, None
+        idle = 0.0
+        if launched is None:
             idle = runner.clock.lap()
-            scheduler.admit()
+            scheduler.admit(runner.clock.last, runner.taps)
         with failing(*scheduler.active):
-            now = now or runner.launch(scheduler.next(), idle)
+            launched = launched or runner.launch(scheduler.plan(), idle)
             # A plain step keeps its row whatever the token, so the next can be queued before that
-            # token is read. The device then never waits for Python, as in mlx-lm.
-            if now.is_plain and scheduler.is_steady(now):
-                runner.commit_early(now)
-                batch = scheduler.next()  # if it has drafts, the next step takes up its widths
-                if all(rows.is_plain for rows in batch):
-                    self._ahead = runner.launch(batch, ahead=True)
-            runner.finish(now)
-        return scheduler.collect()
+            # token is read. The device then never waits for Python, as in mlx-lm. But a drafter
+            # that reads every pass would wait for the one that was queued.
+            if launched.is_plain and not runner.traits.observes and scheduler.is_steady(launched):
+                launched = runner.commit_early(launched)
+                plans = scheduler.plan()  # if these have drafts, the next step takes them up
+                if all(plan.is_plain for plan in plans.values()):
+                    self._ahead = runner.launch(plans, ahead=True)
+            runner.finish(launched)
+        return scheduler.collect(self._taps)
 
     def paused(self) -> AbstractContextManager[object]:
         """The time in this block counts in no round."""
@@ -141,16 +149,17 @@ class Engine:
         if self.busy:
             raise SpecdecError("This engine has other requests. Use add and step beside them.")
         chunks = self._chunks(requests)
-        next(chunks)  # so that a bad request raises now, and closing the stream always cancels
+        next(chunks)  # a bad request then raises now, and closing the stream always cancels
         return cast(abc.Iterator[Chunk], chunks)
 
     def _speculator(self, drafter: Drafter, costs: CostTable | None) -> Speculator[Sequence]:
         drafter.attach(self.target)
-        prices, measure = None, partial(find_costs, self.target, drafter)
+        prices = None
         if self.gate.needs_prices:
+            measure = partial(find_costs, self.target, drafter)
             table = costs.with_drafter(drafter.cost_key, measure) if costs else measure()
             prices = table.prices(drafter.cost_key)
-        source = partial(live_drafts, drafter, self.target.vocab_size)
+        source = partial(live_drafts, traits_of(drafter), self.target.vocab_size)
         return Speculator(self.gate, source, drafter.name, prices)
 
     def _chunks(self, requests: abc.Iterable[Request]) -> abc.Iterator[Chunk | None]:
@@ -168,16 +177,16 @@ class Engine:
             while self.busy:
                 self.step()
 
-    def _find_continuations(
-        self, drafter: Drafter, request: Request, samples: list[Sequence]
-    ) -> None:
-        if samples[0].compares_probs:
+    def _continuations(self, request: Request) -> list[abc.Sequence[int]]:
+        """For each sample, plain decoding's tokens if the drafter needs them."""
+        if self.drafter is None or not self.drafter.needs_continuation:
+            return [()] * request.n
+        if self.rule.compares_probs(request.sampling.is_greedy):
             raise SpecdecError(
-                f"The drafter {drafter.name} copies plain decoding's text, which "
+                f"The drafter {self.drafter.name} copies plain decoding's text, which "
                 f"accept={self.rule.name} leaves. Use accept=match, or a real drafter."
             )
         with self.paused():
             plain = Engine(self.target, prefill_chunk=self._prefill_chunk)
             results = plain.generate([replace(request, logprobs=None, prompt_logprobs=None)])
-        for sequence, result in zip(samples, results, strict=True):
-            sequence.continuation = result.tokens
+        return [result.tokens for result in results]

@@ -22,18 +22,18 @@ from specdec.text.parsers import parse_json
 
 MAX_SCHEMA_BYTES = 1 << 20
 
-# One line, spaced as json.dumps does. Free whitespace lets a model pad without end, and would
-# leave few tokens forced. A schema's own "x-guidance" overrides this.
+# The JSON is one line, spaced as json.dumps does. Free whitespace lets a model pad without end,
+# and would leave few tokens forced. A schema's own "x-guidance" overrides this.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-# Each takes about a second to build. They are kept by target, and then by end tokens.
+# A tokenizer takes about a second to build. They are kept by target, and then by end tokens.
 _tokenizers: WeakKeyDictionary[Target, dict[frozenset[int], LLTokenizer]] = WeakKeyDictionary()
 
 
 class Grammar(Constraint):
     """Holds the whole output to a JSON schema or to a regular expression, and then ends it."""
 
-    # Once it is started:
+    # `start` sets these.
     _matcher: LLMatcher
     _tokenizer: LLTokenizer
     _size: int
@@ -55,13 +55,14 @@ class Grammar(Constraint):
         return f"{self._kind} {hashlib.sha256(self._source.encode()).hexdigest()[:8]}"
 
     def start(self, target: Target, end_tokens: Collection[int]) -> "Grammar":
-        own = copy.copy(self)
-        own._tokenizer, own._size = _tokenizer(target, frozenset(end_tokens)), target.vocab_size
-        own._ends = list(end_tokens)
-        own._restart([])
-        if own._matcher.is_error():
-            raise self._error(own._matcher.get_error())
-        return own
+        started = copy.copy(self)
+        started._tokenizer = _tokenizer(target, frozenset(end_tokens))
+        started._size = target.vocab_size
+        started._ends = list(end_tokens)
+        started._restart([])
+        if started._matcher.is_error():
+            raise self._error(started._matcher.get_error())
+        return started
 
     def mask(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -81,7 +82,8 @@ class Grammar(Constraint):
             self._restart(self._tokens)
 
     def _restart(self, tokens: list[int]) -> None:
-        self._matcher, self._tokens = LLMatcher(self._tokenizer, self._source, log_level=0), tokens
+        self._tokens = tokens
+        self._matcher = LLMatcher(self._tokenizer, self._source, log_level=0)
         self._matcher.consume_tokens(tokens)
 
     def _error(self, fault: str) -> SpecdecError:
@@ -116,7 +118,8 @@ def _compile_schema(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise SpecdecError('A JSON schema must be an object, as in {"type": "integer"}.')
     try:
-        json.loads(text := json.dumps(schema), object_hook=_check_constants)
+        text = json.dumps(schema)
+        json.loads(text, object_hook=_check_constants)
         return LLMatcher.grammar_from_json_schema(text, JSON_STYLE)
     except (TypeError, ValueError, RecursionError) as error:
         raise SpecdecError(f"Cannot use the JSON schema: {first_line(error)}. Fix it.") from error
@@ -125,7 +128,8 @@ def _compile_schema(schema: object) -> str:
 def _check_constants(node: dict[str, Any]) -> None:
     """llguidance reads a constant as a float, and would round a larger one."""
     listed = node.get("enum")
-    for value in [node.get("const"), *(listed if isinstance(listed, list) else ())]:
+    constants = listed if isinstance(listed, list) else []
+    for value in [node.get("const"), *constants]:
         if isinstance(value, int) and abs(value) > 2**53:
             raise ValueError(f"the constant {value} is past 2**53, so it must be a string")
 

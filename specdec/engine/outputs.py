@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """Of the target's raw logits at one position: before any penalty, mask or temperature."""
+    """One position's values, from the raw logits: before any penalty, mask or temperature."""
 
     token: int
     logprob: float
@@ -33,8 +33,8 @@ class Round:
     """One sequence's part in one pass after its prefill."""
 
     width: int  # what the gate allowed
-    drafted: int  # the draft that was verified; of a tree, its depth
-    rows: int  # verified: the anchor and the draft
+    drafted: int  # the length of the draft that was verified, or a tree's depth
+    rows: int  # the rows that were verified: the anchor and the draft
     accepted: int  # draft tokens that were emitted
     emitted: int  # accepted + 1, unless the sequence ended on a draft token
     context: int  # tokens in the cache before the pass
@@ -51,27 +51,27 @@ class Round:
 
     @property
     def kinds(self) -> list[str]:
-        """Of each emitted token, as in `Piece`."""
-        own = "corrected" if self.accepted < self.drafted else "plain"
-        return ["accepted"] * self.accepted + [own] * (self.emitted - self.accepted)
+        """Where each emitted token came from, in the words of `Piece.kind`."""
+        last = "corrected" if self.accepted < self.drafted else "plain"
+        return ["accepted"] * self.accepted + [last] * (self.emitted - self.accepted)
 
 
 @dataclass(frozen=True)
 class Generation:
-    text: str  # without the end token or the stop string
-    tokens: list[int]  # with them
+    text: str  # it leaves out the end token and the stop string
+    tokens: list[int]  # these include both
     rounds: list[Round]  # the first token comes from the prefill, and has no round
     finish_reason: str  # "end_token", "stop", "max_tokens", "context", "cancelled" or "error"
     prompt_tokens: list[int]
     prefill_seconds: float  # its share of the passes that held its prompt
-    first_token_seconds: float  # from its admission; longer than that share only in a batch
-    cached_tokens: int  # of the prompt, which came from a prefix cache
-    logprobs: list[Logprobs] = field(repr=False)  # of each token, if they were asked for
-    prompt_logprobs: list[Logprobs] = field(repr=False)  # likewise, from its second token
+    first_token_seconds: float  # the time from its admission, which in a batch is over that share
+    cached_tokens: int  # the prompt's tokens that came from a prefix cache
+    logprobs: list[Logprobs] = field(repr=False)  # each token's, if they were asked for
+    prompt_logprobs: list[Logprobs] = field(repr=False)  # the prompt's, after its first token
     # (tokens - 1, hidden) for each of the engine's `taps`, the prompt's rows included
     taps: dict[Tap, mx.array] = field(repr=False, compare=False)
-    pieces: list[Piece] = field(repr=False, compare=False)  # of the text
-    kinds: list[str] = field(repr=False, compare=False)  # of each token, as in `Piece`
+    pieces: list[Piece] = field(repr=False, compare=False)  # the text, cut by token
+    kinds: list[str] = field(repr=False, compare=False)  # each token's `Piece.kind`
 
     @property
     def decode_seconds(self) -> float:
@@ -98,9 +98,9 @@ class Chunk:
     tokens: list[int]
     round: Round | None  # None for the first token
     result: Generation | None  # set on a sequence's last chunk
-    id: int  # of the request, from `Engine.add`
+    id: int  # the request's, from `Engine.add`
     sample: int  # which of its `n`, from 0
     error: BaseException | None  # what ended the sequence, if it failed
     logprobs: list[Logprobs] = field(repr=False)
-    prompt_logprobs: list[Logprobs] = field(repr=False)  # on a sequence's first chunk
-    pieces: list[Piece] = field(repr=False, compare=False)  # of the text
+    prompt_logprobs: list[Logprobs] = field(repr=False)  # only a first chunk has these
+    pieces: list[Piece] = field(repr=False, compare=False)  # the text, cut by token

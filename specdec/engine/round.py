@@ -1,25 +1,22 @@
 """A round: draft, verify, accept, commit."""
 
 from collections import abc
-from dataclasses import replace
-from typing import cast
+from typing import Any
 
 import mlx.core as mx
 
-from specdec.engine.batch import Pass, ScheduledRows, live
-from specdec.engine.logprobs import LogprobReader
-from specdec.engine.overflow import tokens_before_overflow
+from specdec.engine.outputs import Round
 from specdec.engine.sequence import Sequence
-from specdec.engine.timing import Clock, share_time
+from specdec.engine.stages import Accepted, Drafted, Notes, Pass, Planned, Verified, advance, live
+from specdec.engine.timing import Clock
+from specdec.engine.verifier import Verifier
 from specdec.kernels import release_buffers
 from specdec.sampling import AcceptRule
-from specdec.sampling.verdicts import MatchVerdict, RuleVerdict
-from specdec.speculation import DraftContext, DraftCursor, Drafter, Speculator
-from specdec.speculation.cursor import join_taps
-from specdec.speculation.speculator import failing
+from specdec.speculation import DraftContext, Drafter, Speculator, traits_of
+from specdec.speculation.speculator import NO_DRAFT, failing
 from specdec.target import PrefixCache, Tap, Target
 
-RELEASE_TOKENS = 256  # between two releases of freed buffers, as in mlx-lm
+RELEASE_TOKENS = 256  # freed buffers are released after so many tokens, as in mlx-lm
 
 
 class Runner:
@@ -34,167 +31,160 @@ class Runner:
         prefixes: PrefixCache | None,
         returned_taps: abc.Sequence[Tap],
     ) -> None:
-        self.target, self.speculator, self.prefixes = target, speculator, prefixes
-        self.returned_taps, self.clock = returned_taps, Clock()
-        self.taps = tuple(dict.fromkeys([*drafter.taps, *returned_taps]))
-        self._drafter, self._rule = drafter, rule
-        # Such a drafter reads each pass, and would wait for one that was queued ahead.
-        self.observes = drafter.observes
+        self.clock = Clock()
+        self.traits = traits_of(drafter)
+        self.taps = tuple(dict.fromkeys([*self.traits.taps, *returned_taps]))
+        self._verifier = Verifier(target, rule, self.taps, self.traits.top_choices)
+        self._drafter, self._speculator, self._prefixes = drafter, speculator, prefixes
+        self._kernels = target.kernels
         self._holds_taps = bool(returned_taps) or prefixes is not None
 
-    def launch(self, batch: list[ScheduledRows], idle: float = 0.0, ahead: bool = False) -> Pass:
+    def launch(
+        self, plans: dict[Sequence, Planned], idle: float = 0.0, ahead: bool = False
+    ) -> Pass:
         """`idle` is the caller's time since the last step. A pass that is launched `ahead` of
         the previous one's `finish` takes no lap of the clock."""
         # 1. Draft, as far as the gate lets the drafter go, and fit the draft to any grammar.
-        drafts = self.speculator.draft([rows.sequence for rows in batch if rows.width])
-        for rows in batch:
-            with failing(rows.sequence):
-                rows.add_draft(drafts.get(rows.sequence))
-        drafting, batch = 0.0 if ahead else self.clock.lap(), live(batch)
-        with failing(*(rows.sequence for rows in batch)):
-            # 2. Verify every sequence's rows in one pass.
-            inputs = [rows.for_pass() for rows in batch]
-            outputs = self.target.forward(inputs, self.taps) if inputs else []
-            for rows, output in zip(batch, outputs, strict=True):
-                rows.output = output
-                if rows.is_prompt and rows.sequence.scores_prompt:
-                    self._score_prompt(rows)
-            batch += [fork for rows in batch if rows.ends_prompt for fork in self._fork(rows)]
-            # 3. Judge each draft by the acceptance rule, lazily.
-            for rows in batch:
-                with failing(rows.sequence):
-                    self._judge(rows)
-            mx.async_eval([rows.work for rows in live(batch)])
-        return Pass(live(batch), drafting, idle)
+        drafts = self._speculator.draft([s for s, plan in plans.items() if plan.width])
+        drafted = advance(plans, lambda s, plan: Drafted.fit(s, plan, drafts.get(s, NO_DRAFT)))
+        drafting = 0.0 if ahead else self.clock.lap()
+        with failing(*drafted):
+            # 2. Verify every sequence's rows in one pass, and judge each draft lazily.
+            verified = self._verifier.verify(drafted)
+            forked = self._fork(verified)
+            batch = live(verified | forked)
+            mx.async_eval(_work(batch))
+            return Pass(batch, {sequence: {} for sequence in forked}, drafting, idle)
+        return Pass({}, {}, drafting, idle)
 
-    def finish(self, done: Pass) -> None:
-        with failing(*(rows.sequence for rows in live(done.batch))):
-            mx.eval([rows.work for rows in done.batch])  # the one wait for the target
-        verifying, batch = self.clock.lap(), live(done.batch)
-        for rows in batch:
-            with failing(rows.sequence):
-                # 4. Emit the accepted tokens and one more, as far as any that ends the text.
-                self._emit(rows)
-                # 5. Keep the rows that led to them, and roll the rest back.
-                self._commit(rows)
-                self._tell_drafter(rows)
-        if any(rows.is_prompt or _passes_mark(rows) for rows in batch):
-            release_buffers(self.target.kernels)
-        share_time(batch, done.drafting, verifying, self.clock.lap(), done.idle)
+    def finish(self, launched: Pass) -> None:
+        with failing(*live(launched.batch)):
+            mx.eval(_work(launched.batch))  # this is the one wait for the target
+        verifying = self.clock.lap()
+        # 3. Emit the accepted tokens and one more, as far as any that ends the text.
+        accepted = advance(launched.batch, self._verifier.accept)
+        # 4. Keep the rows that led to them, and roll the rest back.
+        gate_notes = dict(launched.committed)
+        for sequence, part in accepted.items():
+            with failing(sequence):
+                if sequence not in gate_notes:
+                    gate_notes[sequence] = self._commit(sequence, part)
+                self._tell_drafter(sequence, part)
+        if any(map(_is_time_to_release, accepted.values())):
+            release_buffers(self._kernels)
+        # 5. Share the time among the sequences.
+        self._record(accepted, gate_notes, launched, verifying)
 
-    def commit_early(self, plain: Pass) -> None:
+    def commit_early(self, plain: Pass) -> Pass:
         """Commits a plain pass before its tokens are read, so that the next can be launched."""
-        for rows in plain.batch:
-            with failing(rows.sequence):
-                self._commit(rows)
-                rows.sequence.unread = rows.verdict.work
-                rows.sequence.last_logits = rows.output.logits, 0
 
-    def _score_prompt(self, rows: ScheduledRows) -> None:
-        """Takes the prompt's logprobs, then drops all logits but those of its last token."""
-        logits, top = rows.output.logits, rows.sequence.request.prompt_logprobs or 0
-        rows.prompt_logprobs = LogprobReader(self.target.kernels, logits, top)
-        rows.output = replace(rows.output, logits=logits[len(rows) - rows.ends_prompt :])
+        def commit(sequence: Sequence, verified: Verified) -> Notes:
+            assert verified.judgement is not None
+            sequence.memory.keep_path(verified.output, [0], sequence.text.tokens)
+            notes = self._speculator.settle(sequence, ())
+            sequence.text.expect(verified.judgement.verdict.work)
+            return notes
 
-    def _fork(self, prompt: ScheduledRows) -> list[ScheduledRows]:
-        """A request's other samples draw their first tokens from the same logits."""
-        first, forked = prompt.sequence, []
-        with failing(first):
-            for sequence in first.forks:
-                self._commit(prompt)
-                sequence.cache, sequence.taps = first.cache.fork(), list(first.taps)
-                sequence.prompt_logprobs = first.prompt_logprobs
-                forked.append(prompt.for_fork(sequence))
-            first.forks = []
-        return forked
+        return Pass(plain.batch, advance(plain.batch, commit), plain.drafting, plain.idle)
 
-    def _judge(self, rows: ScheduledRows) -> None:
-        if not rows.emits:
-            return
-        sequence, draft, logits = rows.sequence, rows.draft, rows.output.logits
-        sampler, tokens = sequence.sampler, sequence.tokens
-        rows.overflowed = self.target.kernels.overflowed(logits)
-        if sequence.request.logprobs is not None:
-            rows.logprobs = LogprobReader(self.target.kernels, logits, sequence.request.logprobs)
-        if count := min(self._drafter.top_choices, logits.shape[1]):
-            rows.choices = self.target.kernels.top_k(logits, count)
-        if rows.masks is not None:
-            logits = mx.where(mx.array(rows.masks), logits, -mx.inf)
-        if sequence.compares_probs and draft.tokens:  # with no draft, all rules agree
-            rows.verdict = RuleVerdict(
-                self._rule, sampler, logits, tokens, draft.tokens, draft.probs
-            )
-        else:
-            rows.verdict = MatchVerdict(
-                sampler, logits, tokens, draft.tokens, draft.parents, sequence.unread
-            )
+    def _fork(self, batch: dict[Sequence, Verified]) -> dict[Sequence, Verified]:
+        """Commits each whole prompt that has other samples, which draw their first tokens from the
+        same logits and feed no rows. Returns all the samples of those requests."""
+        samples = {}
+        for first, verified in batch.items():
+            if first.forks and verified.drafted.plan.emits:
+                with failing(first):
+                    first.memory.keep_prompt(verified.output)
+                    first.memory.save(self._prefixes, first.text)
+                    shared = verified.drafted._replace(plan=Planned(first.cache_length, chunk=[]))
+                    samples[first] = verified
+                    for fork in first.fork():
+                        with failing(fork):
+                            samples[fork] = self._verifier.judge(fork, shared, verified.output)
+        return samples
 
-    def _emit(self, rows: ScheduledRows) -> None:
-        sequence = rows.sequence
-        if rows.prompt_logprobs is not None:
-            following = sequence.prompt[rows.context + 1 :][: len(rows)]
-            sequence.prompt_logprobs += map(rows.prompt_logprobs.read, range(len(rows)), following)
-        if not rows.emits:
-            return
-        if rows.is_prompt:
-            sequence.first_token_seconds = self.clock.last - sequence.admitted
-        tokens: abc.Iterable[int] = rows.verdict
-        if any(cast(list[bool], rows.overflowed.tolist())):
-            tokens = tokens_before_overflow(self.target, rows, self.taps, self._judge)
-        rows.accept(sequence.emit(tokens))
-        sequence.last_logits = rows.output.logits, rows.path[-1]
-        if rows.choices is not None:
-            best = cast(list[list[int]], rows.choices.tolist())
-            sequence.choices += (sorted(best[row]) for row in rows.path)
-        if rows.logprobs is not None:
-            sequence.logprobs += map(rows.logprobs.read, rows.path, rows.emitted)
+    def _commit(self, sequence: Sequence, accepted: Accepted) -> Notes:
+        if accepted.drafted.plan.is_prompt:
+            sequence.memory.keep_prompt(accepted.output)
+            sequence.memory.save(self._prefixes, sequence.text)
+            return {}
+        sequence.memory.keep_path(accepted.output, accepted.path, sequence.text.tokens)
+        return self._speculator.settle(sequence, accepted.emitted)
 
-    def _commit(self, rows: ScheduledRows) -> None:
-        if rows.is_committed:
-            return
-        sequence, taps, rows.is_committed = rows.sequence, rows.kept_taps(), True
-        sequence.cache.commit(None if rows.is_prompt else rows.path)
-        if taps and (rows.is_prompt or self._holds_taps):
-            sequence.taps.append(taps)
-        if rows.is_prompt:
-            self.save_prefix(sequence)
-        else:
-            sequence.cursor.keep(sequence.tokens[rows.context : sequence.context], taps)
-            rows.notes |= self.speculator.settle(sequence, rows.emitted)
+    def _tell_drafter(self, sequence: Sequence, accepted: Accepted) -> None:
+        """Starts the drafter after a first token, and shows it the pass if it observes."""
+        plan = accepted.drafted.plan
+        starts = plan.is_prompt and plan.emits and not sequence.text.finish_reason
+        if starts or (self.traits.observes and not plan.is_prompt):
+            with self.clock.paused() as pause:
+                if starts:
+                    context = self._context(sequence)
+                    sequence.memory.start_drafter(self._drafter, context, self._holds_taps)
+                sequence.memory.cursor.on_verify(accepted.verification(sequence))
+            sequence.times.add_drafting(pause.seconds)
 
-    def _tell_drafter(self, rows: ScheduledRows) -> None:
-        sequence = rows.sequence
-        starts = rows.ends_prompt and not sequence.finish_reason
-        if not (starts or (self.observes and not rows.is_prompt)):
-            return
-        with self.clock.paused() as pause:
-            if starts:
-                self._start_drafter(sequence)
-            sequence.cursor.on_verify(rows.verification())
-        sequence.drafter_seconds += pause.seconds
-
-    def _start_drafter(self, sequence: Sequence) -> None:
-        context = DraftContext(
-            sequence.tokens,
-            len(sequence.prompt),
+    def _context(self, sequence: Sequence) -> DraftContext:
+        return DraftContext(
+            sequence.text.tokens,
+            len(sequence.text.prompt),
             sequence.draft_sampler(),
             sequence.continuation,
-            self.speculator.start(sequence, sequence.cached_tokens),
-            self.speculator.features,
-            reuses_prefixes=self.prefixes is not None,
-            choices=sequence.choices,
-            cache=sequence.cache if self._drafter.reads_cache else None,
+            self._speculator.start(sequence, sequence.memory.cached_tokens),
+            self._speculator.features,
+            reuses_prefixes=self._prefixes is not None,
+            choices=sequence.text.choices,
+            cache=sequence.memory.cache if self.traits.reads_cache else None,
         )
-        sequence.cursor = DraftCursor(self._drafter, context)
-        sequence.cursor.keep(sequence.prompt, join_taps(sequence.taps, self._drafter.taps))
-        if not self._holds_taps:
-            sequence.taps = []
 
-    def save_prefix(self, sequence: Sequence) -> None:
-        if self.prefixes is not None:
-            taps = join_taps(sequence.taps, self.taps)
-            self.prefixes.store(sequence.tokens, sequence.cache, taps, len(sequence.prompt))
+    def _record(
+        self,
+        batch: dict[Sequence, Accepted],
+        gate_notes: dict[Sequence, Notes],
+        launched: Pass,
+        verifying: float,
+    ) -> None:
+        """Records the rounds, so that the sequences' times add up to the wall clock's.
+
+        A step in flight hides the caller's idle time in `verifying`, so that time counts in every
+        round alike: a slow caller must not favour a drafter over plain decoding.
+        """
+        verified_at = self.clock.last
+        other = self.clock.lap()
+        total_rows = sum(part.drafted.row_count for part in batch.values())
+        decoding = sum(not part.drafted.plan.is_prompt for part in batch.values())
+        for sequence, part in batch.items():
+            plan, times = part.drafted.plan, sequence.times
+            rows = part.drafted.row_count
+            share = rows / max(total_rows, 1)
+            if plan.is_prompt:
+                drafting = 0.0 if decoding else launched.drafting
+                times.add_prefill(share * (verifying + other + drafting))
+                if plan.emits:
+                    times.note_first_token(verified_at)
+                continue
+            round = Round(
+                width=plan.width,
+                drafted=part.drafted.draft.depth,
+                rows=rows,
+                accepted=len(part.nodes),
+                emitted=len(part.emitted),
+                context=plan.cache_length,
+                draft_ms=1000 * (launched.drafting / decoding + times.drafter_seconds),
+                verify_ms=1000 * verifying * share,
+                other_ms=1000 * (other * share + launched.idle / decoding),
+                notes=part.notes | gate_notes.get(sequence, {}),
+                rejected=part.rejected,
+            )
+            times.add_round(round)
 
 
-def _passes_mark(rows: ScheduledRows) -> bool:
-    return rows.context % RELEASE_TOKENS + len(rows.emitted) >= RELEASE_TOKENS
+def _work(batch: dict[Sequence, Verified]) -> list[Any]:
+    """All that must be evaluated. A prompt's earlier chunks leave nothing but their cache."""
+    caches = [s.memory.cache.state for s, part in batch.items() if part.drafted.plan.is_prompt]
+    return [part.work for part in batch.values()] + caches
+
+
+def _is_time_to_release(accepted: Accepted) -> bool:
+    plan = accepted.drafted.plan
+    since_release = plan.cache_length % RELEASE_TOKENS + len(accepted.emitted)
+    return plan.is_prompt or since_release >= RELEASE_TOKENS

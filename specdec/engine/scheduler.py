@@ -1,16 +1,14 @@
 """Which sequences wait, which run, and what each puts in the next pass."""
 
-from collections import deque
-from collections.abc import Callable
+from collections import abc, deque
 
-from specdec.chat.media import media_of
-from specdec.engine.batch import Pass, ScheduledRows
 from specdec.engine.outputs import Chunk
-from specdec.engine.round import Runner
 from specdec.engine.sequence import Sequence
+from specdec.engine.stages import Pass, Planned, live
 from specdec.errors import SpecdecError, check_integer
+from specdec.speculation import Speculator
 from specdec.speculation.speculator import failing
-from specdec.target import Rows, Target
+from specdec.target import PrefixCache, Rows, Tap, Target
 
 SPARE_SLOTS = 512  # cache slots past the text, for a draft's rows and room to grow
 
@@ -19,13 +17,20 @@ class Scheduler:
     """First come, first served. A request's samples are admitted together."""
 
     def __init__(
-        self, runner: Runner, batch_size: int, cache_bytes: int | None, prefill_chunk: int
+        self,
+        target: Target,
+        speculator: Speculator[Sequence],
+        prefixes: PrefixCache | None,
+        batch_size: int,
+        cache_bytes: int | None,
+        prefill_chunk: int,
     ) -> None:
-        self._runner, self._batch_size, self._chunk = runner, batch_size, prefill_chunk
-        self._budget = None if cache_bytes is None else CacheBudget(runner.target, cache_bytes)
+        self._target, self._speculator, self._prefixes = target, speculator, prefixes
+        self._batch_size, self._prefill_chunk = batch_size, prefill_chunk
+        self._budget = None if cache_bytes is None else CacheBudget(target, cache_bytes)
         self._waiting: deque[list[Sequence]] = deque()
         self._running: list[Sequence] = []
-        self._ended: list[Sequence] = []  # ended before they were admitted
+        self._ended: list[Sequence] = []  # these ended before they were admitted
 
     @property
     def busy(self) -> bool:
@@ -38,122 +43,130 @@ class Scheduler:
     @property
     def active(self) -> list[Sequence]:
         """Those in the next pass. A request's later samples wait for the first one's prefill."""
-        ready = [s for s in self._running if not (s.finish_reason or (s.sample and s.prefilling))]
+        ready = [s for s in self._unfinished() if not (s.sample and s.text.is_prefilling)]
         return ready[: self._batch_size]
 
     def add(self, samples: list[Sequence]) -> None:
         if self._budget:
             self._budget.check(samples)
-        samples[0].forks = samples[1:]
-        if samples[0].finish_reason:
+        if samples[0].text.finish_reason:
             self._ended += samples
         else:
             self._waiting.append(samples)
 
-    def cancel(self, is_chosen: Callable[[int], bool]) -> None:
-        """By request id."""
+    def cancel(self, is_chosen: abc.Callable[[int], bool]) -> None:
+        """`is_chosen` is asked of each request's id."""
         self._ended += [s for samples in self._waiting for s in samples if is_chosen(s.id)]
-        self._waiting = deque(own for own in self._waiting if not is_chosen(own[0].id))
-        for sequence in [*self._running, *self._ended]:
-            if is_chosen(sequence.id):
-                sequence.finish_reason = sequence.finish_reason or "cancelled"
+        self._waiting = deque(samples for samples in self._waiting if not is_chosen(samples[0].id))
+        for sequence in self._running + self._ended:
+            if is_chosen(sequence.id) and not sequence.text.finish_reason:
+                sequence.text.end("cancelled")
 
-    def admit(self) -> None:
-        runner = self._runner
+    def admit(self, now: float, taps: abc.Sequence[Tap]) -> None:
+        """Starts the requests that there is room for. A prefix is reused only if it has `taps`."""
         while self._can_admit():
-            self._running += (samples := self._waiting.popleft())
+            samples = self._waiting.popleft()
+            self._running += samples
+            for sequence in samples:
+                sequence.times.admit(now)
             first = samples[0]
-            prefixes = None if first.scores_prompt else runner.prefixes  # a hit has no logits
+            prefixes = None if first.scores_prompt else self._prefixes  # a hit has no logits
             with failing(first):
-                hit = None if prefixes is None else prefixes.fetch(first.prompt, runner.taps)
-                first.cache, taps = hit or (runner.target.new_cache(), {})
-                first.taps, first.cache.media = [taps] if taps else [], media_of(first.prompt)
-                for sequence in samples:
-                    sequence.admitted, sequence.cached_tokens = runner.clock.last, first.context
+                first.memory.open(self._target, first.text.prompt, prefixes, taps)
 
-    def next(self) -> list[ScheduledRows]:
+    def plan(self) -> dict[Sequence, Planned]:
         """Each decoding sequence at the gate's width, then up to a chunk of prompt rows in all."""
-        active, speculator = self.active, self._runner.speculator
-        prompts, prompt_rows = [], 0
-        for sequence in active:
-            if sequence.prefilling:
-                rows = ScheduledRows.for_prompt(sequence, self._chunk)
-                if prompt_rows + len(rows) > self._chunk:
-                    break
-                prompts.append(rows)
-                prompt_rows += len(rows)
-        decoding = [sequence for sequence in active if not sequence.prefilling]
-        packs = self._runner.target.network.packs
-        for group in [decoding] if packs else [[sequence] for sequence in decoding]:
-            with failing(*group):
-                speculator.plan(group, prompt_rows if packs else 0)
-        live = [sequence for sequence in decoding if not sequence.finish_reason]
-        return [ScheduledRows.for_step(s, speculator.width(s)) for s in live] + prompts
+        active = self.active
+        prompts, prompt_rows = self._plan_prompts([s for s in active if s.text.is_prefilling])
+        decoding = [sequence for sequence in active if not sequence.text.is_prefilling]
+        if self._target.network.packs:
+            with failing(*decoding):
+                self._speculator.plan(decoding, prompt_rows)
+        else:  # each sequence has a pass to itself
+            for sequence in decoding:
+                with failing(sequence):
+                    self._speculator.plan([sequence])
+        steps = {s: Planned(s.cache_length, self._speculator.width(s)) for s in decoding}
+        return live(steps) | prompts
 
-    def is_steady(self, now: Pass) -> bool:
-        """Whether the pass after this plain one has the same sequences, and needs none of the
-        tokens that this one is yet to give."""
-        sequences, is_probing = (
-            [rows.sequence for rows in now.batch],
-            self._runner.speculator.is_probing,
-        )
-        if sequences != self.active or self._can_admit() or self._runner.observes:
+    def is_steady(self, plain: Pass) -> bool:
+        """Whether the pass after this one has the same sequences, and needs none of the tokens
+        that this one is yet to give."""
+        if list(plain.batch) != self.active or self._can_admit():
             return False
         return not any(
-            s.constraint is not None
-            or s.sampler.processors
-            or is_probing(s)
-            or len(s.tokens) + 1 >= s.limit
-            for s in sequences
+            sequence.text.constraint is not None
+            or sequence.sampler.processors
+            or self._speculator.is_probing(sequence)
+            or len(sequence.text.tokens) + 1 >= sequence.text.limit
+            for sequence in plain.batch
         )
 
-    def collect(self) -> list[Chunk]:
+    def collect(self, taps: abc.Sequence[Tap]) -> list[Chunk]:
         """A chunk for each sequence that has news. Those that have ended are freed."""
-        runner, ended, self._ended = self._runner, self._ended, []
+        ended, self._ended = self._ended, []
         for sequence in self._running:
-            if sequence.finish_reason and not (sequence.error or sequence.prefilling):
-                with failing(sequence):
-                    sequence.cache.rollback()  # a step may be in flight past its last token
-                    runner.save_prefix(sequence)
-            if sequence.finish_reason:
-                runner.speculator.forget(sequence)
-        chunks = [s.chunk(runner.returned_taps) for s in ended + self._running if s.has_news]
-        self._running = [sequence for sequence in self._running if not sequence.finish_reason]
+            if sequence.text.finish_reason:
+                if not (sequence.error or sequence.text.is_prefilling):
+                    with failing(sequence):
+                        sequence.memory.save(self._prefixes, sequence.text)
+                self._speculator.forget(sequence)
+        chunks = [s.chunk(taps) for s in ended + self._running if s.text.has_news]
+        self._running = self._unfinished()
         return chunks
+
+    def _plan_prompts(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Planned], int]:
+        """The plans, and their rows in all. A prompt is cut at the same places, whatever shares
+        its passes and wherever it starts."""
+        plans = {}
+        rows = 0
+        for sequence in sequences:
+            start, prompt = sequence.cache_length, sequence.text.prompt
+            end = (start // self._prefill_chunk + 1) * self._prefill_chunk
+            chunk = prompt[start:end]
+            if rows + len(chunk) > self._prefill_chunk:
+                break
+            plans[sequence] = Planned(start, chunk=chunk, emits=end >= len(prompt))
+            rows += len(chunk)
+        return plans, rows
+
+    def _unfinished(self) -> list[Sequence]:
+        return [sequence for sequence in self._running if not sequence.text.finish_reason]
 
     def _can_admit(self) -> bool:
         if not self._waiting:
             return False
-        live = [sequence for sequence in self._running if not sequence.finish_reason]
-        fits = self._budget is None or self._budget.fits(live + self._waiting[0])
-        return fits and len(live) < self._batch_size
+        running = self._unfinished()
+        fits = self._budget is None or self._budget.fits(running + self._waiting[0])
+        return fits and len(running) < self._batch_size
 
 
 class CacheBudget:
     """Counts each of the target's caches at its sequence's greatest length, so none need ever be
     stopped to make room. Bytes per token are extrapolated from caches of two lengths."""
 
-    def __init__(self, target: Target, most: int) -> None:
-        check_integer("cache_bytes", most, 1)
+    def __init__(self, target: Target, max_bytes: int) -> None:
+        check_integer("cache_bytes", max_bytes, 1)
         short, long = (_cache_bytes(target, slots) for slots in (SPARE_SLOTS, 2 * SPARE_SLOTS))
-        self._most, self._fixed, self._per_token = most, short, (long - short) / SPARE_SLOTS
+        self._max_bytes = max_bytes
+        self._fixed, self._per_token = short, (long - short) / SPARE_SLOTS
 
     def fits(self, sequences: list[Sequence]) -> bool:
-        return self._needed(sequences) <= self._most
+        return self._needed(sequences) <= self._max_bytes
 
     def check(self, samples: list[Sequence]) -> None:
         if not self.fits(samples):
             raise SpecdecError(
                 f"This request may need {self._needed(samples):,.0f} bytes of cache, but "
-                f"cache_bytes is {self._most:,}. Raise that, or lower max_tokens or n."
+                f"cache_bytes is {self._max_bytes:,}. Raise that, or lower max_tokens or n."
             )
 
     def _needed(self, sequences: list[Sequence]) -> float:
-        return sum(self._fixed + self._per_token * sequence.limit for sequence in sequences)
+        return sum(self._fixed + self._per_token * sequence.text.limit for sequence in sequences)
 
 
 def _cache_bytes(target: Target, slots: int) -> int:
     cache = target.new_cache()
     cache.fill(slots - 1)
-    target.forward([Rows(cache, [0], logits=0)])  # never evaluated: it only settles the shapes
+    target.forward([Rows(cache, [0], logits=0)])  # this only settles shapes, and is never run
     return cache.nbytes

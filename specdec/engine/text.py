@@ -18,8 +18,9 @@ class TextStream:
         self.stopped = False
         self.pieces: list[Piece] = []  # all that `take` has returned
         self._ends: list[int] = []  # the text's length after each token
-        self.kinds: list[str] = []  # of each token
-        self._decode, self._stops = _decoder(tokenizer), stops
+        self.kinds: list[str] = []  # each token's `Piece.kind`
+        self._stops = stops
+        self._decode = _decoder(tokenizer)
         self._mend = _mender(tokenizer)
         # A token's text can depend on the one before it, so each is decoded after its neighbour.
         ends = (list(prompt[-n:]) for n in range(1, 5))  # a character has up to 4 bytes
@@ -38,8 +39,10 @@ class TextStream:
         self.kinds += kinds
         if final and self._waiting and not self.stopped:
             self._settle(final=True)
-        ends, pieces, end = self._ends, [], len(self.text) - (0 if final else self._held())
-        while (start := self._taken) < end:
+        ends, pieces = self._ends, []
+        end = len(self.text) if final else len(self.text) - self._held()
+        while self._taken < end:
+            start = self._taken
             token = bisect_right(ends, start, hi=len(ends) - 1)  # a stop string cuts the last short
             self._taken = end if token == len(ends) - 1 else min(end, ends[token])
             pieces.append(Piece(self.text[start : self._taken], self.kinds[token]))
@@ -61,9 +64,11 @@ class TextStream:
         text = self.text + (new if whole else new.rstrip("\ufffd"))
         found = [text.find(stop, max(0, len(self.text) - len(stop))) for stop in self._stops]
         if hits := [at for at in found if at >= 0]:
-            self.text, self.stopped = text[: min(hits)], True
+            self.text = text[: min(hits)]
+            self.stopped = True
         elif whole:
-            self.text, self._before, self._waiting = text, self._waiting, []
+            self.text = text
+            self._before, self._waiting = self._waiting, []
 
 
 def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:

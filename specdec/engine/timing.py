@@ -1,11 +1,10 @@
-"""Times a pass, and shares that time among its sequences. It adds no waits of its own."""
+"""The engine's clock, and each sequence's share of its time. Neither waits for the device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
-from specdec.engine.batch import ScheduledRows
 from specdec.engine.outputs import Round
 
 
@@ -16,7 +15,8 @@ class Pause:
 
 class Clock:
     def __init__(self) -> None:
-        self.last, self._paused = perf_counter(), 0.0
+        self.last = perf_counter()
+        self._paused = 0.0
 
     def lap(self) -> float:
         """Seconds since the last lap, less any pauses."""
@@ -26,7 +26,8 @@ class Clock:
 
     @contextmanager
     def paused(self) -> Iterator[Pause]:
-        pause, started = Pause(), perf_counter()
+        pause = Pause()
+        started = perf_counter()
         try:
             yield pause
         finally:
@@ -34,32 +35,33 @@ class Clock:
             self._paused += pause.seconds
 
 
-def share_time(
-    batch: list[ScheduledRows], drafting: float, verifying: float, other: float, idle: float
-) -> None:
-    """Records the rounds, so that the sequences' times add up to the wall clock's.
+@dataclass(slots=True)
+class Times:
+    """The times of one sequence. Only its methods change them."""
 
-    `idle` is the caller's time between two steps. A step in flight hides it in `verifying`, so it
-    counts in every round alike: a slow caller must not favour a drafter over plain decoding.
-    """
-    total, decoding = sum(map(len, batch)), sum(not rows.is_prompt for rows in batch)
-    for rows in batch:
-        sequence, share = rows.sequence, len(rows) / max(total, 1)
-        if rows.is_prompt:
-            sequence.prefill_seconds += share * (verifying + other + (0 if decoding else drafting))
-        elif rows.emitted:
-            own, sequence.drafter_seconds = sequence.drafter_seconds, 0.0
-            round = Round(
-                width=rows.width,
-                drafted=rows.draft.depth,
-                rows=len(rows),
-                accepted=len(rows.accepted),
-                emitted=len(rows.emitted),
-                context=rows.context,
-                draft_ms=1000 * (drafting / decoding + own),
-                verify_ms=1000 * verifying * share,
-                other_ms=1000 * (other * share + idle / decoding),
-                notes=rows.notes,
-                rejected=rows.rejected,
-            )
-            sequence.rounds.append(round)
+    rounds: list[Round] = field(default_factory=list)
+    prefill_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    drafter_seconds: float = 0.0  # the drafter's time since the last round, which the next pays
+    _admitted: float = 0.0
+
+    def admit(self, now: float) -> None:
+        self._admitted = now
+
+    def note_first_token(self, now: float) -> None:
+        self.first_token_seconds = now - self._admitted
+
+    def add_prefill(self, seconds: float) -> None:
+        self.prefill_seconds += seconds
+
+    def add_drafting(self, seconds: float) -> None:
+        self.drafter_seconds += seconds
+
+    def add_round(self, round: Round) -> None:
+        """`round` must count `drafter_seconds`."""
+        self.rounds.append(round)
+        self.drafter_seconds = 0.0
+
+    def round_from(self, cache_length: int) -> Round | None:
+        """The last round, if it started from a cache of that length."""
+        return self.rounds[-1] if self.rounds and self.rounds[-1].context == cache_length else None

@@ -28,6 +28,7 @@ from specdec.learned.stored import (
 )
 from specdec.learned.weights import Weights
 from specdec.speculation import Drafter
+from specdec.speculation.protocols import optional
 from specdec.store.sources import short_hash
 from specdec.target import Target
 from specdec.weights import Converter
@@ -92,10 +93,12 @@ class LearnedDrafter(Drafter, Generic[Model]):
         """By name, the tensors that training should not start at their defaults."""
         return {}
 
+    @optional
     def loss(self, model: Model, batch: Batch) -> mx.array:
         """A scalar for training to lower."""
         raise NotImplementedError
 
+    @optional
     def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
         """Its own keys of a config in speculators' layout, with `speculative_tokens`. It may
         change `tensors` to fit."""

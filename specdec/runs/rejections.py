@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from specdec.engine import Generation
-from specdec.speculation import Drafter
+from specdec.speculation import Drafter, traits_of
 from specdec.speculation.cursor import Taps, propose
 from specdec.speculation.forcing import TeacherForcing
-from specdec.speculation.protocols import overrides
 from specdec.target import Target
 
 MAX_TOKENS = 256  # of an answer, which bounds the memory for its logits
@@ -78,7 +77,8 @@ def can_ask_again(drafter: Drafter) -> bool:
 
     One that learns online has seen the answer by then, and one that drafts only chains has none.
     """
-    return overrides(drafter, Drafter.propose_trees) and not drafter.learns_online
+    traits = traits_of(drafter)
+    return traits.branches and not traits.learns
 
 
 def _ask_again(

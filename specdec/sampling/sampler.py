@@ -32,6 +32,11 @@ class Sampling:
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1e6)
 
+    @property
+    def is_greedy(self) -> bool:
+        # Below this the draw is greedy anyway, and 1 / temperature could overflow.
+        return self.temperature <= 1e-30
+
 
 class Sampler:
     """Draws for one sequence.
@@ -49,8 +54,7 @@ class Sampler:
     ) -> None:
         self.draws, self.processors = draws, processors
         self._kernels, self._penalty = kernels, sampling.repetition_penalty
-        # Below this the draw is greedy anyway, and 1 / temperature could overflow.
-        temperature = sampling.temperature if sampling.temperature > 1e-30 else 0.0
+        temperature = 0.0 if sampling.is_greedy else sampling.temperature
         self._filters = Filters(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
     @property

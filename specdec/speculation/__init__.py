@@ -1,5 +1,6 @@
 """What drafters, gates and constraints are, and the one way in which each is called."""
 
+from specdec.speculation.composite import CompositeDrafter, CompositeState
 from specdec.speculation.cursor import DraftCursor
 from specdec.speculation.draft import DraftTree
 from specdec.speculation.protocols import (
@@ -18,11 +19,14 @@ from specdec.speculation.protocols import (
 )
 from specdec.speculation.speculator import Speculator
 from specdec.speculation.state import restoring
+from specdec.speculation.traits import Traits, gate_traits_of, traits_of
 
 __all__ = [
     "MAX_BEAM",
     "MAX_WIDTH",
     "Candidate",
+    "CompositeDrafter",
+    "CompositeState",
     "Constraint",
     "Draft",
     "DraftContext",
@@ -34,6 +38,9 @@ __all__ = [
     "Prices",
     "Situation",
     "Speculator",
+    "Traits",
     "Verification",
+    "gate_traits_of",
     "restoring",
+    "traits_of",
 ]

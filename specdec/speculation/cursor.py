@@ -44,7 +44,8 @@ class DraftCursor:
 
     def read(self, draft: Draft, width: int, vocab_size: int) -> DraftTree:
         """Its draft as numbers, with their distributions if the acceptance rule needs them."""
-        tree, sampler = DraftTree.read(draft, width, vocab_size), self.context.sampler
+        tree = DraftTree.read(draft, width, vocab_size)
+        sampler = self.context.sampler
         if isinstance(sampler, DraftSampler):
             tree = tree.main_path()
             probs = sampler.take_probs(len(tree.tokens) if draft.drawn else 0)
@@ -56,7 +57,8 @@ def propose(
     cursors: Sequence[DraftCursor], widths: Sequence[int], beams: Sequence[int] = ()
 ) -> list[Draft]:
     """An evaluated draft for each of one drafter's cursors: chains, or with `beams`, trees."""
-    drafter, states = cursors[0].drafter, [cursor.catch_up() for cursor in cursors]
+    drafter = cursors[0].drafter
+    states = [cursor.catch_up() for cursor in cursors]
     if beams:
         drafts = drafter.propose_trees(states, widths, beams)
     else:

@@ -19,13 +19,16 @@ def weights_of(*parts: object) -> str | None:
         part.digest if isinstance(part, Target) else getattr(part, "checkpoint_digest", None)
         for part in _within(parts)
     }
-    return short_hash(found) if (found := sorted(filter(None, digests))) else None
+    found = sorted(filter(None, digests))
+    return short_hash(found) if found else None
 
 
 def _within(parts: tuple[object, ...]) -> Iterator[object]:
-    seen, waiting = set[int](), [part for part in parts if part is not None]
+    seen: set[int] = set()
+    waiting = [part for part in parts if part is not None]
     while waiting:
-        if id(part := waiting.pop()) not in seen:
+        part = waiting.pop()
+        if id(part) not in seen:
             seen.add(id(part))
             yield part
             if not isinstance(part, Target):

@@ -10,7 +10,8 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.speculation.protocols import Draft
 
-NEGLIGIBLE = 0.005  # a node with less chance of being emitted is left out of a tree
+NEGLIGIBLE = 0.005  # a node of a lower path probability is left out of a tree
+SPARED = "spared"  # the feature that stands for `Draft.spared`, in gates and in traces
 
 
 @dataclass(slots=True)
@@ -29,6 +30,8 @@ class DraftTree:
         """An evaluated draft, as far as the width, and up to any id that the target cannot emit."""
         tokens = np.asarray(draft.tokens, np.int64).tolist()
         features = {name: as_floats(values) for name, values in draft.features.items()}
+        if draft.spared:
+            features[SPARED] = [1.0] * len(tokens)
         whole = cls(tokens, features, None if draft.parents is None else list(draft.parents))
         parents = whole.parent_nodes
         if any(len(values) != len(tokens) for values in [parents, *features.values()]) or not all(
@@ -38,7 +41,8 @@ class DraftTree:
                 "A draft needs one value of each feature for each token, and parents that come "
                 "before their children. Try specdec.check_drafter."
             )
-        depths, edges = {-1: 0}, set()  # of the nodes that stay
+        depths = {-1: 0}  # only the nodes that stay get a depth
+        edges = set()
         for node, edge in enumerate(zip(parents, tokens, strict=True)):
             parent, token = edge
             if depths.get(parent, width) < width and 0 <= token < vocab_size and edge not in edges:
@@ -47,13 +51,17 @@ class DraftTree:
         return whole if len(depths) > len(tokens) else whole.take(list(depths)[1:])
 
     @property
+    def is_spared(self) -> bool:
+        return SPARED in self.features
+
+    @property
     def parent_nodes(self) -> Sequence[int]:
         """`parents`, spelt out for a chain too."""
         return range(-1, len(self.tokens) - 1) if self.parents is None else self.parents
 
     @property
     def parent_rows(self) -> list[int]:
-        """Of a pass in which the anchor is row 0, and node i is row i + 1."""
+        """Each row's parent, in a pass where the anchor is row 0 and node i is row i + 1."""
         return [-1, *(parent + 1 for parent in self.parent_nodes)]
 
     @property
@@ -61,7 +69,7 @@ class DraftTree:
         return len(self.tokens) if self.parents is None else max(self.depths(), default=0)
 
     def depths(self) -> list[int]:
-        """Of each node, from 1."""
+        """Each node's depth, from 1."""
         depths: list[int] = []
         for parent in self.parent_nodes:
             depths.append(1 if parent < 0 else depths[parent] + 1)
@@ -69,10 +77,12 @@ class DraftTree:
 
     def path(self, emitted: Sequence[int]) -> list[int]:
         """The nodes that spell the start of `emitted`."""
-        nodes, last, parents = list[int](), -1, self.parent_nodes
+        nodes: list[int] = []
+        parents, last = self.parent_nodes, -1
         for node, token in enumerate(self.tokens):
             if parents[node] == last and len(nodes) < len(emitted) and token == emitted[len(nodes)]:
-                nodes.append(last := node)
+                nodes.append(node)
+                last = node
         return nodes
 
     def take(self, nodes: Sequence[int]) -> "DraftTree":
@@ -101,18 +111,19 @@ class DraftTree:
 
     def within(self, depth: int) -> "DraftTree":
         depths = self.depths()
-        if depths == sorted(depths):  # as a tree that grew a depth at a time is
+        if depths == sorted(depths):  # a tree that grew a depth at a time is in this order
             return self.head(bisect.bisect_right(depths, depth))
-        return self.take([node for node, own in enumerate(depths) if own <= depth])
+        return self.take([node for node in range(len(depths)) if depths[node] <= depth])
 
     def best_first(self, count: int) -> "DraftTree":
         """A tree's `count` likeliest nodes, in that order. Every start of it is a tree too."""
-        chances, reach = self.features.get("confidence") or [0.5] * len(self.tokens), list[float]()
-        for chance, parent in zip(chances, self.parent_nodes, strict=True):
-            chance = 1.0 if chance > 1 else chance if chance > 0 else 0.0
-            reach.append(chance if parent < 0 else chance * reach[parent])
-        likely = [node for node, chance in enumerate(reach) if chance >= NEGLIGIBLE]
-        return self.take(sorted(likely, key=reach.__getitem__, reverse=True)[:count])
+        confidences = self.features.get("confidence") or [0.5] * len(self.tokens)
+        path_probs: list[float] = []
+        for confidence, parent in zip(confidences, self.parent_nodes, strict=True):
+            prob = min(confidence, 1.0) if confidence > 0 else 0.0  # a NaN counts as 0
+            path_probs.append(prob if parent < 0 else prob * path_probs[parent])
+        likely = [node for node, prob in enumerate(path_probs) if prob >= NEGLIGIBLE]
+        return self.take(sorted(likely, key=path_probs.__getitem__, reverse=True)[:count])
 
 
 def first_choices(parents: Sequence[float], below: int = -1) -> list[int]:
@@ -120,7 +131,8 @@ def first_choices(parents: Sequence[float], below: int = -1) -> list[int]:
     nodes, last = [], below
     for node, parent in enumerate(parents):
         if parent == last:
-            nodes.append(last := node)
+            nodes.append(node)
+            last = node
     return nodes
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from specdec.sampling import Draws, Sampler, Sampling
 from specdec.speculation.cursor import DraftCursor, Taps
 from specdec.speculation.protocols import DraftContext, Drafter, Verification
+from specdec.speculation.traits import traits_of
 from specdec.target import Target
 
 
@@ -27,14 +28,18 @@ class TeacherForcing:
         **options: object,
     ) -> None:
         self._whole, self._taps, self._prompt_length = tokens, taps, prompt_length
-        self._tokens, self._known = list(tokens[: prompt_length + 1]), prompt_length + 1
-        answer, draws = tokens[prompt_length:], Draws.for_sequence(0, None, tokens[:prompt_length])
-        # A pass of its own, so only for a drafter that may read them.
-        self._logits = target.logits(tokens[:-1], len(answer)) if drafter.learns_online else None
+        self._known = prompt_length + 1
+        self._tokens = list(tokens[: self._known])
+        answer = tokens[prompt_length:]
+        # The logits take a pass of their own, so only a drafter that may read them gets them.
+        learns = traits_of(drafter).learns
+        self._logits = target.logits(tokens[:-1], len(answer)) if learns else None
+        draws = Draws.for_sequence(0, None, tokens[:prompt_length])
         sampler = Sampler(target.kernels, Sampling(), draws)
         self._all_choices = self._top_choices(target, drafter.top_choices)
         self._choices: list[list[int]] = []
-        self._target, self._cache = target, target.new_cache() if drafter.reads_cache else None
+        self._target = target
+        self._cache = target.new_cache() if drafter.reads_cache else None
         context = DraftContext(
             self._tokens, prompt_length, sampler, answer, choices=self._choices, cache=self._cache
         )
@@ -53,7 +58,8 @@ class TeacherForcing:
     def advance(self, count: int) -> None:
         """Acts as a round that emits the next `count` tokens and rejects none."""
         anchor = self._known - 1
-        self._tokens += (emitted := self.future[:count])
+        emitted = self.future[:count]
+        self._tokens += emitted
         self._known += len(emitted)
         if emitted:
             self._report(anchor)
@@ -61,7 +67,8 @@ class TeacherForcing:
     def _top_choices(self, target: Target, count: int) -> list[list[int]]:
         if not count:
             return []
-        if (logits := self._logits) is None and "final" in self._taps:
+        logits = self._logits
+        if logits is None and "final" in self._taps:
             logits = target.network.head(self._taps["final"][self._prompt_length - 1 :])
         elif logits is None:
             logits = target.logits(self._whole[:-1], len(self._whole) - self._prompt_length)
@@ -78,6 +85,7 @@ class TeacherForcing:
             unscored = self._prompt_length - 1
             rows = slice(max(first, unscored), end)
             logits = self._logits[rows.start - unscored : end - unscored]
-            own, path = {t: self._taps[t][rows] for t in taps}, range(len(logits))
+            states = {tap: self._taps[tap][rows] for tap in taps}
+            path = list(range(len(logits)))
             parents = [row - 1 for row in path]
-            self.cursor.on_verify(Verification(self._whole[rows], parents, logits, own, list(path)))
+            self.cursor.on_verify(Verification(self._whole[rows], parents, logits, states, path))

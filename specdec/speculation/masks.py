@@ -35,12 +35,17 @@ def constrain(
     children: dict[int | None, dict[int, int | None]] = {}  # {parent: {token: node}}
     for node, (parent, token) in enumerate(zip(draft.parent_nodes, draft.tokens, strict=True)):
         children.setdefault(parent, {})[token] = node
-    tokens, parents, probs = list[int](), list[int](), list[Any]()
-    masks, forced, forbidden = list[Any]([mask]), list[bool](), set[int]()
+    tokens: list[int] = []
+    parents: list[int] = []
+    probs: list[Any] = []
+    masks: list[Any] = [mask]
+    forced: list[bool] = []
+    forbidden: set[int] = set()
 
     def visit(node: int | None, row: int, room: int, on_main_path: bool) -> None:
         """`node` is in `draft`, or None past its end. `row` is that node's in the result."""
-        offered, only = children.get(node, {}), forced_token(masks[row])
+        offered = children.get(node, {})
+        only = forced_token(masks[row])
         if only is not None:
             is_added = on_main_path and room > 0 and only not in ends
             offered = {only: offered.get(only)} if only in offered or is_added else {}
@@ -52,13 +57,13 @@ def constrain(
             advances = masks[row][token] and token not in ends
             if advances:
                 constraint.advance(token)
-            own = np.array(constraint.mask()) if advances else None
-            goes_on = own is not None and own.any()
+            next_mask = np.array(constraint.mask()) if advances else None
+            goes_on = next_mask is not None and next_mask.any()
             tokens.append(token)
             parents.append(row - 1)
             probs.append(q)
             forced.append(only is not None)
-            masks.append(own if goes_on else mask)  # after an end or a dead end, nothing is emitted
+            masks.append(next_mask if goes_on else mask)  # nothing follows an end or a dead end
             if goes_on:
                 visit(child, len(tokens), room - 1, on_main_path)
             if advances:

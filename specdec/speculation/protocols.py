@@ -4,8 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -14,15 +13,31 @@ from specdec.errors import check_integer
 from specdec.sampling import Sampler
 from specdec.target import Cache, Tap, Target
 
-MAX_WIDTH, MAX_BEAM = 255, 64
+MAX_WIDTH = 255
+MAX_BEAM = 64
 
 Features = Mapping[str, Sequence[float]]  # named values for each token of a draft
 GoesOn = Callable[[Features], bool]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_optional_methods: set[object] = set()
+
+
+def optional(method: Method) -> Method:
+    """Marks a base class's method that counts as absent, until a subclass defines it."""
+    _optional_methods.add(method)
+    return method
+
+
+def defines(instance: object, name: str) -> bool:
+    method = getattr(instance, name, None)
+    return method is not None and getattr(method, "__func__", None) not in _optional_methods
 
 
 class Stateful:
     """Whatever is learned across prompts lives on `self`, and goes through these two methods."""
 
+    @optional
     def state_dict(self) -> dict[str, Any]:
         """All that it has learned: arrays, numbers and text, in dicts, lists and tuples.
 
@@ -47,7 +62,7 @@ class DraftContext:
     # Set if the gate may end a draft early. A drafter that works a step at a time can call it with
     # the features so far, and stop if it says no.
     goes_on: GoesOn | None = None
-    features: tuple[str, ...] = ()  # that the gate wants beside "confidence"
+    features: tuple[str, ...] = ()  # the names that the gate wants beside "confidence"
     reuses_prefixes: bool = False  # the engine has a prefix cache, so a drafter may keep one too
     # For each token of the output, the target's `top_choices` best ids there, in rising order.
     choices: Sequence[Sequence[int]] = ()
@@ -60,14 +75,17 @@ class Draft:
     """Proposed tokens: a chain, unless they have `parents`. Any past the width are dropped."""
 
     tokens: Sequence[int] | mx.array = ()
-    # Named values for the gate, one for each token. "confidence" is the chance that the token is
-    # accepted if those before it are.
+    # Named values for the gate, one for each token. "confidence" is the probability that the
+    # token is accepted if those before it are.
     features: Mapping[str, Sequence[float] | mx.array] = field(default_factory=dict)
     # For `propose_trees`: each token's parent, an earlier token or -1. List a first choice first.
     parents: Sequence[int] | None = None
     # Promises that each token is what `context.sampler.draw` gave, and that none was dropped for
     # its value. `ratio` and `block` can then use its distribution, and accept it more often.
     drawn: bool = False
+    # Says that the drafter skipped its costly work, and never asked `goes_on`. A trace records this
+    # as the feature "spared", and a replay then charges nothing for the draft.
+    spared: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,10 +103,11 @@ class Drafter(Stateful, ABC):
     """Keep all that belongs to a sequence in the state that `start` returns, never on `self`."""
 
     taps: tuple[Tap, ...] = ()  # the target's hidden states that it is to receive
-    needs_continuation = False  # asks for the target's own output, which is made off the clock
-    reads_cache = False  # asks for the target's keys and values
+    needs_continuation = False  # it asks for the target's output, which is made off the clock
+    reads_cache = False  # it asks for the target's keys and values
     top_choices = 0  # how many of the target's best tokens `context.choices` is to list
-    expanded = False  # as `Target.expanded`, of its own weights
+    expanded = False  # whether its own weights are expanded, in the sense of `Target.expanded`
+    _parts_driven: Sequence["Drafter"] = ()  # `CompositeDrafter` sets this
 
     @property
     def name(self) -> str:
@@ -100,16 +119,7 @@ class Drafter(Stateful, ABC):
         """Keys the cost table, once attached. Drafters of unlike speed need unlike keys."""
         return self.name
 
-    @cached_property
-    def observes(self) -> bool:
-        """Whether it overrides `on_verify`, and so must be shown every pass."""
-        return overrides(self, Drafter.on_verify)
-
-    @cached_property
-    def learns_online(self) -> bool:
-        """Whether its drafts may depend on more than its own sequence's text."""
-        return self.observes or overrides(self, Drafter.state_dict)
-
+    @optional
     def attach(self, target: Target) -> None:
         """Called before any use with a target. Raises SpecdecError if the two do not fit."""
 
@@ -128,6 +138,7 @@ class Drafter(Stateful, ABC):
     def propose(self, state: Any, width: int) -> Draft:
         """Up to `width` tokens to follow the anchor, where `width` is at least 1."""
 
+    @optional
     def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
         """Override this to share passes between sequences."""
         return [self.propose(state, width) for state, width in zip(states, widths, strict=True)]
@@ -136,6 +147,7 @@ class Drafter(Stateful, ABC):
         """Whether its draft vocabulary has this token now, or None if it has none. For reports."""
         return None
 
+    @optional
     def propose_trees(
         self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Draft]:
@@ -143,6 +155,7 @@ class Drafter(Stateful, ABC):
         best `beam` nodes of each depth. The engine keeps the likeliest nodes."""
         return self.propose_batch(states, depths)
 
+    @optional
     def on_verify(self, state: Any, verification: Verification) -> None:
         """Hears of every pass from `start` on, once the context has its tokens.
 
@@ -176,7 +189,7 @@ class Text(Protocol):
 class Candidate:
     """A sequence that could draft this round."""
 
-    state: Any  # from `Gate.start`
+    state: Any  # what `Gate.start` returned
     context: int  # tokens in the target's cache
     limit: int  # the widest draft allowed: the gate's cap, or less near the end
     _text: Text = field(repr=False, compare=False)
@@ -199,7 +212,7 @@ class Situation:
     """What a gate knows when it plans a round."""
 
     candidates: Sequence[Candidate]
-    prompt_rows: int  # of other sequences, which share this round's pass
+    prompt_rows: int  # the rows of other sequences' prompts, which share this round's pass
     prices: Prices | None  # set if the gate `needs_prices`
     drafter: str  # its name
 
@@ -211,9 +224,9 @@ class Gate(Stateful, ABC):
     """
 
     needs_prices = False
-    needs_features: tuple[str, ...] = ()  # that drafters give only on request, such as "entropy"
+    needs_features: tuple[str, ...] = ()  # features that come only on request, such as "entropy"
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int = 8) -> None:
         """`width` is the most tokens that a round may draft."""
         check_integer("The gate's width", width, 0, MAX_WIDTH)
         self.width = width
@@ -235,6 +248,7 @@ class Gate(Stateful, ABC):
         the drafter should continue at each depth. The width is then the tree's depth."""
         return 0, 1
 
+    @optional
     def goes_on(self, state: Any, features: Features) -> bool:
         """Whether a drafter that asks between its steps should take another."""
         return True

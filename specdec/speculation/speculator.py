@@ -19,8 +19,8 @@ from specdec.speculation.protocols import (
     Prices,
     Situation,
     Text,
-    overrides,
 )
+from specdec.speculation.traits import gate_traits_of
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class SequenceView(Text, Protocol):
     """What the speculator needs of a sequence, be it live, traced or a toy."""
 
     @property
-    def context(self) -> int:
+    def cache_length(self) -> int:
         """Tokens in the target's cache."""
 
     @property
@@ -57,7 +57,7 @@ DraftSource = Callable[[Mapping[S, DraftSize]], Mapping[S, DraftTree]]
 class failing:
     """An error in the block ends these sequences, and no other. Ctrl-C is also raised.
 
-    A class, since a round enters it often, and `contextmanager` costs several times as much.
+    It is a class, since a round enters it often, and `contextmanager` costs several times as much.
     """
 
     def __init__(self, *sequences: SequenceView) -> None:
@@ -85,7 +85,8 @@ class ProbeTracker:
 
     def start(self, guesses: Sequence[int]) -> tuple[int, int] | None:
         right = self._right if self.guesses else 0  # the last draft was right as far as it got
-        self.guesses, self._right = guesses, 0
+        self.guesses = guesses
+        self._right = 0
         return (right, right) if right else None
 
     def see(self, emitted: Sequence[int], verified: bool) -> tuple[int, int] | None:
@@ -94,7 +95,8 @@ class ProbeTracker:
         if not guesses:
             return None
         for token in emitted[: len(guesses) - self._right]:
-            if missed := token != guesses[self._right]:
+            missed = token != guesses[self._right]
+            if missed:
                 break
             self._right += 1
         if not (missed or verified or self._right == len(guesses)):
@@ -104,11 +106,13 @@ class ProbeTracker:
 
 
 @dataclass(slots=True)
-class GateState:
-    own: Any  # from `Gate.start`
-    behind: int  # as a `Candidate` has it
+class Progress:
+    """Where one sequence stands with the gate."""
+
+    gate_state: Any  # what `Gate.start` returned
+    behind: int  # rows that the drafter must read before it can draft
     probe: ProbeTracker = field(default_factory=ProbeTracker)
-    width: int | None = None  # of the round that is planned, if one is
+    width: int | None = None  # the planned round's, from `plan` until `settle`
     kept: DraftTree | None = None  # what the gate kept of that round's draft
 
 
@@ -127,38 +131,36 @@ class Speculator(Generic[S]):
         if not hasattr(gate, "width"):
             raise SpecdecError(f"The gate {gate.name} has no width. Call super().__init__(width).")
         self._gate, self._source, self._drafter, self._prices = gate, source, drafter, prices
-        self.features, self._said_chains = tuple(gate.needs_features), False
-        self.states: dict[S, GateState] = {}
+        self.features = tuple(gate.needs_features)
+        self._stops_drafts = gate_traits_of(gate).stops_drafts
+        self._said_chains = False
+        self.states: dict[S, Progress] = {}
 
     def start(self, sequence: S, reused: int = 0) -> GoesOn | None:
         """Returns the `goes_on` callback for the drafter. Each call waits for the device, so it is
-        None unless the gate overrides `goes_on`. `reused` tokens came from a prefix cache."""
-        state = self.states[sequence] = GateState(self._gate.start(), sequence.context - reused)
-        if not overrides(self._gate, Gate.goes_on):
+        None unless the gate defines `goes_on`. `reused` tokens came from a prefix cache."""
+        state = self.states[sequence] = Progress(self._gate.start(), sequence.cache_length - reused)
+        if not self._stops_drafts:
             return None
         # The sequence will hold this, and a cycle would keep its cache alive.
-        return partial(_goes_on, self._gate, state.own, weakref.ref(sequence))
+        return partial(_goes_on, self._gate, state.gate_state, weakref.ref(sequence))
 
     def forget(self, sequence: S) -> None:
         self.states.pop(sequence, None)
 
     def plan(self, sequences: Sequence[S], prompt_rows: int = 0) -> None:
         """Settles the widths of sequences that share a pass. The gate is asked once a round."""
-        states = {s: state for s in sequences if (state := self.states[s]).width is None}
-        if not states:
+        unplanned = [sequence for sequence in sequences if self.states[sequence].width is None]
+        if not unplanned:
             return
-        cap = self._gate.width
-        candidates = [
-            Candidate(state.own, s.context, min(cap, s.max_width), s, state.behind, s.max_width)
-            for s, state in states.items()
-        ]
+        candidates = list(map(self._candidate, unplanned))
         widths = self._gate.plan(Situation(candidates, prompt_rows, self._prices, self._drafter))
         if not isinstance(widths, Sized) or len(widths) != len(candidates):
             raise SpecdecError(
                 f"The gate {self._gate.name} planned {widths!r}. Give a width for each candidate."
             )
-        for state, candidate, width in zip(states.values(), candidates, widths, strict=True):
-            state.width = max(0, min(int(width), candidate.limit))
+        for sequence, candidate, width in zip(unplanned, candidates, widths, strict=True):
+            self.states[sequence].width = max(0, min(int(width), candidate.limit))
 
     def width(self, sequence: S) -> int:
         return self.states[sequence].width or 0
@@ -176,9 +178,11 @@ class Speculator(Generic[S]):
             with failing(sequence):
                 nodes[sequence], beam = self._tree(sequence)
                 sizes[sequence] = DraftSize(self.width(sequence), beam if nodes[sequence] else None)
-        for sequence, draft in self._source(sizes).items() if sizes else ():
+        proposed = self._source(sizes) if sizes else {}
+        for sequence, draft in proposed.items():
             with failing(sequence):
-                state, main_path = self.states[sequence], draft.main_path()
+                state = self.states[sequence]
+                main_path = draft.main_path()
                 self._review(state, state.probe.start(main_path.tokens))
                 offered = draft if nodes[sequence] else main_path
                 drafts[sequence] = state.kept = self._keep(state, offered, nodes[sequence])
@@ -188,13 +192,21 @@ class Speculator(Generic[S]):
         """Tells the gate how the round ended, and returns its notes for the record."""
         state = self.states[sequence]
         state.behind = 0 if state.width else state.behind + 1
-        kept, state.width, state.kept = state.kept or NO_DRAFT, None, None
-        self._gate.observe(state.own, kept.depth, len(kept.path(emitted)))
+        kept = state.kept or NO_DRAFT
+        state.width = state.kept = None
+        self._gate.observe(state.gate_state, kept.depth, len(kept.path(emitted)))
         self._review(state, state.probe.see(emitted, verified=bool(kept.tokens)))
-        return {f"gate.{name}": float(value) for name, value in self._gate.notes(state.own).items()}
+        notes = self._gate.notes(state.gate_state)
+        return {f"gate.{name}": float(value) for name, value in notes.items()}
+
+    def _candidate(self, sequence: S) -> Candidate:
+        state, room = self.states[sequence], sequence.max_width
+        limit = min(self._gate.width, room)
+        cache_length = sequence.cache_length
+        return Candidate(state.gate_state, cache_length, limit, sequence, state.behind, room)
 
     def _tree(self, sequence: S) -> tuple[int, int]:
-        nodes, beam = self._gate.tree(self.states[sequence].own)
+        nodes, beam = self._gate.tree(self.states[sequence].gate_state)
         if nodes and not (0 < nodes <= MAX_WIDTH and 0 < beam <= MAX_BEAM):
             raise SpecdecError(
                 f"The gate {self._gate.name} asks for {nodes} nodes and a beam of {beam}. "
@@ -207,12 +219,12 @@ class Speculator(Generic[S]):
             self._said_chains = True
         return 0, 1
 
-    def _keep(self, state: GateState, draft: DraftTree, nodes: int) -> DraftTree:
+    def _keep(self, state: Progress, draft: DraftTree, nodes: int) -> DraftTree:
         def ask(shown: DraftTree) -> int:
             features: dict[str, Any] = {"token": shown.tokens} | shown.features
             if shown.parents is not None:
                 features["parent"] = shown.parents
-            return self._gate.keep(state.own, len(shown.tokens), features)
+            return self._gate.keep(state.gate_state, len(shown.tokens), features)
 
         if draft.probs:
             # Dropping a sampled token for what it turned out to be would bias the output. So the
@@ -223,6 +235,6 @@ class Speculator(Generic[S]):
             draft = draft.best_first(nodes)
         return draft.head(max(0, ask(draft)))
 
-    def _review(self, state: GateState, result: tuple[int, int] | None) -> None:
+    def _review(self, state: Progress, result: tuple[int, int] | None) -> None:
         if result:
-            self._gate.review(state.own, *result)
+            self._gate.review(state.gate_state, *result)

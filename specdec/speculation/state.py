@@ -18,7 +18,7 @@ COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
 @contextmanager
 def restoring(*learners: Stateful | None) -> Iterator[None]:
     """Restores each learner's `state_dict` on exit, undoing what it learned in the block."""
-    saved = [(own, copy.deepcopy(own.state_dict())) for own in learners if own is not None]
+    saved = [(each, copy.deepcopy(each.state_dict())) for each in learners if each is not None]
     try:
         yield
     finally:
@@ -39,7 +39,8 @@ def pack_state(state: object) -> tuple[str, dict[str, np.ndarray]]:
             held = value.astype(mx.float32) if value.dtype == mx.bfloat16 else value
             return {"mlx": [pack(np.asarray(held)), value.dtype == mx.bfloat16]}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            arrays[name := str(len(arrays))] = np.array(value, order="C")
+            name = str(len(arrays))
+            arrays[name] = np.array(value, order="C")
             return {"numpy": name}
         if isinstance(value, Mapping):
             return {"dict": [[pack(key), pack(item)] for key, item in value.items()]}

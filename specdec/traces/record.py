@@ -15,7 +15,7 @@ from specdec.prompts.rows import sequence_id
 from specdec.report.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES
 from specdec.runs.compare import next_prompts
 from specdec.sampling import Draws, Sampler
-from specdec.speculation import Drafter, DraftTree, Features, restoring
+from specdec.speculation import Drafter, DraftTree, Features, restoring, traits_of
 from specdec.speculation.cursor import propose
 from specdec.speculation.draft import as_floats
 from specdec.speculation.forcing import TeacherForcing
@@ -46,7 +46,7 @@ def record_trace(
     about.features = sorted({"entropy", *features})
     if not _drafts_repeat(target):
         about.doubts.append(NEAR_TIES)
-    if drafter.learns_online:
+    if traits_of(drafter).learns:
         about.doubts.append(LEARNS)
     tracer, outputs = Tracer(target, drafter, request, about), []
     with restoring(drafter), progress_bar("Tracing", "prompts") as progress:
@@ -142,7 +142,7 @@ class Tracer:
             differs.append(draft.tokens != wide.tokens[:width])
             forced.advance(2)
         allowed = 0 if _drafts_repeat(self._target) else len(differs) // 2  # for near-ties
-        if sum(differs) > allowed and not self._drafter.learns_online:
+        if sum(differs) > allowed and not traits_of(self._drafter).learns:
             self._about.doubts.append(BY_WIDTH)
 
     def _check_beam(self, forced: TeacherForcing, output: TracedOutput) -> None:
@@ -181,5 +181,5 @@ class Tracer:
         for tree, asked in zip(trees, self._asked.values(), strict=True):
             chain = tree.main_path()
             starts = [chain.head(n).features for n in range(1, len(chain.tokens))]
-            self.misreports |= "spared" not in chain.features and asked[: len(starts)] != starts
+            self.misreports |= not chain.is_spared and asked[: len(starts)] != starts
         return trees

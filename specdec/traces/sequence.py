@@ -22,7 +22,7 @@ class TracedSequence:
         self.steps = 0  # the drafter's steps in the latest draft, which the replay charges for
 
     @property
-    def context(self) -> int:
+    def cache_length(self) -> int:
         return self._output.prompt_length + self.anchor
 
     @property
@@ -49,11 +49,10 @@ class TracedSequence:
                 "Give gate.beam=1, or use `run`."
             )
         draft, chain = self._output.drafts[self.anchor], self._output.main_paths[self.anchor]
-        is_spared = "spared" in chain.features
-        if self._about.asks and not is_spared and (goes_on := self.goes_on):
+        if self._about.asks and not chain.is_spared and (goes_on := self.goes_on):
             asked = range(1, min(width, len(chain.tokens)))
             width = next((n for n in asked if not goes_on(chain.head(n).features)), width)
-        self.steps = 0 if is_spared else width
+        self.steps = 0 if chain.is_spared else width
         if beam is None or draft.parents is None:
             return chain.head(width)
         return draft.within(width)

@@ -116,7 +116,7 @@ class Replay:
         sequence.goes_on = speculator.start(sequence)
         behind = output.prompt_length  # rows that the drafter has missed
         while (anchor := sequence.anchor) < len(output.drafts):
-            context, started = sequence.context, perf_counter()
+            context, started = sequence.cache_length, perf_counter()
             speculator.plan([sequence])
             width, kept = speculator.width(sequence), NO_DRAFT
             if width:

@@ -13,6 +13,7 @@ from support.tiny import random_tokens
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec import FixedGate, Rows
+from specdec.costs.store import cost_key
 from specdec.engine import Engine, Request
 
 PROMPT = random_tokens(7)
@@ -81,7 +82,7 @@ def test_nothing_leaks_from_one_prompt_to_the_next(target, relative, kind):
     drafter.attach(target)
     curves = {1: {1: 1.0, 9: 3.0}, 1024: {1: 1.0, 9: 3.0}}
     cheap = {1024: {1: 0.1, 8: 0.8}}
-    costs = specdec.CostTable(specdec.costs.cost_key(target), curves, {drafter.cost_key: cheap})
+    costs = specdec.CostTable(cost_key(target), curves, {drafter.cost_key: cheap})
     options = {"drafter": drafter, "gate": specdec.CostGate(), "costs": costs, "max_tokens": 50}
 
     alone = trace(decode(target, PROMPT, **options))

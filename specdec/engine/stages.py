@@ -1,0 +1,149 @@
+"""A sequence's part in a round: planned, drafted, verified and then accepted.
+
+Each stage is a fixed record that holds all that is known by then. A batch maps sequences to one.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+
+from specdec.engine.logprobs import LogprobReader
+from specdec.engine.sequence import Sequence
+from specdec.sampling.verdicts import Verdict
+from specdec.speculation import DraftTree, Verification
+from specdec.speculation.draft import first_choices
+from specdec.speculation.masks import MaskedDraft, constrain
+from specdec.speculation.speculator import failing
+from specdec.target import Output, Rows
+
+Notes = dict[str, float]  # columns for a round's record
+Stage = TypeVar("Stage")
+Next = TypeVar("Next")
+
+
+class Planned(NamedTuple):
+    """A chunk of the prompt, or else the anchor and a draft of up to `width`."""
+
+    cache_length: int  # before the pass
+    width: int = 0
+    chunk: list[int] | None = None
+    emits: bool = True  # a prompt's earlier chunks give no token
+
+    @property
+    def is_prompt(self) -> bool:
+        return self.chunk is not None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.chunk is None and not self.width
+
+
+class Drafted(NamedTuple):
+    plan: Planned
+    draft: DraftTree  # what is to be verified, which may be nothing
+    masked: MaskedDraft | None  # set under a constraint
+
+    @classmethod
+    def fit(cls, sequence: Sequence, plan: Planned, draft: DraftTree) -> "Drafted":
+        """Fits the draft to any constraint."""
+        text = sequence.text
+        if text.constraint is None or not plan.emits:
+            return cls(plan, draft, None)
+        depth = 0 if plan.is_prompt else sequence.max_depth
+        ends = text.end_tokens
+        masked = constrain(draft, text.constraint, text.mask, depth, ends, sequence.lossy)
+        return cls(plan, masked.draft, masked)
+
+    @property
+    def row_count(self) -> int:
+        chunk = self.plan.chunk
+        return 1 + len(self.draft.tokens) if chunk is None else len(chunk)
+
+    def rows(self, sequence: Sequence) -> Rows:
+        """Its input to the target's pass."""
+        plan, draft, _ = self
+        cache, text = sequence.memory.cache, sequence.text
+        if plan.chunk is not None:
+            scored = len(plan.chunk) if sequence.scores_prompt else int(plan.emits)
+            return Rows(cache, plan.chunk, logits=scored)
+        if text.unread is not None:
+            return Rows(cache, text.unread)
+        parents = draft.parent_rows if draft.parents else None
+        return Rows(cache, [text.tokens[-1], *draft.tokens], parents=parents)
+
+
+class Judgement(NamedTuple):
+    """What is to be read from the logits of rows that emit."""
+
+    verdict: Verdict
+    overflowed: mx.array  # (rows,)
+    logprobs: LogprobReader | None  # set if the request wants them
+    choices: mx.array | None  # (rows, k), set if the drafter wants them
+
+
+class Verified(NamedTuple):
+    """Its arrays are lazy, until `work` has been evaluated."""
+
+    drafted: Drafted
+    output: Output
+    prompt_logprobs: LogprobReader | None  # set for a chunk of a prompt that is scored
+    judgement: Judgement | None  # set if the plan `emits`
+    work: list[Any]
+
+
+class Accepted(NamedTuple):
+    drafted: Drafted
+    output: Output
+    emitted: list[int]
+    nodes: list[int]  # the draft's nodes that were emitted
+    path: list[int]  # the rows that gave an emitted token
+    notes: Notes  # the rule's and the constraint's
+
+    @property
+    def rejected(self) -> tuple[int, ...]:
+        """The draft's first choices from the place where it went wrong."""
+        draft = self.drafted.draft
+        if not draft.tokens or len(self.emitted) == len(self.nodes):
+            return ()
+        nodes = first_choices(draft.parent_nodes, self.path[-1] - 1)
+        return tuple(draft.tokens[node] for node in nodes)
+
+    def verification(self, sequence: Sequence) -> Verification:
+        plan, draft, _ = self.drafted
+        anchor = sequence.text.tokens[-1 - len(self.emitted)]
+        taps = self.output.taps
+        if plan.is_prompt:
+            taps = {tap: states[-1:] for tap, states in taps.items()}
+        tokens = [anchor, *draft.tokens]
+        return Verification(tokens, draft.parent_rows, self.output.logits, taps, self.path)
+
+
+class Pass(NamedTuple):
+    """A batch whose work is queued on the device."""
+
+    batch: dict[Sequence, Verified]
+    committed: dict[Sequence, Notes]  # those whose rows were kept early, with the gate's notes
+    drafting: float  # seconds
+    idle: float  # the caller's seconds since the last step
+
+    @property
+    def is_plain(self) -> bool:
+        return bool(self.batch) and all(part.drafted.plan.is_plain for part in self.batch.values())
+
+
+def live(batch: Mapping[Sequence, Stage]) -> dict[Sequence, Stage]:
+    """A sequence may fail, or be cancelled, at any point of a round."""
+    return {sequence: part for sequence, part in batch.items() if not sequence.text.finish_reason}
+
+
+def advance(
+    batch: Mapping[Sequence, Stage], step: Callable[[Sequence, Stage], Next]
+) -> dict[Sequence, Next]:
+    """Takes each live sequence to its next stage. An error ends that one, and leaves it out."""
+    results = {}
+    for sequence, part in batch.items():
+        if not sequence.text.finish_reason:
+            with failing(sequence):
+                results[sequence] = step(sequence, part)
+    return results
