@@ -1,4 +1,4 @@
-"""The docs' examples work as they are printed. tests/released runs those that it has frozen."""
+"""The docs' examples work as they are printed. tests/released runs those of 0.1.0."""
 
 import re
 import shlex
@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from released.home import EXAMPLES, SMALL, TARGET
+from released.releases import SMALL, TARGET, V0_1
 from support.tiny import write_checkpoint, write_tokenizer
 
 ROOT = Path(__file__).parents[1]
-FROZEN = "\n".join(file.read_text() for file in EXAMPLES.glob("*.*"))
+FROZEN = "\n".join(file.read_text() for file in V0_1.examples.glob("*.*"))
 # What each page's examples must print on a tiny random model.
 PAGES = {
     "python": [r"Logprobs\(token=", r"^4 samples", r"a:I choose the$"],

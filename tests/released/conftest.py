@@ -9,7 +9,9 @@ import shutil
 import sys
 
 import pytest
+from matplotlib.figure import Figure
 from released import home
+from released.releases import RELEASES, TARGET, V0_1
 
 import specdec
 
@@ -17,14 +19,26 @@ import specdec
 @pytest.fixture(scope="session")
 def hub(tmp_path_factory):
     folder = home.write_models(tmp_path_factory.mktemp("hub"))
-    shutil.copy(home.STORED / "mtp/mtp.safetensors", folder / home.TARGET)  # as its own head
-    shutil.copytree(home.STORED / "dflash", folder / "z-lab/Qwen3-8B-DFlash-b16")
+    shutil.copy(V0_1.stored / "mtp/mtp.safetensors", folder / TARGET)  # as its own head
+    shutil.copytree(V0_1.stored / "dflash", folder / "z-lab/Qwen3-8B-DFlash-b16")
     return folder
 
 
 @pytest.fixture(scope="session")
 def tiny(hub):
-    return specdec.load_target(hub / home.TARGET)
+    return specdec.load_target(hub / TARGET)
+
+
+@pytest.fixture(params=RELEASES, ids=str)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Rendering takes most of a report's time, so only one report here keeps it."""
+    save = Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda _, *a, **k: save(Figure((0.1, 0.1)), *a, **k))
 
 
 @pytest.fixture
@@ -33,7 +47,8 @@ def shell(cli, hub, tmp_path, tmp_path_factory, private_cache, monkeypatch):
     for owner in hub.iterdir():
         (tmp_path / owner.name).symlink_to(owner)
     home.write_inputs(tmp_path)
-    shutil.copytree(home.STORED, tmp_path / "stored")
+    for release in RELEASES:
+        shutil.copytree(release.stored, tmp_path / release.copy)
     # One cache for all these tests, so that each cost table is measured once.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "released-cache"))
     monkeypatch.setattr("specdec.calibration.text.ANSWER_TOKENS", 4)
@@ -54,8 +69,9 @@ def python(shell, capsys):
     """Runs an example, and returns its names. `printed` is its output, and `shown` has the value
     of each line that is a bare expression, as a notebook shows it."""
 
-    def run(example, **names):
-        file, shown = home.EXAMPLES / f"{example}.py", []
+    def run(example, release=V0_1, **names):
+        file = release.examples / f"{example}.py"
+        shown = []
         capsys.readouterr()
         for node in ast.parse(file.read_text()).body:
             if isinstance(node, ast.Expr):

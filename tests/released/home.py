@@ -4,62 +4,37 @@ A folder is taken before a hub model of the same name, so the examples run as th
 """
 
 import json
+import shlex
 import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 import safetensors.numpy
+from released.releases import HERE, LARGE, SMALL, TARGET, V0_1, V0_2
 from support.tiny import random_tokens, write_checkpoint
 
-HERE = Path(__file__).parent
-EXAMPLES, STORED = HERE / "examples", HERE / "stored"
-LARGE, TARGET, SMALL = (f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("1.7B", "360M", "135M"))
 NOISE = {LARGE: 0.03, TARGET: 0.0, SMALL: 0.06, "Qwen/Qwen3-8B": 0.0, "Qwen/Qwen3-1.7B": 0.0}
 NOISE["Qwen/Qwen3-0.6B"] = NOISE[SMALL]
 MODULES = {
-    "pairs": EXAMPLES / "pairs.py",
-    "cell": EXAMPLES / "cell.py",
-    "streak": EXAMPLES / "streak.py",
     "narrow": HERE / "narrow.py",
+    **{name: V0_1.examples / f"{name}.py" for name in ("pairs", "cell", "streak")},
+    **{name: V0_2.examples / f"{name}.py" for name in ("top", "echo", "recycle", "focal")},
 }
 COUNTERS = ["width", "drafted", "rows", "accepted"]
-
-_ON = f"target.path={TARGET}"
-_FEW = f"{_ON} data.path=few.jsonl max_tokens=16"
-_TRAIN = f"train {_ON} data.path=prompts.jsonl max_tokens=24 train.answers=shared train.epochs=30"
-_TRAIN += " train.batch_tokens=128"
-_BLOCK = "drafter.recipe.layers=1 drafter.recipe.intermediate_size=64 drafter.recipe.taps=[1]"
-_BLOCK += " train.weights=q4"
-
-# By its folder in `stored`, the command that made each.
-JOBS = {
-    "mtp": f"{_TRAIN} drafter=mtp train.vocabulary=null",
-    "dflash": f"{_TRAIN} drafter=dflash {_BLOCK}",
-    "dflash2": f"{_TRAIN} drafter=dflash2 {_BLOCK} train.vocabulary=48",
-    "cell": f"{_TRAIN} drafter=none drafter._target_=cell.CellDrafter",
-    "unfinished-training": f"train {_FEW} drafter=none drafter._target_=narrow.NarrowDrafter "
-    "train.epochs=6 train.batch_tokens=32 train.checkpoint_seconds=0 train.weights=f32",
-    "run": f"run {_FEW} drafter=ngram +drafter@also.mtp=mtp also.mtp.path=stored/mtp",
-    "unfinished-run": f"run {_FEW} drafter=ngram gate._target_=streak.StreakGate "
-    "sampling.temperature=0.3 seed=3 costs=written.yaml",
-    "trace": f"trace {_FEW} drafter=mtp drafter.path=stored/mtp data.limit=3",
-    "replay": "replay trace=stored/trace gate=cost costs=written.yaml",
-    "generate": f"generate {_ON} drafter=model drafter.weights=f32 gate=fixed prompt=abc "
-    "max_tokens=16",
-    "check": f"check {_FEW} drafter=synthetic costs=written.yaml",
-    "quantized": f"quantize {_ON} "
-    "target.weights=lut4+down_proj:trellis3+k_proj:int8+embed_tokens:q4+lm_head:q6",
-}
-
-
-def command(job):
-    return f"specdec {JOBS[job]} output_dir=stored/{job}"
 
 
 def write_models(folder):
     """A revision hashes a file's bytes, and MLX orders its tensors differently on each platform."""
     for name, noise in NOISE.items():
-        file = write_checkpoint(folder / name, noise=noise) / "model.safetensors"
+        write_checkpoint(folder / name, noise=noise)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
+    write_checkpoint(folder / "narrow-model", num_attention_heads=2, num_key_value_heads=1, **sizes)
+    for name in [*NOISE, "narrow-model"]:
+        file = folder / name / "model.safetensors"
         file.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(file)))
     return folder
 
@@ -68,12 +43,24 @@ def write_inputs(folder):
     """The files that the docs ask a user to bring, or to save."""
     for name, source in MODULES.items():
         shutil.copy(source, folder / f"{name}.py")
-    shutil.copy(EXAMPLES / "costs_1.yaml", folder / "written.yaml")
+    shutil.copy(V0_1.examples / "costs_1.yaml", folder / "written.yaml")
     texts = ["".join(chr(97 + t % 26) for t in random_tokens(3, seed)) for seed in range(40)]
     write_lines(folder / "prompts.jsonl", [{"prompt": text} for text in texts])
     few = [{"category": "maths" if i % 2 else "chat", "turns": [texts[i]]} for i in range(5)]
     few[0]["turns"].append("again")
     write_lines(folder / "few.jsonl", few)
+
+
+@contextmanager
+def serving(line):
+    """Runs a `specdec serve` command line in a process, and gives the address that it prints."""
+    command = [sys.executable, "-m", *shlex.split(line)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert process.returncode == 0
 
 
 def write_lines(file, rows):
@@ -87,6 +74,18 @@ def read_lines(file):
 
 def read_json(file):
     return json.loads(Path(file).read_text())
+
+
+def edit(file, **changes):
+    Path(file).write_text(json.dumps(read_json(file) | changes))
+
+
+def files_in(folder):
+    return {
+        file: (file.stat().st_mtime_ns, file.read_bytes())
+        for file in Path(folder).rglob("*")
+        if file.is_file() and not file.name.startswith(".")
+    }
 
 
 def counters(rounds):

@@ -6,7 +6,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import yaml
-from released.home import EXAMPLES, SMALL, TARGET, counters, read_json
+from released.home import counters, read_json
+from released.releases import SMALL, TARGET, V0_1
 
 import drafters
 import specdec
@@ -200,13 +201,13 @@ def test_what_a_gate_sees_and_notes(tiny):
         def notes(self, state):
             return dict(state)
 
-    costs = specdec.CostTable.load(EXAMPLES / "costs_1.yaml")
+    costs = specdec.CostTable.load(V0_1.examples / "costs_1.yaml")
     rounds = decode(tiny, Copier(wrong=2), Noting(4), costs=costs, max_tokens=12).rounds
     assert counters(rounds) == [[4, 4, 5, 2]] * 3 + [[1, 1, 2, 1]]
     for round in rounds:
-        own = {name: asdict(round)[name] for name in ("context", "drafted", "accepted")}
+        fields = {name: asdict(round)[name] for name in ("context", "drafted", "accepted")}
         noted = {name.removeprefix("gate."): value for name, value in round.notes.items()}
-        assert noted == own | {"limit": round.width, "price": 24}
+        assert noted == fields | {"limit": round.width, "price": 24}
     assert [round.context for round in rounds] == [5, 8, 11, 14]
     assert replace(rounds[0], notes={}).emitted == 3
 

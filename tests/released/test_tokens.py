@@ -1,10 +1,17 @@
 """Seeded decoding gives the tokens and the rounds that the release gave."""
 
 import pytest
-from released.home import STORED, read_json
+from released.home import read_json
+from released.releases import RELEASES, V0_1
 from released.setups import SETUPS, Models, decode
 
-RELEASED = read_json(STORED / "tokens.json")
+# Stock MLX is slow on a Linux CPU, so it gets a third of the set-ups.
+CASES = [
+    pytest.param(release, kernels, setup, id=f"{release}-{kernels}-{setup}")
+    for release in RELEASES
+    for kernels, step in [("auto", 1), ("stock", 3)]
+    for setup in SETUPS[release.version][::step]
+]
 
 
 @pytest.fixture(scope="module")
@@ -12,18 +19,14 @@ def models(tmp_path_factory):
     return {name: Models(tmp_path_factory.mktemp(name), name) for name in ("auto", "stock")}
 
 
-@pytest.mark.parametrize(
-    ("kernels", "setup"),
-    [*(("auto", setup) for setup in SETUPS), *(("stock", setup) for setup in SETUPS[::3])],
-)
-def test_tokens_and_rounds(models, kernels, setup):
-    """Stock MLX is slow on a Linux CPU, so it gets a third of them there."""
-    found, released = (
-        decode(models[kernels], setup, RELEASED[setup]["seed"]),
-        RELEASED[setup]["outputs"],
-    )
-    # A mix's drafts, and the cost gate's widths beside a prompt's rows, differ from the release's.
-    _, drafter, gate, _, batch_size = setup.split()
-    if drafter in ("mix", "enough") or (gate == "cost" and batch_size != "1"):
-        found, released = ([own["tokens"] for own in outputs] for outputs in (found, released))
-    assert found == released
+@pytest.mark.parametrize(("release", "kernels", "setup"), CASES)
+def test_tokens_and_rounds(models, release, kernels, setup):
+    stored = read_json(release.stored / "tokens.json")[setup]
+    found = decode(models[kernels], setup, stored["seed"])
+    assert [output["tokens"] for output in found] == [o["tokens"] for o in stored["outputs"]]
+
+    # 0.2.0 changed a mix's drafts, and the cost gate's widths beside a prompt's rows.
+    _, drafter, gate, _, prompts = setup.split()
+    changed_since = drafter in ("mix", "enough") or (gate == "cost" and prompts != "1")
+    if not (release is V0_1 and changed_since):
+        assert found == stored["outputs"]

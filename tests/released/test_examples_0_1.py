@@ -1,4 +1,4 @@
-"""The released docs' examples, from their frozen copies. A page's commands are in `PAGE.sh`."""
+"""The examples in the docs of 0.1.0, from their frozen copies."""
 
 import re
 import shutil
@@ -8,12 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.figure import Figure
+from released.checks import NO_TUNING, SHORT, lossless, plain_text
 from released.home import (
-    EXAMPLES,
-    SMALL,
-    STORED,
-    TARGET,
     counters,
     outputs_of,
     read_json,
@@ -21,37 +17,14 @@ from released.home import (
     rounds_of,
     write_lines,
 )
+from released.releases import SMALL, TARGET, V0_1
 from support.tiny import write_checkpoint
 
 import drafters
 import specdec
 
 INFERRED = ["speedup_low", "speedup_high", "p", "adjusted_p"]
-SHORT = "max_tokens=16"
-NO_TUNING = "costs=written.yaml"  # where measuring a table is not what the example is about
-
-
-def commands(page):
-    return (EXAMPLES / f"{page}.sh").read_text().replace("\\\n", "").splitlines()
-
-
-def lossless(folder):
-    """The one run in the folder, which must have given plain decoding's tokens."""
-    records = specdec.load_runs(folder)
-    assert list(records.runs.identical) == [1]
-    return records.runs.iloc[0], records.rounds
-
-
-def plain_text(model, weights, prompt):
-    target = specdec.load_target(model, weights=weights)
-    return specdec.generate(target, prompt, max_tokens=16).text + "\n"
-
-
-@pytest.fixture
-def blank_figures(monkeypatch):
-    """Rendering takes most of a report's time, so only one report here keeps it."""
-    save = Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda _, *a, **k: save(Figure((0.1, 0.1)), *a, **k))
+EXAMPLES, STORED, commands = V0_1.examples, V0_1.stored, V0_1.commands
 
 
 def test_readme_commands(shell, blank_figures):
@@ -118,7 +91,9 @@ def test_a_learned_drafter(shell):
     _, train, run = commands("your-own-drafter")
     options = "max_tokens=24", "train.batch_tokens=64", "train.epochs=4", "train.learning_rate=0.03"
     trained = shell(train, *options)
-    assert trained.split()[-3:] == run.split()[-3:]
+    hinted = re.search(r"(\+?drafter\S*=\S+\s*)+$", trained)[0]
+    shell(f"specdec run target=smollm2-135m data.limit=1 {hinted}", SHORT, "output_dir=hinted")
+    assert lossless("hinted")[0]["config.drafter.path"] == "cell"
     record = read_json("cell/training.json")
     assert record["evaluations"][-1]["by_position"][0] > 0.08  # chance is 1 in 64
     assert shell("specdec train cell/config.yaml output_dir=cell") == trained

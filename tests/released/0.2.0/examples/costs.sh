@@ -1,0 +1,1 @@
+specdec tune target=smollm2-360m drafter=mtp

@@ -1,0 +1,1 @@
+specdec recommend target=smollm2-360m
