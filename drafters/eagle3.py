@@ -153,6 +153,8 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
     ) -> None:
         super().__init__(path, weights, draft_vocab, text_vocab)
         self.recipe = read_recipe(STEP_RECIPE | {"taps": None}, recipe)
+        self.unroll = self.recipe.integer("depth", high=255)
+        self.regression = self.recipe.number("regression")
 
     @property
     def name(self) -> str:
@@ -176,7 +178,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
             "sliding_window": window or None,
             "target_layer_ids": recipe.items("taps", int, taps),
             "norm_output": True,
-            "recipe": self.loss_settings(),
+            **super().new_config(target),
         }
 
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from drafters.model import ModelDrafter
-from specdec import SpecdecError, Target
+from specdec import LearnedDrafter, SpecdecError, Target
 
 
 class SkipDrafter(ModelDrafter):
@@ -11,6 +11,8 @@ class SkipDrafter(ModelDrafter):
 
     It needs no weights and no training. A draft costs most of a plain step, so it is a baseline.
     """
+
+    loss = LearnedDrafter.loss  # it has nothing to train
 
     def __init__(self, share: float = 0.2, layers: Sequence[int] | None = None) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec import Target
-from specdec.learned import Settings
+from specdec.learned import Settings, StepDrafter
 
 # Training starts the gain before the head this low, so that the first guesses are nearly uniform.
 FINAL_GAIN_START = 0.25
@@ -16,8 +16,8 @@ LAYER_SIZES = ("intermediate_size", "num_attention_heads", "num_key_value_heads"
 STEP_RECIPE: dict[str, object] = {
     **dict.fromkeys(LAYER_SIZES),
     "window": 256,
-    "depth": 4,
-    "regression": 0.5,
+    "depth": StepDrafter.unroll,
+    "regression": StepDrafter.regression,
 }
 
 

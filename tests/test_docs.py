@@ -16,7 +16,11 @@ PAGES = {
     "python": [r"Logprobs\(token=", r"^4 samples", r"a:I choose the$"],
     "engine": [r"^0 cancelled", r"^1 (max_tokens|end_token)", r"^[1-9]\d+ of \d+ tokens were"],
     "grammars": [r'^\{"animal": ".*", "legs": [024]\}$', r"^\d{4}\n(.*\n)*\d{4}$"],
-    "your-own-drafter": [r"^[1-9]\d* tokens have a successor", r"RecycleDrafter .* 3/3"],
+    "your-own-drafter": [
+        r"^[1-9]\d* tokens have a successor",
+        r"RecycleDrafter .* 3/3",
+        r"^OneLayerDrafter is trained",
+    ],
     "tutorial": [r"^\d+ tokens in \d+ rounds", r"EchoDrafter .* 10/10", "Arms that took turns"],
     "gates": [r"TopThree is lossy"],
 }
@@ -28,10 +32,11 @@ def test_a_pages_examples(page, cli, tmp_path, capsys, monkeypatch):
         write_tokenizer(write_checkpoint(tmp_path / name, vocab_size=257), letters=None)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     text, printed = (ROOT / f"docs/{page}.md").read_text(), ""
+    Path("prompts.jsonl").write_text("".join(f'{{"prompt": "Count to {n}."}}\n' for n in range(8)))
     names = {}
     exec(f"import specdec; target = specdec.load_target({TARGET!r})", names)
     for saved_as, kind, code in re.findall(r"(?:`(\w+\.py)`\.\n\n)?```(\w+)\n(.*?)```", text, re.S):
-        if code in FROZEN:
+        if code in FROZEN and not saved_as:
             continue
         if saved_as:
             Path(saved_as).write_text(code)

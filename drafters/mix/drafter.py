@@ -10,7 +10,7 @@ import specdec
 from drafters.mix.calibration import Calibration, fit_calibration
 from drafters.mix.tree import FusedTree
 from specdec import CompositeDrafter, CompositeState, Draft, DraftContext, Drafter, SpecdecError
-from specdec.learned import BuildsDrafts
+from specdec.learned import BuildsDrafts, traits_of
 
 log = logging.getLogger("specdec")
 
@@ -36,6 +36,7 @@ class MixDrafter(CompositeDrafter):
         if not parts or not all(isinstance(part, Drafter) for part in parts):
             raise SpecdecError("A mix needs drafters as its parts. Leave `none` out.")
         super().__init__(parts)
+        self._last_builds = traits_of(parts[-1]).builds_trees
         if isinstance(calibration, str | os.PathLike):
             frame = specdec.load_trace(calibration).frame()
             self.calibration = fit_calibration(frame, len(self.parts))
@@ -88,16 +89,15 @@ class MixDrafter(CompositeDrafter):
                 waiting = {t: state for t, state in waiting.items() if t.confidence < self._enough}
             if waiting:
                 part_states = [state.cursors[number].catch_up() for state in waiting.values()]
-                _add_part(part, number, part_states, list(waiting), is_last=number == count - 1)
+                builds = number == count - 1 and self._last_builds
+                _add_part(part, number, part_states, list(waiting), builds)
         return [tree.finish(tree not in waiting, branches) for tree in trees]
 
 
 def _add_part(
-    part: Drafter, number: int, states: list[Any], trees: list[FusedTree], is_last: bool
+    part: Drafter, number: int, states: list[Any], trees: list[FusedTree], builds: bool
 ) -> None:
-    # A subclass with a `propose_trees` of its own must not be bypassed.
-    builds = getattr(part.propose_trees, "__func__", None) is BuildsDrafts.propose_trees
-    if is_last and builds and isinstance(part, BuildsDrafts):
+    if builds and isinstance(part, BuildsDrafts):
         part.build_drafts(states, trees)
         return
     drafts = part.propose_trees(states, [t.limit for t in trees], [t.beam for t in trees])

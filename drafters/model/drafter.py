@@ -1,20 +1,18 @@
 """Loads and trains a small model as a drafter."""
 
-import json
 import os
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from drafters.model.decoding import Decoder, ModelState
+from drafters.model.loader import ARCHITECTURE, ModelLoader
 from drafters.model.student import Student, read_taps, tap_projection
 from drafters.model.translation import Translator
 from drafters.trained import read_recipe, shipped
-from specdec import DraftContext, LearnedDrafter, SpecdecError, Target, load_target
+from specdec import DraftContext, LearnedDrafter, SpecdecError, Target
 from specdec.learned import (
     Batch,
     BuildsDrafts,
@@ -26,13 +24,11 @@ from specdec.learned import (
     Weights,
     cut_head,
     read_update,
-    stamp_fits,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ARCHITECTURE = "SpecdecAdaptedModel"
-HEAD_WEIGHTS = "q8"  # of a draft vocabulary's rows, which are few, in a model that is quantised
-# Described in docs/training.md. None takes the taps from the target's depth.
+HEAD_WEIGHTS = "q8"  # a quantised model keeps a draft vocabulary's few rows in this format
+# The recipe is described in docs/training.md. None takes the taps from the target's depth.
 RECIPE: dict[str, object] = {"rank": 16, "taps": None, "anchors": 0.2, "gamma": 2.0}
 
 
@@ -47,7 +43,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
 
     shipped = shipped("model")
     follows_text = True
-    model: Target  # once attached
+    model: Target  # `attach` sets it
 
     def __init__(
         self,
@@ -65,21 +61,23 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
             raise SpecdecError(
                 "This target names no small model. Set drafter.path, or use drafter=ngram."
             )
-        self._given = path if isinstance(path, Target) else None
+        given = None
         if isinstance(path, Target):
-            self.model = path
-            path, weights = self.model.name, self.model.weights
-        super().__init__(path, weights, draft_vocab, text_vocab)
-        self._prompt_tokens, self._recipe = prompt_tokens, read_recipe(RECIPE, recipe)
-        self._attached: Callable[[], Target | None] = lambda: None
-        self._pretrained, self._adapted = cache(Pretrained), adapted
-        self._update: Path | None = None  # the shipped update in use, if any
+            self.model = given = path
+            path, weights = given.name, given.weights
+        self.loader: ModelLoader = ModelLoader(
+            type(self), path, weights, draft_vocab, text_vocab, given=given, adapted=adapted
+        )
+        self._prompt_tokens = prompt_tokens
+        self._recipe = read_recipe(RECIPE, recipe)
+        self._pretrained = cache(Pretrained)
+        self._plain_model: Target | None = None  # it serves again for another target
 
     @property
     def name(self) -> str:
         reads = f", reading {self._prompt_tokens}" if self._prompt_tokens else ""
-        folder = os.path.basename(os.path.normpath(str(self._update or self.path)))
-        return f"{folder} {self.weights}{reads}"
+        folder = os.path.basename(os.path.normpath(str(self.loader.update or self.loader.path)))
+        return f"{folder} {self.loader.weights}{reads}"
 
     @property
     def recipe_name(self) -> str:
@@ -91,25 +89,18 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
 
     def load_model(self, target: Target) -> Target:
         """Override this to make the model from the target."""
-        if self._given is not None:
-            return self._given
-        if hasattr(self, "model") and self.model.kernels is target.kernels:
-            return self.model
-        return self._load(self.path, target)
-
-    def attach(self, target: Target) -> None:
-        if self._attached() is target:
-            return
-        if self._update:  # the last target's update is merged into the model
-            self.taps = ()
-            del self.model
-        self._update = self._shipped_update(target)
-        if self._given is None and (self._update or self.names_checkpoint(ARCHITECTURE)):
-            self.attach_stored(self.read(target, self._update), target)
-        else:
-            self._use(self.load_model(target), target, Stored(self.name, {}, {}), None)
+        if self.loader.given is not None:
+            return self.loader.given
+        if self._plain_model is None or self._plain_model.kernels is not target.kernels:
+            self._plain_model = self.loader.load_model(self.loader.path, target)
+        return self._plain_model
 
     def attach_stored(self, stored: Stored, target: Target) -> None:
+        """Decoding merges any update into the model, and runs that as it would a target."""
+        if not stored.tensors:
+            self.taps = ()
+            self._use(self.load_model(target), target, stored, None)
+            return
         weights = StoredWeights(stored, target)
         base = self._base(weights)
         update = read_update(base, weights, stored.digest)
@@ -117,10 +108,8 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         weights.check_all_used()
         self.taps = tuple(read_taps(weights.config))
         target.check_taps(self.taps)
-        self._use(self._load(base.name, target, update), target, stored, from_taps)
-
-    def set_path(self, path: str | os.PathLike[str]) -> None:
-        self.path, self._given, self._attached = path, None, lambda: None
+        self._plain_model = None
+        self._use(self.loader.load_model(base.name, target, update), target, stored, from_taps)
 
     def start(self, context: DraftContext) -> Any:
         return self._decoder.start(context)
@@ -132,16 +121,13 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def build_drafts(self, states: Sequence[ModelState], builders: Sequence[DraftBuilder]) -> None:
         self._decoder.build_drafts(states, builders)
 
-    def check_untrained(self, output_dir: Path) -> None:
-        if type(self).load_model is not ModelDrafter.load_model:
-            raise SpecdecError(f"The drafter {self.name} defines no loss. Train drafter=model.")
-
     def new_config(self, target: Target) -> dict[str, Any]:
-        if self.names_checkpoint(ARCHITECTURE):
+        if self.loader.has_architecture(ARCHITECTURE):
             raise SpecdecError(
                 "drafter.path is a trained drafter. Give it as train.init, and its base here."
             )
-        recipe, base = self._recipe, self._pretrained(str(self.path))
+        recipe = self._recipe
+        base = self._pretrained(str(self.loader.path))
         if (token := _first_difference(base.tokenizer(), target)) is not None:
             raise SpecdecError(
                 f"{base.name} cannot be trained for {target.name}, since their token {token} "
@@ -161,7 +147,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         }
 
     def build(self, weights: Weights) -> Student:
-        """For training alone. Decoding merges the updates, and runs the model as any target."""
+        """The model with its update apart, which is what training needs."""
         student = Student(self._base(weights), weights)
         self.taps = tuple(student.taps)
         return student
@@ -169,13 +155,6 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def loss(self, model: Student, batch: Batch) -> mx.array:
         share, gamma = self._recipe.number("anchors"), self._recipe.number("gamma")
         return model.loss(batch, self._prompt_tokens, share, gamma)
-
-    def _shipped_update(self, target: Target) -> Path | None:
-        for folder in self.shipped if self._adapted and self._given is None else ():
-            config = json.loads((folder / "config.json").read_bytes())
-            if config["base_model"] == self.path and stamp_fits(config, target):
-                return folder
-        return None
 
     def _base(self, weights: Weights) -> Pretrained:
         config = weights.config
@@ -186,30 +165,27 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
             raise config.error(f"was made from other weights of {base.name}", "Train it again.")
         return base
 
-    def _load(self, path: Any, target: Target, adapter: Any = None) -> Target:
-        # A draft need not be exact.
-        name, threads = target.kernels.name.removesuffix("+exact"), target.kernels.threads
-        return load_target(
-            path, weights=self.weights, kernels=name, threads=threads, adapter=adapter
-        )
-
     def _use(self, model: Target, target: Target, stored: Stored, from_taps: Any) -> None:
-        whole, translates = target, _first_difference(model.tokenizer, target) is not None
-        target = model if translates else target  # whose vocabulary the decoder drafts in
-        stored, cut = self.with_options(stored, target), None
+        translates = _first_difference(model.tokenizer, target) is not None
+        reader = model if translates else target  # the decoder drafts in this one's vocabulary
+        stored = self.loader.with_options(stored, reader, self.follows_text)
+        cut = None
         if stored.vocabulary:
-            shared = range(min(model.vocab_size, target.vocab_size))
-            if not (ids := [token for token in stored.vocabulary if token in shared]):
+            shared = range(min(model.vocab_size, reader.vocab_size))
+            ids = [token for token in stored.vocabulary if token in shared]
+            if not ids:
                 raise SpecdecError(f"{model.name} has no token of drafter.draft_vocab. Correct it.")
-            weights = self.weights if self.weights in ("f32", "bf16") else HEAD_WEIGHTS
-            cut = cut_head(target, model, ids, weights, stored.text_vocab)
-        self.model, self.expanded = model, model.expanded
-        self.note_vocabulary(stored)
+            is_float = self.loader.weights in ("f32", "bf16")
+            weights = self.loader.weights if is_float else HEAD_WEIGHTS
+            cut = cut_head(reader, model, ids, weights, stored.text_vocab)
+        self.model = model
+        self.expanded = model.expanded
+        self.checkpoint_digest = stored.identity
+        self.top_choices = 0 if translates else stored.top_choices
         self._key = f", {stored.scores}" if cut else ""
-        decoder = Decoder(target, model, self._prompt_tokens, cut, from_taps)
-        self._decoder = Translator(whole, model, decoder) if translates else decoder
-        self.top_choices *= not translates
-        self._attached = weakref.ref(whole)
+        decoder = Decoder(reader, model, self._prompt_tokens, cut, from_taps)
+        self._decoder = Translator(target, model, decoder) if translates else decoder
+        self.loader.note_loaded(target)
 
 
 def _first_difference(tokenizer: Any, target: Target) -> int | None:

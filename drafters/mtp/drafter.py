@@ -26,8 +26,10 @@ class MtpDrafter(StepDrafter[MtpModel]):
 
     taps = ("final",)
     tensor_files = (
-        *("mtp.safetensors", "mtp/weights.safetensors"),
-        *("model-mtp.safetensors", "model-mtp-head.safetensors"),
+        "mtp.safetensors",
+        "mtp/weights.safetensors",
+        "model-mtp.safetensors",
+        "model-mtp-head.safetensors",
     )
     tensor_prefix = "mtp."
     shipped = shipped("mtp")
@@ -44,7 +46,10 @@ class MtpDrafter(StepDrafter[MtpModel]):
         super().__init__(path, weights, draft_vocab, text_vocab)
         if not isinstance(norm_offset, bool | None):
             raise SpecdecError("drafter.norm_offset must be true, false or null.")
-        self._norm_offset, self.recipe = norm_offset, read_recipe(STEP_RECIPE, recipe)
+        self._norm_offset = norm_offset
+        self.recipe = read_recipe(STEP_RECIPE, recipe)
+        self.unroll = self.recipe.integer("depth", high=255)
+        self.regression = self.recipe.number("regression")
 
     @property
     def name(self) -> str:
@@ -65,7 +70,7 @@ class MtpDrafter(StepDrafter[MtpModel]):
             "mtp_num_hidden_layers": 1,
             "mtp_sliding_window": self.recipe.integer("window", low=0),
             **layer_config(self.recipe, target),
-            "recipe": self.loss_settings(),
+            **super().new_config(target),
         }
 
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:

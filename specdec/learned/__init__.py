@@ -9,14 +9,16 @@ from specdec.learned.drafter import LearnedDrafter
 from specdec.learned.drafts import BuildsDrafts, DraftBuilder, TreeBuilder
 from specdec.learned.head import Head, cut_head
 from specdec.learned.layers import LayerSpec, Mlp, SelfAttention
+from specdec.learned.loader import Loader
 from specdec.learned.loading import StoredWeights
 from specdec.learned.losses import Loss, Teacher
 from specdec.learned.pretrained import LowRankWeights, Pretrained, read_update
 from specdec.learned.settings import Settings
 from specdec.learned.stepwise import StepDrafter, StepModel
-from specdec.learned.stored import Stored, stamp_fits
+from specdec.learned.stored import Stored, is_made_for
 from specdec.learned.target_cache import TargetAttention
 from specdec.learned.weights import Weights
+from specdec.speculation import traits_of
 from specdec.target import Tap
 from specdec.target.layer import Layer
 from specdec.target.network import PREFILL_CHUNK
@@ -37,6 +39,7 @@ __all__ = [
     "LayerSpec",
     "Layout",
     "LearnedDrafter",
+    "Loader",
     "Loss",
     "LowRankWeights",
     "Matrix",
@@ -56,7 +59,8 @@ __all__ = [
     "TreeBuilder",
     "Weights",
     "cut_head",
+    "is_made_for",
     "read_update",
     "route",
-    "stamp_fits",
+    "traits_of",
 ]

@@ -11,6 +11,7 @@ import numpy as np
 from specdec.learned.head import Head
 from specdec.speculation import Draft, DraftContext, Drafter
 from specdec.speculation.draft import first_choices
+from specdec.speculation.protocols import optional
 
 CHOICES = 4  # children of each node that is continued
 
@@ -237,6 +238,7 @@ class BuildsDrafts(Drafter):
         contexts = [state.context for state in states]
         return self._drafts(states, list(map(ChainBuilder, contexts, widths)))
 
+    @optional
     def propose_trees(
         self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Draft]:

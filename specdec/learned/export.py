@@ -43,8 +43,10 @@ def export_drafter(drafter: LearnedDrafter, target: Target, folder: Path) -> Sto
             f"vLLM would feed it rotated states from {target.name}. Use the original."
         )
     drafter.attach(target)
-    stored = drafter.with_options(drafter.read(target), target)
-    drafter.build(collector := Collector(stored, target))
+    stored = drafter.loader.open(target, drafter.name)
+    stored = drafter.loader.with_options(stored, target, drafter.follows_text)
+    collector = Collector(stored, target)
+    drafter.build(collector)
     tensors = collector.tensors
     config = drafter.export(target, tensors)
     is_full = config.get("draft_vocab_size") == target.vocab_size

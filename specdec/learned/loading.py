@@ -9,7 +9,7 @@ from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, Matrix
 from specdec.learned.head import FullMatrix, Head, cut_head
 from specdec.learned.settings import Settings
-from specdec.learned.stored import STAMP, Stored, stamp_fits
+from specdec.learned.stored import FINGERPRINT_FORMAT, Stored, is_made_for
 from specdec.learned.weights import Weights
 from specdec.target import Target
 from specdec.weights import Converter
@@ -130,9 +130,9 @@ class StoredWeights(Weights):
         )
 
     def _check_target(self) -> None:
-        """Refuses a drafter made for another target, going by its config's sizes and our stamp."""
+        """Refuses a drafter made for another target, by its config's sizes and fingerprint."""
         target, ours = self.target, self.config.within("specdec")
-        STAMP.parse({"format_version": 1} | ours.get("specdec", {}), self._stored.name)
+        FINGERPRINT_FORMAT.parse({"format_version": 1} | ours.get("specdec", {}), self._stored.name)
         config = self.config.within("text_config", "transformer_layer_config", "dflash_config")
         hidden = next(
             filter(config.get, ["target_hidden_size", "backbone_hidden_size"]), "hidden_size"
@@ -144,8 +144,8 @@ class StoredWeights(Weights):
             for key, size in sizes.items()
             if config.integer(key, size) != size
         ]
-        stamped = ours.get("specdec") and ours.items("embedding_sample", float, [])
-        if stamped and not causes and not stamp_fits(self._stored.config, target):
+        sample = ours.get("specdec") and ours.items("embedding_sample", float, [])
+        if sample and not causes and not is_made_for(self._stored.config, target):
             causes.append("the embeddings differ")
         if causes:
             made_for = ours.within("speculators_config").within("verifier")

@@ -18,9 +18,8 @@ from specdec.learned.batch import Batch
 from specdec.learned.cached import CachedModel, DraftState, LayerCaches
 from specdec.learned.drafter import LearnedDrafter
 from specdec.learned.drafts import BuildsDrafts, DraftBuilder
-from specdec.learned.settings import Settings
 from specdec.speculation import DraftContext
-from specdec.target import Tap
+from specdec.target import Tap, Target
 from specdec.target.network import PREFILL_CHUNK
 
 FEW_ROWS = 8  # a pass of so few costs no more than one row, since it is bound by memory
@@ -29,19 +28,21 @@ Feed = tuple[mx.array, mx.array]  # some rows' tokens, and their states
 
 
 class StepModel(CachedModel, ABC):
+    """Set `kernels`, `layers` and `head` in `__init__`, and write `read` and `step`."""
+
     # (hidden,): the RMS of the target's final state, which scales the regression loss.
     # None if the model does not predict that state.
-    state_size: mx.array | None
+    state_size: mx.array | None = None
 
     @abstractmethod
     def read(self, taps: Mapping[Tap, mx.array]) -> mx.array:
         """The states that rows start from."""
 
-    @abstractmethod
     def remember(
         self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches
     ) -> None:
-        """Caches rows whose predictions are not needed."""
+        """Caches rows whose predictions are not needed. Override it to do no more than that."""
+        self.step(tokens, states, layout, caches)
 
     @abstractmethod
     def step(
@@ -54,8 +55,14 @@ Model = TypeVar("Model", bound=StepModel)
 
 
 class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
+    """Set `taps`, and write a `build` that returns a `StepModel`. It then drafts and trains."""
+
     follows_text = True
-    recipe: Settings
+    unroll = 4  # the steps of each draft in training
+    regression = 0.5  # the weight of the loss on the predicted state, if there is a `state_size`
+
+    def new_config(self, target: Target) -> dict[str, Any]:
+        return {"recipe": {"depth": self.unroll, "regression": self.regression}}
 
     def start(self, context: DraftContext) -> DraftState:
         return self.model.new_state(context)
@@ -69,7 +76,8 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
         while live:
             states, builders, feeds = zip(*live, strict=True)
             tokens, hidden = (mx.concatenate(list(parts)) for parts in zip(*feeds, strict=True))
-            caches, counts = [state.cache for state in states], [len(own) for own, _ in feeds]
+            caches = [state.cache for state in states]
+            counts = [len(fed_tokens) for fed_tokens, _ in feeds]
             parents = [builder.parents for builder in builders]
             scored, carried = model.step(tokens, hidden, *model.add_rows(caches, counts, parents))
             if not builders[0].depth:
@@ -82,7 +90,7 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
             for state, builder, logits, x in zip(states, builders, *each, strict=True):
                 builder.add(state.head, state.head.extend(logits, x))
             added = zip(states, builders, _split(carried, counts), strict=True)
-            live = [(s, b, (b.tips, b.carry(own))) for s, b, own in added if b.goes_on()]
+            live = [(s, b, (b.tips, b.carry(x))) for s, b, x in added if b.goes_on()]
 
     def loss(self, model: Model, batch: Batch) -> mx.array:
         """Unrolls a draft from every anchor on the model's own states. As in decoding, a draft only
@@ -98,29 +106,24 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
         rows = np.setdiff1d(np.flatnonzero((batch.position > 0) & (batch.room > 0)), batch.anchors)
         if len(rows):
             model.remember(mx.array(batch.tokens[rows]), states_before(rows), places(rows), caches)
-        rows, fork, losses = batch.anchors, None, []
+        rows = batch.anchors
+        fork = None  # the position at which each draft leaves its text
+        losses = []
         carried = states_before(rows)
-        for _ in range(self.recipe.integer("depth")):
+        for _ in range(self.unroll):
             tokens = mx.array(batch.tokens[rows])
             scored, carried = model.step(tokens, carried, places(rows, fork), caches)
             logits = model.head(scored)
             losses.append(batch.distil(logits, rows))
-            if (share := self.recipe.number("regression")) and model.state_size is not None:
+            if self.regression and model.state_size is not None:
                 error = (scored - batch.tap("final", rows)) * (1 / model.state_size)
-                losses[-1] += share * mx.square(error).mean(axis=1)
+                losses[-1] += self.regression * mx.square(error).mean(axis=1)
             going = np.flatnonzero(batch.hits(logits, rows) & (batch.room[rows] > 1))
             if not len(going):
                 break
             fork = (batch.position[rows] if fork is None else fork)[going]
             rows, carried = rows[going] + 1, carried[mx.array(going)]
         return mx.concatenate(losses).mean()
-
-    def loss_settings(self) -> dict[str, Any]:
-        recipe = self.recipe
-        return {
-            "depth": recipe.integer("depth", high=255),
-            "regression": recipe.number("regression"),
-        }
 
     def _catch_up(self, state: DraftState) -> Feed:
         """Drops the last draft's rows, and returns the few that go in the first step."""

@@ -13,15 +13,19 @@ import numpy as np
 
 from specdec.checkpoints.checkpoint import check_whole, download, fingerprint
 from specdec.errors import SpecdecError, check_integer, first_line
+from specdec.learned.head import TOP_CHOICES
 from specdec.store.files import replacing, write_json, write_text
 from specdec.store.formats import FileFormat
 from specdec.store.hashes import digest_of
+from specdec.store.sources import short_hash
 from specdec.target import Target
 
-STAMP = FileFormat(1)  # of the "specdec" section in a trained drafter's config.json
-VOCABULARY, MASK_EMBEDDING = "draft_vocab.json", "mask_embedding.pt"
+FINGERPRINT_FORMAT = FileFormat(1)  # the "specdec" section of a trained drafter's config.json
+VOCABULARY = "draft_vocab.json"
+MASK_EMBEDDING = "mask_embedding.pt"
 MAX_JSON_BYTES = 64 << 20
-TEXT_VOCAB, MAX_TEXT_VOCAB = 1024, 65536  # the default where it is on, and the limit
+TEXT_VOCAB = 1024  # the default, where a vocabulary follows the text
+MAX_TEXT_VOCAB = 65536
 SAME_MODEL = 0.9  # the cosine that embeddings keep through quantising or fine-tuning
 
 
@@ -31,9 +35,21 @@ class Stored:
     config: dict[str, Any]
     tensors: dict[str, mx.array]  # read from disk when they are evaluated
     vocabulary: list[int] | None = None  # the target's ids that it drafts; by default all
-    revision: str = ""  # from samples of its weights
-    digest: str = ""  # of every byte of its files
+    revision: str = ""  # a hash of samples of its weights
+    digest: str = ""  # a hash of every byte of its files
     text_vocab: int = 0  # ids that each sequence may add to `vocabulary`
+
+    @property
+    def identity(self) -> str:
+        """A hash of its files and of the vocabulary in use."""
+        follows = [self.text_vocab] if self.text_vocab else []
+        is_known = self.digest or self.vocabulary
+        return short_hash([self.digest, self.vocabulary, *follows]) if is_known else ""
+
+    @property
+    def top_choices(self) -> int:
+        """How many of the target's best tokens join a vocabulary that follows the text."""
+        return TOP_CHOICES if self.text_vocab else 0
 
     @property
     def scores(self) -> str:
@@ -128,16 +144,16 @@ def read_vocabulary(path: Path) -> tuple[list[int], int]:
     return sorted(set(ids)), text_vocab
 
 
-def stamp(target: Target) -> dict[str, Any]:
+def target_fingerprint(target: Target) -> dict[str, Any]:
     """Says which model a drafter is for, in a way that its quantised copies also match."""
     return {
-        "format_version": STAMP.version,
+        "format_version": FINGERPRINT_FORMAT.version,
         "target": target.name if not os.path.isdir(target.name) else Path(target.name).name,
         "embedding_sample": embedding_sample(target.embed, target.vocab_size),
     }
 
 
-def stamp_fits(config: dict[str, Any], target: Target) -> bool:
+def is_made_for(config: dict[str, Any], target: Target) -> bool:
     ours = embedding_sample(target.embed, target.vocab_size)
     return are_alike(ours, config["specdec"]["embedding_sample"])
 

@@ -20,6 +20,7 @@ class Traits:
     has_state: bool  # it keeps what it learns in `state_dict`
     batches: bool  # it drafts for several sequences at once
     branches: bool  # it offers trees
+    builds_trees: bool  # they come from `build_drafts` alone, if it is a `BuildsDrafts`
     trains: bool  # it has a loss, if it is a `LearnedDrafter`
     exports: bool  # speculators has a layout for it, if it is a `LearnedDrafter`
 
@@ -44,6 +45,8 @@ class Traits:
 
 
 def traits_of(drafter: Drafter) -> Traits:
+    proposes_trees = defines(drafter, "propose_trees")
+    builds_drafts = defines(drafter, "build_drafts")
     traits = Traits(
         tuple(drafter.taps),
         drafter.top_choices,
@@ -54,7 +57,8 @@ def traits_of(drafter: Drafter) -> Traits:
         observes=defines(drafter, "on_verify"),
         has_state=defines(drafter, "state_dict"),
         batches=defines(drafter, "propose_batch"),
-        branches=defines(drafter, "propose_trees"),
+        branches=proposes_trees or builds_drafts,
+        builds_trees=builds_drafts and not proposes_trees,
         trains=defines(drafter, "loss"),
         exports=defines(drafter, "export"),
     )

@@ -13,8 +13,9 @@ from specdec.kernels.gradients import with_gradients
 from specdec.learned import LearnedDrafter, Loss
 from specdec.learned.drafter import no_loss
 from specdec.learned.loading import StoredWeights
-from specdec.learned.stored import TEXT_VOCAB, Stored, stamp
+from specdec.learned.stored import TEXT_VOCAB, Stored, target_fingerprint
 from specdec.sampling import Sampling
+from specdec.speculation import traits_of
 from specdec.speculation.digests import code_of
 from specdec.system.cores import taking_turn
 from specdec.system.memory import reusing_memory
@@ -62,9 +63,9 @@ def train(
 
 
 def check_trainable(drafter: object, output_dir: Path) -> LearnedDrafter:
-    if not isinstance(drafter, LearnedDrafter):
+    if not isinstance(drafter, LearnedDrafter) or not traits_of(drafter).trains:
         raise no_loss(drafter)
-    drafter.check_untrained(output_dir)
+    drafter.loader.check_untrained(output_dir)
     return drafter
 
 
@@ -84,11 +85,11 @@ class Run:
         self._prompts, self._request, self._options = prompts, request, options
         self.group = Group()
         check_integer("max_tokens", request.max_tokens, 2)
-        if not set(drafter.given_vocabulary(target) or ()) <= set(range(target.vocab_size)):
+        if not set(drafter.loader.given_vocabulary(target) or ()) <= set(range(target.vocab_size)):
             raise SpecdecError(
                 f"drafter.draft_vocab has ids that {target.name} lacks. Remove them."
             )
-        init = None if options.init is None else drafter.read(target, options.init)
+        init = None if options.init is None else drafter.loader.read(options.init)
         self._frozen = self._freeze(init)
         drafter.build(first := Parameters(self._frozen, {}))  # which settles its taps
         if self._frozen.init:
@@ -134,7 +135,7 @@ class Run:
                 stored.save(folder, self._drafter.tensor_files[0])
                 self._folder.finish_with(self.report)
             self.report.finished = self.group.from_leader()
-        self._drafter.set_path(folder)
+        self._drafter.loader.set_path(folder)
         return self.report
 
     def _freeze(self, init: Stored | None) -> Frozen:
@@ -142,18 +143,20 @@ class Run:
         kernels = with_gradients(target.kernels, self._options.byte_products)
         config = self._drafter.new_config(target) if init is None else init.config
         weights = None if init is None else StoredWeights(init, target, kernels=kernels)
-        return Frozen(target, kernels, config | {"specdec": stamp(target)}, seed, init=weights)
+        return Frozen(
+            target, kernels, config | {"specdec": target_fingerprint(target)}, seed, init=weights
+        )
 
     def _setup(self, init: Stored | None) -> dict[str, Any]:
         drafter, options, loss = self._drafter, self._options, self._options.loss
         settings = {name: value for name, value in vars(options).items() if name not in APART}
-        settings["vocabulary"] = drafter.given_vocabulary(self._target) or options.vocabulary
+        settings["vocabulary"] = drafter.loader.given_vocabulary(self._target) or options.vocabulary
         if isinstance(loss, Loss):
             plain = {k: v for k, v in vars(loss).items() if isinstance(v, int | float | str)}
             settings["loss"] = {"_target_": type(loss).__qualname__, **plain}
         elif loss != TrainingOptions.loss:
             settings["loss"] = loss
-        text_vocab = TEXT_VOCAB if drafter.text_vocab is None else drafter.text_vocab
+        text_vocab = TEXT_VOCAB if drafter.loader.text_vocab is None else drafter.loader.text_vocab
         setup = {
             "drafter": drafter.recipe_name,
             "config": self._frozen.config,
@@ -186,7 +189,9 @@ class Run:
 
     def _vocabulary(self, corpus: Corpus) -> list[int] | None:
         target, size = self._target, self._options.vocabulary
-        ids = self._drafter.given_vocabulary(target) or corpus.vocabulary(size, target.vocab_size)
+        ids = self._drafter.loader.given_vocabulary(target) or corpus.vocabulary(
+            size, target.vocab_size
+        )
         if self._scorable is None:
             return ids
         return sorted(set(self._scorable).intersection(ids or self._scorable))

@@ -24,7 +24,7 @@ from specdec.kernels.gradients import with_gradients
 from specdec.learned import Batch, Head
 from specdec.learned.batch import Example
 from specdec.learned.losses import find_loss
-from specdec.learned.stored import Stored, stamp
+from specdec.learned.stored import Stored, target_fingerprint
 from specdec.speculation.forcing import TeacherForcing
 from specdec.training.frozen import Frozen
 from specdec.training.optimizer import Optimizer, rate_at
@@ -52,7 +52,7 @@ def random_model(drafter, target):
     """With every tensor random, and saved as a checkpoint would be."""
     rng = np.random.default_rng(0)
     sizes = {tap: mx.array(rng.uniform(0.5, 2, 64), mx.float32) for tap in (0, 1, "final")}
-    config = drafter.new_config(target) | {"specdec": stamp(target)}
+    config = drafter.new_config(target) | {"specdec": target_fingerprint(target)}
     frozen = Frozen(target, with_gradients(target.kernels, False), config, 0, IDS, sizes)
     parameters = Parameters(frozen, {})
     drafter.build(parameters)
