@@ -10,7 +10,7 @@ from specdec.text.csv_header import Header, find_header
 
 COLUMNS = ("rows", "verify_ms", "draft_ms", "context")
 REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks")
-INDEX = ("", "unnamed_0")  # as pandas names a first column that only counts the lines
+INDEX = ("", "unnamed_0")  # pandas gives these names to a first column that only counts the lines
 COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+$)")  # not a spreadsheet's error, such as #REF!
 TWO_READINGS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # the mark may be for thousands
 GROUPED = re.compile(r"\d{1,3}([.,\s'\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
@@ -30,12 +30,12 @@ def from_csv(text: str) -> dict[str, Any]:
     draft: Curves = {}
     for line, row in rows.items():
         values = {name: _number(row[name], decimal, f"line {line}, {name}") for name in row}
-        context, count = whole_number(values.get("context", 0), 0), whole_number(values["rows"], 1)
+        length, count = whole_number(values.get("context", 0), 0), whole_number(values["rows"], 1)
         if count == 1 and values.pop("draft_ms", 0):
             raise ValueError(f"line {line} has a draft_ms, but 1 row has no draft. Leave it empty")
         for curves, size, name in ((verify, count, "verify_ms"), (draft, count - 1, "draft_ms")):
             time = values.get(name)
-            if time is not None and curves.setdefault(context, {}).setdefault(size, time) != time:
+            if time is not None and curves.setdefault(length, {}).setdefault(size, time) != time:
                 raise ValueError(f"line {line} gives {count} rows a second time")
     return {"verify_ms": verify, "draft_ms": draft}
 
@@ -54,11 +54,8 @@ def _rows(header: Header, lines: Iterable[list[str]]) -> Iterator[tuple[int, dic
     if repeated := [name for name in COLUMNS if names.count(name) > 1]:
         raise ValueError(f"it has two columns named {repeated[0]}")
     for line, cells in enumerate(lines, start=header.line + 1):
-        if (
-            not "".join(cells).strip()
-            or list(map(_column, cells)) == names
-            or COMMENT.match(cells[0])
-        ):
+        repeats_header = list(map(_column, cells)) == names
+        if not "".join(cells).strip() or repeats_header or COMMENT.match(cells[0]):
             continue
         if "".join(cells[len(names) :]).strip():
             raise ValueError(f"line {line} has more cells than the header")
@@ -75,7 +72,7 @@ def _rows(header: Header, lines: Iterable[list[str]]) -> Iterator[tuple[int, dic
 
 
 def _decimal_mark(cells: list[str], header: Header) -> str | None:
-    """The one that the table's unambiguous numbers use. Commas between cells imply a point."""
+    """The mark that the table's unambiguous numbers use. Commas between cells imply a point."""
     plain = (_ungrouped(cell) for cell in cells if not TWO_READINGS.fullmatch(cell))
     marks = {mark for cell in plain for mark in ".," if mark in cell}
     if not marks and header.delimiter == ",":

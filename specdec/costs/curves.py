@@ -6,14 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 Curves = dict[int, dict[int, float]]  # {context length: {rows or width: milliseconds}}
-MAX_SIZE = 1 << 30  # of rows, a width or a context
+MAX_SIZE = 1 << 30  # rows, widths and context lengths go up to this
 
 
 def read_curves(data: Any, allows_zero: bool = False) -> Curves:
-    """By context length, or one curve for any."""
+    """Reads curves by context length, or one curve for any."""
     if not any(isinstance(value, dict) for value in _by_size(data, 0).values()):
         data = {0: data}
-    return {context: read_curve(own, allows_zero) for context, own in _by_size(data, 0).items()}
+    return {length: read_curve(curve, allows_zero) for length, curve in _by_size(data, 0).items()}
 
 
 def read_curve(data: Any, allows_zero: bool = False) -> dict[int, float]:

@@ -13,11 +13,12 @@ DISTURBED, CALM = 0.7, 0.9  # shares of the cores' time
 GLANCE_SECONDS, LOOK_SECONDS = 0.03, 0.3
 
 
-class Watch:
+class LoadMonitor:
     """Call it now and then during a measurement."""
 
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels, self._shares = kernels, list[float]()
+        self._kernels = kernels
+        self._shares: list[float] = []
 
     def __call__(self) -> None:
         self._shares.append(free_share(self._kernels.cpu_threads, GLANCE_SECONDS))

@@ -15,26 +15,27 @@ from specdec.speculation import Drafter, restoring
 from specdec.system.progress import progress_bar
 from specdec.target import Target
 
-CONTEXTS = (128, 2048)
+CACHE_LENGTHS = (128, 2048)
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32)
 WIDTHS = (1, 2, 3, 4, 8, 16)
-PROMPTS = (32, 128)  # for catching up. The long context is timed too, but only once
+PROMPTS = (32, 128)  # catching up is timed on these. The long context is timed too, but only once
 SWEEPS = 9
 WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
-BATCHES, BATCH_CONTEXT = (1, 2, 4, 16), 8
+BATCHES, BATCH_LENGTH = (1, 2, 4, 16), 8
 VERIFY_SECONDS, DRAFT_SECONDS, BATCH_SECONDS = 24.0, 12.0, 2.0
-# Timed however long they take. A curve without them would price a draft as so many plain steps.
+# These are timed however long they take, or a draft would be priced as so many plain steps.
 NEEDED, NEEDED_SWEEPS = (1, 2, 4, 8), 2
 
-Pause = Callable[[], None]  # called after each sweep
-Point = tuple[int, int]  # (context, rows or width)
+Pause = Callable[[], None]  # it is called after each sweep
+Point = tuple[int, int]  # (cache length, rows or width)
 REFERENCE: Point = (0, 1)  # stands for the plain step that is timed beside a drafter
 
 
 def measure_verify(target: Target, pause: Pause = lambda: None) -> Curves:
     timer = VerifyTimer(target)
-    jobs = {(c, rows): partial(timer, c, rows) for c in _contexts(target) for rows in ROWS}
-    jobs |= {(c, 1): partial(timer.plain_step, c) for c in _contexts(target)}
+    lengths = _cache_lengths(target)
+    jobs = {(n, rows): partial(timer, n, rows) for n in lengths for rows in ROWS}
+    jobs |= {(n, 1): partial(timer.plain_step, n) for n in lengths}
     return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS, pause))
 
 
@@ -47,19 +48,19 @@ def measure_draft(
     timed alongside, and the drafter's times are scaled to make that step agree with the table.
     """
     drafter.attach(target)
-    draft, contexts = DraftTimer(target, drafter), _contexts(target)
-    verify, shortest = VerifyTimer(target), min(verify_ms)
+    draft, verify = DraftTimer(target, drafter), VerifyTimer(target)
+    lengths, shortest = _cache_lengths(target), min(verify_ms)
 
-    def after_a_pass(context: int, width: int) -> float:
+    def after_a_pass(length: int, width: int) -> float:
         verify(shortest, 1)  # pushes a small drafter's weights out of the caches, as in a round
-        return draft(context, width)
+        return draft(length, width)
 
     jobs: dict[Point, Callable[[], float]] = {REFERENCE: partial(verify.plain_step, shortest)}
-    jobs |= {(c, w): partial(after_a_pass, c, w) for c in contexts for w in WIDTHS}
+    jobs |= {(n, w): partial(after_a_pass, n, w) for n in lengths for w in WIDTHS}
     with restoring(drafter):
-        draft.first_draft(BATCH_CONTEXT)  # warms up
+        draft.first_draft(BATCH_LENGTH)  # warms up
         times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS, pause)
-        samples = {min(rows, contexts[0]): 3 for rows in PROMPTS} | dict.fromkeys(contexts[1:], 1)
+        samples = {min(rows, lengths[0]): 3 for rows in PROMPTS} | dict.fromkeys(lengths[1:], 1)
         first = {n: 1000 * min(draft.first_draft(n) for _ in range(k)) for n, k in samples.items()}
     scale = verify_ms[shortest][1] / times.pop(REFERENCE)
     usual = min(ms for (_, width), ms in times.items() if width == 1)
@@ -70,10 +71,10 @@ def measure_draft(
 def measure_batching(target: Target, drafter: Drafter, pause: Pause) -> dict[int, float]:
     """{sequences: the time to draft a token for them together, over the time for one}"""
     timer = DraftTimer(target, drafter)
-    jobs = {(BATCH_CONTEXT, n): partial(timer, BATCH_CONTEXT, 1, n) for n in BATCHES}
+    jobs = {(BATCH_LENGTH, n): partial(timer, BATCH_LENGTH, 1, n) for n in BATCHES}
     with restoring(drafter):
         times = _sweep(f"Timing batches of {drafter.name}", jobs, BATCH_SECONDS, pause)
-    return {n: round(ms / times[BATCH_CONTEXT, 1], 3) for (_, n), ms in sorted(times.items())}
+    return {n: round(ms / times[BATCH_LENGTH, 1], 3) for (_, n), ms in sorted(times.items())}
 
 
 def _sweep(
@@ -83,38 +84,39 @@ def _sweep(
 
     Each context has its own share of the time, so that a slow one cannot starve the others.
     """
-    contexts = {context for context, _ in jobs}
-    left = dict.fromkeys(contexts, seconds / len(contexts - {REFERENCE[0]}))
-    per_row = dict.fromkeys(contexts, 0.0)  # what the latest job suggests that the next will take
+    lengths = {length for length, _ in jobs}
+    left = dict.fromkeys(lengths, seconds / len(lengths - {REFERENCE[0]}))
+    per_row = dict.fromkeys(lengths, 0.0)  # what the latest job suggests that the next will take
     samples: dict[Point, list[float]] = {}
-    order, shuffler = sorted(jobs, key=lambda p: (p[1] not in NEEDED, p[::-1])), random.Random(0)
+    order = sorted(jobs, key=lambda p: (p[1] not in NEEDED, p[::-1]))
+    shuffler = random.Random(0)
     with progress_bar(label, "sweeps") as progress:
         for sweep in range(SWEEPS):
             for point in order:
-                context, size = point
-                expected = samples[point][0] if point in samples else per_row[context] * size
-                fits = expected <= left[context] and (sweep < WIDE_SWEEPS or size <= WIDE)
+                length, size = point
+                expected = samples[point][0] if point in samples else per_row[length] * size
+                fits = expected <= left[length] and (sweep < WIDE_SWEEPS or size <= WIDE)
                 if not (fits or (size in NEEDED and sweep < NEEDED_SWEEPS)):
                     continue
                 started = perf_counter()
                 samples.setdefault(point, []).append(jobs[point]())
-                left[context] -= perf_counter() - started
-                per_row[context] = samples[point][-1] / size
+                left[length] -= perf_counter() - started
+                per_row[length] = samples[point][-1] / size
             order = shuffler.sample(sorted(samples), len(samples))
             pause()
             progress(sweep + 1, SWEEPS)
     return {point: 1000 * sorted(times)[len(times) // 4] for point, times in samples.items()}
 
 
-def _contexts(target: Target) -> list[int]:
+def _cache_lengths(target: Target) -> list[int]:
     room = max(1, target.context_length - 2 * max(ROWS))
-    return sorted({min(context, room) for context in CONTEXTS})
+    return sorted({min(length, room) for length in CACHE_LENGTHS})
 
 
 def _as_curves(times: dict[Point, float]) -> Curves:
     curves: Curves = {}
-    for (context, size), ms in sorted(times.items()):
-        curves.setdefault(context, {})[size] = max(round(ms, 4), 1e-4)
+    for (length, size), ms in sorted(times.items()):
+        curves.setdefault(length, {})[size] = max(round(ms, 4), 1e-4)
     # A context that ran out of time early would make its wide rows look dearer than they are.
     most = max(map(len, curves.values()))
-    return {context: curve for context, curve in curves.items() if 2 * len(curve) > most}
+    return {length: curve for length, curve in curves.items() if 2 * len(curve) > most}

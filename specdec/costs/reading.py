@@ -1,6 +1,5 @@
 """Reads cost tables: those that specdec saved, those that ship, and those written by hand."""
 
-import csv
 import os
 from pathlib import Path
 from typing import Any
@@ -16,17 +15,8 @@ from specdec.text.parsers import parse_json, parse_yaml
 ANY_DRAFTER = "any"
 KINDS = ("measured", "foreign", "published", "estimate", "written")
 FLAGS = ("buckets", "whole_rounds", "relative")
-KEYS = {
-    "key",
-    "verify_ms",
-    "draft_ms",
-    "draft_batch_factor",
-    "catch_up_ms",
-    "kind",
-    "note",
-    "roofline",
-    *FLAGS,
-}
+DEFAULTS = {"key": {}, "draft_ms": {}, "draft_batch_factor": {}, "catch_up_ms": {}, "note": ""}
+KEYS = {"verify_ms", "roofline", "kind", *DEFAULTS, *FLAGS}
 MAX_BYTES, MAX_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
 SHIPPED = Path(__file__).with_name("tables")
 
@@ -35,19 +25,13 @@ def _with_kind(data: Fields) -> Fields:
     return {"kind": "measured" if "key" in data else "written"} | data
 
 
-FORMAT = FileFormat(
-    2,
-    [
-        _with_kind,
-        filling(key={}, draft_ms={}, draft_batch_factor={}, note="", **dict.fromkeys(FLAGS, False)),
-        filling(catch_up_ms={}),
-    ],
-)
+FORMAT = FileFormat(2, [_with_kind, filling(**DEFAULTS, **dict.fromkeys(FLAGS, False))])
 
 
 def read_fields(path: str | os.PathLike[str]) -> Fields:
     """The arguments of `CostTable`."""
-    file, names = Path(path), sorted(table.stem for table in SHIPPED.glob("*.yaml"))
+    file = Path(path)
+    names = sorted(table.stem for table in SHIPPED.glob("*.yaml"))
     if str(path) in names and not file.is_file():
         file = SHIPPED / f"{path}.yaml"
     try:
@@ -66,10 +50,7 @@ def read_fields(path: str | os.PathLike[str]) -> Fields:
             f"Cannot read the cost table {path}: there is no such file. "
             f"Give one, or choose from: {', '.join(names)}."
         ) from None
-    except (
-        *(OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError),
-        csv.Error,
-    ) as error:
+    except Exception as error:  # a hand-written table can have any shape
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise SpecdecError(
             f"Cannot read the cost table {path}: {cause.rstrip('.')}. "
@@ -101,7 +82,7 @@ def _checked(data: Fields) -> Fields:
     return {
         "key": dict(data["key"]),
         "verify_ms": verify,
-        "draft_ms": {str(name): read_curves(own, allows_zero=True) for name, own in drafts.items()},
+        "draft_ms": {str(name): read_curves(c, allows_zero=True) for name, c in drafts.items()},
         "draft_batch_factor": {
             name: read_curve(c) for name, c in data["draft_batch_factor"].items()
         },
@@ -117,7 +98,8 @@ def _checked(data: Fields) -> Fields:
 
 def _by_drafter(curves: Any) -> dict[Any, Any]:
     """One curve alone is for any drafter."""
-    if not isinstance(curves := curves or {}, dict):
+    curves = curves or {}
+    if not isinstance(curves, dict):
         raise ValueError("draft_ms and catch_up_ms must map sizes to times, as in {1: 2, 8: 16}")
     return {ANY_DRAFTER: curves} if curves and all(str(n).isdigit() for n in curves) else curves
 
@@ -130,7 +112,6 @@ def _estimate(model: Any, bandwidth_gb_s: float, tflops: float, bits: float = 16
             from specdec.checkpoints.checkpoint import download  # which loads MLX
 
             place = download(model, ["config.json"], lambda f: (f / "config.json").is_file())
-        model = parse_json(
-            read_text(place if place.is_file() else place / "config.json", MAX_BYTES)
-        )
+        file = place if place.is_file() else place / "config.json"
+        model = parse_json(read_text(file, MAX_BYTES))
     return roofline(model, bandwidth_gb_s, tflops, bits)

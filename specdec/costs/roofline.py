@@ -6,15 +6,15 @@ from typing import Any
 from specdec.costs.curves import Curves
 from specdec.errors import check_integer, check_number
 
-CONTEXTS = (128, 2048, 8192, 32768)
+CACHE_LENGTHS = (128, 2048, 8192, 32768)
 ROWS = (*range(1, 33), 48, 64, 96, 128, 256)
 
 
 def roofline(
     config: Mapping[str, Any], bandwidth_gb_s: float, tflops: float, bits: float = 16
 ) -> Curves:
-    """For a dense decoder with gated MLPs and a 16-bit cache. A pass takes the longer of reading
-    its weights and cache once, and of its arithmetic."""
+    """Assumes a dense decoder with gated MLPs and a 16-bit cache. A pass takes the longer of
+    reading its weights and cache once, and of its arithmetic."""
     check_number("bandwidth_gb_s", bandwidth_gb_s, 1e-3, 1e6)
     check_number("tflops", tflops, 1e-6, 1e6)
     check_number("bits", bits, 1, 32)
@@ -32,9 +32,9 @@ def roofline(
     layer = hidden * (2 * dim * (heads + kv_heads) + 3 * size("intermediate_size"))
     weights = layers * layer + hidden * size("vocab_size")
 
-    def ms(rows: int, context: int) -> float:
-        read = weights * bits / 8 + 4 * layers * kv_heads * dim * context
-        operations = rows * (2 * weights + 4 * layers * heads * dim * context)
+    def ms(rows: int, length: int) -> float:
+        read = weights * bits / 8 + 4 * layers * kv_heads * dim * length
+        operations = rows * (2 * weights + 4 * layers * heads * dim * length)
         return max(read / (bandwidth_gb_s * 1e6), operations / (tflops * 1e9))
 
-    return {context: {rows: ms(rows, context) for rows in ROWS} for context in CONTEXTS}
+    return {length: {rows: ms(rows, length) for rows in ROWS} for length in CACHE_LENGTHS}

@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from specdec.costs.disturbance import Watch, is_calm
+from specdec.costs.disturbance import LoadMonitor, is_calm
 from specdec.costs.measure import measure_batching, measure_draft, measure_verify
 from specdec.costs.table import CostTable
 from specdec.errors import SpecdecError, first_line
@@ -36,7 +36,8 @@ _accepted: set[Path] = set()
 
 def cost_key(target: Target) -> dict[str, Any]:
     """All that a table must share with a run. The revision stands for the model, wherever it is."""
-    on_gpu, cores = mx.default_device() == mx.gpu, cores_for(target.kernels.cpu_threads)
+    on_gpu = mx.default_device() == mx.gpu
+    cores = cores_for(target.kernels.cpu_threads)
     short = f", of which {cores} usable" if cores < target.kernels.threads else ""
     return {
         "hardware": describe_hardware() + short,
@@ -75,24 +76,19 @@ def tune(target: Target, *drafters: Drafter) -> CostTable:
     with taking_turn(target.kernels.cpu_threads):
         log.info("Measuring this machine's costs for %s. They are cached for later.", target.name)
         _choose_schedules(target.kernels, afresh=True)
-        watch = Watch(target.kernels)
-        table = _kept(CostTable(cost_key(target), measure_verify(target, watch)), watch)
+        monitor = LoadMonitor(target.kernels)
+        table = _kept(CostTable(cost_key(target), measure_verify(target, monitor)), monitor)
         return _add_drafters(table, target, list(drafters))
 
 
 def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> CostTable:
     for drafter in drafters:
         _choose_schedules(target.kernels, afresh=False)
-        watch = Watch(target.kernels)
-        curves, catch_up = measure_draft(target, drafter, table.verify_ms, watch)
-        factors = {drafter.cost_key: measure_batching(target, drafter, watch)}
-        table = replace(
-            table,
-            draft_ms=table.draft_ms | {drafter.cost_key: curves},
-            catch_up_ms=table.catch_up_ms | {drafter.cost_key: catch_up},
-            draft_batch_factor=table.draft_batch_factor | factors,
-        )
-        table = _kept(table, watch, drafter)
+        monitor = LoadMonitor(target.kernels)
+        curves, catch_up = measure_draft(target, drafter, table.verify_ms, monitor)
+        factors = measure_batching(target, drafter, monitor)
+        table = table.with_prices(drafter.cost_key, curves, factors, catch_up)
+        table = _kept(table, monitor, drafter)
     return table
 
 
@@ -139,12 +135,13 @@ def _read_cached(key: dict[str, Any]) -> CostTable | None:
     return table
 
 
-def _kept(table: CostTable, watch: Watch, drafter: Drafter | None = None) -> CostTable:
+def _kept(table: CostTable, monitor: LoadMonitor, drafter: Drafter | None = None) -> CostTable:
     """Caches the table that was just measured, or that has just gained this drafter."""
-    if watch.was_disturbed and table.note != BUSY:
+    if monitor.was_disturbed and table.note != BUSY:
         log.info("The machine is busy, so its costs will be measured again when it is calm.")
         table = replace(table, note=BUSY)
-    _accepted.add(path := _cache_path(table.key))
+    path = _cache_path(table.key)
+    _accepted.add(path)
     try:
         table.save(path)
         if drafter is not None:

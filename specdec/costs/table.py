@@ -3,6 +3,7 @@
 import bisect
 import functools
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,9 +13,10 @@ from typing import Any
 from specdec.costs.curves import Curves
 from specdec.costs.reading import ANY_DRAFTER, FORMAT, read_fields
 from specdec.errors import SpecdecError
-from specdec.store.files import write_json
 
 log = logging.getLogger(__name__)
+
+CACHED_PRICES = 100_000
 
 
 @dataclass(frozen=True)
@@ -45,37 +47,43 @@ class CostTable:
                 f"The cost table has no prices for the drafter {drafter!r}. "
                 "Run `specdec tune` with that drafter."
             )
-        factors, catch_up = self.draft_batch_factor.get(name, {1: 1.0}), self.catch_up_ms.get(name)
-        return TablePrices(self, self.draft_ms[name], factors, catch_up)
+        factors = self.draft_batch_factor.get(name, {1: 1.0})
+        return TablePrices(self, self.draft_ms[name], factors, self.catch_up_ms.get(name))
 
     def with_drafter(self, drafter: str, measure: Callable[[], "CostTable"]) -> "CostTable":
         """Adds prices for the drafter to a hypothetical table that lacks them.
 
         The drafter costs the same share of a plain step as in the table that `measure` returns.
         """
-        if (
-            self.kind == "measured"
-            or self.whole_rounds
-            or {drafter, ANY_DRAFTER} & {*self.draft_ms}
-        ):
+        is_priced = self.whole_rounds or drafter in self.draft_ms or ANY_DRAFTER in self.draft_ms
+        if is_priced or self.kind == "measured":
             return self
         if self.draft_ms and self.kind == "written":
             log.warning(
                 "The cost table does not price %r, so this machine's share is used.", drafter
             )
-        own = measure()
-        scale, curves = (
-            self.step_ms / own.step_ms,
-            own.draft_ms.get(drafter) or own.draft_ms[ANY_DRAFTER],
+        measured = measure()
+        scale = self.step_ms / measured.step_ms
+
+        def scaled(curve: dict[int, float]) -> dict[int, float]:
+            return {size: ms * scale for size, ms in curve.items()}
+
+        curves = measured.draft_ms.get(drafter) or measured.draft_ms[ANY_DRAFTER]
+        return self.with_prices(
+            drafter,
+            {length: scaled(curve) for length, curve in curves.items()},
+            measured.draft_batch_factor.get(drafter, {1: 1.0}),
+            scaled(measured.catch_up_ms.get(drafter, {})),
         )
-        scaled = {c: {w: ms * scale for w, ms in curve.items()} for c, curve in curves.items()}
-        factors = {drafter: own.draft_batch_factor.get(drafter, {1: 1.0})}
-        catch_up = {rows: ms * scale for rows, ms in own.catch_up_ms.get(drafter, {}).items()}
+
+    def with_prices(
+        self, drafter: str, draft_ms: Curves, factors: dict[int, float], catch_up: dict[int, float]
+    ) -> "CostTable":
         return replace(
             self,
+            draft_ms=self.draft_ms | {drafter: draft_ms},
+            draft_batch_factor=self.draft_batch_factor | {drafter: factors},
             catch_up_ms=self.catch_up_ms | ({drafter: catch_up} if catch_up else {}),
-            draft_ms=self.draft_ms | {drafter: scaled},
-            draft_batch_factor=self.draft_batch_factor | factors,
         )
 
     def as_foreign(self) -> "CostTable":
@@ -83,8 +91,10 @@ class CostTable:
         return replace(self, kind="foreign") if self.kind == "measured" else self
 
     def check_fits(self, key: Mapping[str, Any]) -> None:
+        if self.kind != "measured":
+            return
         wanted: dict[str, Any] = {"rows": None, **key}
-        for name, value in wanted.items() if self.kind == "measured" else ():
+        for name, value in wanted.items():
             if name == "kernel_version" and self.key.get(name) in range(1, value):
                 _warn_of_older_kernels()  # a saved run must still repeat after an upgrade
             elif self.key.get(name) != value:
@@ -94,18 +104,11 @@ class CostTable:
                 )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Format 1 has only a measured table's fields, and 2 has them all."""
-        measured = CostTable(self.key, self.verify_ms, self.draft_ms, self.draft_batch_factor)
-        if replace(self, catch_up_ms={}) == measured:
-            version = 1
-            names = ["key", "verify_ms", "draft_ms", "draft_batch_factor", "catch_up_ms"]
-        else:
-            version, names = FORMAT.version, list(vars(self))
-        write_json(Path(path), {"format_version": version} | {n: getattr(self, n) for n in names})
+        FORMAT.write(Path(path), vars(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "CostTable":
-        """From a JSON, YAML or CSV file, or by the name of a table that ships."""
+        """Reads a JSON, YAML or CSV file, or the table that ships under that name."""
         return cls(**read_fields(path))
 
 
@@ -124,42 +127,33 @@ class TablePrices:
         self._catch_up = {0: 0.0, **(catch_up_ms or {})}
         self._table, self._draft_ms, self._batch_factor = table, draft_ms, batch_factor
         self._buckets = sorted({rows for curve in table.verify_ms.values() for rows in curve})
-        self._known: dict[tuple[int, ...], float] = {}  # a gate repeats its look-ups
         self.extrapolated = False
+        # A gate repeats its look-ups.
+        self.verify = functools.lru_cache(CACHED_PRICES)(self._verify)
+        self.draft = functools.lru_cache(CACHED_PRICES)(self._draft)
 
-    def verify(self, rows: int, context: int) -> float:
-        if (ms := self._known.get((rows, context))) is None:
-            padded, largest = rows, self._buckets[-1]
-            if self._table.buckets:  # past the largest, there are several passes
-                passes = -(-rows // largest)
-                padded = next((size for size in self._buckets if size >= rows), passes * largest)
-            ms = self._remember(
-                (rows, context), self._look_up(self._table.verify_ms, padded, context)
-            )
-        return ms
+    def _verify(self, rows: int, context: int) -> float:
+        if self._table.buckets:
+            largest = self._buckets[-1]
+            several_passes = math.ceil(rows / largest) * largest
+            rows = next((size for size in self._buckets if size >= rows), several_passes)
+        return self._look_up(self._table.verify_ms, rows, context)
 
-    def draft(self, width: int, context: int, sequences: int = 1) -> float:
+    def _draft(self, width: int, context: int, sequences: int = 1) -> float:
         if not width:
             return 0.0
-        if (ms := self._known.get(asked := (width, context, sequences))) is None:
-            factor = self._along(self._batch_factor, sequences, "sequences")
-            ms = self._remember(asked, self._look_up(self._draft_ms, width, context) * factor)
-        return ms
+        factor = self._along(self._batch_factor, sequences, "sequences")
+        return self._look_up(self._draft_ms, width, context) * factor
 
     def catch_up(self, rows: int) -> float:
         """The cost of reading missed rows. Past the table it follows the last segment's slope,
         which is flat for a drafter that reads only so many."""
-        sizes = sorted(curve := self._catch_up)
+        curve = self._catch_up
+        sizes = sorted(curve)
         if rows <= sizes[-1] or len(sizes) == 1:
             return _between(sizes, curve.__getitem__, min(rows, sizes[-1]))
         before, last = sizes[-2:]
         return curve[last] + max(0.0, curve[last] - curve[before]) * (rows - last) / (last - before)
-
-    def _remember(self, asked: tuple[int, ...], ms: float) -> float:
-        if len(self._known) > 100_000:
-            self._known.clear()
-        self._known[asked] = ms
-        return ms
 
     def _along(self, curve: dict[int, float], size: int, unit: str) -> float:
         sizes = sorted(curve)
@@ -168,17 +162,17 @@ class TablePrices:
         self._flag(f"{size} {unit}", f"{sizes[-1]}")
         return curve[sizes[-1]] * size / sizes[-1]
 
-    def _look_up(self, curves: Curves, size: int, context: int) -> float:
+    def _look_up(self, curves: Curves, size: int, length: int) -> float:
         def at(measured: int) -> float:
             return self._along(curves[measured], size, "rows")
 
-        contexts = sorted(curves)
-        first, last = contexts[0], contexts[-1]
-        if context <= last or last == 0:  # a context of 0 stands for any
-            return _between(contexts, at, min(context, last))
-        self._flag(f"a context of {context}", f"{last}")
+        lengths = sorted(curves)
+        first, last = lengths[0], lengths[-1]
+        if length <= last or last == 0:  # a context of 0 stands for any
+            return _between(lengths, at, min(length, last))
+        self._flag(f"a context of {length}", f"{last}")
         slope = (at(last) - at(first)) / (last - first) if last > first else 0.0
-        return at(last) + max(slope, 0.0) * (context - last)
+        return at(last) + max(slope, 0.0) * (length - last)
 
     def _flag(self, asked: str, measured: str) -> None:
         if not self.extrapolated and self._table.kind == "measured":
@@ -192,11 +186,13 @@ class WholeRoundPrices(TablePrices):
 
     whole_rounds = True
 
-    def verify(self, rows: int, context: int) -> float:
-        return super().verify(rows, context) - self.draft(rows - 1, context)
+    def _verify(self, rows: int, context: int) -> float:
+        return super()._verify(rows, context) - self.draft(rows - 1, context)
 
-    def draft(self, width: int, context: int, sequences: int = 1) -> float:
-        return max(0.0, super().verify(2, context) - super().verify(1, context)) if width else 0.0
+    def _draft(self, width: int, context: int, sequences: int = 1) -> float:
+        if not width:
+            return 0.0
+        return max(0.0, super()._verify(2, context) - super()._verify(1, context))
 
 
 def _between(points: list[int], value: Callable[[int], float], x: int) -> float:

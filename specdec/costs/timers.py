@@ -1,6 +1,9 @@
-"""One timed pass or proposal. Each call returns its seconds."""
+"""One timed pass or proposal. Each call returns its seconds.
 
-import itertools
+The engine needs a cost table before it can run, and no real text gives every row count at every
+cache length. So these classes lie below the engine, and act out the parts of its loop themselves.
+"""
+
 import random
 from dataclasses import replace
 from functools import cached_property
@@ -40,8 +43,9 @@ class VerifyTimer(Timer):
         self._caches: dict[int, Cache] = {}
         self._prefilled: dict[int, Cache] = {}
 
-    def __call__(self, context: int, rows: int) -> float:
-        tokens = self._following(cache := self._cache(context), rows)
+    def __call__(self, length: int, rows: int) -> float:
+        cache = self._cache(length)
+        tokens = self._following(cache, rows)
         started = perf_counter()
         (output,) = self._target.forward([Rows(cache, tokens)])
         chosen = self._sampler.draw(output.logits, tokens)
@@ -49,14 +53,16 @@ class VerifyTimer(Timer):
         mx.eval(chosen, cache.state)
         return perf_counter() - started
 
-    def plain_step(self, context: int) -> float:
+    def plain_step(self, length: int) -> float:
         """Times a step pipelined as in the engine, so that Python's time is hidden."""
-        tokens = self._following(cache := self._cache(context), 1)
+        cache = self._cache(length)
+        tokens = self._following(cache, 1)
 
         def launch(token: mx.array) -> mx.array:
             (output,) = self._target.forward([Rows(cache, token)])
             cache.commit()
-            mx.async_eval(chosen := self._sampler.draw(output.logits, tokens))
+            chosen = self._sampler.draw(output.logits, tokens)
+            mx.async_eval(chosen)
             return chosen
 
         queued, ends = launch(mx.array(tokens, mx.int32)), []
@@ -67,34 +73,32 @@ class VerifyTimer(Timer):
         mx.eval(queued)
         return (ends[-1] - ends[0]) / (PLAIN_STEPS - 1)
 
-    def _cache(self, context: int) -> Cache:
-        if context not in self._caches or self._caches[context].length > context + DRIFT:
-            self._caches[context] = self._new_cache(context)
-            self(context, 1)  # warms up
-        return self._caches[context]
+    def _cache(self, length: int) -> Cache:
+        if length not in self._caches or self._caches[length].length > length + DRIFT:
+            self._caches[length] = self._new_cache(length)
+            self(length, 1)  # warms up
+        return self._caches[length]
 
-    def _new_cache(self, context: int) -> Cache:
+    def _new_cache(self, length: int) -> Cache:
         cache = self._target.new_cache()
         if not self._target.network.has_experts:
-            cache.fill(context)
+            cache.fill(length)
             return cache
-        if context not in self._prefilled:
-            self._target.prefill(cache, self._following(cache, context))
-            self._prefilled[context] = cache
-        return self._prefilled[context].fork()
+        if length not in self._prefilled:
+            self._target.prefill(cache, self._following(cache, length))
+            self._prefilled[length] = cache
+        return self._prefilled[length].fork()
 
     def _following(self, cache: Cache, count: int) -> list[int]:
         if not self._target.network.has_experts:
             return self._tokens(count)
-        return list(
-            itertools.islice(itertools.cycle(self._text), cache.length, cache.length + count)
-        )
+        return [self._text[(cache.length + i) % len(self._text)] for i in range(count)]
 
     @cached_property
     def _text(self) -> list[int]:
         from specdec.prompts import read_prompts  # which loads Arrow, and so only now
 
-        text = "\n\n".join(own.turns[0] for own in read_prompts())
+        text = "\n\n".join(prompt.turns[0] for prompt in read_prompts())
         tokens = self._target.tokenizer.encode(text, verbose=False)
         return [token for token in tokens if token < self._target.vocab_size]
 
@@ -114,32 +118,33 @@ class DraftTimer(Timer):
         self._first_seconds: dict[int, float] = {}
         self._logits = mx.random.normal((1, target.vocab_size), self._dtype, key=mx.random.key(0))
 
-    def __call__(self, context: int, width: int, sequences: int = 1) -> float:
-        started = self._sequences.setdefault(context, [])
+    def __call__(self, length: int, width: int, sequences: int = 1) -> float:
+        started = self._sequences.setdefault(length, [])
         while len(started) < sequences:
-            started.append(self._start(context))
+            started.append(self._start(length))
         for tokens, _ in started[:sequences]:
             tokens += self._tokens(KEPT)
         return self._round(started[:sequences], KEPT, width)
 
-    def first_draft(self, context: int) -> float:
+    def first_draft(self, length: int) -> float:
         """The seconds to start a sequence and draft one token, after a prompt of that length."""
-        if context not in self._first_seconds:
-            self._start(context)
-        return self._first_seconds.pop(context)
+        if length not in self._first_seconds:
+            self._start(length)
+        return self._first_seconds.pop(length)
 
-    def _start(self, context: int) -> tuple[list[int], DraftCursor]:
-        tokens, continuation = self._tokens(context + 1), self._tokens(256)
-        view = DraftContext(tokens, context, self._sampler, continuation, lambda features: True)
+    def _start(self, length: int) -> tuple[list[int], DraftCursor]:
+        tokens, continuation = self._tokens(length + 1), self._tokens(256)
+        view = DraftContext(tokens, length, self._sampler, continuation, lambda features: True)
         if self._drafter.reads_cache:  # it need not grow with the text, to be timed
-            view = replace(view, cache=(cache := self._target.new_cache()))
-            cache.fill(context - 1)
+            cache = self._target.new_cache()
+            view = replace(view, cache=cache)
+            cache.fill(length - 1)
             self._target.prefill(cache, tokens[-2:-1])
             mx.eval(cache.state)
         started = perf_counter()
         sequence = tokens, DraftCursor(self._drafter, view)
         seconds = perf_counter() - started
-        self._first_seconds[context] = seconds + self._round([sequence], kept=context, width=1)
+        self._first_seconds[length] = seconds + self._round([sequence], kept=length, width=1)
         return sequence
 
     def _round(
@@ -155,9 +160,8 @@ class DraftTimer(Timer):
             cursor.on_verify(Verification(rows, parents, logits, verified, [0]))
         cursors = [cursor for _, cursor in sequences]
         beams = [1] if len(cursors) == 1 and self._target.takes_trees else []
-        for cursor, draft in zip(
-            cursors, propose(cursors, [width] * len(cursors), beams), strict=True
-        ):
+        drafts = propose(cursors, [width] * len(cursors), beams)
+        for cursor, draft in zip(cursors, drafts, strict=True):
             cursor.read(draft, width, self._target.vocab_size)
         return perf_counter() - started
 

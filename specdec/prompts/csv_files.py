@@ -15,9 +15,9 @@ from specdec.errors import SpecdecError
 from specdec.prompts.rows import LIST_FIELDS, MAX_BYTES, Columns, Row, plain_name
 from specdec.text.csv_header import DELIMITERS, Header, find_header
 
-TITLE_LINES = 50  # that may come before the header
+TITLE_LINES = 50  # this many lines may come before the header
 IS_DATA = re.compile(r"\s*[\d.]+\s*|.*\?\s*|\s*(\S+\s+){4}\S.*")  # a number, or a sentence
-IS_NAME = re.compile(r"\s*(?:[\w-]+(?::? \w+)?\s*)?")  # of one or two words
+IS_NAME = re.compile(r"\s*(?:[\w-]+(?::? \w+)?\s*)?")  # a name has one or two words
 OPENS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 # A string or a mapping's end, and any gap before the next: NumPy prints a list with no commas.
 ITEM_END = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\})(\s+(?=["'{]))?""")

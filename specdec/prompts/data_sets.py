@@ -3,22 +3,15 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
 from specdec.errors import SpecdecError, first_line
-from specdec.prompts.rows import (
-    MAX_BYTES,
-    Columns,
-    Row,
-    check_count,
-    limited,
-    without_padding,
-)
+from specdec.prompts.rows import MAX_BYTES, Columns, Row, check_count, limited, without_padding
 
-MAX_DOWNLOADED, MAX_STREAMED = MAX_BYTES, 4 * MAX_BYTES  # of a whole set; of a whole split
+MAX_DOWNLOADED = MAX_BYTES  # a larger set is streamed
+MAX_STREAMED = 4 * MAX_BYTES  # a larger split needs a range of rows
 SLICE = re.compile(r"([\w.]+)(?:\[(\d*):(\d+)\])?")
 
 
@@ -50,7 +43,7 @@ def _open(name: str, subset: str | None, split: str | None) -> Any:
     else:
         builder = datasets.load_dataset_builder(name, subset)  # lists the files, and fetches none
         files = builder.config.data_files or {}
-        if _exceed((file for own in files.values() for file in own), MAX_DOWNLOADED):
+        if _exceed(chain.from_iterable(files.values()), MAX_DOWNLOADED):
             return _stream(builder, name, split)
         data = datasets.load_dataset(name, subset, split=split)
     if isinstance(data, dict):
@@ -85,10 +78,8 @@ def _chosen_split(splits: Mapping[str, Any], name: str, split: str | None) -> st
     raise SpecdecError(f"{name} has the splits {known}. Choose one with data.split.")
 
 
-def _exceed(files: Iterable[str], most_bytes: int) -> bool:
+def _exceed(files: Iterable[str], max_bytes: int) -> bool:
     """Asks for no more sizes than it needs, since a set may have thousands of files."""
-    for file in files:
-        system, path = fsspec.url_to_fs(file)
-        if (most_bytes := most_bytes - system.size(path)) < 0:
-            return True
-    return False
+    from datasets.utils.file_utils import xgetsize
+
+    return any(total > max_bytes for total in accumulate(map(xgetsize, files)))

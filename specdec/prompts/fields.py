@@ -81,20 +81,22 @@ def _images(fields: Fields, where: str, columns: Columns) -> list[Image]:
     try:
         for name in IMAGE_FIELDS:
             given = parsed(fields.pop(name, None)) or []
-            for own in listed(given) if name != "video" else [given] if given else []:
-                found.append(Image.of(own, name.removesuffix("s"), columns.folder))
+            is_one_video = name == "video" and given  # then a list holds its frames
+            for source in [given] if is_one_video else listed(given):
+                found.append(Image.of(source, name.removesuffix("s"), columns.folder))
     except SpecdecError as error:
         raise SpecdecError(f"{where}: {error}") from error
     return found
 
 
 def _place_images(chat: list[Message], asked: Message, spare: list[Image]) -> None:
-    """Where LLaVA's and ShareGPT's data sets write <image>, or else before the question."""
+    """Puts images where LLaVA's and ShareGPT's rows write <image>, or else before the question."""
     for message in chat:
         if spare and IMAGES_KEY not in message and MARKER.search(message["content"]):
             text = message["content"].replace(IMAGE, "")
             message["content"], count = MARKER.subn(IMAGE, text, len(spare))
-            message[IMAGES_KEY], spare[:count] = spare[:count], []
+            message[IMAGES_KEY] = spare[:count]
+            del spare[:count]
     add_images(asked, spare)
 
 
@@ -127,8 +129,8 @@ def _request_as_row(line: Fields, where: str, columns: Columns) -> Fields:
 
 def _take_prompt(row: Fields, fields: Fields, where: str, columns: Columns) -> tuple[str, Any]:
     group = columns.group(set(map(plain_name, row)))
-    given = [name for k, v in row.items() if v is not None and (name := plain_name(k)) in group]
-    given = [name for name in given if name in fields]
+    filled = [plain_name(key) for key, value in row.items() if value is not None]
+    given = [name for name in filled if name in group and name in fields]
     if not group or len(given) > 1:
         has = ", ".join(map(repr, list(row)[:8])) or "no fields"
         usual = 'either "prompt", "turns", "question" or "messages"'
@@ -187,7 +189,7 @@ def _with_material(text: str, name: str, fields: Fields, where: str) -> str:
 
 
 def _listed(choices: list[str], question: str) -> str:
-    """A line for each, with a letter, unless they have their own or the question lists them."""
+    """Gives each choice a line and a letter, unless it has one or the question lists them."""
     if "\n" in question and all(choice in question for choice in choices):
         return ""
     if not 1 < len(choices) <= len(ascii_uppercase) or all(map(LETTERED.match, choices)):

@@ -26,7 +26,8 @@ OTHER_FORMATS = (".xml", ".html", ".htm", ".toml", ".ini")
 
 
 def file_rows(path: Path, columns: Columns, encoding: str | None = None) -> Iterator[Row]:
-    data, suffix = _read_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix
+    data = _read_bytes(path)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if data.startswith(b"PAR1") or suffix == ".parquet":
         return limited(_parquet_rows(data, path, columns), path)
     text = _text(data, path, encoding)
@@ -79,7 +80,8 @@ def _text_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
     """A prompt a line, unless the text shows that the file's name is wrong."""
     check_count(text.count("\n"), path)
     start = text[: 1 << 16]
-    header, first = opening_header(start, columns), islice(io.StringIO(start), TITLE_LINES)
+    header = opening_header(start, columns)
+    first = islice(io.StringIO(start), TITLE_LINES)
     from_excel = any("\t" in line and columns.are_among(line.split("\t")) for line in first)
     if from_excel or (header and len(header.cells) > 1):
         return limited(csv_rows(text, path, columns), path)

@@ -8,7 +8,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.prompts.rows import ID_FIELDS, LIST_FIELDS, Columns, Row, plain_name
 from specdec.text.parsers import parse_json, parse_yaml
 
-MAX_LEVELS = 100  # of nesting
+MAX_LEVELS = 100  # a row may be nested this deep
 WRAPPERS = ("data", "rows", "prompts", "examples", "items")  # keys that may hold all the rows
 
 
@@ -65,18 +65,20 @@ def _transposed(table: dict[str, Any], path: Path, columns: Columns, by_lines: b
     """The rows of an object that holds columns, as pandas writes them, or else that object."""
     name = next(key for key in table if columns.are_among([key]))
     prompts = table[name]
-    indexes = {frozenset(own) if isinstance(own, dict) else None for own in table.values()}
+    indexes = {frozenset(column) if isinstance(column, dict) else None for column in table.values()}
     if len(indexes) == 1 and None not in indexes and all(str(key).isdigit() for key in prompts):
-        return [{key: own[index] for key, own in table.items()} for index in prompts]
+        return [{key: column[index] for key, column in table.items()} for index in prompts]
     if not isinstance(prompts, list) or not prompts:
         return table
 
-    labels = [own for key, own in table.items() if plain_name(key) in (*ID_FIELDS, "category")]
+    labels = [
+        column for key, column in table.items() if plain_name(key) in (*ID_FIELDS, "category")
+    ]
     if not any(isinstance(label, list) for label in labels):
         holds_turns = plain_name(name) in LIST_FIELDS and not isinstance(prompts[0], list)
         if labels or by_lines or holds_turns or isinstance(prompts[0], dict):
             return table
-    lengths = {len(own) if isinstance(own, list) else None for own in table.values()}
+    lengths = {len(column) if isinstance(column, list) else None for column in table.values()}
     if len(lengths) > 1 or len(table) == 1 < len(prompts):
         raise SpecdecError(
             f"{path} has a list in {name!r}, which may be prompts or the turns of one. "

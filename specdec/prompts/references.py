@@ -20,7 +20,11 @@ def take_references(fields: dict[str, Any], has_choices: bool) -> tuple[str, ...
         found = tuple(text.rpartition("####")[2].strip() for text in _texts(fields[name]))
         # Beside choices a number may count them from 0 or from 1, or be one of them.
         is_unclear = has_choices and any(map(NUMBER.fullmatch, found))
-        if found and not is_unclear and all(0 < len(own.split()) <= MAX_WORDS for own in found):
+        if (
+            found
+            and not is_unclear
+            and all(0 < len(answer.split()) <= MAX_WORDS for answer in found)
+        ):
             del fields[name]
             return found
     return ()

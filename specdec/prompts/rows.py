@@ -31,15 +31,22 @@ CONTEXT_FIELDS = ("context", "contexts", "passage", "article", "document", "docu
 CHOICE_FIELDS = ("choices", "options", "choice_a", "choice_b", "choice_c", "choice_d")
 IMAGE_FIELDS, AUDIO_FIELDS = ("image", "images", "video", "videos"), ("audio", "audios")
 ANSWER_FIELDS = ("answer", "answers", "answerkey", "reference")
-FURTHER_FIELDS = (  # that are read beside the prompt
-    *(*ID_FIELDS, *SYSTEM_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *IMAGE_FIELDS, *AUDIO_FIELDS),
-    *("category", "input", "history", "tools", "functions", *ANSWER_FIELDS),
-    *("chat_template_kwargs", "continue_final_message"),
+CHAT_EXTRAS = ("history", "tools", "functions", "chat_template_kwargs", "continue_final_message")
+# These are read beside the prompt.
+FURTHER_FIELDS = {"category", "input"}.union(
+    ID_FIELDS,
+    SYSTEM_FIELDS,
+    CONTEXT_FIELDS,
+    CHOICE_FIELDS,
+    IMAGE_FIELDS,
+    AUDIO_FIELDS,
+    ANSWER_FIELDS,
+    CHAT_EXTRAS,
 )
 PLACE = re.compile(r"\{prompt\}|\{row\.([\w -]+)\}")  # in data.template; other braces are text
-MAX_NAMED = 5  # unusable rows, in a message
+MAX_NAMED = 5  # a message names this many unusable rows
 
-Row = tuple[Any, str]  # with its place in the source
+Row = tuple[Any, str]  # a row, and its place in the source
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class Conversation:
     def contents(self) -> list[Any]:
         """All that goes into its prompts, as JSON data. Stored runs have a hash of this form."""
         chat = [
-            m | {IMAGES_KEY: [own.digest for own in m[IMAGES_KEY]]} if IMAGES_KEY in m else m
+            m | {IMAGES_KEY: [image.digest for image in m[IMAGES_KEY]]} if IMAGES_KEY in m else m
             for m in self.messages()
         ]
         if self.variables or chat[-1]["role"] != "user" or any(len(m) > 2 for m in chat):
@@ -104,9 +111,9 @@ def _plain(name: str) -> str:
 @dataclass(frozen=True)
 class Columns:
     chosen: str | None = None  # holds the prompts; by default one of the usual names does
-    ignored: Collection[str] = ()  # by their plain names
+    ignored: Collection[str] = ()  # the plain names of fields to leave out
     template: str | None = None  # wraps each first turn; see PLACE
-    folder: Path = Path()  # from which the files of images are found
+    folder: Path = Path()  # images' paths start here
     unread: dict[str, None] = field(default_factory=dict)  # an ordered set, filled as rows are read
 
     def __post_init__(self) -> None:
@@ -172,7 +179,8 @@ class Unusable:
     first_cause: str = ""
 
     def add(self, name: str, cause: object) -> None:
-        self.count, self.first_cause = self.count + 1, self.first_cause or str(cause)
+        self.count += 1
+        self.first_cause = self.first_cause or str(cause)
         if self.count <= MAX_NAMED:
             self.names.append(name)
 
@@ -180,7 +188,8 @@ class Unusable:
         """Refuses them, or says that they are left out."""
         if not self.count:
             return
-        total, more = self.count + usable, " and more" if self.count > MAX_NAMED else ""
+        total = self.count + usable
+        more = " and more" if self.count > MAX_NAMED else ""
         which = f"{self.count:,} of {total:,} rows ({', '.join(self.names)}{more})"
         if not usable:
             others = f" None of the {total:,} rows is usable." if total > 1 else ""

@@ -12,27 +12,25 @@ NO_DELIMITER = "\x1f"  # a file of one column may leave its commas unquoted
 
 @dataclass(frozen=True)
 class Header:
-    line: int  # from 1
+    line: int  # counted from 1
     delimiter: str
     cells: list[str]
     under_title: bool  # whether any text comes before it
 
 
 def find_header(
-    text: str, is_header: Callable[[Header], bool], most_lines: int | None = None
+    text: str, is_header: Callable[[Header], bool], max_lines: int | None = None
 ) -> Header | None:
     """The first line that `is_header` takes, split by the delimiter that gives the most cells."""
     title, under_title = None, False
-    for number, line in enumerate(islice(io.StringIO(text), most_lines), start=1):
+    for number, line in enumerate(islice(io.StringIO(text), max_lines), start=1):
         line = line.lstrip("\ufeff")
         if not line.strip(DELIMITERS + " \n"):
             continue
-        splits = (
-            Header(
-                number, d, next(csv.reader([line], delimiter=d, skipinitialspace=True)), under_title
-            )
-            for d in (NO_DELIMITER, *DELIMITERS)
-        )
+        splits = []
+        for delimiter in (NO_DELIMITER, *DELIMITERS):
+            (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            splits.append(Header(number, delimiter, cells, under_title))
         header = max(filter(is_header, splits), key=lambda split: len(split.cells), default=None)
         if title:
             return header or title

@@ -11,6 +11,7 @@ import yaml
 from yaml.constructor import SafeConstructor
 
 MAX_VALUES, MAX_CHARACTERS, MAX_LEVELS = 100_000, 4 << 20, 32  # of YAML, with aliases expanded
+MAX_SOURCE = 8 * MAX_CHARACTERS  # PyYAML is slow, and reads a whole value before it can be counted
 TAG = "tag:yaml.org,2002:"
 OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[\d_]+|.*:.*")  # YAML reads 010 as 8, and 1:30 as 90
 
@@ -26,7 +27,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-# Not strict, so that a string may hold a raw tab or line end.
+# The decoder is not strict, so that a string may hold a raw tab or line end.
 _JSON = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
@@ -34,13 +35,12 @@ def parse_yaml(text: str) -> Any:
     return construct_yaml(compose_yaml(text))
 
 
-def compose_yaml(text: str, most_values: int = MAX_VALUES) -> yaml.Node | None:
-    # libyaml is the faster, but refuses the lone surrogates that stand for a path's odd bytes.
-    has_libyaml = yaml.__with_libyaml__ and "\\uDC" not in text
-    loader = yaml.CSafeLoader if has_libyaml else yaml.SafeLoader
+def compose_yaml(text: str, max_values: int = MAX_VALUES) -> yaml.Node | None:
+    if len(text) > MAX_SOURCE:
+        raise ValueError(f"it is over {MAX_SOURCE >> 20} MB")
     try:
-        _check_size(yaml.parse(text, loader), most_values)
-        return yaml.compose(text, loader)
+        _check_size(yaml.parse(text, yaml.SafeLoader), max_values)
+        return yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise _one_line(error) from None
 
@@ -65,7 +65,7 @@ class _Size:
     levels: int = 0
 
 
-def _check_size(events: Any, most_values: int) -> None:
+def _check_size(events: Any, max_values: int) -> None:
     """Adds up what the aliases would expand to, and expands none."""
     anchors: dict[str | None, _Size] = {}
     opened: list[tuple[str | None, _Size]] = [(None, _Size(0))]
@@ -86,9 +86,9 @@ def _check_size(events: Any, most_values: int) -> None:
             parent.characters += size.characters
             parent.levels = max(parent.levels, size.levels + (len(opened) > 1))
         inner = opened[-1][1]
-        if inner.values > most_values or inner.characters > MAX_CHARACTERS:
+        if inner.values > max_values or inner.characters > MAX_CHARACTERS:
             raise ValueError(
-                f"with any aliases expanded, it holds over {most_values:,} values "
+                f"with any aliases expanded, it holds over {max_values:,} values "
                 f"or {MAX_CHARACTERS >> 20} MB of text"
             )
         if max(inner.levels, len(opened) - 1) > MAX_LEVELS:
@@ -115,7 +115,8 @@ class _Constructor(SafeConstructor):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []  # a tag may be wrong
+        for key, _ in pairs:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{TAG}merge":
                 if (name := self.construct_object(key)) in seen:
                     line = key.start_mark.line + 1
@@ -131,5 +132,7 @@ def _copy(node: Any) -> Any:
         return yaml.SequenceNode(node.tag, list(map(_copy, node.value)), node.start_mark)
     if not isinstance(node, yaml.MappingNode):
         return node
-    pairs = [(key, _copy(own) if key.tag == f"{TAG}merge" else own) for key, own in node.value]
+    pairs = [
+        (key, _copy(value) if key.tag == f"{TAG}merge" else value) for key, value in node.value
+    ]
     return yaml.MappingNode(node.tag, pairs, node.start_mark)

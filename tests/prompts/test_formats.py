@@ -50,16 +50,17 @@ def test_a_code_page_is_detected_and_named(tmp_path, caplog, encoding, prompt):
     assert f"read as {encoding}" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (TEXTS[0].encode("cp1252"), "too few letters"),
-        ("prompt\nCafé\nIt".encode() + b"\x92s", "line 3 is not utf-8"),
-    ],
-)
-def test_an_unclear_encoding_is_refused(tmp_path, data, cause):
-    with pytest.raises(SpecdecError, match=f"{cause}.*data.encoding"):
-        read(tmp_path, "p.csv", data)
+def test_utf8_with_a_stray_byte_is_never_read_in_silence(tmp_path, caplog):
+    data = "prompt\nCafé\nIt".encode() + b"\x92s"
+    assert read(tmp_path, "p.csv", data)[1].turns == ("It\u2019s",)
+    assert "read as cp1252. If that is wrong, give data.encoding=" in caplog.text
+    with pytest.raises(SpecdecError, match="line 3 is not utf-8"):
+        read(tmp_path, "p.csv", data, encoding="utf-8")
+
+
+def test_a_huge_yaml_file_is_refused_unparsed(tmp_path):
+    with pytest.raises(SpecdecError, match=r"over 32 MB.*JSON Lines"):
+        read(tmp_path, "p.yaml", "- " + "a" * (33 << 20))
 
 
 def test_a_given_encoding_is_obeyed(tmp_path):
