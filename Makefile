@@ -22,7 +22,8 @@ KERNEL_TESTS := tests/kernels tests/weights/test_formats.py tests/calibration/te
 # Runs the AVX-512 kernels on an AVX2 CPU. Needs SIMDe's headers.
 test-avx512: setup
 	$(call rebuild,avx512,SPECDEC_EMULATE_AVX512=ON)
-	$(BIN)/python tests/support/with_build.py build/avx512 avx512 $(KERNEL_TESTS) tests/target tests/engine -k avx512
+	$(BIN)/python tests/support/with_build.py build/avx512 avx512 $(KERNEL_TESTS) tests/target tests/engine \
+		-k avx512 -m "not transformers and not download"
 
 # Runs the NEON kernels on any CPU. Needs qemu-user and g++-aarch64-linux-gnu.
 test-neon:

@@ -15,12 +15,13 @@ from specdec.cli.main import main
 from specdec.kernels import available_kernels, select_kernels
 
 ISAS = ["avx512", "avx512bw", "avx2", "neon", "portable"]
-SLOW_ON_STOCK = {
-    *("test_batches", "test_conformance", "test_drafters", "test_families", "test_fork"),
-    *("test_generic", "test_grammars", "test_lossless", "test_methods", "test_prefixes"),
-    *("test_assistant", "test_trainer", "test_translation", "test_cost_gate", "test_trees"),
-    *("test_rounds", "test_requests", "test_options", "test_overflow", "test_replay"),
-}
+FASTEST = available_kernels()[0]
+# A case that has both marks of a pair repeats one on the fastest kernels, and is left to `-m slow`.
+REPEATS = [("stock", "slow_on_stock"), ("older_isa", "slow_on_older_isas")]
+STOCK = pytest.param("stock", marks=pytest.mark.stock)
+EACH_ISA = [
+    pytest.param(isa, marks=() if isa == FASTEST else pytest.mark.older_isa) for isa in ISAS
+]
 
 
 def pytest_addoption(parser):
@@ -32,17 +33,20 @@ def pytest_configure(config):
     """Each worker gets cores of its own, since an idle kernel thread spins and holds up others."""
     if sys.platform == "linux" and (worker := getattr(config, "workerinput", None)):
         config.cpus = sorted(os.sched_getaffinity(0))
-        own = config.cpus[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]]
-        os.sched_setaffinity(0, own or config.cpus)
+        worker_cpus = config.cpus[
+            int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]
+        ]
+        os.sched_setaffinity(0, worker_cpus or config.cpus)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Where there are no native kernels, as on a Mac, `make test` keeps all of the stock path."""
-    if available_kernels()[0] != "stock":
-        for item in items:
-            if item.path.stem in SLOW_ON_STOCK and "stock" in item.name:
-                item.add_marker("slow")
+    if FASTEST == "stock":
+        return
+    for item in items:
+        if any(all(map(item.get_closest_marker, pair)) for pair in REPEATS):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
@@ -51,7 +55,7 @@ def pytest_collection_finish():
 
 def kernels_or_skip(name):
     if name == "native":
-        name = available_kernels()[0]
+        name = FASTEST
         if name == "stock":
             pytest.skip("the extension is not built")
     if name not in available_kernels() or (name in ISAS and mx.default_device() == mx.gpu):
@@ -65,10 +69,10 @@ def on_every_core(pytestconfig):
     if not hasattr(pytestconfig, "cpus"):
         yield
         return
-    own = os.sched_getaffinity(0)
+    worker_cpus = os.sched_getaffinity(0)
     move_threads(pytestconfig.cpus)
     yield
-    move_threads(own)
+    move_threads(worker_cpus)
 
 
 def move_threads(cpus):
@@ -95,18 +99,18 @@ def calm_machine(monkeypatch):
     monkeypatch.setattr("specdec.costs.disturbance.free_share", lambda kernels, seconds: 1.0)
 
 
-@pytest.fixture(params=ISAS)
+@pytest.fixture(params=EACH_ISA)
 def native(request):
     """Each instruction set, forced."""
     return select_kernels(kernels_or_skip(request.param), threads=2)
 
 
-@pytest.fixture(params=[*ISAS, "stock"])
+@pytest.fixture(params=[*EACH_ISA, STOCK])
 def kernels(request):
     return select_kernels(kernels_or_skip(request.param), threads=2)
 
 
-@pytest.fixture(scope="session", params=["native", "stock"])
+@pytest.fixture(scope="session", params=["native", STOCK])
 def path(request):
     """The name of the best native kernels, then of the path that a Mac runs."""
     return kernels_or_skip(request.param)

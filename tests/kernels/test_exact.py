@@ -83,7 +83,11 @@ def logprobs_agree(target):
     return drafted.logprobs == decode(target, prompt, **options).logprobs
 
 
-@pytest.mark.parametrize("family", ["llama", "sliding llama", "qwen3_5", "gemma4"])
+SLOW = [pytest.mark.stock, pytest.mark.slow_on_stock]
+OTHERS = [pytest.param(name, marks=SLOW) for name in ("sliding llama", "qwen3_5", "gemma4")]
+
+
+@pytest.mark.parametrize("family", ["llama", *OTHERS])
 def test_it_is_bit_identical_and_is_not_with_its_padding_off(family, tmp_path, monkeypatch):
     reorder(monkeypatch, [3, 17])
     folder = write_checkpoint(tmp_path, TUNED.get(family, LLAMA))

@@ -7,9 +7,9 @@ from released.setups import SETUPS, Models, decode
 
 # Stock MLX is slow on a Linux CPU, so it gets a third of the set-ups.
 CASES = [
-    pytest.param(release, kernels, setup, id=f"{release}-{kernels}-{setup}")
+    pytest.param(release, kernels, setup, id=f"{release}-{kernels}-{setup}", marks=marks)
     for release in RELEASES
-    for kernels, step in [("auto", 1), ("stock", 3)]
+    for kernels, step, marks in [("auto", 1, ()), ("stock", 3, pytest.mark.stock)]
     for setup in SETUPS[release.version][::step]
 ]
 

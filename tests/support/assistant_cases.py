@@ -1,6 +1,6 @@
 """Tiny Gemma 4 assistants, and their drafts in transformers.
 
-Run this file, with the `oracles` extra, to write the logits again.
+With the `oracles` extra, `PYTHONPATH=tests python -m support.assistant_cases` writes the logits.
 """
 
 import json
@@ -44,12 +44,12 @@ def write_assistant(folder, case):
     shapes = {"pre_projection": (32, 128), "post_projection": (64, 32)}
     shapes |= {"model.embed_tokens": (64, 32), "model.norm": (32,)}
     for i, dim in enumerate((16, 16, 32)):
-        own = {"self_attn.q_proj": (2 * dim, 32), "self_attn.o_proj": (32, 2 * dim)}
-        own |= {"self_attn.q_norm": (dim,), "mlp.down_proj": (32, 64)}
-        own |= {f"mlp.{name}_proj": (64, 32) for name in ("gate", "up")}
+        layer = {"self_attn.q_proj": (2 * dim, 32), "self_attn.o_proj": (32, 2 * dim)}
+        layer |= {"self_attn.q_norm": (dim,), "mlp.down_proj": (32, 64)}
+        layer |= {f"mlp.{name}_proj": (64, 32) for name in ("gate", "up")}
         norms = "input", "post_attention", "pre_feedforward", "post_feedforward"
-        own |= {f"{name}_layernorm": (32,) for name in norms}
-        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in own.items()}
+        layer |= {f"{name}_layernorm": (32,) for name in norms}
+        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
     shapes |= {"masked_embedding.centroids": (8, 32)} if CASES[case] else {}
     shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
     shapes |= {f"model.layers.{i}.layer_scalar": (1,) for i in range(3)}

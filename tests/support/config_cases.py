@@ -1,6 +1,6 @@
 """Configs that mlx-lm alone would misread, and their logits in transformers.
 
-Run this file, with the `oracles` extra, to write the logits again.
+With the `oracles` extra, `PYTHONPATH=tests python -m support.config_cases` writes the logits.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Exports drafters in the layouts that training writes, with seeded tensors.
 
-python tests/support/export_cases.py FOLDER
+PYTHONPATH=tests python -m support.export_cases FOLDER
 """
 
 import sys

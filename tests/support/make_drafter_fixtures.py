@@ -3,7 +3,7 @@
 Every draft is computed from scratch, with no cache. In an environment of its own:
 
     pip install torch speculators==0.9.0 && pip install --no-deps dflash==0.1.0
-    python tests/support/make_drafter_fixtures.py
+    PYTHONPATH=tests python -m support.make_drafter_fixtures
 """
 
 import json

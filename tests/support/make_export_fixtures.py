@@ -1,8 +1,8 @@
 """Has speculators load what `specdec export` wrote, and saves its logits as fixtures.
 
-python tests/support/export_cases.py FOLDER
+PYTHONPATH=tests python -m support.export_cases FOLDER
 OTHER/bin/pip install torch speculators==0.9.0
-OTHER/bin/python tests/support/make_export_fixtures.py FOLDER
+PYTHONPATH=tests OTHER/bin/python -m support.make_export_fixtures FOLDER
 """
 
 import json

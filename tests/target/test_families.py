@@ -10,6 +10,8 @@ from drafters import ModelDrafter, SyntheticDrafter
 from specdec import FixedGate, Rows, SpecdecError, load_target
 from specdec.engine import Engine, Request
 
+pytestmark = [pytest.mark.slow_on_stock, pytest.mark.slow_on_older_isas]
+
 
 @pytest.fixture(scope="module")
 def target(family, path):

@@ -8,6 +8,8 @@ from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 from specdec import Rows, load_target
 
+pytestmark = pytest.mark.slow_on_stock
+
 PAGE = 128
 # The config, how it is loaded, and whether it forks at any length.
 KINDS = {

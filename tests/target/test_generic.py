@@ -14,6 +14,8 @@ from specdec import FixedGate, Rows, SpecdecError, load_target
 from specdec.costs.timers import VerifyTimer
 from specdec.engine import Engine, Request
 
+pytestmark = pytest.mark.slow_on_stock
+
 
 @pytest.fixture(scope="module", params=GENERIC)
 def folder(request, tmp_path_factory):

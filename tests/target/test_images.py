@@ -15,6 +15,8 @@ from specdec.chat import images as chat_images
 from specdec.prompts import read_prompts
 from specdec.runs.manifest import prompt_hash
 
+pytestmark = pytest.mark.slow_on_stock
+
 CAT, DOG = random_image(0), random_image(1, (24, 32))
 
 

@@ -14,6 +14,8 @@ from specdec import FixedGate, Rows, load_target
 from specdec.costs.timers import VerifyTimer
 from specdec.prompts import read_prompts
 
+pytestmark = pytest.mark.slow_on_stock
+
 CONFIGS = MORE_TUNED | {
     "partly dense": MORE_TUNED["qwen3_moe"] | {"mlp_only_layers": [0], "norm_topk_prob": False}
 }

@@ -9,6 +9,8 @@ from drafters import ModelDrafter
 from specdec import Rows, SpecdecError, load_target
 from specdec.costs.store import cost_key
 
+pytestmark = pytest.mark.slow_on_stock
+
 DEEP_LLAMA = LLAMA | {"num_hidden_layers": 5}
 CASES = {
     "llama": (DEEP_LLAMA, [1, 2, 4]),
