@@ -51,7 +51,7 @@ def _sites(modules: dict[str, nn.Module]) -> Iterator[tuple[str, list[str]]]:
                 ("mlp.up_proj", ("mlp.down_proj",)),
             ]:
                 paths = (f"{path}.{name}" for name in readers)
-                found = [own for own in paths if own in modules]
+                found = [reader for reader in paths if reader in modules]
                 if found and f"{path}.{source}" in modules:
                     yield f"{path}.{source}", found
 

@@ -70,8 +70,8 @@ class Recorder:
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
     ) -> Projection:
         paths = " ".join(dict.fromkeys(part.path for part in parts))
-        kernels, squares = self._kernels, Squares(1, parts[0].inputs)
-        squares = self._squares.setdefault(paths, squares)
+        kernels = self._kernels
+        squares = self._squares.setdefault(paths, Squares(1, parts[0].inputs))
         return RecordedProjection(
             kernels.projection(parts, norm, gate),
             lambda x: squares.add(x if norm is None else kernels.rms_norm(x, norm)),

@@ -1,4 +1,8 @@
-"""The text to calibrate on: prompts, and the model's own answers to them."""
+"""The text to calibrate on: prompts, and the model's own answers to them.
+
+Calibration is a step of loading a target, so it lies below the engine and has a decoding loop of
+its own. That loop also stops after every pass, so that the recorded activations can be freed.
+"""
 
 import logging
 import os
@@ -16,10 +20,10 @@ from specdec.target import Rows, Target
 
 log = logging.getLogger(__name__)
 
-OWN_PROMPTS = Path(__file__).with_name("prompts.txt")  # model-written, and in no evaluation set
+BUILT_IN = Path(__file__).with_name("prompts.txt")  # model-written, and in no evaluation set
 ANSWER_TOKENS, LONGEST_PROMPT = 160, 1024
-MAX_TOKENS = 12_288  # of prompts and answers together
-BATCH_TOKENS = 3_072  # in the caches at once, which bounds the memory
+MAX_TOKENS = 12_288  # the prompts and answers have this many together
+BATCH_TOKENS = 3_072  # the caches hold this many at once, which bounds the memory
 SAMPLING = Filters(temperature=0.8, top_p=0.95)  # greedy text falls into loops
 
 
@@ -31,15 +35,17 @@ class Text(NamedTuple):
 def calibration_prompts(encode: Encoder, file: str | os.PathLike[str] | None) -> list[list[int]]:
     """A seeded sample of the file's first turns, or of our own. A long one loses its middle."""
     if file is None:
-        found = OWN_PROMPTS.read_text(encoding="utf-8").splitlines()
+        found = BUILT_IN.read_text(encoding="utf-8").splitlines()
     else:
         from specdec.prompts import read_prompts  # imported late, since it loads Arrow
 
         found = [conversation.prompt() for conversation in read_prompts(file)]
-    prompts, total, half = [], 0, LONGEST_PROMPT // 2
+    prompts, total = [], 0
+    half = LONGEST_PROMPT // 2
     for prompt in map(encode, random.Random(0).sample(found, len(found))):
         prompts.append(prompt[:half] + prompt[half:][-half:])
-        if (total := total + len(prompts[-1]) + ANSWER_TOKENS) >= MAX_TOKENS:
+        total += len(prompts[-1]) + ANSWER_TOKENS
+        if total >= MAX_TOKENS:
             log.info("Calibration needs only %d of the %d prompts.", len(prompts), len(found))
             break
     return prompts
@@ -64,7 +70,8 @@ def write_answers(
                     cache.commit()
                 after_pass()
                 live = [(tokens, cache) for tokens, cache in live if _goes_on(target, tokens)]
-                progress(done := done + len(batch), len(texts) * ANSWER_TOKENS)
+                done += len(batch)
+                progress(done, len(texts) * ANSWER_TOKENS)
     return texts
 
 

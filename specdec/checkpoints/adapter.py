@@ -68,7 +68,8 @@ def merge_adapter(model: nn.Module, adapter: Adapter) -> str:
 def _merge_update(model: nn.Module, update: LowRankUpdate) -> None:
     modules, merged = dict(model.named_modules()), []
     for path, (down, up) in update.factors.items():
-        base, layer = read_matrix(modules[path]).dense(), nn.Linear(1, 1, bias=False)
+        base = read_matrix(modules[path]).dense()
+        layer = nn.Linear(1, 1, bias=False)
         change = up.astype(mx.float32) @ down.astype(mx.float32)
         layer.weight = (base + change).astype(base.dtype)
         if "bias" in modules[path]:

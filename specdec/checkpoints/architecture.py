@@ -36,9 +36,8 @@ class Architecture:
         self.name, self.config = name, config
         try:
             self.written: dict[str, Any] = dict(config.get("text_config") or config)
-            self._class = _config_class(self.written.get("model_type")) or _config_class(
-                config.get("model_type")
-            )
+            inner, outer = self.written.get("model_type"), config.get("model_type")
+            self._class = _config_class(inner) or _config_class(outer)
             self.settings = self._resolve(self.written)
             self.context_length = self._context_length()
         except Exception as error:  # transformers' checks raise many kinds
@@ -62,19 +61,19 @@ class Architecture:
     def aliases(self) -> dict[str, Any]:
         """Settings under their other names. transformers reads both, and saves only one."""
         names = getattr(self._class, "attribute_map", {})
-        return {k: self.written[own] for k, own in names.items() if own in self.written}
+        return {k: self.written[name] for k, name in names.items() if name in self.written}
 
     def default(self, field: str) -> Any:
         return getattr(self._class, field, None)
 
     def rope(self, layer_type: str | None) -> dict[str, Any]:
-        """Empty for a layer that has no RoPE settings."""
+        """The RoPE settings of that type of layer, if it has any."""
         rope = self.settings.get("rope_parameters") or {}
         is_nested = any(isinstance(section, dict) for section in rope.values())
         return (rope.get(layer_type) or {}) if is_nested else rope
 
     def layer_type(self, layer: int) -> str | None:
-        """None if the config does not say."""
+        """Returns None if the config does not say."""
         if types := self.settings.get("layer_types"):
             return str(types[layer]) if layer < len(types) else None
         if "sliding_window" not in self.fields:
@@ -137,7 +136,7 @@ class Architecture:
 
 
 def _config_class(model_type: str | None) -> Any:
-    """Only transformers' own classes, so a checkpoint's code is never run."""
+    """Finds only transformers' own classes, so a checkpoint's code is never run."""
     for name in (model_type, MODEL_REMAPPING.get(model_type or "")):
         if name and name in transformers.CONFIG_MAPPING:
             found = transformers.CONFIG_MAPPING[name]

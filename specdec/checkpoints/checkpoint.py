@@ -73,7 +73,8 @@ class Checkpoint:
         architecture, files = self.read_architecture(), weight_files(self.folder)
         if GRAPH in architecture.config:
             raise SpecdecError(f"{self.name} is an exported graph. Give the original model.")
-        if record := Record.load(self.folder) if MARK in architecture.config else None:
+        record = Record.load(self.folder) if MARK in architecture.config else None
+        if record:
             record.check(self.folder)
         for file in files:
             check_whole(file)
@@ -94,7 +95,8 @@ class Checkpoint:
         """Copies the COPIED files, which leave out config.json, and returns their names."""
         files = *self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*.jinja")
         names = [file.relative_to(self.folder).as_posix() for file in files]
-        for name in (copied := list(filter(COPIED.fullmatch, names))):
+        copied = list(filter(COPIED.fullmatch, names))
+        for name in copied:
             with replacing(folder / name) as scratch:
                 shutil.copyfile(self.folder / name, scratch)
         return copied
@@ -136,7 +138,8 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
             f"{name} has no model*.safetensors. Convert its weights; pickles are never loaded."
         )
     if missing := [file for file in files if not file.is_file()]:
-        others = f", as are {len(missing) - 1} more of its {len(files)} shards" * (len(missing) > 1)
+        more = len(missing) - 1
+        others = f", as are {more} more of its {len(files)} shards" if more else ""
         advice = REPAIR if (folder / RECORD).is_file() else "Download or copy the model again."
         raise SpecdecError(f"{missing[0]} is missing{others}. {advice}")
     if on_hub:

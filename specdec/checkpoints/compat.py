@@ -38,14 +38,14 @@ def load_model(
     expand: Callable[[Tensors], Tensors] = dict,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model that the config describes, on `expand(tensors)`, and its `quantization` if any."""
-    has_own_head = _has_own_head(tensors, architecture)
-    config = _for_mlx_lm(architecture, has_own_head)
+    has_untied_head = _has_untied_head(tensors, architecture)
+    config = _for_mlx_lm(architecture, has_untied_head)
     _check_nothing_is_dropped(tensors, architecture)
     if config.get("model_type") in ("minicpm", "minicpm3"):  # mlx-lm scales only an untied head
         config["tie_word_embeddings"] = False
         if not any(map(HEAD.fullmatch, tensors)):
             tensors |= {k.replace("model.embed_tokens", "lm_head"): w for k, w in tensors.items()}
-    classes: Any = OWN_CLASSES.get(config.get("model_type")) or utils._get_classes(config)
+    classes: Any = OUR_CLASSES.get(config.get("model_type")) or utils._get_classes(config)
 
     def make(args: Any) -> nn.Module:
         model = classes[0](args)
@@ -67,7 +67,7 @@ def load_model(
         )
     del vars(model)["sanitize"]
     tensors.clear()  # a model's modules are freed one by one, so nothing else may hold them
-    if has_own_head and not any(path.endswith("lm_head") for path, _ in model.named_modules()):
+    if has_untied_head and not any(path.endswith("lm_head") for path, _ in model.named_modules()):
         raise SpecdecError(
             f"{architecture.name} stores a head that is not its embedding, but mlx-lm always ties "
             "the two in this architecture. Remove lm_head from the weights if it is stale."
@@ -81,13 +81,8 @@ class PrefixedGPT2(gpt2.Model):
 
     def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
         unused = ("lm_head.weight", ".attn.masked_bias")  # a tied copy, and a constant
-        return super().sanitize(
-            {
-                k.removeprefix("transformer."): w
-                for k, w in weights.items()
-                if not k.endswith(unused)
-            }
-        )
+        used = {name: w for name, w in weights.items() if not name.endswith(unused)}
+        return super().sanitize({name.removeprefix("transformer."): w for name, w in used.items()})
 
 
 class Idefics3(nn.Module):
@@ -118,14 +113,16 @@ class Idefics3(nn.Module):
 
 
 # A model and what reads its config, where mlx-lm has none that loads the published files.
-OWN_CLASSES: dict[Any, tuple[type, type]] = {
+OUR_CLASSES: dict[Any, tuple[type, type]] = {
     "gpt2": (PrefixedGPT2, gpt2.ModelArgs),
     **dict.fromkeys(("idefics3", "smolvlm"), (Idefics3, Idefics3)),
 }
 
 
 def _check_nothing_is_dropped(tensors: Tensors, architecture: Architecture) -> None:
-    for name in tensors if architecture.kind == "ernie4_5_moe" else ():
+    if architecture.kind != "ernie4_5_moe":
+        return
+    for name in tensors:
         if "e_score_correction_bias" in name and mx.any(tensors[name]):
             raise SpecdecError(
                 f"mlx-lm would drop {name} of {architecture.name}, and so choose other experts. "
@@ -133,7 +130,7 @@ def _check_nothing_is_dropped(tensors: Tensors, architecture: Architecture) -> N
             )
 
 
-def _has_own_head(tensors: Tensors, architecture: Architecture) -> bool:
+def _has_untied_head(tensors: Tensors, architecture: Architecture) -> bool:
     """As in transformers, a stored head that differs from the embedding is never tied to it."""
     heads = [tensor for name, tensor in tensors.items() if HEAD.fullmatch(name)]
     tables = [tensor for name, tensor in tensors.items() if EMBEDDING.fullmatch(name)]
@@ -144,7 +141,7 @@ def _has_own_head(tensors: Tensors, architecture: Architecture) -> bool:
     return not any(mx.array_equal(heads[0], table) for table in tables)
 
 
-def _for_mlx_lm(architecture: Architecture, has_own_head: bool) -> dict[str, Any]:
+def _for_mlx_lm(architecture: Architecture, has_untied_head: bool) -> dict[str, Any]:
     """The config with transformers' defaults, which are not always mlx-lm's, in older spellings."""
     settings, kind, config = architecture.settings, architecture.kind, architecture.config
     defaults = {
@@ -154,7 +151,7 @@ def _for_mlx_lm(architecture: Architecture, has_own_head: bool) -> dict[str, Any
         and (isinstance(settings.get(field), int | float | str) or ALSO_FILLED.search(field))
     }
     text = defaults | architecture.aliases | architecture.written | _older_rope_keys(architecture)
-    if has_own_head:
+    if has_untied_head:
         text["tie_word_embeddings"] = False
     elif "tie_word_embeddings" in config:
         text.setdefault("tie_word_embeddings", config["tie_word_embeddings"])

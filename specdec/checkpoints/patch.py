@@ -69,8 +69,8 @@ def patch_model(model: nn.Module, architecture: Architecture) -> None:
     _set_windows(model, architecture, is_read)
     for index, layer in enumerate(model.layers):
         settings = architecture.rope(architecture.layer_type(index))
-        for owner, name in _ropes(layer) if settings else ():
-            if architecture.kind or settings["rope_type"] == "longrope":
+        if settings and (architecture.kind or settings["rope_type"] == "longrope"):
+            for owner, name in _ropes(layer):
                 owner[name] = _right_rope(owner[name], settings, architecture)
 
 
@@ -121,15 +121,15 @@ def _set_windows(
 ) -> None:
     """Gives each layer the config's window. The one that mlx-lm gave it is read off its cache."""
     longest, layer_caches = architecture.context_length, caches.make_prompt_cache(model)
-    for index, (layer, own) in enumerate(zip(model.layers, layer_caches, strict=False)):
+    for index, (layer, kv) in enumerate(zip(model.layers, layer_caches, strict=False)):
         layer_type = architecture.layer_type(index)
-        if layer_type is None or type(own) not in (caches.KVCache, caches.RotatingKVCache):
+        if layer_type is None or type(kv) not in (caches.KVCache, caches.RotatingKVCache):
             continue
         slides = layer_type == "sliding_attention"
         window = architecture.settings.get("sliding_window") if slides else longest
         if type(window) is not int or window < 1:
             raise architecture.refusal("sliding_window")
-        if min(window, longest) == min(getattr(own, "max_size", longest), longest):
+        if min(window, longest) == min(getattr(kv, "max_size", longest), longest):
             continue
         # A model with windows of its own may treat those layers differently in other ways too.
         if is_read("sliding_window") and not isinstance(layer, llama.TransformerBlock):
@@ -137,7 +137,7 @@ def _set_windows(
                 "layer_types" if "layer_types" in architecture.settings else "sliding_window"
             )
         attention = layer.get("self_attn")
-        if type(own) is not caches.KVCache or attention is None or not _takes_a_mask(attention):
+        if type(kv) is not caches.KVCache or attention is None or not _takes_a_mask(attention):
             raise architecture.refusal("sliding_window")
         _mask_window(attention, window)
 
@@ -155,9 +155,13 @@ def _mask_window(attention: nn.Module, window: int) -> None:
             mask = create_causal_mask(rows, offset, window_size=window)
         return base.__call__(self, x, mask, cache)
 
-    # Python looks __call__ up on the class, so the instance gets a subclass of its own.
-    members = {"__call__": call, "window": window}
-    object.__setattr__(attention, "__class__", type(base.__name__, (base,), members))
+    override(attention, __call__=call, window=window)
+
+
+def override(module: nn.Module, **members: Any) -> None:
+    """Gives one instance a subclass with these members, since Python finds __call__ on a class."""
+    base = type(module)
+    object.__setattr__(module, "__class__", type(base.__name__, (base,), members))
 
 
 def _ropes(layer: nn.Module) -> Iterator[tuple[nn.Module, str]]:
@@ -171,7 +175,8 @@ def _right_rope(module: nn.Module, settings: dict[str, Any], architecture: Archi
     if kind not in ROPE_TYPES:
         raise architecture.refusal("rope_type", kind)
     built = read_rope(module)
-    dims, share = 2 * len(built.frequencies), settings.get("partial_rotary_factor") or 1
+    dims = 2 * len(built.frequencies)
+    share = settings.get("partial_rotary_factor") or 1
     head_dim = model.get("head_dim") or model["hidden_size"] // model["num_attention_heads"]
     is_whole_head = dims in (head_dim, architecture.written.get("global_head_dim"))
     if share < 1 and is_whole_head and kind != "proportional" and "qk_rope_head_dim" not in model:

@@ -73,8 +73,8 @@ def _yarn_ramp(settings: dict[str, Any], dims: int) -> np.ndarray:
 
 def _yarn_scale(settings: dict[str, Any], factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
-    own, of_all = settings.get("mscale"), settings.get("mscale_all_dim")
-    usual = (1 + growth * own) / (1 + growth * of_all) if own and of_all else 1 + growth
+    mscale, of_all = settings.get("mscale"), settings.get("mscale_all_dim")
+    usual = (1 + growth * mscale) / (1 + growth * of_all) if mscale and of_all else 1 + growth
     return settings.get("attention_factor") or usual
 
 

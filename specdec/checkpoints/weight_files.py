@@ -42,20 +42,17 @@ def weight_files(folder: Path) -> list[Path]:
     if not present or any(file.is_file() for file in listed):
         return listed
     shards = filter(None, (SHARD.fullmatch(file.name) for file in present))
-    return sorted(
-        present
-        | {
-            folder / f"{stem}-{number:05d}-of-{count}.safetensors"
-            for stem, count in {shard.group(1, 3) for shard in shards}
-            if folder / f"{stem}-00000-of-{count}.safetensors" not in present  # counts from 0
-            for number in range(1, int(count) + 1)
-        }
-    )
+    for stem, count in {shard.group(1, 3) for shard in shards}:
+        names = [f"{stem}-{number:05d}-of-{count}.safetensors" for number in range(int(count) + 1)]
+        if folder / names[0] not in present:  # else the shards count from 0
+            present.update(folder / name for name in names[1:])
+    return sorted(present)
 
 
 def read_tensors(folder: Path, files: Sequence[Path]) -> dict[str, mx.array]:
     """Loads the tensors lazily. If two files hold the same name, the index decides."""
-    places, tensors, found_in = read_index(folder), {}, dict[str, Path]()
+    places = read_index(folder)
+    tensors, found_in = {}, dict[str, Path]()
     for file in files:
         for name, tensor in cast(dict[str, mx.array], mx.load(str(file))).items():
             if name in places and folder / places[name] in files:

@@ -52,7 +52,7 @@ class Matrix:
         return replace(self, **{name: x[index] for name, x in parts.items() if x is not None})
 
     def lookup(self, ids: mx.array) -> mx.array:
-        """Those rows, as floats."""
+        """Returns those rows, as floats."""
         return self.take(ids).dense()
 
     def rotate(self, x: mx.array) -> mx.array:
@@ -144,7 +144,7 @@ class Span(NamedTuple):
     """One sequence's rows in a pass."""
 
     committed: int  # tokens in the cache for good
-    parents: list[int]  # of every pending row; -1 is the last committed token
+    parents: list[int]  # every pending row has one; -1 is the last committed token
     rows: int  # the last `rows` pending rows are the ones in this pass
     # For each of those rows, its time, height and width, if RoPE is not to follow its ancestry.
     rope_positions: Sequence[Sequence[int]] = ()
@@ -264,8 +264,8 @@ LayerFunction = Callable[[mx.array, Layout, list[LayerCache]], mx.array]
 def run_in_turn(
     layers: Sequence[LayerFunction], x: mx.array, layout: Layout, caches: Sequence[list[LayerCache]]
 ) -> mx.array:
-    for layer, own in zip(layers, caches, strict=True):
-        x = layer(x, layout, own)
+    for layer, layer_caches in zip(layers, caches, strict=True):
+        x = layer(x, layout, layer_caches)
     return x
 
 
@@ -276,7 +276,7 @@ class Kernels(Protocol):
     exact: bool  # a row's result is bit-identical whatever shares its pass
     native: bool  # our C++ primitives on a pool of CPU threads, not stock MLX
     takes_trees: bool
-    dtype: mx.Dtype | None  # that activations must have; None is the model's own
+    dtype: mx.Dtype | None  # activations must have this type; None is the model's own
 
     def expands(self, mode: str, of_experts: bool) -> bool:
         """Whether it has no kernel for that format, and so expands the weights to a wider one."""
@@ -331,7 +331,7 @@ class Kernels(Protocol):
         """softmax(logits * scale) along each row, in float32."""
 
     def log_softmax(self, logits: mx.array) -> mx.array:
-        """Along each row, in float32. A logit of -inf stays -inf."""
+        """Works along each row, in float32. A logit of -inf stays -inf."""
 
     def entropy(self, logits: mx.array) -> mx.array:
         """(rows,) float32: the entropy of each row's softmax, in nats."""

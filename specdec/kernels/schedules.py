@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 BANDS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 40)  # the row count at which each band is timed
 HEATS, FINALS, FINALISTS = 3, 8, 2  # sweeps of all schedules, then of the best and the default
-MIN_GAIN = 0.03  # over the default in the same sweep, as a median; less may be noise
+MIN_GAIN = 0.03  # a schedule's median must beat the default's by this; less may be noise
 MIN_SECONDS = 2e-4  # a shape whose projections take less in all, at one row, is not tuned
 
 
@@ -45,7 +45,8 @@ def tune_schedules(kernels: Kernels, afresh: bool) -> None:
     claim_stream()
     if not isinstance(kernels, NativeKernels):
         return
-    module, backend, chosen = kernels.module, kernels.backend, apply_cached(kernels)
+    module, backend = kernels.module, kernels.backend
+    chosen = apply_cached(kernels)
     shapes = [
         shape
         for shape in module.loaded_shapes(backend)
@@ -79,7 +80,7 @@ def apply_cached(kernels: NativeKernels) -> dict[str, dict[str, Schedule]]:
     return applied
 
 
-def candidates(default: Schedule, shape: str, rows: int, most_tile_rows: int) -> list[Schedule]:
+def candidates(default: Schedule, shape: str, rows: int, max_tile_rows: int) -> list[Schedule]:
     has_both = shape.endswith(("affine4", "affine8"))  # a fused kernel and a staged one
     found = [default]
     if rows <= 8 and (has_both or "float" in shape):
@@ -87,16 +88,17 @@ def candidates(default: Schedule, shape: str, rows: int, most_tile_rows: int) ->
     if rows <= 8:
         found += [default._replace(lookahead=size) for size in (1536, 8192)]
     if rows >= 3:
-        tiles = ceil(rows / most_tile_rows)  # the fewest; one more leaves registers to spare
+        tiles = ceil(rows / max_tile_rows)  # the fewest; one more leaves registers to spare
         kernels = (False, True) if has_both else (default.staged,)
-        sizes = default.tile_rows, min(ceil(rows / (tiles + 1)), most_tile_rows - 1)
+        sizes = default.tile_rows, min(ceil(rows / (tiles + 1)), max_tile_rows - 1)
         found += [default._replace(staged=s, tile_rows=n) for s in kernels for n in sizes]
     return list(dict.fromkeys(found))
 
 
 def _choose(kernels: NativeKernels, shapes: list[str], rows: int) -> dict[str, Schedule]:
     module, backend = kernels.module, kernels.backend
-    default, most_bytes = Schedule(*module.default_schedule(rows)), (24 << 20) // ceil(rows / 8)
+    default = Schedule(*module.default_schedule(rows))
+    max_bytes = (24 << 20) // ceil(rows / 8)
 
     def race(entries: dict[str, list[Schedule]], sweeps: int) -> dict[str, list[Schedule]]:
         """Sorts each shape's schedules, fastest first. The shapes are timed in alternation, so
@@ -106,18 +108,18 @@ def _choose(kernels: NativeKernels, shapes: list[str], rows: int) -> dict[str, S
             for shape, schedule in zip(entries, turn, strict=True):
                 if schedule:
                     module.set_schedule(backend, shape, rows, *schedule)
-                    seconds = module.time_shape(backend, shape, rows, most_bytes)
+                    seconds = module.time_shape(backend, shape, rows, max_bytes)
                     times[shape, schedule].append(seconds)
 
         def ratio(shape: str, schedule: Schedule) -> float:
             found = median(map(truediv, times[shape, schedule], times[shape, default]))
-            return found - MIN_GAIN * (schedule == default)
+            return found - MIN_GAIN if schedule == default else found
 
-        return {shape: sorted(own, key=partial(ratio, shape)) for shape, own in entries.items()}
+        return {shape: sorted(tried, key=partial(ratio, shape)) for shape, tried in entries.items()}
 
     heats = race({s: candidates(default, s, rows, backend.tile_rows) for s in shapes}, HEATS)
-    finalists = {s: list(dict.fromkeys([default, *own[:FINALISTS]])) for s, own in heats.items()}
-    return {shape: own[0] for shape, own in race(finalists, FINALS).items()}
+    finalists = {s: list(dict.fromkeys([default, *best[:FINALISTS]])) for s, best in heats.items()}
+    return {shape: best[0] for shape, best in race(finalists, FINALS).items()}
 
 
 def _path(kernels: NativeKernels) -> Path:

@@ -60,7 +60,7 @@ def select_kernels(name: str = "auto", threads: int | None = None, exact: bool =
 
 
 def native_encoder(threads: int) -> NativeKernels | None:
-    """For encoding weights, whichever kernels will run them. None if the extension is not built."""
+    """The kernels that encode weights, whichever will run them. None if they are not built."""
     kernels = select_kernels(available_kernels()[0], threads)
     return kernels if isinstance(kernels, NativeKernels) else None
 
@@ -72,7 +72,8 @@ def _build(name: str, threads: int) -> Kernels:
     if name in ON_MLX:
         kernels = ON_MLX[name]()
     else:
-        apply_cached(kernels := NativeKernels(name, threads))
+        kernels = NativeKernels(name, threads)
+        apply_cached(kernels)
     return _in_use.setdefault((name, threads), kernels)
 
 

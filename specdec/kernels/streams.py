@@ -25,7 +25,7 @@ class Loan:
 
 class Streams:
     def __init__(self) -> None:
-        self._lock, self._own = threading.Lock(), threading.local()
+        self._lock, self._local = threading.Lock(), threading.local()
         self._free: list[mx.Stream] = []  # the most recently used last
         self._made = self._used = self._forked = False
         os.register_at_fork(after_in_child=self._after_fork)
@@ -38,12 +38,14 @@ class Streams:
                 "survive a fork. Use multiprocessing.get_context('spawn'), and load the target "
                 "in the worker."
             )
-        if not hasattr(self._own, "loan"):
-            self._used, self._own.loan = True, Loan()
+        if not hasattr(self._local, "loan"):
+            self._used = True
+            self._local.loan = Loan()
             if threading.current_thread() is not threading.main_thread():
-                for stream in (taken := self._take(1)):
+                taken = self._take(1)
+                for stream in taken:
                     mx.set_default_stream(stream)
-                weakref.finalize(self._own.loan, self._end_thread, threading.get_ident(), taken)
+                weakref.finalize(self._local.loan, self._end_thread, threading.get_ident(), taken)
 
     @contextmanager
     def borrow(self, count: int) -> Iterator[list[mx.Stream]]:

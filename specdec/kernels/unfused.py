@@ -48,7 +48,8 @@ class UnfusedMixture:
     def __init__(self, kernels: Kernels, spec: MixtureSpec) -> None:
         self._kernels, self._norm = kernels, spec.norm
         self._chosen, self._renormalises = spec.chosen, spec.renormalises
-        self._router, stacks = kernels.projection([spec.router]), (spec.gate, spec.up, spec.down)
+        self._router = kernels.projection([spec.router])
+        stacks = spec.gate, spec.up, spec.down
         self._gate, self._up, self._down = map(kernels.experts, stacks)
         every = sum(array.nbytes for stack in stacks for array in stack.arrays)
         self.nbytes = self._router.nbytes + every * spec.chosen // len(spec.gate.weight)

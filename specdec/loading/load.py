@@ -43,19 +43,13 @@ def load_target(
         raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
     if not isinstance(exact, bool):
         raise SpecdecError(f"exact must be true or false, not {exact!r}.")
-    chosen, counts = select_kernels(kernels, threads), check_rows(rows)
+    chosen = select_kernels(kernels, threads)
+    counts = check_rows(rows)
     converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
     checkpoint = find_checkpoint(path)
     found = find_calibration(checkpoint, adapter, converter, calibration, chosen)
-    target = open_target(
-        checkpoint,
-        adapter,
-        select_kernels(kernels, threads, exact),
-        converter,
-        kv_bits,
-        found,
-        counts,
-    )
+    running = select_kernels(kernels, threads, exact)
+    target = open_target(checkpoint, adapter, running, converter, kv_bits, found, counts)
     if exact and not (chosen.native and target.exact):
         check_exact(target)
     return target

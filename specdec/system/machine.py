@@ -21,9 +21,8 @@ def _processor() -> str:
         first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     except (OSError, subprocess.CalledProcessError):
         return ""
-    info = {
-        k.strip(): v.strip() for k, _, v in (line.partition(":") for line in first.splitlines())
-    }
+    fields = (line.partition(":") for line in first.splitlines())
+    info = {key.strip(): value.strip() for key, _, value in fields}
     if "model name" in info and "cpu family" in info:
         # A virtual machine often gives one name to several generations.
         return f"{info['model name']} (family {info['cpu family']}, model {info.get('model')})"

@@ -125,13 +125,9 @@ def _build(model: nn.Module, builder: Builder, name: str) -> Network:
     return network
 
 
-def _text_setting(config: dict[str, Any], key: str) -> Any:
-    value = config.get(key)
-    return (config.get("text_config") or {}).get(key) if value is None else value
-
-
 def _end_tokens(config: dict[str, Any], tokenizer: Any) -> frozenset[int]:
-    listed = _text_setting(config, "eos_token_id")
-    return (
-        frozenset([listed] if isinstance(listed, int) else listed or []) | tokenizer.eos_token_ids
-    )
+    listed = config.get("eos_token_id")
+    if listed is None:
+        listed = (config.get("text_config") or {}).get("eos_token_id")
+    ids = [listed] if isinstance(listed, int) else listed or []
+    return frozenset(ids) | tokenizer.eos_token_ids

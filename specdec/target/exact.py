@@ -1,12 +1,12 @@
 """The whole-model check that stands behind `exact=True` on MLX's own kernels."""
 
 import random
-from itertools import accumulate, pairwise
 
 import mlx.core as mx
 
 from specdec.errors import SpecdecError
 from specdec.target.model import Rows, Target
+from specdec.target.network import slices
 
 WIDTHS = (2, 3, 5, 9, 17, 35)
 
@@ -22,15 +22,17 @@ def check_exact(target: Target) -> None:
     cache = target.new_cache()
     steps = [target.prefill(cache, [token], logits=1).logits for token in tokens]
     cache, other = target.new_cache(), target.new_cache()
-    for number, (first, end) in enumerate(pairwise(accumulate(WIDTHS, initial=0))):
-        if not (own := tokens[first:end]):
+    for number, part in enumerate(slices(WIDTHS)):
+        chain = tokens[part]
+        if not chain:
             break
-        beside = [Rows(other, tokens[:1])] * (number % 2)
-        wide = target.forward([*beside, Rows(cache, own)])[-1].logits
+        beside = [Rows(other, tokens[:1])] if number % 2 else []
+        wide = target.forward([*beside, Rows(cache, chain)])[-1].logits
         cache.commit()
         other.rollback()
-        if not mx.array_equal(wide, mx.concatenate(steps[first:end]), equal_nan=True):
+        if not mx.array_equal(wide, mx.concatenate(steps[part]), equal_nan=True):
             raise SpecdecError(
-                f"On this machine, {len(own)} rows of {target.name} differ from single steps even "
-                "with padding. Leave target.exact out, and please report `specdec check`'s output."
+                f"On this machine, {len(chain)} rows of {target.name} differ from single steps "
+                "even with padding. Leave target.exact out, and please report `specdec check`'s "
+                "output."
             )

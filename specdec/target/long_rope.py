@@ -12,7 +12,17 @@ from typing import Any, Self, cast
 import mlx.core as mx
 
 from specdec.kernels import LayerCache, Span
-from specdec.target.network import Network, Result, Tap, Wrapper, by_sequence, depths, feed
+from specdec.target.network import (
+    Network,
+    Packed,
+    Result,
+    Share,
+    Wrapper,
+    by_sequence,
+    depths,
+    feed,
+    shares,
+)
 
 
 class LongRopeCache:
@@ -51,7 +61,8 @@ class LongRopeCache:
             self._committed.append(self._pending[mx.array(path)])
 
     def fill(self, length: int) -> None:
-        is_long, self._length = length >= self._network.switch, length
+        self._length = length
+        is_long = length >= self._network.switch
         self.sides = {is_long: self._network.sides[is_long].new_caches()}
         for layer in self.sides[is_long]:
             layer.fill(length)
@@ -59,7 +70,7 @@ class LongRopeCache:
 
     def fork(self, length: int) -> Self:
         forked = copy.copy(self)
-        forked.sides = {key: [own.fork(length) for own in side] for key, side in self.sides.items()}
+        forked.sides = {key: [c.fork(length) for c in side] for key, side in self.sides.items()}
         forked._committed = list(self._committed)
         return forked
 
@@ -69,9 +80,8 @@ class LongRopeCache:
         tokens = mx.concatenate([mx.zeros(0, mx.int32), *self._committed])
         feed(network, tokens, layers)
         if rows := len(pending_parents):
-            network(
-                self._pending[:rows], [Span(len(tokens), pending_parents, rows)], [layers], [0], ()
-            )
+            span = Span(len(tokens), pending_parents, rows)
+            network(Share(self._pending[:rows], span, layers).alone())
         self._committed = []
         return layers
 
@@ -92,29 +102,21 @@ class LongRopeNetwork(Wrapper):
         short, long = (side.with_layers(kept) for side in self.sides.values())
         return LongRopeNetwork(short, long, self.switch)
 
-    def __call__(
-        self,
-        tokens: mx.array,
-        spans: list[Span],
-        caches: list[list[LayerCache]],
-        scored: list[int],
-        taps: Sequence[Tap],
-    ) -> Result:
-        own, first = [cast(LongRopeCache, cache) for (cache,) in caches], 0
-        for cache, span in zip(own, spans, strict=True):
-            cache.prepare(tokens[first : (first := first + span.rows)], span)
-        if len(used := {is_long for cache in own for is_long in cache.sides}) == 1:
-            (is_long,) = used
-            return self.sides[is_long](tokens, spans, [c.sides[is_long] for c in own], scored, taps)
-        return by_sequence(self._at_the_switch, tokens, spans, caches, scored, taps)
+    def __call__(self, batch: Packed) -> Result:
+        caches = [cast(LongRopeCache, cache) for (cache,) in batch.caches]
+        for cache, share in zip(caches, shares(batch), strict=True):
+            cache.prepare(share.tokens, share.span)
+        used = {is_long for cache in caches for is_long in cache.sides}
+        if len(used) > 1:
+            return by_sequence(self._at_the_switch, batch)
+        (is_long,) = used
+        return self.sides[is_long](batch._replace(caches=[c.sides[is_long] for c in caches]))
 
-    def _at_the_switch(
-        self, tokens: mx.array, span: Span, cache: Any, scored: int, taps: Sequence[Tap]
-    ) -> Result:
+    def _at_the_switch(self, share: Share) -> Result:
         """Runs the rows with both sets of factors, and picks each row's result by its position."""
-        sides = cache[0].sides.items()
-        found = [self.sides[key](tokens, [span], [layers], [scored], taps) for key, layers in sides]
+        span, sides = share.span, share.caches[0].sides.items()
+        found = [self.sides[key](share._replace(caches=layers).alone()) for key, layers in sides]
         is_long = span.committed + mx.array(depths(span)[-span.rows :])[:, None] >= self.switch
         (short_logits, short), (long_logits, long) = found[0], found[-1]
-        logits = mx.where(is_long[span.rows - scored :], long_logits, short_logits)
-        return logits, {tap: mx.where(is_long, long[tap], short[tap]) for tap in taps}
+        logits = mx.where(is_long[span.rows - share.scored :], long_logits, short_logits)
+        return logits, {tap: mx.where(is_long, long[tap], short[tap]) for tap in share.taps}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 from numbers import Integral
 from typing import Any
 
@@ -15,10 +15,16 @@ from specdec.chat.template import Variables
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, claim_stream, release_buffers
 from specdec.target.cache import Cache
-from specdec.target.network import PREFILL_CHUNK, Network, Tap
+from specdec.target.network import (
+    PREFILL_CHUNK,
+    Network,
+    Packed,
+    Tap,
+    slices,
+)
 from specdec.target.vision import Vision
 
-MAX_PENDING = 2**15  # rows in one cache, unless the context is longer
+MAX_PENDING = 2**15  # a cache holds this many pending rows, unless the context is longer
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Target:
 
     name: str
     revision: str
-    digest: str  # of every byte of the weights, adapter, configs, tokenizer and templates
+    digest: str  # it covers every byte of the weights, adapter, configs, tokenizer and templates
     weights: str
     context_length: int
     end_tokens: frozenset[int]
@@ -169,16 +175,15 @@ class Target:
                 raise ValueError(f"These rows need embeddings of shape {shape}.")
 
         layers = [rows.cache.layers for rows in batch]
-        logits, states = self.network(self._pack(batch), spans, layers, scored, taps)
+        logits, states = self.network(Packed(self._pack(batch), spans, layers, scored, taps))
         for rows, span in zip(batch, spans, strict=True):
             rows.cache.extend(span)
         if len(batch) == 1:
             return [Output(logits, states)]
+        parts = zip(slices(scored), slices(span.rows for span in spans), strict=True)
         return [
-            Output(logits[own_logits], {tap: state[own_rows] for tap, state in states.items()})
-            for own_logits, own_rows in zip(
-                _slices(scored), _slices(s.rows for s in spans), strict=True
-            )
+            Output(logits[scored_rows], {tap: state[all_rows] for tap, state in states.items()})
+            for scored_rows, all_rows in parts
         ]
 
     def prefill(
@@ -258,7 +263,8 @@ class Target:
         return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
 
     def _embeddings(self, rows: Rows, ids: mx.array) -> mx.array:
-        x, cache = self.embed(ids) if rows.embeddings is None else rows.embeddings, rows.cache
+        x = self.embed(ids) if rows.embeddings is None else rows.embeddings
+        cache = rows.cache
         if cache.media is None or not _has_images(rows):
             return x
         return cache.media.insert(x, cache.length + cache.pending)
@@ -274,8 +280,8 @@ class Target:
 def _has_images(rows: Rows) -> bool:
     if (media := rows.cache.media) is None:
         return False
-    own = media.overlaps(rows.cache.length + rows.cache.pending, len(rows.tokens))
-    return own.start < own.stop
+    overlap = media.overlaps(rows.cache.length + rows.cache.pending, len(rows.tokens))
+    return overlap.start < overlap.stop
 
 
 def _as_ranges(numbers: Sequence[int]) -> str:
@@ -283,7 +289,3 @@ def _as_ranges(numbers: Sequence[int]) -> str:
     groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     runs = ([number for _, number in group] for _, group in groups)
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-def _slices(sizes: Iterable[int]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]

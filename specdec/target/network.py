@@ -1,7 +1,8 @@
 """What `Target` needs from a model's layers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple, Protocol
 
 import mlx.core as mx
 
@@ -16,12 +17,35 @@ Tap = int | Literal["final"]
 Result = tuple[mx.array, dict[Tap, mx.array]]  # logits and taps
 
 
+class Packed(NamedTuple):
+    """The rows of a pass, with each sequence's together."""
+
+    tokens: mx.array
+    spans: list[Span]
+    caches: list[list[LayerCache]]  # each sequence has one for each layer
+    scored: list[int]  # each span's last so many rows need logits
+    taps: Sequence[Tap]
+
+
+class Share(NamedTuple):
+    """One sequence's share of a pass."""
+
+    tokens: mx.array
+    span: Span
+    caches: list[Any]
+    scored: int = 0
+    taps: Sequence[Tap] = ()
+
+    def alone(self) -> Packed:
+        return Packed(self.tokens, [self.span], [self.caches], [self.scored], self.taps)
+
+
 class Network(Protocol):
     kernels: Kernels
     vocab_size: int
     hidden_size: int
     depth: int
-    nbytes: int  # of the weights that one pass reads
+    nbytes: int  # one pass reads this much of the weights
     tuned: bool  # built from our fused layers, not run through mlx-lm's
     path: str  # what runs it, if it is not tuned
     packs: bool  # sequences share a pass, and do not each pay for their own
@@ -36,22 +60,15 @@ class Network(Protocol):
 
     @property
     def head(self) -> Projection:
-        """Without the final norm before it, or any scaling or cap after it."""
+        """The head, without the final norm before it, or any scaling or cap after it."""
 
     def new_caches(self) -> list[LayerCache]: ...
 
     def with_layers(self, kept: Sequence[int]) -> "Network":
         """A network of only these layers, in rising order, on the same weights."""
 
-    def __call__(
-        self,
-        tokens: mx.array,
-        spans: list[Span],
-        caches: list[list[LayerCache]],
-        scored: list[int],
-        taps: Sequence[Tap],
-    ) -> Result:
-        """Returns logits for the last `scored` rows of each span, and the taps of all rows."""
+    def __call__(self, batch: Packed) -> Result:
+        """Returns the logits of the scored rows, and the taps of all rows."""
 
 
 class Wrapper:
@@ -67,10 +84,10 @@ class Wrapper:
 def feed(network: Network, tokens: mx.array, layers: list[LayerCache]) -> None:
     """Runs a sequence into its empty caches, and keeps every row."""
     for first in range(0, len(tokens), PREFILL_CHUNK):
-        rows = len(chunk := tokens[first : first + PREFILL_CHUNK])
-        network(chunk, [Span.chain(first, rows)], [layers], [0], ())
+        chunk = tokens[first : first + PREFILL_CHUNK]
+        network(Share(chunk, Span.chain(first, len(chunk)), layers).alone())
         for layer in layers:
-            layer.keep(first, list(range(rows)))
+            layer.keep(first, list(range(len(chunk))))
         mx.async_eval([layer.state for layer in layers])
 
 
@@ -82,22 +99,23 @@ def depths(span: Span) -> list[int]:
     return found
 
 
-def by_sequence(
-    run: Callable[[mx.array, Span, list[LayerCache], int, Sequence[Tap]], Result],
-    tokens: mx.array,
-    spans: list[Span],
-    caches: list[list[LayerCache]],
-    scored: list[int],
-    taps: Sequence[Tap],
-) -> Result:
+def slices(sizes: Iterable[int]) -> list[slice]:
+    """Cuts a range into consecutive parts of these sizes."""
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def shares(batch: Packed) -> list[Share]:
+    rows = slices(span.rows for span in batch.spans)
+    parts = zip(rows, batch.spans, batch.caches, batch.scored, strict=True)
+    return [Share(batch.tokens[at], span, caches, n, batch.taps) for at, span, caches, n in parts]
+
+
+def by_sequence(run: Callable[[Share], Result], batch: Packed) -> Result:
     """Calls `run` on each sequence's rows in turn, and joins the results."""
-    results, end = [], 0
-    for span, own, count in zip(spans, caches, scored, strict=True):
-        results.append(run(tokens[end : (end := end + span.rows)], span, own, count, taps))
-    return joined(results)
+    return joined([run(share) for share in shares(batch)])
 
 
 def joined(results: Sequence[Result]) -> Result:
     logits, states = zip(*results, strict=True)
-    taps = {tap: mx.concatenate([own[tap] for own in states]) for tap in states[0]}
+    taps = {tap: mx.concatenate([found[tap] for found in states]) for tap in states[0]}
     return mx.concatenate(list(logits)), taps

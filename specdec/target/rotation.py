@@ -15,10 +15,10 @@ import numpy as np
 
 from specdec.checkpoints.checkpoint import ROTATION, Checkpoint, check_whole
 from specdec.errors import SpecdecError
-from specdec.kernels import Kernels, LayerCache, Matrix, Projection, Span
+from specdec.kernels import Kernels, Matrix, Projection
 from specdec.store.formats import FileFormat
 from specdec.target.families import find_family, text_model_of
-from specdec.target.network import Network, Result, Tap, Wrapper
+from specdec.target.network import Network, Packed, Result, Wrapper
 from specdec.weights.converter import MATRIX_MODULES, STACK_MODULES
 from specdec.weights.files import serialise
 
@@ -43,13 +43,11 @@ def read_rotation(checkpoint: Checkpoint, hidden: int) -> Rotation | None:
     loaded: Any = mx.load(str(file), return_metadata=True)
     tensors, version = loaded[0], loaded[1].get("format_version", "1")
     FORMAT.parse({"format_version": int(version) if version.isdecimal() else None}, file)
-    if {name: x.shape for name, x in tensors.items()} == {
-        "basis": (hidden, hidden),
-        "gain": (hidden,),
-    }:
+    shapes = {name: x.shape for name, x in tensors.items()}
+    if shapes == {"basis": (hidden, hidden), "gain": (hidden,)}:
         rotation = Rotation(*(tensors[name].astype(mx.float32) for name in Rotation._fields))
-        probe = mx.cos(mx.arange(hidden, dtype=mx.float32))
-        if mx.allclose(rotation.basis @ (probe @ rotation.basis), probe, atol=0.05):
+        vector = mx.cos(mx.arange(hidden, dtype=mx.float32))
+        if mx.allclose(rotation.basis @ (vector @ rotation.basis), vector, atol=0.05):
             return rotation
     raise SpecdecError(
         f"{file} must hold an orthogonal `basis` of {hidden} by {hidden}, and a `gain` of {hidden}."
@@ -88,7 +86,8 @@ class RotatedCheckpoint(Checkpoint):
         return Rotation(random_basis(gain.size), gain)
 
     def open_model(self) -> tuple[nn.Module, dict[str, Any]]:
-        basis, (model, config) = self.rotation.basis, super().open_model()
+        basis = self.rotation.basis
+        model, config = super().open_model()
         _rotate(text_model_of(model), self.kernels.projection([Matrix(basis.T)]))
         return model, untied(config)
 
@@ -127,16 +126,16 @@ def _rotate(model: nn.Module, into: Projection) -> None:
     body.embed_tokens.weight = turned(body.embed_tokens.weight)
     norms = [body.norm]
     for layer in body.layers:
-        norms += (own := [layer.input_layernorm, layer.post_attention_layernorm])
+        attention_norm, mlp_norm = layer.input_layernorm, layer.post_attention_layernorm
+        norms += [attention_norm, mlp_norm]
         for path, module in layer.named_modules():
             if path.endswith(WRITERS):
-                module.weight = mx.contiguous(
-                    turned(module.weight.swapaxes(-1, -2)).swapaxes(-1, -2)
-                )
+                columns = turned(module.weight.swapaxes(-1, -2))
+                module.weight = mx.contiguous(columns.swapaxes(-1, -2))
                 if "bias" in module:
                     module.bias = turned(module.bias)
             elif isinstance(module, MATRIX_MODULES + STACK_MODULES):
-                reads(module, own[0] if "attn" in path else own[1])
+                reads(module, attention_norm if "attn" in path else mlp_norm)
     for norm in norms:
         norm.weight = mx.ones_like(norm.weight)
 
@@ -172,16 +171,10 @@ class RotatedNetwork(Wrapper):
     def with_layers(self, kept: Sequence[int]) -> Network:
         return RotatedNetwork(self.inner.with_layers(kept), self._rotation)
 
-    def __call__(
-        self,
-        tokens: mx.array,
-        spans: list[Span],
-        caches: list[list[LayerCache]],
-        scored: list[int],
-        taps: Sequence[Tap],
-    ) -> Result:
-        if tokens.ndim == 2:
-            tokens = self._into(tokens.reshape(-1, self.hidden_size)).reshape(tokens.shape)
-        logits, states = self.inner(tokens, spans, caches, scored, taps)
+    def __call__(self, batch: Packed) -> Result:
+        if batch.tokens.ndim == 2:
+            embeddings = self._into(batch.tokens.reshape(-1, self.hidden_size))
+            batch = batch._replace(tokens=embeddings.reshape(batch.tokens.shape))
+        logits, states = self.inner(batch)
         states = {tap: self._back(state) for tap, state in states.items()}
         return logits, {t: x * self._gain if t == "final" else x for t, x in states.items()}

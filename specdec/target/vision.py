@@ -86,7 +86,7 @@ class Vision:
             if images[0].kind == "image":
                 given: dict[str, Any] = {"images": [image for (image,) in opened]}
             else:  # each (frames, channels, height, width)
-                given = {"videos": [np.array(own).transpose(0, 3, 1, 2) for own in opened]}
+                given = {"videos": [np.array(frames).transpose(0, 3, 1, 2) for frames in opened]}
             return self._processor(text=[text], add_special_tokens=False, **given)
 
     @cached_property

@@ -38,7 +38,7 @@ class Converter:
         self.name, self.base = name, find_format(first)
         if bad := [rule for rule in rules if rule.count(":") != 1]:
             raise SpecdecError(f"Cannot read {bad[0]!r} in the weights. Write q4+down_proj:q8.")
-        self._rules = [(part, find_format(own)) for part, own in (r.split(":") for r in rules)]
+        self._rules = [(part, find_format(to)) for part, to in (rule.split(":") for rule in rules)]
         self._threads, self._caches = encoders or threads, caches
         self._paths: dict[int, str] = {}  # by a module's id, since layers are popped off the model
         self._importance: Mapping[str, np.ndarray] = {}
@@ -48,7 +48,8 @@ class Converter:
 
     @property
     def calibrates(self) -> bool:
-        return any(f and f.calibrated for f in [self.base, *(own for _, own in self._rules)])
+        formats = [self.base, *(format for _, format in self._rules)]
+        return any(format and format.calibrated for format in formats)
 
     @property
     def uncalibrated(self) -> str:
@@ -122,7 +123,7 @@ class Converter:
 
     def _choose(self, path: str, inputs: int, advice: bool | dict[str, int]) -> Format | None:
         format = self.base
-        if asked := [own for part, own in self._rules if _matches(path, part)]:
+        if asked := [exception for part, exception in self._rules if _matches(path, part)]:
             format = asked[-1]
         elif format is not None and not isinstance(format, Floats):
             if not advice:
@@ -153,10 +154,8 @@ class Converter:
         parts = []
         if weight.ndim > 2:
             for i, expert in enumerate(weight):
-                own = (
-                    importance[i] if importance is not None and importance.ndim > 1 else importance
-                )
-                parts.append(self._encode_in_parts(format, expert, own, path))
+                inputs = importance if importance is None or importance.ndim == 1 else importance[i]
+                parts.append(self._encode_in_parts(format, expert, inputs, path))
             return _join(parts, mx.stack)
         for rows in row_slices(len(weight), weight.shape[1], format.channels):
             if not mx.isfinite(weight[rows]).all():

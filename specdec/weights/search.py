@@ -49,17 +49,20 @@ def search_on_stock(weight: mx.array, shares: mx.array, bits: int) -> list[mx.ar
 
     def improved(best: Fit, scale: mx.array, bias: mx.array) -> Fit:
         codes = codes_of(scale, bias)
-        spread = codes - (mean_code := mean(codes))
+        mean_code = mean(codes)
+        spread = codes - mean_code
         variance, covariance = mean(spread * spread), mean(spread * centred)
         sloped = (covariance > 0) & (variance > 1e-12)
         scale = stored(mx.where(sloped, covariance / variance, scale))
         bias = stored(middle - scale * mean_code)
         error = mean(mx.square(scale * codes + bias - w))
         pairs = zip((scale, bias, error), best, strict=True)
-        mx.eval(best := Fit(*(mx.where(error < best.error, *pair) for pair in pairs)))
+        best = Fit(*(mx.where(error < best.error, *pair) for pair in pairs))
+        mx.eval(best)
         return best
 
-    centred, low = w - (middle := mean(w)), w.min(axis=-1, keepdims=True)
+    middle, low = mean(w), w.min(axis=-1, keepdims=True)
+    centred = w - middle
     step = mx.maximum((w.max(axis=-1, keepdims=True) - low) / top, 1e-7)
     best = Fit(step, low, mx.full(low.shape, mx.inf))
     for below, above in itertools.product(CUTS, CUTS):

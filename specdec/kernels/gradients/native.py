@@ -114,14 +114,14 @@ class NativeGradients(StockGradients):
         return _differentiable(run, run, queries, keys, values)
 
     def cross_entropy(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
-        def run(logits: mx.array, dy: mx.array | None = None) -> mx.array:
-            return self._module.cross_entropy(self._backend, logits, probs, picks, dy)
-
-        return _differentiable(run, run, logits)
+        return self._loss(self._module.cross_entropy, logits, probs, picks)
 
     def overlap(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
+        return self._loss(self._module.overlap, logits, probs, picks)
+
+    def _loss(self, primitive: Any, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
         def run(logits: mx.array, dy: mx.array | None = None) -> mx.array:
-            return self._module.overlap(self._backend, logits, probs, picks, dy)
+            return primitive(self._backend, logits, probs, picks, dy)
 
         return _differentiable(run, run, logits)
 

@@ -110,13 +110,13 @@ class StockGradients(StockKernels):
 
         cuts, outputs = np.flatnonzero(np.diff(key_ranges.sequence)) + 1, []
         for rows in np.split(np.arange(len(queries)), cuts):
-            first, end, own_first, own_end = key_ranges.ranges[rows].T[..., None]
-            slots = np.arange(first.min(), max(end.max(), own_end.max()))
-            sees = (first <= slots) & (slots < end) | (own_first <= slots) & (slots < own_end)
+            first, end, draft_first, draft_end = key_ranges.ranges[rows].T[..., None]
+            slots = np.arange(first.min(), max(end.max(), draft_end.max()))
+            sees = (first <= slots) & (slots < end) | (draft_first <= slots) & (slots < draft_end)
             seen = mx.array(key_ranges.order[slots])
-            own = queries[int(rows[0]) : int(rows[-1]) + 1]
+            asking = queries[int(rows[0]) : int(rows[-1]) + 1]
             out = mx.fast.scaled_dot_product_attention(
-                *map(by_head, (own, keys[seen], values[seen])),
+                *map(by_head, (asking, keys[seen], values[seen])),
                 scale=spec.scale,
                 mask=mx.array(sees),
             )
@@ -128,5 +128,5 @@ class StockGradients(StockKernels):
         return mx.logsumexp(logits, axis=-1) - (probs[picks] * logits).sum(axis=-1)
 
     def overlap(self, logits: mx.array, probs: mx.array, picks: mx.array) -> mx.array:
-        """(rows,): sum(min(softmax(logits[i]), probs[picks[i]])), the chance of acceptance."""
+        """(rows,): sum(min(softmax(logits[i]), probs[picks[i]])), the acceptance probability."""
         return mx.minimum(mx.softmax(logits, axis=-1), probs[picks]).sum(axis=-1)

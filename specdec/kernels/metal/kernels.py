@@ -31,14 +31,9 @@ class CodedLinear(StockLinear):
         tile, channels = min(rows, TILE_ROWS), PRODUCT_THREADS // SIMD
         sizes = {"ROWS": tile, "INPUTS": m.inputs, "OUTPUTS": outputs, "BITS": m.bits}
         codes = {"TRELLIS": m.table is None, "CHANNELS": m.group_size or 1}
+        table = m.scales if m.table is None else m.table  # a trellis leaves it unread
         (y,) = _kernel("coded_product", "x", "codes", "scales", "table", "rows")(
-            inputs=[
-                m.rotate(x),
-                m.weight,
-                m.scales,
-                m.scales if m.table is None else m.table,
-                mx.array(rows),
-            ],
+            inputs=[m.rotate(x), m.weight, m.scales, table, mx.array(rows)],
             template=[("T", x.dtype), *sizes.items(), *codes.items()],
             grid=(-(-outputs // channels) * PRODUCT_THREADS, -(-rows // tile), 1),
             threadgroup=(PRODUCT_THREADS, 1, 1),
@@ -57,13 +52,12 @@ class TreeAttention(StockAttention):
     def _read(self, queries: mx.array, span: StockSpan, cache: StockCache) -> mx.array:
         if span.rows > FEW_ROWS and not self._every_pass.is_on:
             return super()._read(queries, span, cache)
-        spec, (keys, values), (paths, depths) = self._spec, cache.state, span.paths
+        spec = self._spec
+        keys, values = cache.state
+        paths, depths = span.paths
         sizes = mx.array([span.committed, cache.start, keys.shape[2], *paths.shape], mx.int32)
-        heads = {
-            "DIM": spec.head_dim,
-            "SHARING": spec.heads // spec.kv_heads,
-            "WINDOW": spec.window,
-        }
+        sharing = spec.heads // spec.kv_heads
+        heads = {"DIM": spec.head_dim, "SHARING": sharing, "WINDOW": spec.window}
         names = "queries", "keys", "values", "paths", "depths", "sizes", "scale"
         # The whole cache goes in, since MLX would copy a slice of it.
         (out,) = _kernel("tree_attention", *names)(

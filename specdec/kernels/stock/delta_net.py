@@ -50,9 +50,8 @@ class StockDeltaCache:
         if not path:
             self.state = self._committed
         elif len(path) < sum(map(len, self._saved)):
-            _, self.state = self._layer.recur(
-                mx.concatenate(self._saved)[: len(path)], self._committed
-            )
+            kept = mx.concatenate(self._saved)[: len(path)]
+            _, self.state = self._layer.recur(kept, self._committed)
         self._committed, self._saved = self.state, []
 
     def fill(self, length: int) -> None:

@@ -13,7 +13,6 @@ from specdec.kernels.interface import (
     AttentionSpec,
     DeltaSpec,
     Experts,
-    Filters,
     LayerFunction,
     LayerParts,
     Matrix,
@@ -66,15 +65,15 @@ class StockKernels:
     ) -> Projection:
         parts = [part.for_stock() if self.expands(part.mode, False) else part for part in parts]
         whole = stacked(parts)
-        return UnfusedProjection(
-            self, list(map(self._linear, [whole] if whole else parts)), norm, gate
-        )
+        linears = [self._linear(whole)] if whole else list(map(self._linear, parts))
+        return UnfusedProjection(self, linears, norm, gate)
 
     def _linear(self, matrix: Matrix) -> StockLinear:
         return StockLinear(matrix)
 
     def experts(self, stacked: Matrix) -> Experts:
-        mx.eval((stacked := stacked.for_stock()).arrays)
+        stacked = stacked.for_stock()
+        mx.eval(stacked.arrays)
         return partial(run_experts, stacked)
 
     def mixture(self, spec: MixtureSpec) -> Mixture:
@@ -143,8 +142,5 @@ class StockKernels:
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return mx.argpartition(-logits, k - 1, axis=-1)[:, :k].astype(mx.int32)
 
-    def probs(self, logits: mx.array, filters: Filters) -> mx.array:
-        return probs(logits, filters)
-
-    def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
-        return sample(logits, keys, filters)
+    probs = staticmethod(probs)
+    sample = staticmethod(sample)

@@ -44,7 +44,7 @@ def stacked(parts: Sequence[Matrix]) -> Matrix | None:
         return None
     names = "weight", "scales", "biases", "bias"
     columns = {name: [getattr(part, name) for part in parts] for name in names}
-    joined = {name: mx.concatenate(own) for name, own in columns.items() if own[0] is not None}
+    joined = {name: mx.concatenate(xs) for name, xs in columns.items() if xs[0] is not None}
     return replace(parts[0], **joined)  # type: ignore[arg-type]
 
 

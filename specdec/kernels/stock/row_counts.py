@@ -27,7 +27,7 @@ from specdec.system.machine import describe_hardware
 MAX_ROWS = 32
 WIDEST_VERIFY = 9  # rows in the longest chain that the default gate verifies
 UNIT = 32  # inputs that are shuffled together; their codes fill whole words at any bit width
-VERSION = 1  # of the cached files
+VERSION = 1  # raise it when the cached files change
 
 _known: dict[Path, list[int]] = {}
 
@@ -67,8 +67,8 @@ def find_classes(matrix: Matrix, dtype: mx.Dtype) -> list[list[int]]:
 def _choose(classes: list[list[int]]) -> list[int]:
     """Of the classes that reach WIDEST_VERIFY rows, the one that starts lowest, and so pads least.
     Failing that, the class that includes the count 1."""
-    wide = [own for own in classes if own[-1] >= WIDEST_VERIFY]
-    return min(wide, default=next((own for own in classes if own[0] == 1), [1]))
+    wide = [counts for counts in classes if counts[-1] >= WIDEST_VERIFY]
+    return min(wide, default=next((counts for counts in classes if counts[0] == 1), [1]))
 
 
 def _cancelling(matrix: Matrix, random: np.random.Generator) -> tuple[Matrix, np.ndarray]:
@@ -78,9 +78,8 @@ def _cancelling(matrix: Matrix, random: np.random.Generator) -> tuple[Matrix, np
     of the columns are a shuffled copy of the others, and meet the same inputs negated.
     """
     outputs, units = len(matrix.weight), matrix.inputs // UNIT
-    order = np.concatenate(
-        [np.arange(half := units // 2), random.permutation(half), [0] * (units % 2)]
-    )
+    half = units // 2
+    order = np.concatenate([np.arange(half), random.permutation(half), [0] * (units % 2)])
     order = order.astype(np.int32)
     weight = matrix.weight.reshape(outputs, units, -1)[:, mx.array(order)].reshape(outputs, -1)
     sizes = np.exp(random.normal(size=(half, UNIT))) / math.e

@@ -57,13 +57,16 @@ class Builder:
         self, module: nn.Module, heads: int, kv_heads: int, head_dim: int, **options: Any
     ) -> AttentionSpec:
         options.setdefault("window", getattr(module, "window", 0))  # as `patch_model` set it
-        pairs = len((rope := read_rope(module.rope)).frequencies)
+        rope = read_rope(module.rope)
+        if self.rope_axes:
+            pairs = len(rope.frequencies)
+            rope = replace(rope, axes=(self.rope_axes + (0,) * pairs)[:pairs])
         return AttentionSpec(
             heads,
             kv_heads,
             head_dim,
             module.scale,
-            replace(rope, axes=(*self.rope_axes, *[0] * pairs)[:pairs]) if self.rope_axes else rope,
+            rope,
             half_cache=self.converter.name.partition("+")[0] != "f32",
             cache_bits=self.kv_bits,
             query_norm=self.norm(module.q_norm) if "q_norm" in module else None,

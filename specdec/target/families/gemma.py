@@ -17,18 +17,19 @@ class GemmaLayer:
     """Norms each sublayer's output as well as its input, then mixes in its per-layer input."""
 
     def __init__(self, module: nn.Module, window: int, builder: Builder) -> None:
-        m, own = builder.converter.matrices(module), module.self_attn
-        self.owns_cache = "k_proj" in own
+        m = builder.converter.matrices(module)
+        attention = module.self_attn
+        self.owns_cache = "k_proj" in attention
         self.spec = builder.attention_spec(
-            own,
-            own.n_heads,
-            own.n_kv_heads,
-            own.head_dim,
-            window=window if own.is_sliding else 0,
+            attention,
+            attention.n_heads,
+            attention.n_kv_heads,
+            attention.head_dim,
+            window=window if attention.is_sliding else 0,
             norm_values="layer_scalar" in module,  # both are new in Gemma 4
             shared=not self.owns_cache,
         )
-        names = "q" if not self.owns_cache else "qkv" if "v_proj" in own else "qkk"
+        names = "q" if not self.owns_cache else "qkv" if "v_proj" in attention else "qkk"
         inputs = tuple(f"self_attn.{name}_proj" for name in names)
         self.attention = builder.mixer(module, m, builder.kernels.attention(self.spec), inputs)
         self._mlp = builder.mlp(module.pre_feedforward_layernorm, m, "gelu")
@@ -43,15 +44,15 @@ class GemmaLayer:
             self.nbytes += self._input_gate.nbytes + self._input_projection.nbytes
 
     def run(
-        self, x: mx.array, layout: Layout, caches: list[LayerCache], own_input: mx.array | None
+        self, x: mx.array, layout: Layout, caches: list[LayerCache], layer_input: mx.array | None
     ) -> mx.array:
         add_normed = self._add_clipped if x.dtype == mx.float16 else self._kernels.rms_norm
         x = add_normed(self.attention(x, layout, caches), self._after_attention, x)
         mlp = self._mlp(x)
-        if own_input is None:
+        if layer_input is None:
             return add_normed(mlp, self._after_mlp, x, self._scale)
         x = add_normed(mlp, self._after_mlp, x)
-        gated = self._kernels.gate("gelu", self._input_gate(x), own_input)
+        gated = self._kernels.gate("gelu", self._input_gate(x), layer_input)
         return add_normed(self._input_projection(gated), self._after_input, x, self._scale)
 
     def _add_clipped(
@@ -119,11 +120,13 @@ class GemmaStack(Stack[GemmaLayer]):
     def _residual_stream(
         self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
     ) -> Iterator[tuple[int, mx.array]]:
-        yield -1, (x := self.embedding.lookup(tokens) * self.hidden_size**0.5)
+        x = self.embedding.lookup(tokens) * self.hidden_size**0.5
+        yield -1, x
         inputs = self._inputs(tokens, x) if self._inputs else None
         for i, layer in enumerate(self.layers):
-            own = inputs[self._input_of[i]] if inputs else None
-            yield i, (x := layer.run(x, layout, caches[self._cache_of[i]], own))
+            layer_input = inputs[self._input_of[i]] if inputs else None
+            x = layer.run(x, layout, caches[self._cache_of[i]], layer_input)
+            yield i, x
 
     def _logits(self, x: mx.array) -> mx.array:
         return self.kernels.soft_cap(self.head(x), self._cap) if self._cap else self.head(x)

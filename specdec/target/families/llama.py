@@ -37,14 +37,15 @@ class LlamaLike:
         def layer(module: nn.Module) -> Layer[Mixer]:
             for norm in (module.input_layernorm, module.post_attention_layernorm):
                 norm.eps /= scales.residual**2  # as `Scales` explains
-            m, own = builder.converter.matrices(module), module.self_attn
+            m = builder.converter.matrices(module)
+            attention = module.self_attn
             heads = args.num_attention_heads
             sizes = heads, args.num_key_value_heads, m["self_attn.o_proj"].inputs // heads
-            if isinstance(both := own.rope, LongRotary):
-                own.rope = both.long
-                longs.append(builder.attention(own, *sizes))
-                own.rope = both.short
-            mixer = builder.mixer(module, m, builder.attention(own, *sizes), self.qkv)
+            if isinstance(both := attention.rope, LongRotary):
+                attention.rope = both.long
+                longs.append(builder.attention(attention, *sizes))
+                attention.rope = both.short
+            mixer = builder.mixer(module, m, builder.attention(attention, *sizes), self.qkv)
             return Layer(kernels, mixer, self._feed_forward(module, m, args, builder))
 
         embedding, head = builder.take_embedding_and_head(model)

@@ -9,9 +9,9 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import mlx.core as mx
 
-from specdec.kernels import Attention, Kernels, LayerCache, Layout, Norm, Projection, Span
+from specdec.kernels import Attention, Kernels, LayerCache, Layout, Norm, Projection
 from specdec.target.layer import Layer, Mixer, MixtureOfExperts
-from specdec.target.network import Tap
+from specdec.target.network import Packed, Result, Tap
 
 
 class StackLayer(Protocol):
@@ -72,14 +72,8 @@ class Stack(ABC, Generic[L]):
         stack.nbytes -= sum(layer.nbytes for i, layer in enumerate(self.layers) if i not in kept)
         return stack
 
-    def __call__(
-        self,
-        tokens: mx.array,
-        spans: list[Span],
-        caches: list[list[LayerCache]],
-        scored: list[int],
-        taps: Sequence[Tap],
-    ) -> tuple[mx.array, dict[Tap, mx.array]]:
+    def __call__(self, batch: Packed) -> Result:
+        tokens, spans, caches, scored, taps = batch
         by_layer = [list(layer) for layer in zip(*caches, strict=True)]
         wanted = sorted({self.depth - 1, *(tap for tap in taps if tap != "final")})
         stream = self._residual_stream(tokens, self.kernels.layout(spans), by_layer, wanted)
@@ -119,15 +113,16 @@ class PreNormStack(Stack[Layer[Mixer]]):
     def _residual_stream(
         self, tokens: mx.array, layout: Layout, caches: list[list[LayerCache]], wanted: list[int]
     ) -> Iterator[tuple[int, mx.array]]:
-        x, scales = tokens if tokens.ndim == 2 else self.embedding.lookup(tokens), self.scales
+        x = tokens if tokens.ndim == 2 else self.embedding.lookup(tokens)
         parts = x.shape[1] // self.hidden_size
         x, *added = mx.split(x, parts, axis=1) if parts > 1 else [x]
-        x, runs = _scaled(x, scales.embedding / scales.residual), [own.run for own in self.layers]
+        x = _scaled(x, self.scales.embedding / self.scales.residual)
+        runs = [layer.run for layer in self.layers]
         for first, end in pairwise([0, *(i + 1 for i in sorted({*wanted, *range(len(added))}))]):
             x = self.kernels.run_layers(runs[first:end], x, layout, caches[first:end])
             if 0 < end <= len(added):
                 x = x + added[end - 1]
-            yield end - 1, _scaled(x, scales.residual)
+            yield end - 1, _scaled(x, self.scales.residual)
 
 
 def _scaled(x: mx.array, factor: float) -> mx.array:

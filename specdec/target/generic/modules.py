@@ -8,6 +8,7 @@ import mlx.nn as nn
 from mlx.utils import tree_reduce, tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from specdec.checkpoints.patch import override
 from specdec.kernels import Kernels, Matrix
 from specdec.target.families import Builder
 
@@ -23,7 +24,7 @@ class Linear(nn.Module):
 
     @property
     def weight(self) -> mx.array:
-        """For the few models that read it. It is unpacked only if it is evaluated."""
+        """A few models read this. It is unpacked only if it is evaluated."""
         return self.projection.lookup(mx.arange(self.outputs))
 
     def as_linear(self, x: mx.array) -> mx.array:
@@ -84,11 +85,12 @@ def swap_matrices(model: nn.Module, builder: Builder) -> int:
         return x.astype(kernels.dtype) if kernels.dtype else converter.vector(x)
 
     model.apply(convert)
-    mx.eval(rest := model.parameters())
+    rest = model.parameters()
+    mx.eval(rest)
     return size + tree_reduce(lambda total, array: total + array.nbytes, rest, 0)
 
 
-def watch(module: nn.Module, see: Callable[[Any, Any], None]) -> None:
+def after_each_call(module: nn.Module, see: Callable[[Any, Any], None]) -> None:
     """Calls `see(first argument, result)` after each call of this one instance."""
     base: Any = type(module)
 
@@ -97,5 +99,4 @@ def watch(module: nn.Module, see: Callable[[Any, Any], None]) -> None:
         see(args[0] if args else next(iter(kwargs.values())), result)
         return result
 
-    # Python looks __call__ up on the class, so the instance gets a subclass of its own.
-    object.__setattr__(module, "__class__", type(base.__name__, (base,), {"__call__": call}))
+    override(module, __call__=call)

@@ -10,12 +10,18 @@ import mlx.nn as nn
 
 from specdec.checkpoints.rotary import LongRotary
 from specdec.errors import SpecdecError
-from specdec.kernels import LayerCache, Projection, Span
+from specdec.kernels import LayerCache, Projection
 from specdec.target.families import Builder
 from specdec.target.generic.cache import GenericCache
-from specdec.target.generic.modules import Embedding, Experts, Linear, swap_matrices, watch
+from specdec.target.generic.modules import (
+    Embedding,
+    Experts,
+    Linear,
+    after_each_call,
+    swap_matrices,
+)
 from specdec.target.long_rope import LongRopeNetwork
-from specdec.target.network import Network, Result, Tap, by_sequence
+from specdec.target.network import Network, Packed, Result, Share, Tap, by_sequence
 
 
 class Observer:
@@ -48,7 +54,7 @@ class GenericNetwork:
         self.depth = len(model.layers)
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
         for index, layer in enumerate(model.layers):
-            watch(layer, partial(self._observer.after_layer, index))
+            after_each_call(layer, partial(self._observer.after_layer, index))
 
         self.vocab_size = self._try([0], self._new_cache()).shape[-1]
         self.hidden_size = self._observer.states[self.depth - 1].shape[-1]
@@ -87,21 +93,13 @@ class GenericNetwork:
             "docs/targets.md lists the families that can."
         )
 
-    def __call__(
-        self,
-        tokens: mx.array,
-        spans: list[Span],
-        caches: list[list[LayerCache]],
-        scored: list[int],
-        taps: Sequence[Tap],
-    ) -> Result:
-        return by_sequence(self._run, tokens, spans, caches, scored, taps)
+    def __call__(self, batch: Packed) -> Result:
+        return by_sequence(self._run, batch)
 
-    def _run(
-        self, tokens: mx.array, span: Span, cache: Any, scored: int, taps: Sequence[Tap]
-    ) -> Result:
+    def _run(self, share: Share) -> Result:
+        tokens, span, (cache,), scored, taps = share
         self._observer.scored = max(scored, 1)
-        rows = cache[0].feed(tokens)
+        rows = cache.feed(tokens)
         states = {tap: self._tap(tap, span.rows) for tap in taps}
         self._observer.states = {}
         return rows[-scored:] if scored else mx.zeros((0, self.vocab_size), rows.dtype), states

@@ -47,35 +47,31 @@ class Writer:
         return self.add("RMSNorm", [x], f"0={module.weight.size} 1={module.eps:e} 2=1", output)
 
     def attention(self, x: str, module: nn.Module, layer: int) -> str:
-        dim, rotates = (
-            len(module.q_proj.weight) // module.n_heads,
-            read_rope(module.rope).frequencies,
-        )
+        dim = len(module.q_proj.weight) // module.n_heads
+        rotates = bool(read_rope(module.rope).frequencies)
         heads = []
-        for name, count in zip("qkv", [module.n_heads, *[module.n_kv_heads] * 2], strict=True):
-            y = self.add(
-                "Reshape", [self.linear(x, module[f"{name}_proj"])], f"0={dim} 1={count} 2=-1"
-            )
-            y = self.norm(y, module[f"{name}_norm"]) if f"{name}_norm" in module else y
+        for name in "qkv":
+            count = module.n_heads if name == "q" else module.n_kv_heads
+            y = self.linear(x, module[f"{name}_proj"])
+            y = self.add("Reshape", [y], f"0={dim} 1={count} 2=-1")
+            if f"{name}_norm" in module:
+                y = self.norm(y, module[f"{name}_norm"])
             y = self.add("Permute", [y], SWAP_HEADS_AND_ROWS)
-            heads.append(
-                self.add("RotaryEmbed", [y, "in2", "in3"], "0=0") if rotates and name != "v" else y
-            )
+            if rotates and name != "v":
+                y = self.add("RotaryEmbed", [y, "in2", "in3"], "0=0")
+            heads.append(y)
         caches = [f"cache_k{layer}", f"cache_v{layer}"]
         self.add("Input", [], "", *caches)
         outputs = "", *(f"out_{name}" for name in caches)
         y = self.add("SDPA", [*heads, "in1", *caches], f"5=1 6={module.scale:.9e} 7=1", *outputs)
         y = self.add("Permute", [y], SWAP_HEADS_AND_ROWS)
-        return self.linear(
-            self.add("Reshape", [y], f"0={dim * module.n_heads} 1=-1"), module.o_proj
-        )
+        y = self.add("Reshape", [y], f"0={dim * module.n_heads} 1=-1")
+        return self.linear(y, module.o_proj)
 
     def mlp(self, x: str, module: nn.Module) -> str:
-        halves = [
-            self.add("Swish", [self.linear(x, module.gate_proj)]),
-            self.linear(x, module.up_proj),
-        ]
-        return self.linear(self.add("BinaryOp", halves, MULTIPLY), module.down_proj)
+        gates = self.add("Swish", [self.linear(x, module.gate_proj)])
+        values = self.linear(x, module.up_proj)
+        return self.linear(self.add("BinaryOp", [gates, values], MULTIPLY), module.down_proj)
 
     def param(self) -> str:
         """A blob may have only one reader, so one with more goes through a Split."""
@@ -83,9 +79,8 @@ class Writer:
         copies = {k: [f"{k}_{i}" for i in range(n)] for k, n in readers.items() if n > 1}
         layers = []
         for kind, inputs, outputs, options in self._layers:
-            layers.append(
-                (kind, [copies[k].pop() if k in copies else k for k in inputs], outputs, options)
-            )
+            read = [copies[k].pop() if k in copies else k for k in inputs]
+            layers.append((kind, read, outputs, options))
             layers += [("Split", [k], list(copies[k]), "") for k in outputs if k in copies]
         lines = [
             f"{kind} {kind.lower()}_{i} {len(ins)} {len(outs)} {' '.join(ins + outs)} {options}"
@@ -135,12 +130,13 @@ class NcnnGraph:
         with self._net.create_extractor() as extractor:
             for i, array in enumerate((x, mask, cos, sin)):
                 extractor.input(f"in{i}", self._ncnn.Mat(array).clone())
-            for name, cache in state.items() if kept else ():
-                cache.h = kept
-                extractor.input(name.removeprefix("out_"), cache)
+            if kept:
+                for name, cache in state.items():
+                    cache.h = kept
+                    extractor.input(name.removeprefix("out_"), cache)
             found = {name: extractor.extract(name, 1) for name in self._caches}
             status, y = extractor.extract("out0")
-        if status or any(own for own, _ in found.values()):
+        if status or any(failed for failed, _ in found.values()):
             raise SpecdecError("ncnn could not run the graph. Export it again.")
         return {name: cache for name, (_, cache) in found.items()}, np.array(y).reshape(x.shape)
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from specdec.checkpoints.checkpoint import GRAPH, Checkpoint, check_whole
 from specdec.errors import SpecdecError
-from specdec.kernels import Kernels, LayerCache, Matrix, Span
+from specdec.kernels import Kernels, LayerCache, Matrix
 from specdec.kernels.stock.layout import StockSpan
 from specdec.store.formats import FileFormat
 from specdec.target.graphs import find_runtime
-from specdec.target.network import Result, Tap, by_sequence, feed
+from specdec.target.network import Packed, Result, Share, Tap, by_sequence, feed
 
-FORMAT = FileFormat(1)  # of the config's section
+FORMAT = FileFormat(1)  # this versions the config's section
 TABLES = "model.safetensors"  # the embedding, and the head unless they are tied
 HIDDEN = -1e30  # the mask's value for a slot that a row must not see
 
@@ -29,7 +29,7 @@ class GraphCache:
         self._network = network
         self.held: Any = None  # the graph's state
         self.inputs: list[np.ndarray] = []  # each slot's embedding
-        self.slots: list[int] = []  # of the committed tokens
+        self.slots: list[int] = []  # the committed tokens are in these
 
     @property
     def end(self) -> int:
@@ -75,11 +75,11 @@ class GraphNetwork:
             if not (file := folder / name).is_file() or file.stat().st_size != size:
                 raise SpecdecError(f"{file} is missing or damaged. Export it again.")
         self.graph = find_runtime(about.get("runtime")).load(folder, kernels.threads)
-        self.path, (self.vocab_size, self.hidden_size) = f"{about['runtime']} graph", table.shape
-        self.embedding = kernels.projection([Matrix(table)])
-        self.head = (
-            kernels.projection([Matrix(tables["head"])]) if "head" in tables else self.embedding
-        )
+        self.path = f"{about['runtime']} graph"
+        self.vocab_size, self.hidden_size = table.shape
+        self.embedding = self.head = kernels.projection([Matrix(table)])
+        if "head" in tables:
+            self.head = kernels.projection([Matrix(tables["head"])])
         self.nbytes = self.head.nbytes + sum(sizes.values())
 
     def new_caches(self) -> list[LayerCache]:
@@ -88,24 +88,16 @@ class GraphNetwork:
     def with_layers(self, kept: Sequence[int]) -> NoReturn:
         raise SpecdecError("An exported graph cannot leave layers out. Use the original model.")
 
-    def __call__(
-        self,
-        tokens: mx.array,
-        spans: list[Span],
-        caches: list[list[LayerCache]],
-        scored: list[int],
-        taps: Sequence[Tap],
-    ) -> Result:
-        if inner := set(taps) - {-1, "final"}:
+    def __call__(self, batch: Packed) -> Result:
+        if inner := set(batch.taps) - {-1, "final"}:
             raise SpecdecError(
                 f"An exported graph has no tap {inner.pop()!r}. Use a drafter that needs none."
             )
-        return by_sequence(self._run, tokens, spans, caches, scored, taps)
+        return by_sequence(self._run, batch)
 
-    def _run(
-        self, tokens: mx.array, span: Span, caches: Any, scored: int, taps: Sequence[Tap]
-    ) -> Result:
-        (cache,), tree = caches, StockSpan(span)
+    def _run(self, share: Share) -> Result:
+        tokens, span, (cache,), scored, taps = share
+        tree = StockSpan(span)
         x = tokens if tokens.ndim == 2 else self.embedding.lookup(tokens)
         mask = np.full((span.rows, cache.end + len(span.parents)), HIDDEN, np.float32)
         mask[:, cache.slots] = 0

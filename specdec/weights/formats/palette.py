@@ -46,22 +46,16 @@ class PaletteMatrix(Matrix):
 
     def lookup(self, ids: mx.array) -> mx.array:
         assert self.table is not None and self.scales is not None
-        weight, scales, table = (
-            self.weight[ids],
-            self.scales[ids],
-            self.table[ids // self.group_size],
-        )
+        weight, scales = self.weight[ids], self.scales[ids]
+        table = self.table[ids // self.group_size]
         return replace(self, weight=weight, scales=scales, table=table, group_size=1).dense()
 
     def for_stock(self) -> Matrix:
         if self.weight.ndim > 2:
             return Matrix(self.dense(), bias=self.bias)
-        assert self.table is not None and self.scales is not None
         parts = []
         for rows in row_slices(len(self.weight), self.inputs, self.group_size):
-            tables = self.table[rows.start // self.group_size : rows.stop // self.group_size]
-            part = replace(self, weight=self.weight[rows], scales=self.scales[rows], table=tables)
-            parts.append(part.dense())
+            parts.append(self.take(rows).dense())
             mx.eval(parts[-1])
         return Matrix(mx.concatenate(parts), bias=self.bias)
 
@@ -97,12 +91,13 @@ class Palette(Format):
         return m if bool((first_group != first_group[0]).any()) == self._scaled else None
 
     def encode(self, weight: mx.array, threads: int, importance: Importance = None) -> Matrix:
-        (rows, inputs), size = weight.shape, min(self.channels, len(weight))
+        rows, inputs = weight.shape
+        size = min(self.channels, rows)
         w = np.array(weight.astype(mx.float32))
         w = np.pad(w, [(0, -rows % size), (0, 0)], "edge").reshape(-1, size, inputs)
-        own = np.sqrt(np.square(w).mean(axis=2, keepdims=True)) if self._scaled else np.float32(1)
-        reach = np.abs(w).max(axis=2, keepdims=True) / np.maximum(own, 1e-30)
-        steps = own * reach.max(axis=1, keepdims=True) / LARGEST * np.ones_like(reach)
+        rms = np.sqrt(np.square(w).mean(axis=2, keepdims=True)) if self._scaled else np.float32(1)
+        peaks = np.abs(w).max(axis=2, keepdims=True) / np.maximum(rms, 1e-30)
+        steps = rms * peaks.max(axis=1, keepdims=True) / LARGEST * np.ones_like(peaks)
         if weight.dtype == mx.float16:  # round up to a subnormal step, so that no entry is clipped
             steps = np.ceil(steps * 2**24) / 2**24
         scales, divisors = as_scales(steps, weight.dtype)
@@ -150,11 +145,9 @@ def _cluster(x: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     for _ in range(ITERATIONS):
         cuts = edges(levels)
         sizes = np.diff(below[cuts])
-        levels = np.sort(
-            np.where(sizes > 0.5, np.diff(moments[cuts]) / np.maximum(sizes, 1), levels)
-        )
+        means = np.diff(moments[cuts]) / np.maximum(sizes, 1)
+        levels = np.sort(np.where(sizes > 0.5, means, levels))
     levels = np.rint(levels).clip(0, 2 * LARGEST)
-    code_of = np.repeat(
-        np.tile(np.arange(entries, dtype=np.uint8), groups), np.diff(edges(levels)).ravel()
-    )
+    codes = np.tile(np.arange(entries, dtype=np.uint8), groups)
+    code_of = np.repeat(codes, np.diff(edges(levels)).ravel())
     return code_of[bins].reshape(x.shape), (levels - LARGEST).astype(np.int16)

@@ -101,7 +101,8 @@ def stock_search(blocks: mx.array, bits: int) -> mx.array:
 
 def _best_path(x: mx.array, bits: int, start: mx.array, end: mx.array | None = None) -> mx.array:
     """Viterbi's search: the node after each weight. State s leads from s >> bits to s % nodes."""
-    values, costs, (count, nodes) = mx.array(levels()), [start], start.shape
+    values, costs = mx.array(levels()), [start]
+    count, nodes = start.shape
     for t in range(BLOCK):
         errors = mx.square(x[:, t, None] - values).reshape(count, nodes, -1) + costs[-1][..., None]
         costs.append(errors.reshape(count, -1, nodes).min(axis=1))
