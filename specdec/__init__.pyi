@@ -1,4 +1,5 @@
 from .analysis import load_runs
+from .analysis.records import Runs
 from .api import generate, generate_batch, stream
 from .checks.drafter import check_drafter
 from .checks.gate import check_gate
@@ -18,8 +19,14 @@ from .gates import (
 )
 from .learned import LearnedDrafter, Loss
 from .loading.load import load_target
-from .sampling import AcceptRule, Sampling
+from .prompts import read_prompts
+from .report.write import write_report
+from .runs.arms import Arm
+from .runs.experiment import run_experiment
+from .sampling import AcceptRule, Sampler, Sampling
+from .sampling.rejection import Rng
 from .speculation import (
+    Candidate,
     CompositeDrafter,
     CompositeState,
     Constraint,
@@ -27,18 +34,23 @@ from .speculation import (
     DraftContext,
     DraftCursor,
     Drafter,
+    Features,
     Gate,
+    Prices,
     Situation,
     Verification,
 )
 from .target import Cache, PrefixCache, Rows, Target
-from .traces import load_trace, replay
+from .traces import Replay, Trace, load_trace, replay
+from .traces.record import record_trace
 from .training import train
 
 __all__ = [
     "AcceptRule",
+    "Arm",
     "BanditGate",
     "Cache",
+    "Candidate",
     "Chunk",
     "CompositeDrafter",
     "CompositeState",
@@ -50,6 +62,7 @@ __all__ = [
     "DraftCursor",
     "Drafter",
     "Engine",
+    "Features",
     "FixedGate",
     "Gate",
     "Generation",
@@ -58,15 +71,21 @@ __all__ = [
     "LearnedDrafter",
     "Loss",
     "PrefixCache",
+    "Prices",
     "ReferenceGate",
+    "Replay",
     "Request",
+    "Rng",
     "Round",
     "Rows",
+    "Runs",
+    "Sampler",
     "Sampling",
     "Situation",
     "SpecdecError",
     "Target",
     "ThresholdGate",
+    "Trace",
     "Verification",
     "check_drafter",
     "check_gate",
@@ -76,8 +95,12 @@ __all__ = [
     "load_runs",
     "load_target",
     "load_trace",
+    "read_prompts",
+    "record_trace",
     "replay",
+    "run_experiment",
     "stream",
     "train",
     "tune",
+    "write_report",
 ]

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from specdec.store import turns
+from specdec.store.turns import taking_turn
 from specdec.system import cores
-from specdec.system.cores import taking_turn
 
 
 @pytest.mark.parametrize(
@@ -18,10 +19,10 @@ from specdec.system.cores import taking_turn
 )
 def test_jobs_wait_only_if_their_threads_do_not_fit(monkeypatch, platform, first, second, waits):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 3}, raising=False)
-    monkeypatch.setattr(cores, "usable_cpus", lambda: 4)
-    monkeypatch.setattr(cores, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(turns, "usable_cpus", lambda: 4)
+    monkeypatch.setattr(turns, "sys", SimpleNamespace(platform=platform))
     settled, order = threading.Event(), []
-    monkeypatch.setattr(cores.log, "info", lambda message: settled.set())
+    monkeypatch.setattr(turns.log, "info", lambda message: settled.set())
 
     def other():
         with taking_turn(second):

@@ -1,19 +1,19 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from specdec.errors import SpecdecError
 from specdec.options.saved import read_saved_config, write_config
 from specdec.store.formats import FileFormat, filling
-from specdec.store.job import JobFolder
+from specdec.store.job import JobFolder, hold
+from specdec.store.kinds import JobKind
 
 
 class Notes(JobFolder):
-    holds = "notes"
-    files = ("options.json", "done.txt")
-    temporary = ("draft.txt",)
+    kind = JobKind("notes", ("options.json", "done.txt"), temporary=("draft.txt",))
 
     def saved_options(self):
         file = self.path / "options.json"
@@ -21,7 +21,7 @@ class Notes(JobFolder):
 
 
 class SharedNotes(Notes):
-    waits = True
+    kind = replace(Notes.kind, waits=True, takes_turn=False)
 
 
 def names(folder):
@@ -29,8 +29,11 @@ def names(folder):
 
 
 def test_one_job_at_a_time_and_an_idle_one_leaves_nothing(tmp_path):
-    with Notes(tmp_path / "a/b", {}), pytest.raises(SpecdecError, match="Another job is writing"):
-        Notes(tmp_path / "a/b", {}).__enter__()
+    with (
+        hold(Notes(tmp_path / "a/b", {})),
+        pytest.raises(SpecdecError, match="Another job is writing"),
+    ):
+        hold(Notes(tmp_path / "a/b", {})).__enter__()
     assert names(tmp_path) == []
 
 
@@ -38,7 +41,7 @@ def test_jobs_that_wait_take_turns(tmp_path):
     (counter := tmp_path / "count").write_text("0")
 
     def add_one(_):
-        with SharedNotes(tmp_path, {}):
+        with hold(SharedNotes(tmp_path, {})):
             count = int(counter.read_text())
             time.sleep(0.001)
             counter.write_text(str(count + 1))
@@ -51,17 +54,17 @@ def test_jobs_that_wait_take_turns(tmp_path):
 def test_a_refusal_names_the_file_or_the_option(tmp_path):
     (tmp_path / "done.txt").write_text("mine")
     with pytest.raises(SpecdecError, match=r"other files, such as done\.txt"):
-        Notes(tmp_path, {}).__enter__()
+        hold(Notes(tmp_path, {})).__enter__()
     (tmp_path / "options.json").write_text('{"gate": {"width": 3}}')
     with pytest.raises(SpecdecError, match=r"gate\.width=3 there, and 4 here"):
-        Notes(tmp_path, {"gate": {"width": 4}}).__enter__()
+        hold(Notes(tmp_path, {"gate": {"width": 4}})).__enter__()
     assert names(tmp_path) == ["done.txt", "options.json"]
 
 
 def test_it_moves_and_removes_only_its_own_files(tmp_path):
     for name in ("options.json", "done.txt", "draft.txt", ".done.txt.77", ".done.txt.swp", "mine"):
         (tmp_path / name).write_text("{}")
-    with Notes(tmp_path, {}) as folder:
+    with hold(folder := Notes(tmp_path, {})):
         folder.finish()
         folder.set_aside()
         assert not folder.is_finished

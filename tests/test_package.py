@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 COMPOSE_EVERY_OPTION = """
 from importlib import resources
 from hydra import compose, initialize_config_module
-from specdec.cli.config import read_config
+from specdec.options.config import read_config
 
 with initialize_config_module("specdec.configs", version_base="1.3"):
     for group in resources.files("specdec.configs").iterdir():

@@ -7,8 +7,8 @@ from mlx_lm.utils import load_model
 
 import specdec
 from experiments.benchmarks.common import distance, make_parser
+from specdec import read_prompts
 from specdec.checkpoints.checkpoint import find_checkpoint
-from specdec.prompts import read_prompts, select_prompts
 from specdec.report.tables import format_table
 
 
@@ -38,7 +38,7 @@ def main() -> None:
         return np.vstack(list(map(load(weights).logits, texts)))
 
     # One built-in prompt of each kind, with the model's own answer.
-    prompts = [c.turns[0] for c in select_prompts(read_prompts(), limit=5)]
+    prompts = [c.turns[0] for c in read_prompts(limit=5)]
     writer = load(args.weights)
     answers = [specdec.generate(writer, prompt, max_tokens=48) for prompt in prompts]
     texts = [answer.prompt_tokens + answer.tokens for answer in answers]

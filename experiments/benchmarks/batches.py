@@ -3,8 +3,8 @@
 from functools import partial
 
 from experiments.benchmarks.common import interleaved, load, make_parser
+from specdec import read_prompts
 from specdec.engine import Engine, Request
-from specdec.prompts import read_prompts
 from specdec.report.tables import format_table
 
 

@@ -3,7 +3,7 @@
 import specdec
 from drafters import NgramDrafter, RecyclingDrafter, SuffixDrafter
 from experiments.benchmarks.common import load, make_parser
-from specdec.prompts import read_prompts, select_prompts
+from specdec import read_prompts
 from specdec.report.tables import format_table
 
 
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[4, 8])
     args = parser.parse_args()
     target = load(args)
-    chosen = select_prompts(read_prompts(args.prompts), limit=args.limit)
+    chosen = read_prompts(args.prompts, limit=args.limit)
     prefixes = specdec.PrefixCache(target, 2**32)  # nothing is timed, so prefills can be shared
 
     table, texts = [["drafter", "most rows", "mean rows", "tokens/round"]], set()

@@ -5,7 +5,7 @@ from pathlib import Path
 import specdec
 from drafters import ModelDrafter
 from experiments.benchmarks.common import load, make_parser
-from specdec.prompts import read_prompts
+from specdec import read_prompts
 from specdec.report.tables import format_table
 
 

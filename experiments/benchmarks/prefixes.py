@@ -5,7 +5,7 @@ from itertools import cycle
 
 import specdec
 from experiments.benchmarks.common import interleaved, load, make_parser
-from specdec.prompts import read_prompts
+from specdec import read_prompts
 
 
 def main() -> None:

@@ -16,14 +16,14 @@ from matplotlib.cbook import get_sample_data
 import specdec
 from drafters import ModelDrafter
 from experiments.benchmarks.common import smollm2
-from specdec.prompts import read_prompts, select_prompts
+from specdec import read_prompts
 from specdec.report.tables import format_table
 from specdec.target.graphs.export import export_graph
 
 FAMILIES = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct")
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PICTURES = ("grace_hopper.jpg", "logo2.png")  # which come with matplotlib
-PROMPTS = [own.turns[0][:300] for own in select_prompts(read_prompts(), limit=4)]
+PROMPTS = [own.turns[0][:300] for own in read_prompts(limit=4)]
 TOKENS = 32
 Rows = Iterator[list[str]]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import specdec
 from experiments.benchmarks.common import distance, smollm2
-from specdec.prompts import read_prompts, select_prompts
+from specdec import read_prompts
 from specdec.report.tables import format_table
 
 LIMIT, CHARACTERS = 12, 500
@@ -17,7 +17,7 @@ def unseen_texts(
 ) -> tuple[list[list[int]], int]:
     """Prompts with their answers, and the length of the template's start. That is to be left out,
     since calibration saw it too."""
-    prompts = [c.turns[0][:characters] for c in select_prompts(read_prompts(file), limit=limit)]
+    prompts = [c.turns[0][:characters] for c in read_prompts(file, limit=limit)]
     answers = specdec.generate_batch(exact, prompts, max_tokens=64, batch_size=len(prompts))
     texts = [answer.prompt_tokens + answer.tokens for answer in answers]
     columns = enumerate(zip(*texts, strict=False))

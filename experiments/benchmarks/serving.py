@@ -14,14 +14,13 @@ from time import perf_counter
 from typing import Any
 
 import httpx
-import hydra
 import numpy as np
 
 import specdec
+from specdec import read_prompts
 from specdec.analysis.statistics import infer_ratio
 from specdec.cli import build
-from specdec.cli.config import read_config
-from specdec.prompts import read_prompts
+from specdec.options.config import compose_config
 
 CLIENTS = 16
 
@@ -55,8 +54,7 @@ def streamed(client: httpx.Client, text: str, max_tokens: int) -> tuple[str, int
 
 
 def against_generate(client: httpx.Client, options: list[str], max_tokens: int) -> None:
-    with hydra.initialize_config_module("specdec.configs", version_base="1.3"):
-        config = read_config(hydra.compose("config", options))
+    config = compose_config(options)
     target, drafter = build.build_target(config), build.build_drafter(config.drafter)
     texts, totals, alone = [c.turns[0] for c in read_prompts(None)[:CLIENTS]], [], []
     specdec.generate(target, "Hi", drafter=drafter, max_tokens=8)

@@ -5,7 +5,7 @@ import tempfile
 import specdec
 from drafters import MtpDrafter
 from experiments.benchmarks.common import load, make_parser
-from specdec.prompts import read_prompts
+from specdec import read_prompts
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ def describe(pairs: list[list[list[Answer]]]) -> str:
 
 
 def main() -> None:
-    from specdec.prompts import read_prompts  # which is not public, so the workers do without it
+    from specdec import read_prompts
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", help="the Python of the other install")

@@ -16,8 +16,8 @@ import yaml
 
 import specdec
 from experiments.paper import formats
+from specdec import read_prompts
 from specdec.checkpoints.checkpoint import find_checkpoint
-from specdec.prompts import read_prompts, select_prompts
 from specdec.store.files import read_lines, write_json, write_text
 
 EXPERIMENTS = Path(__file__).parents[1]
@@ -123,7 +123,7 @@ REPLAYS = {"gates": measure_gates}
 
 def write_long_prompt(data: str) -> str:
     """Spec-Bench's articles, joined and cut to about 4,000 tokens."""
-    found = select_prompts(read_prompts(f"{data}/spec_bench/question.jsonl"), ["summarization"], 12)
+    found = read_prompts(f"{data}/spec_bench/question.jsonl", categories="summarization", limit=12)
     tokenizer = find_checkpoint(formats.MODEL).open_tokenizer()
     articles = "\n\n".join(c.turns[0].removeprefix("Summarize: ") for c in found)
     text = tokenizer.decode(tokenizer.encode(articles, verbose=False)[: formats.LONG_CONTEXT - 50])
@@ -138,7 +138,7 @@ def measure_passes(name: str, long_prompt: str) -> None:
         if name == "cache":
             found = formats.measure_caches(long_prompt)
         else:
-            prompts = select_prompts(read_prompts(WORK / "prompts/test.jsonl"), limit=6)
+            prompts = read_prompts(WORK / "prompts/test.jsonl", limit=6)
             names = list(specdec.load_runs(WORK / name).runs.weights)
             found = formats.measure_weights(names, [c.turns[0] for c in prompts])
         write_json(file, {"format_version": 1, "formats": found})

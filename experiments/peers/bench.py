@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from hydra import compose, initialize_config_module
 
 import specdec
 from experiments.benchmarks.bandwidth import MemoryReader
@@ -28,10 +27,10 @@ from experiments.peers.peer import Peer
 from experiments.peers.results import peer_tables
 from experiments.peers.specdec_peer import Specdec
 from specdec.cli import build
-from specdec.cli.config import read_config
 from specdec.costs.store import cost_key
 from specdec.costs.timers import VerifyTimer
 from specdec.engine import Engine, Request
+from specdec.options.config import compose_config
 from specdec.runs.manifest import prompt_hash
 from specdec.store.files import write_json
 
@@ -54,8 +53,7 @@ class Bench:
             f"data.limit={args.prompts}",
             f"target.kernels={args.kernels}",
         ]
-        with initialize_config_module("specdec.configs", version_base="1.3"):
-            self.config = read_config(compose("config", ["experiment=headline", *overrides]))
+        self.config = compose_config(["experiment=headline", *overrides])
         self.config.data.path = str(args.data / "spec_bench/question.jsonl")
         self.args, self.target = args, build.build_target(self.config)
         self.threads = self.target.kernels.threads

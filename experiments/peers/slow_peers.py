@@ -12,7 +12,7 @@ from mlx_lm.generate import generate_step, speculative_generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from transformers import AutoModelForCausalLM
 
-from specdec.checks.machine import load_with_mlx_lm
+from specdec.checks.speed import load_with_mlx_lm
 
 
 class MlxLm:

@@ -15,24 +15,33 @@ import pandas as pd
 from specdec.analysis.records import Runs
 from specdec.costs.table import CostTable, TablePrices
 from specdec.errors import SpecdecError
+from specdec.options.schema import CLASS_GROUPS, FIELDS, find_option
+from specdec.store.kinds import COSTS
 
 MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
-FROM_MANIFEST = ("weights", "kv_bits", "kernels", "threads", "batch_size", "costs", "grammar")
 # What else a method's runs must share. A label shows one only if nothing else tells it apart.
-MADE_FROM = {"commit": "commit", "source_digest": "source", "code_digest": "code"}
-MADE_FROM |= {"model_digest": "model", "data_digest": "data", "costs_digest": "table"}
-PARTS = ("drafter.", "gate.", "accept.")
-FROM_CONFIG = (*PARTS, "sampling.", "chat.", "load.", "max_tokens", "stop")
-# The settings on which the speed of plain decoding depends.
-OF_PLAIN = {"weights", "kv_bits", "kernels", "threads", "batch_size", "grammar", "commit"}
-OF_PLAIN |= {"sampling", "chat", "load", "max_tokens", "stop", "rows"}
-OF_PLAIN |= {"source_digest", "model_digest"}
+MADE_FROM = {
+    "commit": "commit",
+    "source_digest": "source",
+    "code_digest": "code",
+    "model_digest": "model",
+    "data_digest": "data",
+    "costs_digest": "table",
+}
+# The options that tell methods apart. Each is read from the manifest, if that records its outcome.
+SETTINGS = {name: found for name, found in FIELDS.items() if found.effect in ("method", "decoding")}
+FROM_MANIFEST = [found.recorded_as for found in SETTINGS.values() if found.recorded_as]
 FLAGS = {
     "synthetic": "not a real drafter",
     "lossy": "lossy",
     "weights_expanded": "expanded weights",
 }
-SHORT_NAMES = {"sampling.": "", "chat.template_kwargs.": "", "drafter.acceptance": "acceptance"}
+SHORT_NAMES = {
+    "sampling.": "",
+    "target.": "",
+    "chat.template_kwargs.": "",
+    "drafter.acceptance": "acceptance",
+}
 OTHER = "other"  # the task of prompts with no category, beside some that have one
 
 Settings = dict[str, Any]
@@ -52,11 +61,12 @@ class Method:
 
     @property
     def plain_settings(self) -> Settings:
-        return {k: v for k, v in self.settings.items() if k.partition(".")[0] in OF_PLAIN}
+        """The settings on which the speed of plain decoding depends."""
+        return {key: value for key, value in self.settings.items() if _changes_plain(key)}
 
     @cached_property
     def costs(self) -> CostTable:
-        return CostTable.load(Path(self.first.folder, "costs.json"))
+        return CostTable.load(Path(self.first.folder, COSTS))
 
     @property
     def prices(self) -> TablePrices | None:
@@ -68,13 +78,13 @@ class Method:
 
     def took_turns_with(self, other: "Method") -> bool:
         """Whether the two were arms of the same runs, and so felt the same drift."""
-        ours, theirs = (own.runs.reindex(columns=["job"]).job for own in (self, other))
+        ours, theirs = (method.runs.reindex(columns=["job"]).job for method in (self, other))
         return bool(ours.notna().all()) and set(ours) == set(theirs)
 
     @cached_property
     def tasks(self) -> dict[str, pd.DataFrame]:
         """Its generations by task, in the order in which they first appear."""
-        return {str(task): own for task, own in self.generations.groupby("task", sort=False)}
+        return {str(task): rows for task, rows in self.generations.groupby("task", sort=False)}
 
 
 def find_methods(runs: Runs) -> list[Method]:
@@ -89,10 +99,10 @@ def find_methods(runs: Runs) -> list[Method]:
 
     generations = _with_tasks(runs)
     methods = []
-    for label, own, indices in zip(labels(settings), settings, groups.values(), strict=True):
+    for label, shared, indices in zip(labels(settings), settings, groups.values(), strict=True):
         chosen = runs.runs.iloc[indices]
         frames = (frame[frame.run.isin(chosen.run)] for frame in (generations, runs.rounds))
-        methods.append(Method(label, own, chosen, *frames))
+        methods.append(Method(label, shared, chosen, *frames))
     _check_prompts(methods, generations)
     return methods
 
@@ -109,10 +119,10 @@ def short_names(paths: list[Any]) -> list[str]:
     """The shortest suffixes that tell the paths apart. A missing path gets an empty name."""
     parts = [Path(path).parts if isinstance(path, str) else () for path in paths]
 
-    def end(own: tuple[str, ...]) -> str:
-        sizes = range(1, len(own) + 1)
-        fit = (n for n in sizes if all(other == own or other[-n:] != own[-n:] for other in parts))
-        return str(Path(*own[-next(fit, 0) :])) if own else ""
+    def end(path: tuple[str, ...]) -> str:
+        sizes = range(1, len(path) + 1)
+        fit = (n for n in sizes if all(other == path or other[-n:] != path[-n:] for other in parts))
+        return str(Path(*path[-next(fit, 0) :])) if path else ""
 
     return list(map(end, parts))
 
@@ -123,9 +133,9 @@ def comparable_groups(runs: Runs) -> list[Runs]:
     return [
         replace(
             runs,
-            runs=(own := runs.runs.loc[group.index]),
-            generations=runs.generations[runs.generations.run.isin(own.run)],
-            rounds=runs.rounds[runs.rounds.run.isin(own.run)],
+            runs=(chosen := runs.runs.loc[group.index]),
+            generations=runs.generations[runs.generations.run.isin(chosen.run)],
+            rounds=runs.rounds[runs.rounds.run.isin(chosen.run)],
             replays=runs.replays[: 0 if number else None],
         )
         for number, (_, group) in enumerate(keys.groupby(list(keys), sort=False))
@@ -144,23 +154,13 @@ def find_baseline(methods: list[Method], name: str) -> Method:
 
 
 def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
-    """Each names its drafter and gate, and whatever else tells it from the others."""
+    """Each has its name, or else its drafter and gate, and whatever else tells it from the rest."""
     found = []
-    for own in settings:
-        parts = [str(own[key]) for key in ("drafter", "gate") if own[key] and key not in without]
-        if own["accept"] != "match":
-            parts.append(str(own["accept"]))
-        for key in sorted(
-            own.keys() - {"drafter", "gate", "accept", "flags", "revision", *MADE_FROM, *without}
-        ):
-            # The options of a drafter, a gate or a rule count only against the same one's.
-            part = key.partition(".")[0] if key.startswith(PARTS) else None
-            peers = [other for other in settings if part is None or other[part] == own[part]]
-            if any(other.get(key) != own[key] for other in peers):
-                parts.append(f"{_short(key)}={own[key]}")
-        found.append(", ".join(parts) + str(own["flags"]))
+    for method in settings:
+        namesakes = [other for other in settings if other.get("name") == method.get("name")]
+        found.append(_label(method, namesakes, set(without)))
     for key, name in MADE_FROM.items():
-        values = [own.get(key) for own in settings]
+        values = [method.get(key) for method in settings]
         pairs = set(zip(found, values, strict=True))
         mixed = {text for text, value in pairs if any(t == text and v != value for t, v in pairs)}
         found = [
@@ -173,6 +173,31 @@ def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
         f"{text} #{found[: i + 1].count(text)}" if found.count(text) > 1 else text
         for i, text in enumerate(found)
     ]
+
+
+def _label(method: Settings, peers: list[Settings], without: set[str]) -> str:
+    def differs(key: str, others: list[Settings]) -> bool:
+        return any(other.get(key) != method[key] for other in others)
+
+    classes = [key for key in CLASS_GROUPS if method[key] and key not in without]
+    if "name" in method:
+        parts = [method["name"], *(method[key] for key in classes if differs(key, peers))]
+    else:
+        parts = [method[key] for key in classes if (key, method[key]) != ("accept", "match")]
+    hidden = {"name", "flags", "revision", *CLASS_GROUPS, *MADE_FROM, *without}
+    for key in sorted(method.keys() - hidden):
+        # The options of a drafter, a gate or a rule count only against the same one's.
+        group = key.partition(".")[0]
+        alike = [p for p in peers if group not in CLASS_GROUPS or p[group] == method[group]]
+        if differs(key, alike):
+            parts.append(f"{_short(key)}={method[key]}")
+    return ", ".join(map(str, parts)) + method["flags"]
+
+
+def _changes_plain(setting: str) -> bool:
+    recorded = [found for found in SETTINGS.values() if found.recorded_as == setting]
+    found = recorded[0] if recorded else find_option(setting)
+    return setting in ("commit", "source_digest") or bool(found and found.effect == "decoding")
 
 
 def _with_tasks(runs: Runs) -> pd.DataFrame:
@@ -206,11 +231,10 @@ def _settings(row: Mapping[Any, Any]) -> Settings:
     settings |= {key: _plain(given[key]) for key in (*FROM_MANIFEST, *MADE_FROM) if key in given}
     for key, value in given.items():
         name = key.removeprefix("config.")
-        unused = name.startswith("drafter.recipe.") or (drafter == "none" and name[:5] == "gate.")
-        if name != key and name.startswith(FROM_CONFIG) and not unused:
+        found = find_option(name) if name != key else None
+        unused = ".recipe." in name or (drafter == "none" and name.startswith("gate."))
+        if found and found.effect in ("method", "decoding") and not (found.recorded_as or unused):
             settings[name] = _plain(value)
-    if rows := given.get("config.target.rows"):
-        settings["rows"] = _plain(rows)
     if settings["costs"] != "measured":
         settings["costs"] = f"{given['config.costs']} (hypothetical)"
     return settings
@@ -241,9 +265,9 @@ def _check_machines(rows: list[dict[Any, Any]]) -> None:
 def _check_prompts(methods: list[Method], generations: pd.DataFrame) -> None:
     """Each task must stand for one set of prompts, and every method must have met them all."""
     cause = "their prompts differ (prompt_hash)"
-    for _, own in generations.drop_duplicates(["task", "prompt_hash"]).groupby("task"):
-        if len(own) > 1:
-            raise _not_comparable(own.run.iloc[0], own.run.iloc[1], cause)
+    for _, files in generations.drop_duplicates(["task", "prompt_hash"]).groupby("task"):
+        if len(files) > 1:
+            raise _not_comparable(files.run.iloc[0], files.run.iloc[1], cause)
     for method in methods:
         if set(method.runs.prompt_hash) != set(methods[0].runs.prompt_hash):
             raise _not_comparable(methods[0].first.run, method.first.run, cause)

@@ -20,7 +20,15 @@ from specdec.analysis.metrics import OUTPUT, ROUND_FIELDS, generation_frame
 from specdec.analysis.speedups import over_plain
 from specdec.errors import SpecdecError, first_line
 from specdec.options.saved import REPLAY_OPTIONS, read_saved_config
-from specdec.store.kinds import MANIFEST, SUMMARY
+from specdec.store.kinds import (
+    CONFIG,
+    GENERATIONS,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    ROUNDS,
+    SUMMARY,
+    SUMMARY_FORMAT,
+)
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +51,8 @@ class Runs:
     replays: pd.DataFrame  # a row for each replay: its summary and its options
 
     def __repr__(self) -> str:
-        sizes = (f"{len(frame):,} {name}" for name, frame in list(vars(self).items())[1:])
+        frames = {k: v for k, v in vars(self).items() if isinstance(v, pd.DataFrame)}
+        sizes = (f"{len(frame):,} {name}" for name, frame in frames.items())
         return f"Runs({', '.join(sizes)})"
 
 
@@ -69,7 +78,7 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
         if place == root and not (root / root.resolve().name).exists():
             name = root.resolve().name
         with naming_damage(place):
-            summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
+            summary = SUMMARY_FORMAT.versioned(SUMMARY_FORMAT.read(place / SUMMARY, ADVICE))
             config = read_saved_config(place)
             if summary.get("replayed") and "path" not in config["target"]:  # its trace kept none
                 config = {key: config[key] for key in REPLAY_OPTIONS if key in config}
@@ -77,7 +86,7 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
             if summary.get("replayed"):
                 replays.append(row)
                 continue
-            manifest = MANIFEST.read(place / "manifest.json", ADVICE)
+            manifest = MANIFEST_FORMAT.read(place / MANIFEST, ADVICE)
             rounds.append(_read_rounds(place, name))
             g = _read_generations(place, manifest, rounds[-1], outputs)
             if len(g) != summary["outputs"]:
@@ -96,11 +105,11 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
 
 def read_summary(place: Path) -> dict[str, Any]:
     """The summary of a run or a replay. An outdated interval is recomputed, so always use this."""
-    summary = SUMMARY.versioned(SUMMARY.read(place / "summary.json", ADVICE))
+    summary = SUMMARY_FORMAT.versioned(SUMMARY_FORMAT.read(place / SUMMARY, ADVICE))
     if summary.get("replayed") or "timed_units" in summary:
         return summary
     with naming_damage(place):
-        manifest = MANIFEST.read(place / "manifest.json", ADVICE)
+        manifest = MANIFEST_FORMAT.read(place / MANIFEST, ADVICE)
         g = _read_generations(place, manifest, _read_rounds(place, ""), outputs=False)
     return summary | _new_interval(summary, g)
 
@@ -126,9 +135,9 @@ def naming_damage(place: Path) -> Iterator[None]:
 
 def _is_finished(place: Path) -> bool:
     names = {entry.name for entry in place.iterdir()}
-    if "summary.json" not in names and names >= {"config.yaml", "manifest.json"}:
+    if SUMMARY not in names and names >= {CONFIG, MANIFEST}:
         log.warning("%s is unfinished, and is left out. Its command resumes it.", place)
-    return "summary.json" in names and bool(names & {"config.yaml", "manifest.json"})
+    return SUMMARY in names and bool(names & {CONFIG, MANIFEST})
 
 
 def folders(root: Path) -> Iterator[Path]:
@@ -151,7 +160,7 @@ def _flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _read_rounds(place: Path, name: str) -> pa.Table:
-    table = pq.ParquetFile(place / "rounds.parquet", read_dictionary=["prompt_id"]).read()
+    table = pq.ParquetFile(place / ROUNDS, read_dictionary=["prompt_id"]).read()
     if missing := set(ROUND_FIELDS) - set(table.column_names):
         raise ValueError(f"rounds.parquet has no column {min(missing)}")
     run = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), [name])
@@ -162,7 +171,7 @@ def _read_generations(
     place: Path, manifest: Mapping[str, Any], rounds: pa.Table, outputs: bool
 ) -> pd.DataFrame:
     counted = [name for name in (*OUTPUT, "emitted", "forced") if name in rounds.column_names]
-    lines, counts = json_lines(place / "generations.jsonl"), rounds.select(counted).to_pandas()
+    lines, counts = json_lines(place / GENERATIONS), rounds.select(counted).to_pandas()
     return generation_frame(lines, counts, manifest.get("batch_size", 1), outputs)
 
 

@@ -20,11 +20,12 @@ from mlx_lm import utils as mlx_lm_utils
 from specdec.chat.template import find_template
 from specdec.checkpoints.architecture import Architecture
 from specdec.checkpoints.compat import load_model
-from specdec.checkpoints.saved_model import MARK, RECORD, REPAIR, Record
+from specdec.checkpoints.saved_model import MARK, REPAIR, Record
 from specdec.checkpoints.weight_files import UNINDEXED, read_index, read_tensors, weight_files
 from specdec.errors import SpecdecError, first_line
 from specdec.store.files import replacing
 from specdec.store.hashes import digest_of
+from specdec.store.kinds import QUANTIZE_RECORD
 
 ROTATION = "rotation.safetensors"
 GRAPH = "specdec_graph"  # the section of config.json that marks an exported graph
@@ -125,7 +126,7 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     if on_hub:
         folder = _download_model(name)
     if not (folder / "config.json").is_file():
-        if (folder / RECORD).is_file():
+        if (folder / QUANTIZE_RECORD).is_file():
             raise SpecdecError(f"{name} is unfinished. Run the same `specdec quantize` again.")
         raise SpecdecError(f"{name} has no config.json. Give the folder of a language model.")
     if not (files := weight_files(folder)):
@@ -140,7 +141,8 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     if missing := [file for file in files if not file.is_file()]:
         more = len(missing) - 1
         others = f", as are {more} more of its {len(files)} shards" if more else ""
-        advice = REPAIR if (folder / RECORD).is_file() else "Download or copy the model again."
+        is_quantized = (folder / QUANTIZE_RECORD).is_file()
+        advice = REPAIR if is_quantized else "Download or copy the model again."
         raise SpecdecError(f"{missing[0]} is missing{others}. {advice}")
     if on_hub:
         return Checkpoint(name, folder, folder.name)

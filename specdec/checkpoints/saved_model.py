@@ -10,10 +10,10 @@ import mlx.nn as nn
 
 from specdec.errors import SpecdecError, first_line
 from specdec.store.formats import FileFormat
+from specdec.store.kinds import QUANTIZE_RECORD
 from specdec.weights.files import checksum, from_tensors
 
 FORMAT = FileFormat(1)
-RECORD = "quantize.json"
 MARK = "specdec_quantized"  # in config.json, so that a lost record is noticed
 CODED = ".coded."  # in the names of tensors that mlx-lm must not take for its own
 REPAIR = "Copy it again, or run `specdec quantize` again to repair it."
@@ -29,16 +29,16 @@ class Record:
     matrices: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that are quantised
 
     def save(self, folder: Path) -> None:
-        FORMAT.write(folder / RECORD, asdict(self))
+        FORMAT.write(folder / QUANTIZE_RECORD, asdict(self))
 
     @classmethod
     def load(cls, folder: Path) -> "Record":
-        data = FORMAT.read(folder / RECORD)
+        data = FORMAT.read(folder / QUANTIZE_RECORD)
         try:
             return cls(dict(data["source"]), dict(data["files"]), dict(data["matrices"]))
         except (ValueError, LookupError, TypeError) as error:
             raise SpecdecError(
-                f"{folder / RECORD} is damaged ({first_line(error)}). Copy it again."
+                f"{folder / QUANTIZE_RECORD} is damaged ({first_line(error)}). Copy it again."
             ) from error
 
     def check(self, folder: Path) -> None:

@@ -1,27 +1,126 @@
-"""The measurements behind `specdec check`."""
+"""Confirms that this machine's paths are lossless, and shows what they cost."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
-from statistics import median
-from time import perf_counter
+import logging
+import platform
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx_lm.generate import generate_step
-from mlx_lm.utils import quantize_model
 
-from specdec.checkpoints.adapter import open_adapted
-from specdec.checkpoints.checkpoint import find_checkpoint
-from specdec.engine import Engine, Request
+from specdec.checks.speed import memory_size, plain_speeds
+from specdec.costs import CostTable
+from specdec.costs.store import cost_key
+from specdec.engine import Engine, Generation, Request
+from specdec.errors import SpecdecError
+from specdec.kernels import available_kernels
+from specdec.kernels.metal.trial import metal_fault
+from specdec.report.tables import format_curves
+from specdec.store.home import home_folders
+from specdec.system.machine import PACKAGES
 from specdec.target import Rows, Target
-from specdec.weights import Converter
-from specdec.weights.formats.floats import Floats
 
-REPEATS = 3
-USABLE_SHARE = 0.8  # of memory, for weights
-SECONDS_A_REPEAT = 4.0  # stock MLX on a CPU can take longer than this for one token
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class MachineCheck:
+    """What it prints is also kept, to be pasted into a bug report."""
+
+    requests: Mapping[str, Request]  # by prompt id
+    lines: list[str] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)  # of check.json
+    failures: list[str] = field(default_factory=list)
+
+    def say(self, text: str) -> None:
+        for home in home_folders():  # the path would reveal the user's name
+            text = text.replace(home + "/", "~/")
+        print(text, flush=True)
+        self.lines += text.split("\n")
+
+    def describe(
+        self, target: Target, drafter_name: str, costs: CostTable, is_cached: bool
+    ) -> None:
+        here = cost_key(target)
+        source = " (the cached table; `specdec tune` measures it again)" if is_cached else ""
+        if costs.kind != "measured":
+            source = f" (a hypothetical table: {costs.kind})"
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
+        device = f"{here['device']} ({mx.device_info().get('architecture')})"
+        self.say(f"\n{target.describe()}; drafter {drafter_name}\n{here['hardware']}; on {device}")
+        self.say(f"{platform.platform()}, Python {platform.python_version()}\n{versions}")
+        self.say(f"\nVerify, in ms{source}\n{format_curves(costs.verify_ms, 'rows')}\n")
+        self.fields |= {**here, "costs": costs.kind, "verify_ms": costs.verify_ms}
+
+    def check_identity(self, engine: Engine) -> None:
+        target, total, found = engine.target, len(self.requests), self._divergences(engine)
+        self.say(f"Identical to plain decoding: {total - len(found)} of {total} outputs")
+        for prompt_id, (plain, divergence) in found.items():
+            position, gap = int(divergence["position"]), abs(divergence["logit_gap"])
+            tokens = plain.prompt_tokens + plain.tokens[:position]
+            noise = width_noise(target, tokens, engine.gate.width + 1)
+            if target.exact or gap > 2 * noise:
+                self.failures[:] = ["outputs differ by more than rounding"]
+            self.say(
+                f"  {prompt_id} first differs at token {position}. The two logits are {gap:.3g} "
+                f"apart, and the width alone moves a logit by {noise:.3g}."
+            )
+        self.fields["identical"] = 1 - len(found) / total
+        self.fields["divergences"] = [{"prompt_id": id, **found[id][1]} for id in found]
+
+    def check_speed(self, load: Callable[[], Target], unload: Callable[[], None]) -> None:
+        log.info("Timing plain decoding beside mlx-lm.")
+        ours, theirs = plain_speeds(load, unload, next(iter(self.requests.values())))
+        self.say(
+            f"Plain decoding: {ours:.3g} tokens/s; mlx-lm: {theirs:.3g}; ratio {ours / theirs:.2f}"
+        )
+        self.fields |= {"plain_tokens_per_second": ours, "mlx_lm_tokens_per_second": theirs}
+
+    def check_exact_mode(self, make_engine: Callable[[], Engine]) -> None:
+        log.info("Trying target.exact=true.")
+        total = len(self.requests)
+        try:
+            same = total - len(self._divergences(make_engine()))
+        except SpecdecError as error:  # a user who asks for it gets this refusal, and no wrong text
+            self.fields["exact_identical"] = None
+            self.say(f"With target.exact=true: refused. {error}")
+            return
+        self.fields["exact_identical"] = same / total
+        self.say(f"With target.exact=true: {same} of {total} outputs identical")
+        if same < total:
+            self.failures.append("the exact mode passed its self-check, but its outputs differ")
+
+    def conclude(self) -> None:
+        if "metal" in available_kernels():
+            self.fields["metal_fault"] = fault = metal_fault()
+            self.say(f"Our Metal kernels: {f'not usable, since {fault}' if fault else 'passed'}")
+        self.say(f"Peak memory: {mx.get_peak_memory() / 1e9:.1f} of {memory_size() / 1e9:.0f} GB")
+        self.say(f"Failed: {'; '.join(self.failures)}." if self.failures else "The check passed.")
+
+    def _divergences(self, engine: Engine) -> dict[str, tuple[Generation, dict[str, float]]]:
+        """For each prompt whose outputs differ: the plain one, and where they part."""
+        target, requests = engine.target, self.requests.values()
+        plains = Engine(target, batch_size=engine.batch_size).generate(requests)
+        results = engine.generate(requests)
+        if not any(round.drafted for result in results for round in result.rounds):
+            raise SpecdecError("The drafter drafted nothing to check. Try drafter=synthetic.")
+        return {
+            prompt_id: (plain, divergence)
+            for prompt_id, plain, result in zip(self.requests, plains, results, strict=True)
+            if (divergence := find_divergence(target, plain, result))
+        }
+
+
+def find_divergence(
+    target: Target, plain: Generation, other: Generation
+) -> dict[str, float] | None:
+    """The first position where the tokens differ, and how far apart the two tokens' logits are."""
+    for position, (ours, theirs) in enumerate(zip(plain.tokens, other.tokens, strict=False)):
+        if ours != theirs:
+            logits = target.logits(plain.prompt_tokens + plain.tokens[:position], last=1)[0]
+            return {"position": position, "logit_gap": float(logits[ours] - logits[theirs])}
+    return None
 
 
 def width_noise(target: Target, tokens: list[int], rows: int) -> float:
@@ -36,61 +135,3 @@ def width_noise(target: Target, tokens: list[int], rows: int) -> float:
         [target.forward([Rows(caches[1], [t])])[0].logits for t in tokens[-rows:]]
     )
     return float(mx.abs(steps.astype(mx.float32) - wide.logits.astype(mx.float32)).max())
-
-
-def plain_speeds(
-    load: Callable[[], Target],
-    unload: Callable[[], None],
-    adapter: str | None,
-    prompt: list[int],
-    max_tokens: int,
-) -> tuple[float, float]:
-    """Tokens a second of our plain decoding and of mlx-lm's, at the same bits.
-
-    They take turns if both models fit in memory. Otherwise ours goes first, and is then unloaded.
-    """
-    name, weights, size = load().name, load().weights, load().network.nbytes
-
-    def ours() -> float:
-        return _rate(Engine(load()).stream([Request(prompt, max_tokens, end_tokens=())]))
-
-    our_rates, their_rates = list[float](), list[float]()
-    if 2 * size > USABLE_SHARE * memory_size():
-        our_rates = [ours() for _ in range(REPEATS)]
-        unload()
-    model = load_with_mlx_lm(name, weights, adapter)
-    for _ in range(REPEATS):
-        our_rates += [ours()] if len(our_rates) < REPEATS else []
-        their_rates.append(_rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)))
-    return median(our_rates), median(their_rates)
-
-
-def memory_size() -> int:
-    """Bytes that the device can keep resident."""
-    info: Any = mx.device_info()
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return info.get("max_recommended_working_set_size") or info.get("total_memory") or host
-
-
-def _rate(tokens: Iterator[object]) -> float:
-    """The clock starts at the first token, which is not counted."""
-    next(tokens)
-    started, count, elapsed = perf_counter(), 0, 0.0
-    for _ in tokens:
-        count, elapsed = count + 1, perf_counter() - started
-        if elapsed > SECONDS_A_REPEAT and count >= 3:
-            break
-    mx.synchronize()
-    return count / elapsed
-
-
-def load_with_mlx_lm(name: str, weights: str, adapter: str | None = None) -> nn.Module:
-    model, config, _ = open_adapted(find_checkpoint(name), adapter)
-    format = Converter(weights).base
-    if isinstance(format, Floats):
-        model.set_dtype(format.dtype)
-    elif format and "quantization" not in config:  # mlx-lm's own, at the same bits
-        with redirect_stdout(None):
-            quantize_model(model, config, group_size=64, bits=format.bits)
-    mx.eval(model.parameters())
-    return model

@@ -1,58 +1,33 @@
 """Turns a command line into one that Hydra accepts."""
 
-import functools
+import itertools
 import math
 import os
 import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import yaml
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString, ValueType
+from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from specdec.cli.config import CLASS_GROUPS, QUESTION_MARKS
 from specdec.cli.sweep_check import BadSweep, count_values
 from specdec.errors import SpecdecError
-from specdec.options.saved import IMPLIED_ARGUMENTS, escape_interpolation
+from specdec.options.config import QUESTION_MARKS
+from specdec.options.option import MISSING
+from specdec.options.saved import NEWER_ARGUMENTS, escape_interpolation
+from specdec.options.schema import CLASS_GROUPS, OPTIONS, find_option, kind_of
 
-PATH_OPTIONS = (
-    "output_dir",
-    "costs",
-    "trace",
-    "runs",
-    "baseline",
-    "data.path",
-    "target.path",
-    "target.adapter",
-    "target.calibration",
-    "drafter.path",
-    "drafter.draft_vocab",
-    "train.answers",
-    "train.init",
-    "grammar.json_schema",
-    "host",  # since one such as ::1 needs quotes too
-)
-# Each a string, or a [list] of them.
-TEXT_OPTIONS = (
-    *("stop", "data.categories", "data.column", "data.split", "data.template", "report.seen"),
-    *("data.ignore", "wandb.project", "wandb.group", "image"),
-)
-GROUPS = ("target", "drafter", "gate", "accept", "data", "experiment")
+GROUPS = [name for name, found in OPTIONS.items() if found.is_group]
 # Each of these options, when it is given without its group, chooses the group's `custom`.
 CUSTOM = {"target": "target.path"} | {group: f"{group}._target_" for group in CLASS_GROUPS}
 CHOSEN_CUSTOM = {f"{group}=custom" for group in CUSTOM}
-# Requests that come and go need a batch to join, and a client's answer is not to be cut short.
-SERVING_DEFAULTS = {"batch_size": 32, "max_tokens": 4096}
 MAX_ARMS = 32
 FLAGS = ("-m", "--multirun", "--resolve")
-FLAGS_WITH_VALUE = (
-    *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
-    *("--cfg", "-c", "--package", "-p"),
-)
+FLAG_WITH_VALUE = re.compile("--config-(path|name|dir)|--cfg|--package|-c[pnd]?|-p")
 
 # specdec makes its own folders and logs.
 HYDRA_SETTINGS = (
@@ -76,7 +51,7 @@ class Arguments:
 
     @property
     def sweeps(self) -> bool:
-        return "-m" in self.flags or "--multirun" in self.flags
+        return bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*self.flags, *self.overrides})
 
     @property
     def has_config_file(self) -> bool:
@@ -94,14 +69,14 @@ def split_arguments(words: list[str]) -> Arguments:
     arguments, rest = Arguments(words, [], []), iter(words)
     for word in rest:
         key, equals, value = word.partition("=")
-        if key.lstrip("+") in ("prompt", "grammar.regex", *TEXT_OPTIONS):
+        if kind_of(key.lstrip("+")) in ("text", "verbatim"):
             value = _as_unicode(key, value)
             word = key + equals + value
         elif re.search("[\udc80-\udcff]", word):  # the records could not hold such a path
             raise SpecdecError(
                 f"{word[:60]} is not in the locale's encoding. Set LANG to match, or rename it."
             )
-        if key in FLAGS_WITH_VALUE:
+        if FLAG_WITH_VALUE.fullmatch(key):
             value = value if equals else next(rest, "")
             is_folder = key in ("--config-path", "-cp")  # Hydra would look beside its caller
             arguments.flags += [key, os.path.abspath(value) if is_folder else value]
@@ -126,6 +101,16 @@ def split_arguments(words: list[str]) -> Arguments:
             )
     takes_lists = arguments.sweeps or arguments.compares
     arguments.overrides = [_quote(word, takes_lists) for word in arguments.overrides]
+    for word in arguments.overrides:
+        if (override := _parse(word)) is None:
+            raise SpecdecError(
+                f"Cannot read {word[:60]!r}. Put the value in quotes: 'name=\"value\"'."
+            )
+        if override.is_sweep_override() and not takes_lists:
+            raise SpecdecError(
+                f"{word[:60]} has several values. Add -m to sweep over them or --compare, "
+                "or quote it."
+            )
     _settle_groups(arguments)
     return arguments
 
@@ -135,10 +120,8 @@ def split_arms(command: str, arguments: Arguments) -> list[list[str]]:
     if command != "run" or arguments.sweeps:
         raise SpecdecError("--compare goes with `specdec run`, and without -m.")
     overrides = OverridesParser.create().parse_overrides(arguments.overrides)
-    if any(
-        own.value_type in (ValueType.GLOB_CHOICE_SWEEP, ValueType.INTERVAL_SWEEP)
-        for own in overrides
-    ):
+    unlisted = ValueType.GLOB_CHOICE_SWEEP, ValueType.INTERVAL_SWEEP
+    if any(override.value_type in unlisted for override in overrides):
         raise SpecdecError("--compare needs lists or ranges. Write the values out.")
     try:
         arms = math.prod(map(count_values, overrides))
@@ -149,18 +132,14 @@ def split_arms(command: str, arguments: Arguments) -> list[list[str]]:
             f"--compare takes from 2 to {MAX_ARMS} arms, not {arms:,}. "
             "List an option's values, as in gate=cost,bandit."
         )
-    return BasicSweeper.split_arguments(overrides, None)[0]
+    choices = {override.get_key_element(): _choices(override) for override in overrides}
+    return [list(words) for words in itertools.product(*choices.values())]
 
 
-def add_serving_defaults(command: str, arguments: Arguments) -> None:
-    """Adds `SERVING_DEFAULTS` for a server, and only its batch size for a run under load.
-
-    A config file, or a value on the command line, takes precedence.
-    """
-    under_load = ["batch_size"] if "load.rate" in arguments.names else []
-    for name in SERVING_DEFAULTS if command == "serve" else under_load:
-        if name not in arguments.names and not arguments.has_config_file:
-            arguments.overrides.append(f"{name}={SERVING_DEFAULTS[name]}")
+def _choices(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
 
 
 def _as_unicode(key: str, text: str) -> str:
@@ -176,7 +155,7 @@ def _as_unicode(key: str, text: str) -> str:
 def _settle_groups(arguments: Arguments) -> None:
     given = dict(word.partition("=")[::2] for word in arguments.overrides)
     saved = arguments.has_config_file
-    for group in given.keys() & GROUPS:
+    for group in given.keys() & set(GROUPS):
         if group == "data" and given[group].startswith("{"):
             continue  # its options, not its name
         if saved:
@@ -198,16 +177,15 @@ def _settle_groups(arguments: Arguments) -> None:
 
 def _may_add(key: str, saved: bool) -> bool:
     """Whether an option is to be set if the config has it, and added if not."""
-    group, dot, name = key.lstrip("+").partition(".")
-    if group == "chat" and name.partition(".")[0] == "template_kwargs":
+    name = key.lstrip("+")
+    *within, last = name.split(".")
+    if name.startswith(("chat.template_kwargs", "train.loss.")):
         return True
-    if key.lstrip("+").startswith(("train.loss.", "drafter.recipe.")):  # their readers check them
-        return True
-    if dot and group in CLASS_GROUPS:
-        is_implied = any(name.rpartition(".")[2] in own for own in IMPLIED_ARGUMENTS.values())
-        return key.startswith("+") or name == "_target_" or (saved and is_implied)
+    if within and within[0] in (*CLASS_GROUPS, "also"):
+        is_newer = any(last in arguments for arguments in NEWER_ARGUMENTS.values())
+        return key != name or last == "_target_" or "recipe" in within or (saved and is_newer)
     # A saved config holds neither the options that are never saved nor those that are newer.
-    return saved and key in option_names()
+    return saved and name in OPTIONS
 
 
 def _saved_config(path: Path) -> list[str]:
@@ -218,43 +196,54 @@ def _saved_config(path: Path) -> list[str]:
 
 def _quote(override: str, sweeps: bool) -> str:
     """Takes paths and text as they were typed. In a sweep, commas keep their meaning."""
-    key, _, value = override.partition("=")
+    key, equals, value = override.partition("=")
     name = key.lstrip("+")
-    is_regex, is_path = name == "grammar.regex", name in PATH_OPTIONS
-    is_text = name in TEXT_OPTIONS and not (value.startswith("[") and value.endswith("]"))
-    if not (is_regex or is_path or is_text) or value == "null":
+    found, kind = find_option(name), kind_of(name)
+    if found is None or kind in ("value", "class") or value == "null" or not equals:
         return override
-    if not is_regex:  # in a regex, quotes and commas are literal
-        is_swept = sweeps and name not in ("output_dir", "data.template") and "," in value
-        if value[:1] in ("'", '"') or (is_swept and _parses(override)):
+    if kind != "verbatim":
+        is_list = found.many and value.startswith("[") and value.endswith("]")
+        is_swept = sweeps and found.sweeps and "," in value and _parse(override)
+        if is_list or is_swept or value.startswith(("'", '"')):
             return override
-    text = os.path.expanduser(value) if is_path else escape_interpolation(value)
-    text = QUESTION_MARKS if text == "???" and not is_path else text
-    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
+    if kind == "path_or_value" and not _is_text(override):
+        return override
+    if kind in ("text", "verbatim"):
+        value = QUESTION_MARKS if value == MISSING else escape_interpolation(value)
+    else:
+        value = os.path.expanduser(value)
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
-def _parses(override: str) -> bool:
+def _is_text(word: str) -> bool:
+    """Whether Hydra finds no number, list or mapping in it."""
+    override = _parse(word)
+    return override is None or override.is_sweep_override() or isinstance(override.value(), str)
+
+
+def _parse(word: str) -> Override | None:
     try:
-        OverridesParser.create().parse_overrides([override])
-    except HydraException:
-        return False
-    return True
+        return OverridesParser.create().parse_override(word)
+    except (HydraException, ValueError):  # the second for a number of thousands of digits
+        return None
 
 
-@functools.cache
 def option_names() -> set[str]:
-    names = set()
-    root = resources.files("specdec.configs")
-    for key, value in yaml.safe_load((root / "config.yaml").read_text()).items():
-        names |= {f"{key}.{sub}" for sub in value} if isinstance(value, dict) else {key}
-    for group in CUSTOM:
-        for file in (root / group).iterdir():
-            names |= {f"{group}.{key}" for key in yaml.safe_load(file.read_text())}
-    return names - {"defaults"} | set(GROUPS)
+    """Those of the schema, and the arguments of the drafters, gates and rules that ship."""
+    arguments = {
+        f"{group}.{key}"
+        for group in CLASS_GROUPS
+        for node in _shipped(group).values()
+        for key in node.keys() - {"defaults"}
+    }
+    return arguments | OPTIONS.keys()
 
 
 def drafter_name(kind: str) -> str | None:
     """The `drafter=` that makes this class, if it is built in."""
-    files = (resources.files("specdec.configs") / "drafter").iterdir()
-    names = {yaml.safe_load(file.read_text())["_target_"]: Path(file.name).stem for file in files}
-    return names.get(kind)
+    return {node["_target_"]: name for name, node in _shipped("drafter").items()}.get(kind)
+
+
+def _shipped(group: str) -> dict[str, dict[str, Any]]:
+    files = (resources.files("specdec.configs") / group).iterdir()
+    return {Path(file.name).stem: yaml.safe_load(file.read_bytes()) for file in files}

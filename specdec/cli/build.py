@@ -2,30 +2,26 @@
 
 import gc
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
 
 from specdec.chat.images import Image, add_images
-from specdec.checks.gate import check_gate
 from specdec.cli.classes import make
-from specdec.cli.config import Config, DataConfig
 from specdec.costs import CostTable
-from specdec.engine import Request
 from specdec.engine.grammar import Grammar, read_schema
 from specdec.errors import SpecdecError
-from specdec.gates import FixedGate
 from specdec.kernels import select_kernels
 from specdec.loading.load import load_target
-from specdec.prompts import Conversation, read_prompts, select_prompts
-from specdec.runs import LazyTarget, check_lengths
-from specdec.sampling import AcceptRule, Sampling, find_rule
+from specdec.options.schema import Config, DataConfig
+from specdec.prompts import Conversation, read_prompts
+from specdec.prompts.reading import as_conversations
+from specdec.runs.arms import Arm, PlannedArm, plan_arm
+from specdec.runs.compare import check_lengths
+from specdec.runs.inputs import LazyTarget
+from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate
-from specdec.system.cores import taking_turn
 from specdec.system.memory import release_memory
 from specdec.target import Target, prompt_encoder
-
-REQUEST_OPTIONS = ("max_tokens", "sampling", "seed", "stop", "chat")  # read by all that decode
 
 _loaded: dict[str, Target] = {}  # a sweep's jobs share their target
 
@@ -52,21 +48,19 @@ def unload_target() -> None:
 
 
 def lazy_target(config: Config, beside: Sequence[Config] = ()) -> LazyTarget:
-    own = config.target
-    is_altered = bool(own.adapter or own.calibration)
-    kernels = own.kernels, own.threads, own.exact
-    return LazyTarget(own.path, is_altered, lambda: build_target(config, beside), *kernels)
+    return LazyTarget(config.target, lambda: build_target(config, beside))
 
 
-def cores_turn(config: Config) -> AbstractContextManager[None]:
-    """Waits for the cores that the target will use, before it is loaded."""
-    return taking_turn(select_kernels(config.target.kernels, config.target.threads).cpu_threads)
+def thread_count(config: Config) -> int | None:
+    """The threads that the target will use, known before it is loaded."""
+    return select_kernels(config.target.kernels, config.target.threads).cpu_threads
 
 
 def read_conversations(config: Config) -> list[Conversation]:
-    """The prompts. Each carries the chat template's variables, so the prompts' hash covers them."""
+    """Those of data.*, or the one of prompt=."""
     if config.prompt is None and config.image:
         raise SpecdecError('image= goes with prompt=. In a file, give each row its own "image".')
+    found: list[Conversation]
     if config.prompt is None:
         found = read_data(config.data)
     elif (config.data.path or config.data.name) is None:
@@ -74,7 +68,7 @@ def read_conversations(config: Config) -> list[Conversation]:
         found = [replace(Conversation.of_chat([message], [], {}), prompt_id="prompt")]
     else:
         raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
-    found = [replace(c, variables={**c.variables, **config.chat.template_kwargs}) for c in found]
+    found = as_conversations(found, config.chat.template_kwargs)
     if config.data.skip_unusable:
         return check_lengths(found, prompt_encoder(config.target.path), skip=True)
     return found
@@ -87,18 +81,25 @@ def images(config: Config) -> list[Image]:
 def read_data(data: DataConfig) -> list[Conversation]:
     if data.path is None and data.name is None and (data.tasks or data.split or data.subset):
         raise SpecdecError("These prompts are not on the hub. Give a local copy as data.path=FILE.")
-    found = read_prompts(
-        data.path,
-        name=data.name,
-        subset=data.subset,
-        split=data.split,
-        column=data.column,
-        template=data.template,
-        ignore=data.ignore,
-        skip_unusable=data.skip_unusable,
-        encoding=data.encoding,
+    return read_prompts(**{k: v for k, v in asdict(data).items() if k != "tasks"})
+
+
+def build_arm(config: Config, beside: Sequence[Config] = (), folder: str | None = None) -> Arm:
+    return Arm(
+        build_drafter(config.drafter),
+        build_gate(config),
+        accept=build_rule(config),
+        costs=given_costs(config),
+        target=lazy_target(config, beside),
+        options={"constraint": build_grammar(config)},
+        config=config,
+        folder=folder,
     )
-    return select_prompts(found, data.categories, data.limit, data.seed)
+
+
+def plan(config: Config) -> PlannedArm:
+    """For a command that drives an engine itself."""
+    return plan_arm(build_arm(config), None, lazy_target(config), None, {})
 
 
 def build_drafter(node: dict[str, Any]) -> Drafter | None:
@@ -112,10 +113,7 @@ def build_gate(config: Config) -> Gate:
 def build_rule(config: Config) -> AcceptRule:
     node = config.accept
     if "_target_" in node:
-        rule = make(node, AcceptRule)  # type: ignore[type-abstract]
-        if not rule.lossy:  # its records will say that it is lossless, so that is proved first
-            check_gate(FixedGate(), [rule])
-        return rule
+        return make(node, AcceptRule)  # type: ignore[type-abstract]
     if unknown := node.keys() - {"rule"}:
         raise SpecdecError(
             f"A built-in rule has no option 'accept.{min(unknown)}'. "
@@ -124,17 +122,11 @@ def build_rule(config: Config) -> AcceptRule:
     return find_rule(str(node.get("rule")))
 
 
-def build_request(config: Config) -> Request:
-    """A request with all the config's decoding settings, and an empty prompt."""
-    sampling = Sampling(**asdict(config.sampling))
-    return Request([], config.max_tokens, sampling, config.seed, stop=config.stop)
-
-
-def with_grammar(request: Request, config: Config) -> Request:
+def build_grammar(config: Config) -> Grammar | None:
     path, regex = config.grammar.json_schema, config.grammar.regex
     if path is None and regex is None:
-        return request
-    return replace(request, constraint=Grammar(None if path is None else read_schema(path), regex))
+        return None
+    return Grammar(None if path is None else read_schema(path), regex)
 
 
 def given_costs(config: Config) -> CostTable | None:

@@ -8,6 +8,8 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
+from specdec.store.sources import imported_names
+
 OUR_PACKAGES = ("specdec", "drafters")
 MAX_NAMES = 200  # to follow, since imports may run in a circle
 
@@ -22,7 +24,7 @@ def is_declared(name: str) -> bool:
             break
         name, through_class = pending.pop(0)
         if not _is_ours(name):
-            pending += [(own, through_class or is_base) for own, is_base in _origins(name)]
+            pending += [(origin, through_class or is_base) for origin, is_base in _origins(name)]
         elif through_class:
             return True
     return False
@@ -37,22 +39,18 @@ def _origins(name: str) -> Iterator[tuple[str, bool]]:
     module, file, attributes = _find_source(name.split("."))
     if file is None or not attributes:
         return
-    first, *rest = attributes
-    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
-    for node in ast.walk(ast.parse(file.read_bytes(), file)):
-        if isinstance(node, ast.ClassDef) and node.name == first:
+    tree, dotted = ast.parse(file.read_bytes(), file), ".".join(attributes)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef) and node.name == attributes[0]:
             bases = [base.value if isinstance(base, ast.Subscript) else base for base in node.bases]
             yield from ((f"{module}.{ast.unparse(base)}", True) for base in bases)
-        elif isinstance(node, ast.Import):
-            for alias in node.names:
-                if (alias.asname or alias.name.partition(".")[0]) == first:
-                    yield ".".join([alias.name if alias.asname else first, *rest]), False
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            for alias in node.names:
-                if (alias.asname or alias.name) in (first, "*"):
-                    own = first if alias.name == "*" else alias.name
-                    yield ".".join([source, own, *rest]), False
+    for bound, source in imported_names(tree, module, file):
+        if bound == "*":
+            yield source.removesuffix("*") + dotted, False
+        elif bound == source and bound.partition(".")[0] == attributes[0]:  # import a.b binds a
+            yield dotted, False
+        elif bound == attributes[0]:
+            yield source + dotted.removeprefix(bound), False
 
 
 def _find_source(parts: list[str]) -> tuple[str, Path | None, list[str]]:
@@ -63,7 +61,7 @@ def _find_source(parts: list[str]) -> tuple[str, Path | None, list[str]]:
     file = Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
     folders, depth = [Path(folder) for folder in spec.submodule_search_locations or ()], 1
     for part in parts[1:-1]:
-        files = [f / own for f in folders for own in (f"{part}/__init__.py", f"{part}.py")]
+        files = [f / name for f in folders for name in (f"{part}/__init__.py", f"{part}.py")]
         found = next(filter(Path.is_file, files), None)
         folders = [folder / part for folder in folders if (folder / part).is_dir()]
         if not (found or folders):

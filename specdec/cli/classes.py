@@ -1,15 +1,17 @@
 """Makes the drafters, gates, rules and losses that a config names, and calls nothing else."""
 
 import importlib
+import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 import specdec
 from specdec.cli.class_source import is_declared
 from specdec.errors import SpecdecError, first_line
+from specdec.options.schema import Config
 
 T = TypeVar("T")
 
@@ -36,6 +38,21 @@ def check_named_classes(node: Any, typed: list[str]) -> None:
             )
 
 
+def drop_inherited(config: Config, typed: Collection[str]) -> None:
+    """A class that replaces a named one gets only those of its arguments that it takes."""
+    for prefix in [name.removesuffix("_target_") for name in typed if name.endswith("._target_")]:
+        node = _node_at(config, prefix)
+        if not node.get("_target_"):
+            continue
+        cls: Any = _find_class(node["_target_"])
+        taken = inspect.signature(cls.__init__).parameters
+        if all(argument.kind is not argument.VAR_KEYWORD for argument in taken.values()):
+            within = (other.removeprefix(prefix) for other in typed if other.startswith(prefix))
+            given = {other.partition(".")[0] for other in within}
+            for inherited in node.keys() - taken.keys() - given:
+                del node[inherited]
+
+
 def make(node: dict[str, Any], kind: type[T]) -> T:
     """Every class in `node` is checked before the first is called."""
     _search_current_folder()
@@ -43,6 +60,16 @@ def make(node: dict[str, Any], kind: type[T]) -> T:
     if not issubclass(classes.get(name := node.get("_target_", ""), object), kind):
         raise SpecdecError(f"{name} is no {kind.__name__}. Derive it from specdec.{kind.__name__}.")
     return _made(node, classes)
+
+
+def _node_at(config: Config, prefix: str) -> dict[str, Any]:
+    node: Any = config
+    for key in prefix.split(".")[:-1]:
+        if isinstance(node, list):
+            node = node[int(key)]
+        else:
+            node = node.get(key, {}) if isinstance(node, dict) else getattr(node, key)
+    return node
 
 
 def _search_current_folder() -> None:
@@ -59,8 +86,9 @@ def _named_classes(node: Any) -> Iterator[str]:
                 raise SpecdecError(f"{str(name)[:80]!r} names no class. Write MODULE.CLASS.")
             yield name
         node = list(node.values())
-    for inner in node if isinstance(node, list) else ():
-        yield from _named_classes(inner)
+    if isinstance(node, list):
+        for inner in node:
+            yield from _named_classes(inner)
 
 
 def _find_class(name: str) -> type:

@@ -17,16 +17,16 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from specdec.cli.arguments import PATH_OPTIONS, TEXT_OPTIONS
-from specdec.cli.config import QUESTION_MARKS
 from specdec.errors import SpecdecError, first_line
+from specdec.options.config import QUESTION_MARKS
+from specdec.options.option import MISSING
 from specdec.options.saved import EXPONENT
+from specdec.options.schema import kind_of
 from specdec.text.encodings import read_text
 from specdec.text.parsers import MAX_CHARACTERS, TAG, compose_yaml, construct_yaml
 
 MAX_VALUES = 5000
 MAX_REFERENCES = 12  # references to references multiply, as aliases do
-TEXTS = ("prompt", "grammar.regex", *TEXT_OPTIONS)
 SHIPPED = "pkg://specdec.configs"  # Hydra imports any package on its search path
 INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^}]*)")  # that no backslash escapes
 REFERENCE = re.compile(r"\s*[\w.\[\]-]+\s*")
@@ -104,9 +104,10 @@ def _count_references(text: str, name: str) -> int:
 
 def _settle_type(node: yaml.ScalarNode, name: str) -> None:
     """Text stays as it was typed, even 1.50, no or ???. Elsewhere 1e-3 is a number, as in Hydra."""
-    if name in TEXTS and node.value == "???":
+    kind = kind_of(name)
+    if kind in ("text", "verbatim") and node.value == MISSING:
         node.value = QUESTION_MARKS
-    if name in (*TEXTS, *PATH_OPTIONS):
+    if kind in ("text", "verbatim", "path"):
         node.tag = node.tag if node.tag == f"{TAG}null" else f"{TAG}str"
     elif not node.style and EXPONENT.match(node.value):
         node.tag = f"{TAG}float"

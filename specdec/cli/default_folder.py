@@ -13,20 +13,22 @@ from itertools import count
 from pathlib import Path
 
 import yaml
-from hydra import compose, initialize_config_module
+from hydra.errors import HydraException
 
 from specdec.cli.arguments import CHOSEN_CUSTOM, Arguments
-from specdec.cli.config import read_config, saved_options
-from specdec.options.saved import read_saved_config
+from specdec.options.config import compose_config, saved_options
+from specdec.options.paths import with_short_paths
+from specdec.options.saved import UNREADABLE, read_saved_config
+from specdec.options.schema import defaults
 from specdec.store.files import locking
-from specdec.store.home import with_short_paths
+from specdec.store.kinds import QUANTIZE_RECORD
 
 log = logging.getLogger(__name__)
 
 OUTPUTS = Path("outputs")
 RESUMABLE = ("run", "quantize")
-MARKER = ".unfinished_"  # and the command's digest
-OLDER_MARKER = ".unfinished-"  # whose digest covers the configs of release 0.1
+MARKER = ".unfinished."  # and the command's digest
+OLDER_MARKER = ".unfinished[-_]"  # whose digest covers the configs of release 0.1 or 0.2
 
 
 @contextmanager
@@ -69,19 +71,18 @@ def _holds(folder: Path, command: str, arguments: Arguments) -> bool:
     def typed(overrides: list[str]) -> list[str]:
         return [word.lstrip("+") for word in overrides if word not in CHOSEN_CUSTOM]
 
-    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+    with suppress(*UNREADABLE, HydraException):
         if arguments.sweeps:
             sweep = yaml.safe_load((folder / "multirun.yaml").read_bytes())["hydra"]["overrides"]
             return typed(sweep["task"]) == typed(arguments.overrides) and (
-                (folder / "0/quantize.json").exists()
+                (folder / "0" / QUANTIZE_RECORD).exists()
                 if command == "quantize"
                 else read_saved_config(folder / "0")["prompt"] == arguments.prompt
             )
         if not arguments.flags:
-            with initialize_config_module("specdec.configs", version_base="1.3"):
-                config = read_config(compose("config", arguments.overrides), arguments.names)
+            config = compose_config(arguments.overrides)
             if command == "quantize":
-                source = json.loads((folder / "quantize.json").read_bytes())["source"]
+                source = json.loads((folder / QUANTIZE_RECORD).read_bytes())["source"]
                 saved = Path(source["model"]).name, source["weights"]
                 return saved == (Path(config.target.path).name, config.target.weights)
             config = replace(config, prompt=arguments.prompt or config.prompt)
@@ -94,7 +95,7 @@ def _digest(words: list[str]) -> str:
     files = _configs(Path(str(resources.files("specdec.configs") / "config.yaml")).parent)
     for word in words:  # a config file, or a folder of them after a flag
         files += [Path(word)] if word.endswith((".yaml", ".yml")) else _configs(Path(word))
-    digest = hashlib.sha256(json.dumps(words).encode())
+    digest = hashlib.sha256(json.dumps([words, defaults()]).encode())
     for file in files:
         with suppress(OSError):
             digest.update(file.read_bytes())

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specdec.cli.arguments import Arguments
-from specdec.cli.config import Config
 from specdec.cli.tracking import Tracker
+from specdec.options.schema import Config
 
 
 @dataclass(frozen=True)

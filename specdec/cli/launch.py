@@ -3,28 +3,26 @@
 import importlib
 import logging
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
-from typing import cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+import specdec.configs  # noqa: F401  (it stores the usual defaults, so it must come first)
 from specdec.cli.arguments import (
     HYDRA_SETTINGS,
     Arguments,
-    add_serving_defaults,
     split_arguments,
     split_arms,
 )
-from specdec.cli.classes import check_named_classes
-from specdec.cli.config import Config, read_config
+from specdec.cli.classes import check_named_classes, drop_inherited
 from specdec.cli.config_files import files_as_data
 from specdec.cli.default_folder import RESUMABLE, default_folder
 from specdec.cli.job import Job
@@ -34,20 +32,18 @@ from specdec.cli.sweep_record import keeping_sweep_record
 from specdec.cli.terminal import VisibleFormatter, guarded_output, visible
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
-from specdec.options.saved import with_defaults
+from specdec.options.config import read_config, store_defaults
+from specdec.options.schema import FIELDS, Config, is_read_by
 from specdec.store.files import check_is_folder
 
 log = logging.getLogger(__name__)
-
-# Each command's module lists the further options that it reads, as READS.
-ALWAYS_READ = ("experiment", "output_dir", "repeat", "hydra")
 
 
 def run_command(command: str, words: list[str]) -> int:
     """The exit status. Bad input becomes one line, and a bug keeps its traceback."""
     _set_up_logging()
     try:
-        add_serving_defaults(command, arguments := split_arguments(words))
+        arguments = split_arguments(words)
         arms = split_arms(command, arguments) if arguments.compares else []
         with guarded_output(), default_folder(command, words, arguments) as folder:
             _run_under_hydra(Task(command, arguments, folder, arms))
@@ -77,6 +73,12 @@ class Task:
     failed: list[int] = field(default_factory=list)  # of a sweep's jobs
     warned: bool = False
 
+    @property
+    def use(self) -> str:
+        """The key of its defaults in the schema."""
+        is_loaded = self.command == "run" and "load.rate" in self.arguments.names
+        return "run under load" if is_loaded else self.command
+
     def __call__(self, composed: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             with guarded_output():  # again, for a launcher's process
@@ -90,8 +92,8 @@ class Task:
         settings, is_away = HydraConfig.get(), os.getpid() != self.home
         if is_away:
             _set_up_logging()
-        own = [word for word in settings.overrides.task if word not in self.arguments.overrides]
-        print(f"\nJob {settings.job.num}: {' '.join(w.lstrip('+') for w in own)}", flush=True)
+        varied = [word for word in settings.overrides.task if word not in self.arguments.overrides]
+        print(f"\nJob {settings.job.num}: {' '.join(w.lstrip('+') for w in varied)}", flush=True)
         try:
             self._run(composed, Path(settings.runtime.output_dir))
         except Exception as error:  # even a bug must not stop the other jobs
@@ -116,24 +118,24 @@ class Task:
             module.main(
                 config, Job(folder, in_sweep, tracker, self.arguments, self.arms, self._compose)
             )
-        self._warn_of_unread((*module.READS, *ALWAYS_READ))
+        self._warn_of_unread()
 
     def _compose(self, overrides: list[str]) -> Config:
         return self._read(hydra.compose(HydraConfig.get().job.config_name, overrides))
 
     def _read(self, composed: DictConfig) -> Config:
-        if self.command == "replay":  # its saved config may lack the options that it ignores
-            unread = with_defaults({"target": {"path": ""}, "drafter": {}})
-            composed = cast(DictConfig, OmegaConf.merge(unread, composed))
-        config = read_config(composed, self.arguments.names)
+        config = read_config(composed, self.use)
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt
         self._check_what_it_calls(config)
+        drop_inherited(config, self.arguments.names)
         return config
 
     def _check_what_it_calls(self, config: Config) -> None:
         arguments = self.arguments
-        nodes = [config.drafter, config.gate, config.accept, config.also, config.train]
+        nodes = [
+            attrgetter(name)(config) for name, found in FIELDS.items() if found.kind == "class"
+        ]
         check_named_classes(nodes, arguments.overrides)
         is_from_file = arguments.has_config_file and "logger" not in arguments.names
         if config.logger == "wandb" and is_from_file:
@@ -141,13 +143,13 @@ class Task:
                 "The config file would upload the results. Confirm that with logger=wandb, "
                 "or give logger=none."
             )
-        for name in ("allow_no_key", "keep_text"):
-            if getattr(config.serve, name) and f"serve.{name}" not in arguments.names:
-                raise SpecdecError(f"A config file cannot set serve.{name}. Type it yourself.")
+        for name, found in FIELDS.items():
+            if found.typed_only and attrgetter(name)(config) and name not in arguments.names:
+                raise SpecdecError(f"A config file cannot set {name}. Type it yourself.")
 
-    def _warn_of_unread(self, read: tuple[str, ...]) -> None:
+    def _warn_of_unread(self) -> None:
         """After the job, so that the line stays in view and an error is the only line."""
-        unread = [name for name in self.arguments.names if re.split("[./]", name)[0] not in read]
+        unread = [name for name in self.arguments.names if not is_read_by(name, self.command)]
         if unread and not self.warned:
             names = ", ".join(dict.fromkeys(unread))
             log.warning(
@@ -164,6 +166,7 @@ def _run_under_hydra(task: Task) -> None:
     overrides = task.arms[0] if task.arms else arguments.overrides
     sys.argv = [f"specdec {task.command}", *arguments.flags, *HYDRA_SETTINGS, *overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
+    store_defaults(task.use)
     try:
         with keeping_sweep_record(default) as resolve:
             OmegaConf.register_new_resolver("output_folder", resolve, replace=True)
@@ -175,6 +178,7 @@ def _run_under_hydra(task: Task) -> None:
                 raise SpecdecError(f"These jobs failed, for the reasons above: {jobs}.")
     finally:
         sys.argv = argv
+        store_defaults()
 
 
 def _call_hydra(job: Callable[[DictConfig], None]) -> None:

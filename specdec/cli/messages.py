@@ -1,18 +1,16 @@
 """Words an error as one line that names its cause and the fix."""
 
 import difflib
-import re
 import sys
 
 import yaml
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from specdec.cli.arguments import option_names
-from specdec.cli.config import CLASS_GROUPS
-from specdec.cli.help import COMMANDS
 from specdec.cli.terminal import visible
 from specdec.errors import SpecdecError, first_line
+from specdec.options.schema import CLASS_GROUPS, is_read_by
 
 
 def fail(message: str, status: int = 1) -> int:
@@ -28,8 +26,6 @@ def describe(error: Exception, command: str) -> str | None:
         return explain(error, command)
     if isinstance(error, yaml.YAMLError):
         return f"Fix the config's YAML: {first_line(error)}"
-    if isinstance(error, ValueError) and "integer string conversion" in str(error):
-        return f"A number has over {sys.get_int_max_str_digits():,} digits. Shorten it."
     if isinstance(error, OSError):
         return f"{first_line(error)}. Check the path, its permissions and the free space."
     if type(error).__module__.startswith("submitit"):
@@ -40,40 +36,34 @@ def describe(error: Exception, command: str) -> str | None:
     return None
 
 
-def explain(error: HydraException | OmegaConfBaseException, command: str) -> str:
-    text = str(error)
-    if isinstance(error, OverrideParseException):
-        return f"Cannot read {error.override!r}. Put the value in quotes: 'name=\"value\"'."
-    if isinstance(error, MissingConfigException) and error.options and "submitit" not in text[:80]:
+def explain(error: BaseException, command: str) -> str:
+    if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        return f"Unknown {group} {name!r}. Choose one of: {', '.join(error.options)}."
-    if "hydra/launcher/submitit" in text:
-        return "Slurm needs hydra-submitit-launcher. Install it, or specdec's extra `slurm`."
-    if match := re.match(r"Could not override '([^']*)'", text):
-        return _unknown_option(match[1], command)
-    if match := re.match(r"Ambiguous value for argument '(.*)'", text):
-        return (
-            f"{match[1]} has several values. Add -m to sweep over them or --compare, or quote it."
-        )
+        if group == "hydra/launcher" and name.startswith("submitit"):
+            return "Slurm needs hydra-submitit-launcher. Install it, or specdec's extra `slurm`."
+        if error.options:
+            return f"Unknown {group} {name!r}. Choose one of: {', '.join(error.options)}."
+    if isinstance(error.__cause__, OmegaConfBaseException):  # Hydra could not apply an override
+        error = error.__cause__
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} has no value. Give one, as {error.full_key}=VALUE."
     if isinstance(error, OmegaConfBaseException) and error.full_key:
         if isinstance(error, KeyError | AttributeError):
             return _unknown_option(error.full_key, command)
-        return f"Bad value for {error.full_key}: {text.splitlines()[0]}. See --help."
+        return f"Bad value for {error.full_key}: {str(error).splitlines()[0]}. See --help."
     return f"Bad options: {first_line(error)}"
 
 
 def _unknown_option(name: str, command: str) -> str:
     def closeness(other: str) -> float:
-        is_own = other in COMMANDS[command].options.split()
-        return difflib.SequenceMatcher(None, other, name).ratio() + 0.1 * is_own + (other == name)
+        likeness = difflib.SequenceMatcher(None, other, name).ratio()
+        return likeness + 0.1 * is_read_by(other, command) + (other == name)
 
     close = difflib.get_close_matches(name, option_names(), cutoff=0.5)
     close = sorted(close, key=closeness, reverse=True)[:1]
     group = name.partition(".")[0]
-    own = f" For a class of your own, write +{name}=." if group in CLASS_GROUPS else ""
+    hint = f" For a class of your own, write +{name}=." if group in CLASS_GROUPS else ""
     if close == [name]:
-        return f"The chosen {group} has no option {name!r}. Choose another with {group}=NAME.{own}"
+        return f"The chosen {group} has no option {name!r}. Choose another with {group}=NAME.{hint}"
     advice = f"Did you mean {close[0]!r}?" if close else f"See `specdec {command} --help`."
-    return f"Unknown option {name!r}. {advice}{own}"
+    return f"Unknown option {name!r}. {advice}{hint}"

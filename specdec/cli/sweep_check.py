@@ -27,9 +27,8 @@ class SweepCheck(Callback):
         typed: Any = OmegaConf.to_container(config.hydra.overrides.task)
         words = [*(f"{key}={value}" for key, value in params.items()), *typed]
         parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-        counts = [
-            (own.get_key_element(), count_values(own)) for own in parser.parse_overrides(words)
-        ]
+        overrides = parser.parse_overrides(words)
+        counts = [(override.get_key_element(), count_values(override)) for override in overrides]
         # An option's last override wins, but Hydra still expands the earlier ones.
         jobs = max(math.prod(dict(counts).values()), *(count for _, count in counts), 1)
         if jobs > MAX_JOBS:

@@ -2,19 +2,18 @@
 
 import hashlib
 import logging
-import netrc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
-from specdec.cli.config import Config, saved_options
 from specdec.errors import first_line
+from specdec.options.config import saved_options
 from specdec.options.saved import replay_options
+from specdec.options.schema import Config
 from specdec.store.files import keep_out_of_git, write_json
-from specdec.store.kinds import RECEIPT, RUN_FILES
+from specdec.store.kinds import RECEIPT, REJECTIONS, RUN, SUMMARY, TRAINING_RECORD
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +72,12 @@ class WandbTracker(Tracker):
         if self._run is not None:
             was_broken, self._broken = self._broken, False
             self._try(lambda run: run.finish(exit_code=int(failed)))
-            for folder in self._published if not (was_broken or self._broken) else ():
-                self._try(lambda run: write_json(folder / RECEIPT, {"id": run.id}))  # noqa: B023
+            if not was_broken:
+                self._try(self._write_receipts)
+
+    def _write_receipts(self, run: Any) -> None:
+        for folder in self._published:
+            write_json(folder / RECEIPT, {"id": run.id})
 
     def _try(self, action: Callable[[Any], object]) -> None:
         if self._broken:
@@ -91,14 +94,14 @@ class WandbTracker(Tracker):
         import wandb
 
         given, home = self._config.wandb, self._home.absolute()
-        own = wandb.setup().settings  # from the environment, `wandb login` and `wandb offline`
+        settings = wandb.setup().settings  # from the environment, `wandb login` and `wandb offline`
         mode: Any = given.mode or os.environ.get("WANDB_MODE")
-        mode = mode or (own.mode if _is_logged_in(own) else "offline")
+        mode = mode or (settings.mode if wandb.login(prompt=False, verify=False) else "offline")
         place = Path(os.environ.get("WANDB_DIR") or home)
         place.mkdir(parents=True, exist_ok=True)
         sweep = f"{home.name}-{hashlib.sha256(os.fsencode(home)).hexdigest()[:6]}"
         run = wandb.init(
-            project=given.project or own.project or "specdec",
+            project=given.project or settings.project or "specdec",
             entity=given.entity,
             group=given.group or os.environ.get("WANDB_RUN_GROUP") or sweep,
             name=os.path.relpath(self._folder, home.parent),
@@ -128,7 +131,7 @@ class WandbTracker(Tracker):
         from specdec.analysis import read_summary  # which loads pandas
 
         part = "" if folder == self._folder else folder.name  # a drafter under `also`
-        if (folder / "summary.json").exists():
+        if (folder / SUMMARY).exists():
             summary = read_summary(folder)
             positions = summary.pop("acceptance_by_position", [])
             summary["speedup_low"], summary["speedup_high"] = (
@@ -139,18 +142,9 @@ class WandbTracker(Tracker):
             summary["acceptance_by_position"] = wandb.Table(columns=list(columns), data=rows)
             run.log({f"{part}/{k}".lstrip("/"): v for k, v in summary.items() if v is not None})
         artifact = wandb.Artifact(f"{run.id}-{part or 'records'}", type="records")
-        for name in (*RUN_FILES, "training.json"):
+        for name in sorted({*RUN.files, TRAINING_RECORD} - {REJECTIONS, RECEIPT}):
             if (folder / name).exists():
                 artifact.add_file(str(folder / name))
         run.log_artifact(artifact)
-        self._published += [] if run.disabled else [folder]
-
-
-def _is_logged_in(settings: Any) -> bool:
-    """`wandb.login` would tell, but it also rewrites the user's settings."""
-    if settings.api_key or settings.identity_token_file:
-        return True
-    host = urlparse(settings.base_url).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
+        if not run.disabled:
+            self._published.append(folder)

@@ -22,7 +22,8 @@ from specdec.speculation import Drafter
 from specdec.speculation.digests import code_of
 from specdec.store.files import cache_folder, write_text
 from specdec.store.sources import short_hash
-from specdec.system.cores import cores_for, taking_turn
+from specdec.store.turns import taking_turn
+from specdec.system.cores import cores_for
 from specdec.system.machine import describe_hardware
 from specdec.target import Target
 

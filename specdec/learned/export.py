@@ -12,7 +12,8 @@ from specdec.learned.drafter import LearnedDrafter
 from specdec.learned.loading import StoredWeights
 from specdec.learned.pretrained import Pretrained
 from specdec.learned.stored import Stored
-from specdec.store.export import ExportFolder
+from specdec.store.job import hold
+from specdec.store.record import ExportFolder
 from specdec.target import Target
 
 SPECULATORS_VERSION = "0.9.0"  # whose loader and forward pass the layout is checked against
@@ -76,7 +77,7 @@ def export_drafter(drafter: LearnedDrafter, target: Target, folder: Path) -> Sto
         "drafter": drafter.checkpoint_digest,
         "target": target.revision,
     }
-    with ExportFolder(folder, source, "model.safetensors") as job:
+    with hold(job := ExportFolder(folder, source), threads=target.kernels.cpu_threads):
         job.start()
         exported.save(folder, "model.safetensors")
         job.finish()

@@ -39,6 +39,7 @@ def load_target(
         exact: on a GPU or stock MLX, pads passes so that output is bit-identical. It is slower.
         rows: pads every pass to one of these row counts, as a compiled graph must.
     """
+    options = dict(locals())
     if kv_bits is not None and (not isinstance(kv_bits, int) or kv_bits not in (4, 8)):
         raise SpecdecError(f"kv_bits must be 8 or 4, or left out, not {kv_bits!r}.")
     if not isinstance(exact, bool):
@@ -52,4 +53,5 @@ def load_target(
     target = open_target(checkpoint, adapter, running, converter, kv_bits, found, counts)
     if exact and not (chosen.native and target.exact):
         check_exact(target)
+    target.options = options
     return target

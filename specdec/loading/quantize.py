@@ -17,11 +17,12 @@ from mlx.utils import tree_flatten
 from specdec.calibration import find_calibration
 from specdec.checkpoints.adapter import adapted_digest, open_adapted
 from specdec.checkpoints.checkpoint import ROTATION, Checkpoint, find_checkpoint
-from specdec.checkpoints.saved_model import CODED, FORMAT, MARK, RECORD, Record
+from specdec.checkpoints.saved_model import CODED, FORMAT, MARK, Record
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix, select_kernels
 from specdec.store.files import write_bytes
-from specdec.store.job import JobFolder
+from specdec.store.job import JobFolder, hold
+from specdec.store.kinds import QUANTIZED
 from specdec.system.progress import progress_bar
 from specdec.target.build import encoder_threads
 from specdec.target.families import find_family
@@ -35,19 +36,17 @@ log = logging.getLogger(__name__)
 
 
 class ModelFolder(JobFolder):
-    holds = "a quantised model"
-    files = (RECORD, "*.safetensors", "config.json")
-    starts_empty = True
+    kind = QUANTIZED
 
     def saved_options(self) -> dict[str, Any] | None:
-        if not (self.path / RECORD).exists():
+        if not self.first_file.exists():
             return None
         # An older record has no digest, and is known by its revision alone.
         source = {"digest": self.options["digest"]} | Record.load(self.path).source
         return {name: source.get(name) for name in self.options}
 
     def resume(self, model: str) -> Record:
-        if not (self.path / RECORD).exists():
+        if not self.first_file.exists():
             Record({"model": model, **self.options}).save(self.path)
         return Record.load(self.path)
 
@@ -78,7 +77,8 @@ def quantize(
     name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
 
     digest = calibrated.digest if calibrated else adapted_digest(checkpoint, adapter)
-    with ModelFolder(folder, {"revision": revision, "digest": digest, "weights": weights}) as job:
+    job = ModelFolder(folder, {"revision": revision, "digest": digest, "weights": weights})
+    with hold(job, threads=chosen.cpu_threads):
         if calibrated:
             calibrated.apply(model, converter)
         record = job.resume(name)
@@ -149,9 +149,9 @@ def _write_the_rest(checkpoint: Checkpoint, folder: Path, record: Record) -> Non
     for section in (config, config.get("text_config") or {}):
         for key in ("quantization", "quantization_config", "_name_or_path"):
             section.pop(key, None)
-    mlx_own = {p: m for p, m in record.matrices.items() if matrix_type(m["mode"]) is Matrix}
-    if mlx_own:
-        config["quantization"] = next(iter(mlx_own.values())) | mlx_own
+    mlx_formats = {p: m for p, m in record.matrices.items() if matrix_type(m["mode"]) is Matrix}
+    if mlx_formats:
+        config["quantization"] = next(iter(mlx_formats.values())) | mlx_formats
     data = json.dumps(config, indent=2).encode() + b"\n"
     record.files["config.json"] = hashlib.sha256(data).hexdigest()
     record.save(folder)

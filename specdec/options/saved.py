@@ -1,42 +1,42 @@
 """A job's config.yaml, as plain data. Nothing in it is resolved or run here."""
 
-import functools
 import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from specdec.options.option import MISSING
+from specdec.options.schema import FIELDS, defaults
 from specdec.store.files import write_text
+from specdec.store.kinds import CONFIG
 from specdec.text.parsers import TAG, parse_yaml
 
-CONFIG = "config.yaml"
-# Options that are left out of config.yaml. They do not affect what a job measures, and a rerun
-# must never upload or listen unasked.
-UNSAVED = (
-    *("skip_finished", "logger", "wandb", "runs", "baseline", "report", "export", "quantize"),
-    *("host", "port", "serve", "recommend", "explain"),
-)
-# The options that a replay chooses. All others are its trace's.
-REPLAY_OPTIONS = ("gate", "accept", "batch_size", "costs", "foreign_costs", "trace", "repeat")
-# By class, the arguments that an older config may omit, and the value that each then has.
-IMPLIED_ARGUMENTS: dict[str, dict[str, Any]] = {
+UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError, yaml.YAMLError)
+# The saved options that a replay chooses. All others are its trace's.
+REPLAY_OPTIONS = [
+    name for name, found in FIELDS.items() if "replay" in found.commands and found.effect != "none"
+]
+# By class, the arguments that a config from release 0.1 lacks, and the value that each then has.
+NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "specdec.CostGate": {"nodes": 31, "beam": 1},
     "specdec.FixedGate": {"nodes": 0, "beam": 4},
     "drafters.ModelDrafter": {
-        **dict.fromkeys(["prompt_tokens", "draft_vocab", "text_vocab"]),
+        "prompt_tokens": None,
+        "draft_vocab": None,
+        "text_vocab": None,
         "recipe": {},
         "adapted": False,
     },
     "drafters.MixDrafter": {"enough": None, "calibration": None},
-    **{
-        f"drafters.{own}Drafter": {"text_vocab": None, "recipe": {}} for own in ("Eagle3", "DSpark")
-    },
-    **{f"drafters.{own}Drafter": {"text_vocab": None} for own in ("Mtp", "DFlash", "DFlash2")},
+    "drafters.Eagle3Drafter": {"text_vocab": None, "recipe": {}},
+    "drafters.DSparkDrafter": {"text_vocab": None, "recipe": {}},
+    "drafters.MtpDrafter": {"text_vocab": None},
+    "drafters.DFlashDrafter": {"text_vocab": None},
+    "drafters.DFlash2Drafter": {"text_vocab": None},
 }
 # A number to Hydra, but text to PyYAML, such as 1e-3.
 EXPONENT = re.compile(r"[-+]?\d+(_\d+)*(\.[\d_]*)?[eE][-+]?\d+\Z", re.ASCII)
@@ -66,21 +66,33 @@ def read_saved_config(folder: Path) -> dict[str, Any]:
 def replay_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """What ran in a replay: its own options, and its trace's, if that kept them."""
     traced: dict[str, Any] = {}
-    with suppress(OSError, ValueError, TypeError, RecursionError, yaml.YAMLError):
+    with suppress(*UNREADABLE):
         traced = read_saved_config(Path(given["trace"] or os.devnull).expanduser())
     return traced | {name: given[name] for name in (*REPLAY_OPTIONS, "output_dir")}
 
 
+def saved_part(options: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
+    """Those that can change a job's results. `output_dir` is cleared, so a rerun gets its own."""
+    left_out = ["none"] if training else ["none", "training"]
+    saved = {name: value for name, value in options.items() if FIELDS[name].effect not in left_out}
+    return saved | {"output_dir": None}
+
+
+SAVED_DEFAULTS = saved_part(defaults())
+
+
 def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-    return with_implied_arguments(_filled(options, _saved_defaults()))
+    return upgraded(_filled(options, SAVED_DEFAULTS))
 
 
-def with_implied_arguments(node: Any) -> Any:
-    """Fills in `IMPLIED_ARGUMENTS` for each drafter and gate, at any depth."""
+def upgraded(node: Any) -> Any:
+    """Gives each class, at any depth, its arguments in the form that they are saved in today."""
     if not isinstance(node, dict):
         return node
-    nested = {key: with_implied_arguments(value) for key, value in node.items()}
-    return _filled(nested, IMPLIED_ARGUMENTS.get(str(node.get("_target_")), {}))
+    node = {key: upgraded(value) for key, value in node.items()}
+    if str(node.get("draft_vocab")).isdecimal():  # release 0.2 saved a count as text
+        node["draft_vocab"] = int(node["draft_vocab"])
+    return _filled(node, NEWER_ARGUMENTS.get(str(node.get("_target_")), {}))
 
 
 def escape_interpolation(value: Any) -> Any:
@@ -100,16 +112,11 @@ def _replace_in_texts(value: Any, pattern: str, new: str) -> Any:
     return re.sub(pattern, new, value) if isinstance(value, str) else value
 
 
-def _filled(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _filled(options: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
     filled = dict(options)
-    for name, default in defaults.items():
-        value = filled.setdefault(name, default)
-        if isinstance(value, dict) and isinstance(default, dict):
-            filled[name] = _filled(value, default)
+    for name, default in usual.items():
+        if isinstance(default, dict) and isinstance(filled.get(name, {}), dict):
+            filled[name] = _filled(filled.get(name, {}), default)
+        elif default != MISSING:
+            filled.setdefault(name, default)
     return filled
-
-
-@functools.cache
-def _saved_defaults() -> dict[str, Any]:
-    defaults = yaml.safe_load((resources.files("specdec.configs") / CONFIG).read_bytes())
-    return {k: v for k, v in defaults.items() if k not in ("defaults", "train", *UNSAVED)}

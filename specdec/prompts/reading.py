@@ -4,12 +4,12 @@ import logging
 import os
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_integer
 from specdec.prompts.data_sets import data_set_rows
 from specdec.prompts.fields import parse_row
 from specdec.prompts.files import file_rows
@@ -21,33 +21,94 @@ BUILT_IN = Path(__file__).with_name("built_in.jsonl")
 MAX_FIELDS_NAMED = 30
 
 
+class Prompts(list[Conversation]):
+    """What `read_prompts` gives. It knows its source, so that a run's config can name that."""
+
+    def __init__(self, conversations: Iterable[Conversation], source: dict[str, Any]) -> None:
+        super().__init__(conversations)
+        self.source, self.as_read = source, list(self)
+
+
 def read_prompts(
     path: str | os.PathLike[str] | None = None,
     *,
+    limit: int | None = None,
+    categories: str | Sequence[str] = (),
+    seed: int = 0,
     name: str | None = None,
     subset: str | None = None,
     split: str | None = None,
     column: str | None = None,
     template: str | None = None,
-    ignore: Iterable[str] = (),
+    ignore: str | Sequence[str] = (),
     skip_unusable: bool = False,
     encoding: str | None = None,
-) -> list[Conversation]:
-    """From a file or a data set's folder, or else the hub's `name`, or else the built-in ones."""
+) -> Prompts:
+    """From a file or a data set's folder, or else the hub's `name`, or else the built-in ones.
+
+    The arguments are the `data.` options of docs/prompts.md. `limit` takes a sample.
+    """
+    categories, ignore = _as_list(categories), _as_list(ignore)
+    source = dict(locals())
+    if limit is not None:
+        check_integer("limit", limit, 1)
     if path is None and name is None:
         ignore = [*ignore, "source"]  # the built-in prompts' credit
     place = Path(os.path.expanduser(path or ""))
     folder = place if place.is_dir() else place.parent
     columns = Columns(column, set(map(plain_name, ignore)), template, folder)
-    read = partial(_conversations, columns=columns, skip=skip_unusable)
+    rows, origin = _find_rows(
+        None if path is None else place, name, subset, split, columns, encoding
+    )
+    conversations = _conversations(rows, origin, columns, skip_unusable)
+    return Prompts(select_prompts(conversations, categories, limit, seed), source)
+
+
+def source_of(prompts: object) -> dict[str, Any] | None:
+    """The arguments that read exactly these prompts, if they are known."""
+    return prompts.source if isinstance(prompts, Prompts) and prompts == prompts.as_read else None
+
+
+def as_conversations(prompts: Iterable[Any], variables: Mapping[str, Any]) -> list[Conversation]:
+    """Takes what `read_prompts` gives, or texts, chats and rows as a file would hold them.
+
+    Each gets the chat template's `variables`, so that the prompts' hash covers those.
+    """
+    if isinstance(prompts, str | os.PathLike | Mapping) or not (prompts := list(prompts)):
+        raise SpecdecError(
+            "Give a list of prompts, or what specdec.read_prompts reads from a file."
+        )
+    if not all(isinstance(prompt, Conversation) for prompt in prompts):
+        rows = [prompt if isinstance(prompt, dict) else {"prompt": prompt} for prompt in prompts]
+        places = (f"prompts[{index}]" for index in range(len(rows)))
+        prompts = _conversations(zip(rows, places, strict=True), "prompts", Columns(), skip=False)
+    prompt_id, uses = Counter(prompt.prompt_id for prompt in prompts).most_common(1)[0]
+    if uses > 1:
+        raise SpecdecError(f"Several prompts have the id {prompt_id!r}. Give each its own.")
+    return [replace(prompt, variables={**prompt.variables, **variables}) for prompt in prompts]
+
+
+def _as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _find_rows(
+    path: Path | None,
+    name: str | None,
+    subset: str | None,
+    split: str | None,
+    columns: Columns,
+    encoding: str | None,
+) -> tuple[Iterable[Row], object]:
+    """The rows, and what to call their source in a message."""
     if path is None and name is not None:
-        return read(data_set_rows(name, subset, split, columns), name)
-    path = BUILT_IN if path is None else Path(os.path.expanduser(path))
+        return data_set_rows(name, subset, split, columns), name
+    path = path or BUILT_IN
     if path.is_dir():
-        return read(data_set_rows(str(path), subset, split, columns), path)
+        return data_set_rows(str(path), subset, split, columns), path
     if split is not None and "[" in split:
         raise SpecdecError(f"{path} is a file, so it has no splits to slice. Use data.limit.")
-    return read(file_rows(path, columns, encoding), path)
+    return file_rows(path, columns, encoding), path
 
 
 def _conversations(
@@ -75,9 +136,9 @@ def _conversations(
     if not conversations:
         raise SpecdecError(f'{source} has no prompts. Write one a line, as in {{"prompt": "Hi"}}.')
     if unread := list(columns.unread):
-        names = ", ".join(unread[:MAX_FIELDS_NAMED]) + " and more" * (
-            len(unread) > MAX_FIELDS_NAMED
-        )
+        names = ", ".join(unread[:MAX_FIELDS_NAMED])
+        if len(unread) > MAX_FIELDS_NAMED:
+            names += " and more"
         log.warning(
             "Not in the prompts: %s. To add a field, put {row.NAME} in data.template.", names
         )

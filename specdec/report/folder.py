@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from specdec.store.checksums import changed_files, checksums_of, read_checksums, write_checksums
-from specdec.store.job import JobFolder
+from specdec.store.job import JobFolder, hold
+from specdec.store.kinds import REPORT
 
-LISTING = "report.checksums.json"
 PAGES = ("report.md", "report.tex")
 
 
 class ReportFolder(JobFolder):
     """A report replaces the last one whole, so no table or figure is left from other runs."""
 
-    holds = "a report"
-    files = (LISTING,)
+    kind = REPORT
 
     def __init__(self, path: Path, figures: Collection[str]) -> None:
         super().__init__(path, {})
@@ -29,7 +28,7 @@ class ReportFolder(JobFolder):
     @contextmanager
     def drafting(self) -> Iterator[Path]:
         """Yields an empty folder, whose files move into this one if the block succeeds."""
-        with self:
+        with hold(self):
             draft = self.path / ".report.draft"
             shutil.rmtree(draft, ignore_errors=True)  # a killed job may have left one
             try:
@@ -40,7 +39,7 @@ class ReportFolder(JobFolder):
 
     def _publish(self, draft: Path) -> None:
         new = checksums_of(draft, filter(Path.is_file, draft.rglob("*")))
-        listing = self.path / LISTING
+        listing = self.first_file
         old = read_checksums(listing) if listing.exists() else self._unlisted(new)
         if taken := [name for name in new if name not in old and (self.path / name).exists()]:
             raise self._refusal(f"{self.path} holds other files, such as {taken[0]}")

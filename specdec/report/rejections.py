@@ -14,7 +14,7 @@ from specdec.analysis.methods import Method
 from specdec.analysis.records import json_lines, naming_damage
 from specdec.report.markup import Table
 from specdec.report.tables import number
-from specdec.store.kinds import REJECTIONS
+from specdec.store.kinds import GENERATIONS, REJECTIONS
 
 NEAR_TIE = math.log(2)  # the drafted token was at least half as likely as the target's own
 HIGH_ENTROPY = 2.0  # nats: as unsure as between seven equal choices
@@ -26,7 +26,7 @@ def lines_of(method: Method) -> Iterator[dict[str, Any]]:
     """Its generations with their text, which the frames leave out to save memory."""
     for folder in map(Path, method.runs.folder):
         with naming_damage(folder):
-            yield from json_lines(folder / "generations.jsonl")
+            yield from json_lines(folder / GENERATIONS)
 
 
 def cause_table(methods: Sequence[Method]) -> Table | None:

@@ -1,40 +1,93 @@
 """From records to a folder of tables and figures."""
 
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
-from specdec.analysis.methods import find_baseline, find_methods
-from specdec.analysis.records import Runs
+from specdec.analysis.methods import comparable_groups, find_baseline, find_methods
+from specdec.analysis.records import Runs, load_runs, read_runs
+from specdec.errors import SpecdecError
 from specdec.report import figures
 from specdec.report.accuracy import accuracy_table
+from specdec.report.folder import ReportFolder
 from specdec.report.headroom import headroom_table
 from specdec.report.index import write_index
 from specdec.report.markup import Table, csv_text, latex_document
 from specdec.report.rejections import cause_table, class_table, position_table
 from specdec.report.replays import replay_table
 from specdec.report.results import find_results, pairs_table, run_tables
-from specdec.report.traffic import load_table
+from specdec.report.traffic import load_table, traffic_tables
 from specdec.store.files import write_text
 
 # Each gives None if the runs hold nothing for it.
 FURTHER_TABLES = (
-    *(pairs_table, load_table, accuracy_table),
-    *(cause_table, class_table, position_table, headroom_table),
+    pairs_table,
+    load_table,
+    accuracy_table,
+    cause_table,
+    class_table,
+    position_table,
+    headroom_table,
 )
+FIGURE_NAMES = [draw.__name__ for draw in figures.FIGURES]
+
+
+class Report(NamedTuple):
+    folder: Path
+    tables: list[Table]
+    figures: list[str]  # the names of those that could be drawn
+
+    def __repr__(self) -> str:
+        return f"Report({self.folder / 'index.html'})"
 
 
 def write_report(
-    runs: Runs,
-    folder: Path,
+    runs: Runs | str | os.PathLike[str],
+    output_dir: str | os.PathLike[str] | None = None,
+    *,
     baseline: str | None = None,
-    seen: Collection[str] = (),
-    others: Sequence[Table] = (),
+    seen: str | Collection[str] = (),
+    split: bool = False,
+) -> list[Report]:
+    """Writes tables, figures and index.html, in place of any earlier report.
+
+    Args:
+        runs: the folder of a run, a sweep or a server, or what `load_runs` gives.
+        output_dir: by default `report`, within the runs' folder.
+        baseline: the run to compare the others with, in place of plain decoding.
+        seen: the tasks that a drafter was trained on, which the tables set apart.
+        split: makes a report for each group of comparable runs.
+    """
+    served: list[Table] = []
+    if not isinstance(runs, Runs):
+        served = traffic_tables(Path(runs).expanduser())
+        runs = read_runs(runs, outputs=False) if served else load_runs(runs, outputs=False)
+    folder = runs.folder / "report" if output_dir is None else Path(output_dir).expanduser()
+    seen = [seen] if isinstance(seen, str) else seen
+    with ReportFolder(folder, FIGURE_NAMES).drafting() as draft:
+        if not split or runs.runs.empty:
+            return [Report(folder, *_write(runs, draft, baseline, seen, served))]
+        if baseline is not None:
+            raise SpecdecError("A baseline fits only one group of runs. Leave out report.split.")
+        reports = []
+        for number, group in enumerate(comparable_groups(runs)):
+            name, tasks = f"group-{number}", set(group.generations.task) & set(seen)
+            made = _write(group, draft / name, None, sorted(tasks), [] if number else served)
+            reports.append(Report(folder / name, *made))
+        return reports
+
+
+def _write(
+    runs: Runs, folder: Path, baseline: str | None, seen: Collection[str], others: Sequence[Table]
 ) -> tuple[list[Table], list[str]]:
     """Returns the tables, `others` too, and the names of the figures that could be drawn."""
-    tables = [*([replay_table(runs.replays)] if len(runs.replays) else []), *others]
-    methods, drawn = find_methods(runs) if len(runs.runs) else [], []
+    tables, drawn = list(others), []
+    if len(runs.replays):
+        tables.insert(0, replay_table(runs.replays))
+    methods = find_methods(runs) if len(runs.runs) else []
     if methods:
         other = None if baseline in (None, "plain") else find_baseline(methods, str(baseline))
         results = find_results(methods, other)

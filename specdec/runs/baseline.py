@@ -25,11 +25,14 @@ class UnpaddedBaseline(Engine):
             return list(map(_at_the_pace_of, exact, super().generate(requests)))
 
 
+def _seconds_a_token(result: Generation) -> float:
+    return result.decode_seconds / (len(result.tokens) - 1)
+
+
 def _at_the_pace_of(exact: Generation, timed: Generation) -> Generation:
     scale = 1.0
     if exact.rounds and timed.rounds:
-        ours, theirs = (own.decode_seconds / (len(own.tokens) - 1) for own in (exact, timed))
-        scale = theirs / ours
+        scale = _seconds_a_token(timed) / _seconds_a_token(exact)
     rounds = [
         replace(
             r,

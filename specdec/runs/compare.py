@@ -1,4 +1,4 @@
-"""Decodes each prompt plainly and with each set-up, interleaved."""
+"""Decodes each prompt plainly and with each arm, interleaved."""
 
 import itertools
 import logging
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from specdec.chat.encoding import Encoder
 from specdec.chat.template import FIXED_DAY
+from specdec.checks.machine import find_divergence
 from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.prompts.rows import Conversation, Unusable, sequence_id
@@ -25,8 +26,8 @@ Answers = Mapping[tuple[str, int], str]  # plain decoding's text, by prompt id a
 
 
 @dataclass(frozen=True, eq=False)
-class Setup:
-    """One way to decode the prompts."""
+class LiveArm:
+    """An arm whose engine is ready."""
 
     engine: Engine
     settings: Request  # everything but the prompt
@@ -60,32 +61,32 @@ class Pair:
     plain: Generation
     drafted: Generation
     divergence: dict[str, float] | None  # where the two first differ, if they do
-    comparable: bool  # as `Setup.is_comparable`
+    comparable: bool  # as `LiveArm.is_comparable`
     ends_batch: bool  # whether it is the last of those decoded together, so state can be saved
     timed_group: int  # numbers the conversations that were decoded together, and so share noise
     timeline: Mapping[str, object]  # under load: its arrival, and when each arm's tokens came
 
 
 def compare(
-    setups: Sequence[Setup], conversations: Sequence[Conversation], earlier: Answers | None = None
+    arms: Sequence[LiveArm], conversations: Sequence[Conversation], earlier: Answers | None = None
 ) -> Iterator[list[Pair]]:
-    """Yields a pair for each set-up and each turn that is not among the `earlier` ones.
+    """Yields a pair for each arm and each turn that is not among the `earlier` ones.
 
-    Set-ups share their plain decoding where they can. All go on from the first one's plain answers.
+    Arms share their plain decoding where they can. All go on from the first one's plain answers.
     """
-    plains: dict[Setup, Setup] = {}
-    for setup in setups:
-        alike = (plain for other, plain in plains.items() if other.plain == setup.plain)
-        target, batch_size = setup.engine.target, setup.engine.batch_size
-        plains[setup] = next(alike, None) or replace(setup, engine=plain_engine(target, batch_size))
-    for arm in _arms(plains):
+    plains: dict[LiveArm, LiveArm] = {}
+    for arm in arms:
+        alike = (plain for other, plain in plains.items() if other.plain == arm.plain)
+        target, batch_size = arm.engine.target, arm.engine.batch_size
+        plains[arm] = next(alike, None) or replace(arm, engine=plain_engine(target, batch_size))
+    for arm in _with_baselines(plains):
         warm_up(arm, conversations[0])
 
     # A batch needs a queue to refill from, so there the arms alternate on groups of prompts.
-    most = max(setup.engine.batch_size for setup in setups)
-    is_one_by_one = most == 1 and all(setup.rate is None for setup in setups)
-    size = 1 if is_one_by_one else BATCHES_IN_A_GROUP * most
-    firsts, earlier = itertools.cycle(range(len(_arms(plains)))), earlier or {}
+    widest = max(arm.engine.batch_size for arm in arms)
+    is_one_by_one = widest == 1 and all(arm.rate is None for arm in arms)
+    size = 1 if is_one_by_one else BATCHES_IN_A_GROUP * widest
+    firsts, earlier = itertools.cycle(range(len(_with_baselines(plains)))), earlier or {}
     done, total = len(earlier), sum(len(conversation.turns) for conversation in conversations)
     with progress_bar("Decoding", "prompts") as progress:
         for start in range(0, len(conversations), size):
@@ -96,24 +97,24 @@ def compare(
                 progress(done, total)
 
 
-def warm_up(setup: Setup, conversation: Conversation) -> None:
-    engine, prompt = setup.engine, prompt_of(conversation, [], setup.engine.target.encode)[-32:]
+def warm_up(arm: LiveArm, conversation: Conversation) -> None:
+    engine, prompt = arm.engine, prompt_of(conversation, [], arm.engine.target.encode)[-32:]
     with restoring(engine.drafter, engine.gate):
-        engine.generate([replace(setup.settings, prompt=prompt, max_tokens=WARM_UP_TOKENS)])
+        engine.generate([replace(arm.settings, prompt=prompt, max_tokens=WARM_UP_TOKENS)])
 
 
-def _arms(plains: Mapping[Setup, Setup]) -> list[Setup]:
+def _with_baselines(plains: Mapping[LiveArm, LiveArm]) -> list[LiveArm]:
     return [*dict.fromkeys(plains.values()), *plains]
 
 
 def _compare_group(
-    plains: Mapping[Setup, Setup],
+    plains: Mapping[LiveArm, LiveArm],
     group: Sequence[Conversation],
     index: int,
     firsts: Iterator[int],
     earlier: Answers,
 ) -> Iterator[list[Pair]]:
-    arms = _arms(plains)
+    arms = _with_baselines(plains)
     answers = {
         c: [earlier[key] for turn in range(len(c.turns)) if (key := (c.prompt_id, turn)) in earlier]
         for c in group
@@ -127,29 +128,30 @@ def _compare_group(
         for row, conversation in enumerate(prompts):
             answers[conversation].append(results[arms[0]][row].result.text)
             pairs, is_last = [], row == len(prompts) - 1
-            for setup, plain_setup in plains.items():
-                plain, own = results[plain_setup][row], results[setup][row]
-                both, same = (plain.result, own.result), setup.is_comparable
-                fork = find_divergence(setup.engine.target, *both) if same else None
-                times = timeline(plain, own)
-                pairs.append(Pair(conversation, turn, *both, fork, same, is_last, index, times))
+            for arm, plain_arm in plains.items():
+                plain, drafted = results[plain_arm][row], results[arm][row]
+                both, same = (plain.result, drafted.result), arm.is_comparable
+                divergence = find_divergence(arm.engine.target, *both) if same else None
+                times = timeline(plain, drafted)
+                pair = Pair(conversation, turn, *both, divergence, same, is_last, index, times)
+                pairs.append(pair)
             yield pairs
 
 
 def _decode(
-    arms: Sequence[Setup], prompts: Mapping[str, list[int]], group: int
-) -> dict[Setup, list[Timed]]:
+    arms: Sequence[LiveArm], prompts: Mapping[str, list[int]], group: int
+) -> dict[LiveArm, list[Timed]]:
     """Under load a group takes long, so arms that share their plain decoding take short turns."""
-    results: dict[Setup, list[Timed]] = {}
+    results: dict[LiveArm, list[Timed]] = {}
     for arm in arms:
         if arm.rate is None:
             results[arm] = arm.decode(prompts)
         elif arm not in results:
-            alike = [own for own in arms if own.plain == arm.plain]
+            alike = [other for other in arms if other.plain == arm.plain]
             arrivals = poisson_arrivals(len(prompts), arm.rate, [arm.settings.seed, group])
             loads = {o.engine: Traffic(o.engine, o.requests(prompts), arrivals) for o in alike}
             decode_in_turns(loads)
-            results |= {own: loads[own.engine].results for own in alike}
+            results |= {other: loads[other.engine].results for other in alike}
     return results
 
 
@@ -157,7 +159,9 @@ def next_prompts(
     answers: Mapping[Conversation, list[str]], turn: int, target: Target
 ) -> dict[Conversation, list[int]]:
     """The prompt for this turn of each conversation that has reached it and is not over."""
-    prompts = {c: _next_prompt(c, own, target) for c, own in answers.items() if len(own) == turn}
+    prompts = {
+        c: _next_prompt(c, texts, target) for c, texts in answers.items() if len(texts) == turn
+    }
     return {conversation: prompt for conversation, prompt in prompts.items() if prompt}
 
 
@@ -192,17 +196,6 @@ def check_lengths(
             unusable.add(repr(conversation.prompt_id), error)
     unusable.settle(len(usable), skip)
     return usable
-
-
-def find_divergence(
-    target: Target, plain: Generation, other: Generation
-) -> dict[str, float] | None:
-    """The first position where the tokens differ, and how far apart the two tokens' logits are."""
-    for position, (ours, theirs) in enumerate(zip(plain.tokens, other.tokens, strict=False)):
-        if ours != theirs:
-            logits = target.logits(plain.prompt_tokens + plain.tokens[:position], last=1)[0]
-            return {"position": position, "logit_gap": float(logits[ours] - logits[theirs])}
-    return None
 
 
 def prompt_of(conversation: Conversation, answers: list[str], encode: Encoder) -> list[int]:

@@ -1,24 +1,30 @@
-"""Times set-ups against plain decoding. A finished run is skipped, and a stopped one resumed."""
+"""Times arms against plain decoding. A finished run is skipped, and a stopped one resumed."""
 
 import copy
 import gc
 import logging
+import os
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import mlx.core as mx
 
+from specdec.analysis.records import Runs, read_runs
 from specdec.costs import CostTable
-from specdec.engine import Engine, Request
-from specdec.errors import SpecdecError
-from specdec.gates import CostGate
+from specdec.engine import Engine
+from specdec.errors import SpecdecError, check_integer
 from specdec.kernels.stock.exact import ExactKernels
+from specdec.options.config import check_shared, saved_options
+from specdec.options.schema import FIELDS
+from specdec.prompts.reading import as_conversations
 from specdec.prompts.rows import Conversation
-from specdec.runs.compare import Answers, Setup, check_lengths, compare
+from specdec.runs.arms import Arm, PlannedArm, RunOptions, plan_arm
+from specdec.runs.compare import Answers, LiveArm, check_lengths, compare
 from specdec.runs.explaining import explain_sample
 from specdec.runs.folder import RunFolder
 from specdec.runs.inputs import (
@@ -32,131 +38,153 @@ from specdec.runs.inputs import (
 from specdec.runs.learned_state import LearnedState
 from specdec.runs.manifest import make_manifest
 from specdec.runs.writer import RunWriter
-from specdec.sampling import AcceptRule, find_rule
-from specdec.speculation import Drafter, Gate
-from specdec.speculation.protocols import overrides
-from specdec.system.cores import taking_turn
+from specdec.speculation import gate_traits_of, restoring, traits_of
+from specdec.store.job import hold
+from specdec.store.kinds import COSTS
 from specdec.target import Target
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class Arm:
-    """A set-up, which gets a whole run of its own in `folder`."""
-
-    folder: Path
-    target: Target | LazyTarget
-    request: Request  # everything but the prompt
-    drafter: Drafter | None = None
-    gate: Gate | None = None
-    accept: str | AcceptRule = "match"
-    costs: CostTable | None = None  # by default the cached table
-    batch_size: int = 1
-    rate: float | None = None  # as `Setup` has it
-    # Saved as config.yaml, to tell this job from another. By default, from the fields above.
-    options: Mapping[str, Any] | None = None
-
-    def saved_options(self) -> Mapping[str, Any]:
-        gate, request = self.gate, self.request
-        return self.options or {
-            "drafter": {"name": self.drafter.name if self.drafter else None},
-            "gate": {"name": gate.name, "width": gate.width} if gate else {},
-            "accept": {"rule": find_rule(self.accept).name},
-            "sampling": asdict(request.sampling),
-            "max_tokens": request.max_tokens,
-            "seed": request.seed,
-            "stop": list(request.stops),
-            "batch_size": self.batch_size,
-            "load": {"rate": self.rate},
-        }
-
-    def inputs(self, conversations: Sequence[Conversation], folder: RunFolder) -> dict[str, Any]:
-        grammar = self.request.constraint
-        others = self.gate or CostGate(), find_rule(self.accept), grammar
-        found = fingerprint(
-            self.target, self.drafter, conversations, folder.options, self.costs, others
-        )
-        return found | {"grammar": None if grammar is None else grammar.name}
-
-    def setup(self, costs: CostTable) -> Setup:
-        learns = self.gate and overrides(self.gate, Gate.state_dict)
-        gate = copy.deepcopy(self.gate) if learns else self.gate  # arms must not share learning
-        settings: dict[str, Any] = {"accept": self.accept, "batch_size": self.batch_size}
-        engine = Engine(loaded(self.target), self.drafter, gate, costs, **settings)
-        return Setup(engine, self.request, self.rate)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    summaries: list[dict[str, Any]]  # each arm's summary.json
-    skipped: bool
+@dataclass(frozen=True, repr=False)
+class Experiment(Runs):
+    skipped: bool  # whether every arm had finished before
 
 
 def run_experiment(
-    arms: Sequence[Arm],
-    conversations: Sequence[Conversation],
+    target: Target | LazyTarget,
+    prompts: Iterable[Any],
+    arms: Mapping[str, Arm] | Sequence[Arm],
+    output_dir: str | os.PathLike[str],
     *,
     skip_finished: bool = False,
-    explain: int = 0,
-) -> Outcome:
-    """The arms take turns on each prompt. Bad input is refused before the slow steps.
+    explain: int = FIELDS["explain"].default,
+    **options: Unpack[RunOptions],
+) -> Experiment:
+    """Times each arm against plain decoding, and returns the records as `load_runs` would.
+
+    The arms take turns on each prompt. Each writes a whole run to a numbered folder in
+    `output_dir`, and the same call resumes a run that was stopped. Drafters and gates keep nothing
+    that they learn here.
 
     Args:
+        prompts: what `read_prompts` gives, or a list of texts or chats.
+        arms: by their names in tables, or as a list.
         skip_finished: otherwise a finished run is set aside, and measured again.
-        explain: how many outputs to sample for rejections.parquet.
+        explain: how many outputs to look for the causes of rejections in.
+        options: `max_tokens` (128 by default), `batch_size` and the others of `RunOptions`.
     """
-    with ExitStack() as stack:
-        folders = {a: stack.enter_context(RunFolder(a.folder, a.saved_options())) for a in arms}
-        if skip_finished and all(
-            folder.is_finished and folder.is_current(arm.inputs(conversations, folder))
-            for arm, folder in folders.items()
-        ):
-            return Outcome([folder.summary() or {} for folder in folders.values()], skipped=True)
-        check_lengths(conversations, encoder_of(arms[0].target))
-        kernels = [kernels_of(arm.target) for arm in arms]
-        if any(a.rate and isinstance(k, ExactKernels) for a, k in zip(arms, kernels, strict=True)):
-            raise SpecdecError("target.exact would slow plain decoding under load. Leave it out.")
-        stack.enter_context(taking_turn(max(kernels, key=lambda own: own.threads).cpu_threads))
+    check_integer("explain", explain, 0)
+    if not isinstance(arms, Mapping | Sequence) or not arms:
+        raise SpecdecError('Give the arms by their names, as in {"Lookup": specdec.Arm(drafter)}.')
+    names = map(str, arms) if isinstance(arms, Mapping) else [None] * len(arms)
+    given = arms.values() if isinstance(arms, Mapping) else arms
+    root, folders = Path(output_dir).expanduser(), {}
+    for number, (name, arm) in enumerate(zip(names, given, strict=True)):
+        planned = plan_arm(arm, name, target, prompts, options)
+        place = root / (str(number) if arm.folder is None else arm.folder)
+        folders[planned] = RunFolder(place, saved_options(planned.config))
+    first, *_ = folders
+    conversations = as_conversations(prompts, first.config.chat.template_kwargs)
+    _check_arms(list(folders))
+    check_lengths(conversations, encoder_of(first.target))
 
-        tables, job = _cost_tables(arms), uuid.uuid4().hex
-        setups, writers = [arm.setup(tables[arm]) for arm in arms], []
-        for (arm, folder), setup in zip(folders.items(), setups, strict=True):
-            manifest = make_manifest(setup.engine, conversations, tables[arm]) | {"job": job}
-            # With the loaded target, whose files may have changed since a sweep loaded it.
-            manifest |= replace(arm, target=setup.engine.target).inputs(conversations, folder)
-            writers.append(RunWriter(folder, manifest, setup.engine.target.tokenizer))
+    kernels = max((kernels_of(arm.target) for arm in folders), key=lambda kernels: kernels.threads)
+    with hold(*folders.values(), threads=kernels.cpu_threads):
+        skipped = skip_finished and all(
+            folder.is_finished
+            and folder.is_current(_inputs(arm, arm.target, conversations, folder))
+            for arm, folder in folders.items()
+        )
+        if not skipped:
+            _run(folders, conversations, explain)
+        runs = read_runs(root, outputs=True, places=[folder.path for folder in folders.values()])
+    return Experiment(**vars(runs), skipped=skipped)
+
+
+def _check_arms(arms: Sequence[PlannedArm]) -> None:
+    check_shared([arm.config for arm in arms])
+    for arm in arms:
+        if arm.config.load.rate and isinstance(kernels_of(arm.target), ExactKernels):
+            raise SpecdecError("target.exact would slow plain decoding under load. Leave it out.")
+    for one, other in combinations(arms, 2):
+        if one.drafter is None or one.drafter is not other.drafter:
+            continue
+        if traits_of(one.drafter).has_state or one.target is not other.target:
+            raise SpecdecError(
+                f"Two arms share one {type(one.drafter).__name__}, so each would change the "
+                "other's drafts. Make one for each arm."
+            )
+
+
+def _inputs(
+    arm: PlannedArm,
+    target: Target | LazyTarget,
+    conversations: Sequence[Conversation],
+    folder: RunFolder,
+) -> dict[str, Any]:
+    grammar = arm.request.constraint
+    others = arm.gate, arm.rule, grammar
+    found = fingerprint(target, arm.drafter, conversations, folder.options, arm.costs, others)
+    return found | {"grammar": None if grammar is None else grammar.name}
+
+
+def _run(
+    folders: Mapping[PlannedArm, RunFolder], conversations: Sequence[Conversation], explain: int
+) -> None:
+    tables, job = _cost_tables(list(folders)), uuid.uuid4().hex
+    arms, writers = [_start(arm, tables[arm]) for arm in folders], []
+    for (planned, folder), arm in zip(folders.items(), arms, strict=True):
+        manifest = make_manifest(arm.engine, conversations, tables[planned]) | {"job": job}
+        # The loaded target counts, since its files may have changed since a sweep loaded it.
+        manifest |= _inputs(planned, arm.engine.target, conversations, folder)
+        writers.append(RunWriter(folder, manifest, arm.engine.target.tokenizer))
+
+    with restoring(*(arm.drafter for arm in folders)):
         # A run under load never resumes: what is left of a group would meet a lighter load.
-        if earlier := {} if any(arm.rate for arm in arms) else _answered_by_all(writers):
-            resumed = [arm.setup(CostTable.load(arm.folder / "costs.json")) for arm in arms]
+        earlier = {} if any(arm.rate for arm in arms) else _answered_by_all(writers)
+        if earlier:
+            resumed = [_start(arm, CostTable.load(f.path / COSTS)) for arm, f in folders.items()]
             kept = _learned(writers, resumed).restore(len(earlier))
-            earlier, setups = dict(list(earlier.items())[:kept]), resumed if kept else setups
+            earlier = dict(list(earlier.items())[:kept])
         if earlier:
             log.info("Resuming after %d outputs.", len(earlier))
-        for arm, writer in zip(arms, writers, strict=True):
-            writer.resume(earlier) if earlier else writer.start(tables[arm])
-        peak_memory = _measure(writers, setups, conversations, earlier)
-        explain_sample(writers, setups, conversations, explain)
-        summaries = [writer.finish(peak_memory_mb=peak_memory / 1e6) for writer in writers]
-        for writer in writers:  # last, since resuming needs every arm's journal
-            writer.folder.finish()
-        return Outcome(summaries, skipped=False)
+            arms = resumed
+        for planned, writer in zip(folders, writers, strict=True):
+            if earlier:
+                writer.resume(earlier)
+            else:
+                writer.start(tables[planned])
+        peak_memory = _measure(writers, arms, conversations, earlier)
+        explain_sample(writers, arms, conversations, explain)
+    for writer in writers:
+        writer.finish(peak_memory_mb=peak_memory / 1e6)
+    for folder in folders.values():  # last, since resuming needs every arm's journal
+        folder.finish()
 
 
-def _cost_tables(arms: Sequence[Arm]) -> dict[Arm, CostTable]:
+def _start(arm: PlannedArm, costs: CostTable) -> LiveArm:
+    learns = gate_traits_of(arm.gate).learns
+    gate = copy.deepcopy(arm.gate) if learns else arm.gate  # arms must not share learning
+    target, batch_size = loaded(arm.target), arm.config.batch_size
+    engine = Engine(target, arm.drafter, gate, costs, accept=arm.rule, batch_size=batch_size)
+    return LiveArm(engine, arm.request, arm.config.load.rate)
+
+
+def _cost_tables(arms: Sequence[PlannedArm]) -> dict[PlannedArm, CostTable]:
     """Arms with one target and one given table have their drafters measured together."""
-    tables: dict[Arm, CostTable] = {}
+    tables: dict[PlannedArm, CostTable] = {}
     for arm in arms:
         if arm not in tables:
             target = loaded(arm.target)
-            alike = [own for own in arms if loaded(own.target) is target and own.costs == arm.costs]
-            drafters = [own.drafter for own in alike if own.drafter]
+            alike = [a for a in arms if loaded(a.target) is target and a.costs == arm.costs]
+            drafters = [other.drafter for other in alike if other.drafter]
             tables |= dict.fromkeys(alike, fitting_costs(arm.costs, target, drafters))
     return tables
 
 
-def _learned(writers: Sequence[RunWriter], setups: Sequence[Setup]) -> LearnedState:
-    return LearnedState({w.folder.path: s.engine for w, s in zip(writers, setups, strict=True)})
+def _learned(writers: Sequence[RunWriter], arms: Sequence[LiveArm]) -> LearnedState:
+    return LearnedState({w.folder.path: arm.engine for w, arm in zip(writers, arms, strict=True)})
 
 
 def _answered_by_all(writers: Sequence[RunWriter]) -> Answers:
@@ -166,17 +194,17 @@ def _answered_by_all(writers: Sequence[RunWriter]) -> Answers:
 
 def _measure(
     writers: Sequence[RunWriter],
-    setups: Sequence[Setup],
+    arms: Sequence[LiveArm],
     conversations: Sequence[Conversation],
     earlier: Answers,
 ) -> int:
     """Returns the peak memory."""
-    learned = _learned(writers, setups)
+    learned = _learned(writers, arms)
     gc.collect()  # what an earlier job of the sweep left must not count as this one's
     mx.clear_cache()
     mx.reset_peak_memory()
     try:
-        turns = compare(setups, conversations, earlier)
+        turns = compare(arms, conversations, earlier)
         for outputs, pairs in enumerate(turns, start=len(earlier) + 1):
             for writer, pair in zip(writers, pairs, strict=True):
                 writer.add(pair)

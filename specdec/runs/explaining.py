@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.chat.images import IMAGES_KEY
 from specdec.prompts.rows import Conversation
-from specdec.runs.compare import Setup, prompt_of
+from specdec.runs.compare import LiveArm, prompt_of
 from specdec.runs.rejections import can_ask_again, explain
 from specdec.runs.writer import RunWriter
 from specdec.system.progress import progress_bar
@@ -15,7 +15,7 @@ from specdec.system.progress import progress_bar
 
 def explain_sample(
     writers: Sequence[RunWriter],
-    setups: Sequence[Setup],
+    arms: Sequence[LiveArm],
     conversations: Sequence[Conversation],
     count: int,
 ) -> None:
@@ -30,21 +30,23 @@ def explain_sample(
     usable = [i for i, output in enumerate(outputs[0]) if output.prompt_id in texts]
     chosen = sorted(random.Random(0).sample(usable, min(count, len(usable))))
     rows: list[list[dict[str, Any]]] = [[] for _ in writers]
-    drafters = [setup.engine.drafter for setup in setups]
+    drafters = [arm.engine.drafter for arm in arms]
     asked = [drafter if drafter and can_ask_again(drafter) else None for drafter in drafters]
     with progress_bar("Looking into rejections", "outputs") as progress:
         for done, i in enumerate(chosen, start=1):
             alike = defaultdict(list)
-            for arm, setup in enumerate(setups):
-                if outputs[arm][i].rejections and setup.settings.constraint is None:
-                    alike[setup.engine.target, tuple(outputs[arm][i].tokens)].append(arm)
+            for index, arm in enumerate(arms):
+                if outputs[index][i].rejections and arm.settings.constraint is None:
+                    alike[arm.engine.target, tuple(outputs[index][i].tokens)].append(index)
             id, turn, *_ = outputs[0][i]
             history = [answers[id, earlier] for earlier in range(turn)]
-            for (target, _), arms in alike.items():
+            for (target, _), indices in alike.items():
                 prompt = prompt_of(texts[id], history, target.encode)
-                found = explain(target, prompt, [(asked[arm], outputs[arm][i]) for arm in arms])
-                for arm, own in zip(arms, found, strict=True):
-                    rows[arm] += own
+                found = explain(
+                    target, prompt, [(asked[index], outputs[index][i]) for index in indices]
+                )
+                for index, explained in zip(indices, found, strict=True):
+                    rows[index] += explained
             progress(done, len(chosen))
-    for writer, own in zip(writers, rows, strict=True):
-        writer.write_rejections(own)
+    for writer, explained in zip(writers, rows, strict=True):
+        writer.write_rejections(explained)

@@ -5,25 +5,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from specdec.analysis import read_summary
 from specdec.analysis.records import load_runs
 from specdec.costs import CostTable
 from specdec.errors import SpecdecError
-from specdec.options.saved import CONFIG, read_saved_config, with_defaults, write_config
-from specdec.store.home import with_short_paths
+from specdec.options.paths import with_short_paths
+from specdec.options.saved import UNREADABLE, read_saved_config, with_defaults, write_config
 from specdec.store.job import JobFolder
-from specdec.store.kinds import JOURNAL, LEARNED, MANIFEST, RECEIPT, REJECTIONS, RUN_FILES, SERVED
+from specdec.store.kinds import (
+    CONFIG,
+    COSTS,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    RUN,
+)
 
 
 class ConfiguredFolder(JobFolder):
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
-        self._given = with_short_paths(options)
+        self._given = options
         super().__init__(path, with_defaults(self._given))
 
     def saved_options(self) -> Mapping[str, Any] | None:
-        with suppress(FileNotFoundError, ValueError, TypeError, RecursionError, yaml.YAMLError):
+        with suppress(*UNREADABLE):
             return with_short_paths(read_saved_config(self.path))
         return None
 
@@ -36,27 +40,20 @@ class ConfiguredFolder(JobFolder):
 class RunFolder(ConfiguredFolder):
     """Its inputs are in its manifest."""
 
-    holds = "a run"
-    files = (*RUN_FILES[:-1], REJECTIONS, RUN_FILES[-1], RECEIPT)
-    results = files[1:-1]  # config.yaml is compared by its options
-    temporary = (JOURNAL, LEARNED)
-    rivals = ("trace.json", "inputs.json", f"*/{SERVED}")
+    kind = RUN
 
     def saved_inputs(self) -> dict[str, Any] | None:
         with suppress(SpecdecError):
-            return MANIFEST.read(self.path / "manifest.json")
+            return MANIFEST_FORMAT.read(self.path / MANIFEST)
         return None
 
     def check_results(self) -> None:
-        CostTable.load(self.path / "costs.json")
+        CostTable.load(self.path / COSTS)
         if load_runs(self.path, outputs=False).generations.shared_cores.any():
             raise SpecdecError("It was timed while another job shared its cores.")
 
-    def summary(self) -> dict[str, Any] | None:
-        with suppress(SpecdecError):
-            return read_summary(self.path)
-        return None
-
     @property
     def is_finished(self) -> bool:
-        return self.summary() is not None
+        with suppress(SpecdecError):
+            return bool(read_summary(self.path))
+        return False

@@ -1,6 +1,7 @@
 """What a job's options name: its target and its costs, and a fingerprint of its inputs."""
 
 import os
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -13,49 +14,50 @@ from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.costs import CostTable
 from specdec.costs.store import cost_key, find_costs
 from specdec.kernels import Kernels, select_kernels
+from specdec.options.plugins import is_complete
+from specdec.options.schema import CLASS_GROUPS, TargetConfig
 from specdec.prompts.rows import Conversation
 from specdec.runs.manifest import prompt_hash
-from specdec.speculation import Drafter
+from specdec.speculation import Drafter, traits_of
 from specdec.speculation.digests import code_of, weights_of
-from specdec.speculation.protocols import overrides
 from specdec.store.hashes import digest_of
 from specdec.store.home import full_path
+from specdec.store.kinds import MANIFEST, TRACE_INDEX
 from specdec.store.sources import short_hash
-from specdec.system.cores import taking_turn
+from specdec.store.turns import taking_turn
 from specdec.target import Target, prompt_encoder
 
-JOB_MARKS = {"manifest.json", "trace.json", "multirun.yaml"}
+JOB_MARKS = {MANIFEST, TRACE_INDEX, "multirun.yaml"}
 
 
 @dataclass(frozen=True)
 class LazyTarget:
     """A target whose weights are not read for a job that is skipped or refused."""
 
-    path: str
-    is_altered: bool  # by an adapter or by calibration text, so its digest is not the checkpoint's
+    config: TargetConfig
     load: Callable[[], Target]  # gives the same target each time
-    kernels: str = "auto"
-    threads: int | None = None
-    exact: bool = False
+
+    @property
+    def is_altered(self) -> bool:
+        """Whether its digest is not simply its checkpoint's."""
+        return bool(self.config.adapter or self.config.calibration)
 
 
 def kernels_of(target: Target | LazyTarget) -> Kernels:
     if isinstance(target, LazyTarget):
-        return select_kernels(target.kernels, target.threads, target.exact)
+        return select_kernels(target.config.kernels, target.config.threads, target.config.exact)
     return target.kernels
 
 
 def loaded(target: Target | LazyTarget) -> Target:
     if not isinstance(target, LazyTarget):
         return target
-    with taking_turn(
-        kernels_of(target).cpu_threads
-    ):  # or converting the weights would slow a timed job
+    with taking_turn(kernels_of(target).cpu_threads):  # converting weights would slow a timed job
         return target.load()
 
 
 def encoder_of(target: Target | LazyTarget) -> Encoder:
-    return prompt_encoder(target.path) if isinstance(target, LazyTarget) else target.encode
+    return prompt_encoder(target.config.path) if isinstance(target, LazyTarget) else target.encode
 
 
 def fingerprint(
@@ -75,16 +77,19 @@ def fingerprint(
     inputs: dict[str, Any] = {"prompt_hash": prompt_hash(conversations)}
     if any(references := [conversation.references for conversation in conversations]):
         inputs["references_digest"] = short_hash(references)
-    attaches = drafter is not None and overrides(drafter, Drafter.attach)
+    attaches = drafter is not None and traits_of(drafter).attaches
     if isinstance(target, LazyTarget) and not (target.is_altered or attaches):
-        checkpoint = find_checkpoint(target.path)
+        checkpoint = find_checkpoint(target.config.path)
         revision, digest = checkpoint.revision, adapted_digest(checkpoint, None)
     else:
         target = loaded(target)
         revision, digest = target.revision, target.digest
         if drafter is not None:
             drafter.attach(target)
-    named = [digest_of([file]) for file in _named_files(options)]
+    nodes = [options.get(group) for group in CLASS_GROUPS]
+    named = [digest_of([file]) for file in _named_files(nodes)]
+    if not is_complete(nodes):  # an argument that no config can hold may have changed
+        named.append(uuid.uuid4().hex)
     weights = weights_of(drafter, *others)
     return inputs | {
         "model_revision": revision,
@@ -109,9 +114,9 @@ def fitting_costs(
     return given
 
 
-def _named_files(options: Mapping[str, Any]) -> Iterator[Path]:
+def _named_files(nodes: list[Any]) -> Iterator[Path]:
     """The files that the arguments of a user's own classes name, directly or by their folder."""
-    for text in _arguments([options.get(group) for group in ("drafter", "gate", "accept")]):
+    for text in _arguments(nodes):
         if os.path.isfile(path := full_path(text)):
             yield Path(path)
         elif os.path.isdir(path):

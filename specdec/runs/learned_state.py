@@ -45,7 +45,7 @@ class LearnedState:
         Outputs after that state are decoded again, so no drafter meets one that it has learned.
         """
         if not self._path.exists():
-            return 0 if any(own.state_dict() for own in self._learners.values()) else recorded
+            return 0 if any(part.state_dict() for part in self._learners.values()) else recorded
         try:
             with safetensors.safe_open(self._path, "numpy") as file:
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

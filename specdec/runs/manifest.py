@@ -16,10 +16,9 @@ from specdec.costs.store import cost_key
 from specdec.engine import Engine
 from specdec.prompts import Conversation
 from specdec.store.home import short_path
-from specdec.store.kinds import FORMAT_VERSION
+from specdec.store.kinds import RUN_VERSION
 from specdec.store.sources import package_digest
-
-PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")
+from specdec.system.machine import PACKAGES
 
 
 def make_manifest(
@@ -28,7 +27,7 @@ def make_manifest(
     drafter, gate = engine.drafter, engine.gate
     versions = {package: metadata.version(package) for package in PACKAGES}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": RUN_VERSION,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **versions},
         "commit": _commit(),

@@ -11,16 +11,25 @@ import pyarrow.parquet as pq
 
 from specdec.analysis import summarise
 from specdec.costs import CostTable
-from specdec.engine import Round
+from specdec.engine import Generation, Round
+from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError
 from specdec.prompts.references import matches
 from specdec.runs.compare import Answers, Pair
 from specdec.runs.folder import RunFolder
-from specdec.runs.pieces import token_pieces
 from specdec.runs.rejections import REJECTION_COLUMNS, Output, Rejection, find_rejections
 from specdec.store.checksums import CHECKSUMS
 from specdec.store.files import append_line, read_lines, replacing, write_json, write_text
-from specdec.store.kinds import JOURNAL, LEARNED, REJECTIONS
+from specdec.store.kinds import (
+    COSTS,
+    GENERATIONS,
+    JOURNAL,
+    LEARNED,
+    MANIFEST,
+    REJECTIONS,
+    ROUNDS,
+    SUMMARY,
+)
 
 # The manifest's fields that may differ when a run resumes. `source_digest` still pins the code.
 FREE_TO_CHANGE = {"format_version", "created", "commit", "model", "job"}
@@ -52,6 +61,23 @@ def generation_line(pair: Pair) -> dict[str, Any]:
         "baseline_first_token_seconds": plain.first_token_seconds,
         "baseline_decode_seconds": plain.decode_seconds,
     }
+
+
+def token_pieces(tokenizer: Any, result: Generation) -> list[list[str]]:
+    """[text, kind] for each token. With these a report needs no tokenizer.
+
+    One that replaced a draft also has the draft's text.
+    """
+    stream, pieces = TextStream(tokenizer, result.prompt_tokens, ()), []
+    for number, (token, kind) in enumerate(zip(result.tokens, result.kinds, strict=True), start=1):
+        stream.add(token)
+        taken = stream.take([kind], final=number == len(result.tokens))
+        pieces.append(["".join(piece.text for piece in taken), kind])
+    for position, _, rejected in find_rejections(result):
+        before = result.tokens[position - 1 : position]  # or a leading space would be lost
+        whole, start = tokenizer.decode([*before, *rejected]), tokenizer.decode(before)
+        pieces[position].append(whole.removeprefix(start))
+    return pieces
 
 
 def round_rows(prompt_id: str, turn: int, rounds: Sequence[Round]) -> list[dict[str, Any]]:
@@ -93,7 +119,9 @@ class RunWriter:
     @property
     def outputs(self) -> list[Output]:
         return [
-            Output(*_turn(line), line["tokens"], [Rejection(*own) for own in entry["rejections"]])
+            Output(
+                *_turn(line), line["tokens"], [Rejection(*saved) for saved in entry["rejections"]]
+            )
             for line, entry in zip(self._generations, self._journal, strict=True)
         ]
 
@@ -106,7 +134,7 @@ class RunWriter:
         inputs = {k: v for k, v in self._manifest.items() if k not in FREE_TO_CHANGE}
         if not self.folder.has_inputs(inputs):
             return {}
-        lines = list(read_lines(self._path / "generations.jsonl"))
+        lines = list(read_lines(self._path / GENERATIONS))
         if any(line.get("shared_cores") for line in lines):  # release 0.1 kept such times
             return {}
         recorded = set(map(_turn, lines))
@@ -115,20 +143,18 @@ class RunWriter:
 
     def start(self, costs: CostTable) -> None:
         """Any outputs that an earlier attempt measured are set aside."""
-        if (self._path / "summary.json").exists() or any(
-            read_lines(self._path / "generations.jsonl")
-        ):
+        if (self._path / SUMMARY).exists() or any(read_lines(self._path / GENERATIONS)):
             self.folder.set_aside()
-        for name in ("generations.jsonl", JOURNAL, LEARNED, REJECTIONS, CHECKSUMS):
+        for name in (GENERATIONS, JOURNAL, LEARNED, REJECTIONS, CHECKSUMS):
             (self._path / name).unlink(missing_ok=True)
         self.folder.save_options()
-        write_json(self._path / "manifest.json", self._manifest)
-        costs.save(self._path / "costs.json")
+        write_json(self._path / MANIFEST, self._manifest)
+        costs.save(self._path / COSTS)
 
     def resume(self, kept: Answers) -> None:
         """Keeps only these turns, dropping any that was cut short or that another arm lacks."""
-        self._generations = self._keep_only(kept, "generations.jsonl")
-        self._journal = [{"rejections": []} | own for own in self._keep_only(kept, JOURNAL)]
+        self._generations = self._keep_only(kept, GENERATIONS)
+        self._journal = [{"rejections": []} | entry for entry in self._keep_only(kept, JOURNAL)]
 
     def add(self, pair: Pair) -> None:
         plain, drafted, generation = pair.plain, pair.drafted, generation_line(pair)
@@ -141,7 +167,7 @@ class RunWriter:
         rounds = round_rows(pair.conversation.prompt_id, pair.turn, drafted.rounds)
         entry = name | {"answer": plain.text, "rounds": rounds, "rejections": rejections}
         append_line(self._path / JOURNAL, entry)
-        append_line(self._path / "generations.jsonl", generation)
+        append_line(self._path / GENERATIONS, generation)
         self._generations.append(generation)
         self._journal.append(entry)
 
@@ -151,9 +177,9 @@ class RunWriter:
                 pq.write_table(pa.Table.from_pylist(rows, REJECTION_COLUMNS), scratch)
 
     def write_rounds(self) -> None:
-        write_rounds(self._path / "rounds.parquet", self._rounds)
+        write_rounds(self._path / ROUNDS, self._rounds)
 
-    def finish(self, **extra: object) -> dict[str, Any]:
+    def finish(self, **extra: object) -> None:
         names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
         summary = {name: self._manifest[name] for name in names}
         rounds = self._rounds
@@ -161,8 +187,7 @@ class RunWriter:
         departs = summary["lossy"] and summary["identical"] is None
         if departs and not any("departure" in round for round in rounds):
             summary["departure"] = None  # a rule of the user's, which does not measure it
-        write_json(self._path / "summary.json", summary)
-        return summary
+        write_json(self._path / SUMMARY, summary)
 
     def _keep_only(self, kept: Answers, name: str) -> list[dict[str, Any]]:
         lines = [line for line in read_lines(self._path / name) if _turn(line) in kept]

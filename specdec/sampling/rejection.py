@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from specdec.errors import SpecdecError
+from specdec.options.plugins import Plugin
 
 TYPICAL_CEILING, TYPICAL_SHARE = 0.09, 0.3  # Medusa's epsilon and delta
 
@@ -20,7 +21,7 @@ class Rng(Protocol):
         """A token, by weights that need not sum to 1. At temperature 0, the heaviest."""
 
 
-class AcceptRule(ABC):
+class AcceptRule(Plugin, ABC):
     """Decides how much of a chain of draft tokens stands."""
 
     lossy = False  # say so unless `check_gate` proves the rule

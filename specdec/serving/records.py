@@ -11,7 +11,13 @@ from specdec.runs.folder import ConfiguredFolder
 from specdec.runs.manifest import make_manifest
 from specdec.serving.worker import Served
 from specdec.store.files import append_line
-from specdec.store.kinds import REQUESTS, SERVED, SERVED_FORMAT
+from specdec.store.kinds import (
+    COSTS,
+    REQUESTS,
+    SERVED,
+    SERVED_FORMAT,
+    TRAFFIC,
+)
 
 ROUND_FIELDS = ("width", "drafted", "rows", "accepted", "emitted")
 
@@ -19,16 +25,14 @@ ROUND_FIELDS = ("width", "drafted", "rows", "accepted", "emitted")
 class TrafficFolder(ConfiguredFolder):
     """Each start of the server gets a folder within this one, since its code may have changed."""
 
-    holds = "served traffic"
-    files = ("config.yaml", "start-*")
-    rivals = ("manifest.json", "trace.json", "inputs.json", "summary.json")
+    kind = TRAFFIC
 
     def recorder(self, engine: Engine, costs: CostTable, keep_text: bool) -> "Recorder":
         self.save_options()
         place = next(p for n in count(1) if not (p := self.path / f"start-{n}").exists())
         manifest = make_manifest(engine, [], costs)
         del manifest["format_version"], manifest["prompt_hash"]
-        costs.save(place / "costs.json")
+        costs.save(place / COSTS)
         SERVED_FORMAT.write(place / SERVED, manifest)
         return Recorder(place / REQUESTS, engine.target.tokenizer if keep_text else None)
 

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.errors import check_integer
+from specdec.options.plugins import Plugin
 from specdec.sampling import Sampler
 from specdec.target import Cache, Tap, Target
 
@@ -34,7 +35,7 @@ def defines(instance: object, name: str) -> bool:
     return method is not None and getattr(method, "__func__", None) not in _optional_methods
 
 
-class Stateful:
+class Stateful(Plugin):
     """Whatever is learned across prompts lives on `self`, and goes through these two methods."""
 
     @optional
@@ -297,8 +298,3 @@ class Constraint(ABC):
     @abstractmethod
     def rollback(self, count: int) -> None:
         """Takes back the last `count` tokens."""
-
-
-def overrides(instance: object, method: Callable[..., Any]) -> bool:
-    """Whether `instance` has its own version of a base class's method."""
-    return getattr(getattr(instance, method.__name__), "__func__", None) is not method

@@ -1,23 +1,109 @@
-"""The names and the version of a run's files, for those who write them and those who read them."""
+"""The kinds of job that write to a folder, the names of their files, and a run's formats."""
+
+from dataclasses import dataclass
 
 from specdec.store.formats import FileFormat, filling
 
-FORMAT_VERSION = 1  # of all of them but costs.json, which has its own
-RUN_FILES = (
-    *("config.yaml", "manifest.json", "costs.json", "generations.jsonl", "rounds.parquet"),
-    "summary.json",  # the last to be written
-)
-JOURNAL = "journal.jsonl"  # while it is unfinished
-LEARNED = "learned.safetensors"  # while it is unfinished, if a drafter or the gate learns
-RECEIPT = "wandb.json"  # once it is logged to wandb
+CONFIG = "config.yaml"
+COSTS = "costs.json"
+INPUTS = "inputs.json"
+MANIFEST = "manifest.json"
+GENERATIONS = "generations.jsonl"
+ROUNDS = "rounds.parquet"
 REJECTIONS = "rejections.parquet"  # if any were explained
-# Each start of a server writes a manifest, and a file with a line for each sequence.
-SERVED, REQUESTS, SERVED_FORMAT = "served.json", "requests.jsonl", FileFormat(1)
+SUMMARY = "summary.json"
+JOURNAL = "journal.jsonl"
+LEARNED = "learned.safetensors"  # if a drafter or the gate learns
+RECEIPT = "wandb.json"  # once the job is logged to wandb
+TRACE_INDEX = "trace.json"
+TRACE_DRAFTS = "trace.parquet"
+SERVED = "served.json"  # the manifest of one start of a server
+REQUESTS = "requests.jsonl"  # beside it, with a line for each sequence
+TRAINING_RECORD = "training.json"
+CHECKPOINT = "checkpoint.safetensors"
+ANSWERS_INDEX = "answers.json"
+QUANTIZE_RECORD = "quantize.json"
+EXPORT_RECORD = "export.json"
+REPORT_LISTING = "report.checksums.json"
 
+RUN_VERSION = 1  # of all a run's files but costs.json, which has its own
 _LABELS = filling(accept="match", lossy=False, costs="measured")
-MANIFEST = FileFormat(
-    FORMAT_VERSION, [_LABELS, filling(weights_expanded=False, kv_bits=None, grammar=None)]
+MANIFEST_FORMAT = FileFormat(
+    RUN_VERSION, [_LABELS, filling(weights_expanded=False, kv_bits=None, grammar=None)]
 )
-SUMMARY = FileFormat(FORMAT_VERSION, [_LABELS])
+SUMMARY_FORMAT = FileFormat(RUN_VERSION, [_LABELS])
+SERVED_FORMAT = FileFormat(1)
 # Fills in the fields that an older line of generations.jsonl lacks.
 migrate_generation = filling(text="", comparable=True, shared_cores=False)
+
+
+@dataclass(frozen=True)
+class JobKind:
+    holds: str  # for messages
+    # Names or globs, in the order of writing. The first claims the folder. The last ends the job.
+    files: tuple[str, ...]
+    markers: tuple[str, ...] = ()  # files that show a folder to be of this kind
+    results: tuple[str, ...] = ()  # files that must be unchanged for the job to be skipped
+    temporary: tuple[str, ...] = ()  # files that only an unfinished job needs
+    option: str = "output_dir"  # the option that names the folder
+    starts_empty: bool = False  # whether any other file bars a new job
+    waits: bool = False  # whether jobs share the folder, and wait for its lock
+    takes_turn: bool = True  # whether it waits for the cores
+
+    @property
+    def foreign_markers(self) -> set[str]:
+        """The markers of the other kinds whose files this one could overwrite."""
+        overlapping = [kind for kind in KINDS if set(kind.files) & set(self.files)]
+        markers = {marker for kind in overlapping for marker in kind.markers}
+        return markers - {*self.files, *self.markers}
+
+
+KINDS = (
+    RUN := JobKind(
+        "a run",
+        (CONFIG, MANIFEST, COSTS, GENERATIONS, ROUNDS, REJECTIONS, SUMMARY, RECEIPT),
+        markers=(MANIFEST, GENERATIONS),
+        results=(MANIFEST, COSTS, GENERATIONS, ROUNDS, REJECTIONS, SUMMARY),
+        temporary=(JOURNAL, LEARNED),
+    ),
+    TRACE := JobKind(
+        "a trace",
+        (CONFIG, INPUTS, TRACE_DRAFTS, COSTS, TRACE_INDEX),
+        markers=(INPUTS, TRACE_INDEX),
+        results=(INPUTS, TRACE_DRAFTS, COSTS, TRACE_INDEX),
+    ),
+    REPLAY := JobKind(
+        "a replay", (CONFIG, COSTS, ROUNDS, RECEIPT, SUMMARY), markers=(SUMMARY,), takes_turn=False
+    ),
+    TRAFFIC := JobKind(
+        "served traffic", (CONFIG, "start-*"), markers=(f"*/{SERVED}",), takes_turn=False
+    ),
+    # A drafter's own files come before the card.
+    TRAINING := JobKind(
+        "a training run",
+        (TRAINING_RECORD, CONFIG, INPUTS, "README.md"),
+        markers=(TRAINING_RECORD,),
+        temporary=(CHECKPOINT,),
+    ),
+    ANSWERS := JobKind(
+        "answers",
+        (ANSWERS_INDEX,),
+        option="train.answers",
+        starts_empty=True,
+        waits=True,
+        takes_turn=False,  # the training that they are for has the turn
+    ),
+    QUANTIZED := JobKind(
+        "a quantised model", (QUANTIZE_RECORD, "*.safetensors", "config.json"), starts_empty=True
+    ),
+    EXPORT := JobKind(
+        "an export",
+        (EXPORT_RECORD, "decoder.*", "model.safetensors", "config.json"),
+        starts_empty=True,
+    ),
+    TUNING := JobKind("a tuning", (COSTS,)),
+    GENERATION := JobKind("a record", ("generation.json",)),
+    CHECK := JobKind("a record", ("check.json", "check.md")),
+    RECOMMENDATION := JobKind("a recommendation", ("recommendation.json", CONFIG)),
+    REPORT := JobKind("a report", (REPORT_LISTING,), takes_turn=False),
+)

@@ -1,38 +1,42 @@
-"""The folder of a command that leaves one file, and only if it is given an output_dir."""
+"""The folder of a job whose first file is a small record of it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.store.formats import FileFormat
 from specdec.store.job import JobFolder
+from specdec.store.kinds import EXPORT, JobKind
 
-Save = Callable[[Mapping[str, Any]], None]
+FORMAT = FileFormat(1)
 
 
 class RecordFolder(JobFolder):
-    """A job overwrites an earlier record, but only if it parses as `format` and has `field`."""
+    """A job overwrites an earlier record. Only a file that has `field` is taken for one."""
 
-    holds = "a record"
-
-    def __init__(self, path: Path, name: str, format: FileFormat, field: str, *others: str) -> None:
+    def __init__(self, kind: JobKind, path: Path, field: str) -> None:
         super().__init__(path, {})
-        self.files, self._file = (name, *others), path / name
-        self._format, self._field = format, field
+        self.kind, self._field = kind, field
 
     def saved_options(self) -> Mapping[str, Any] | None:
         with suppress(SpecdecError):
-            return {} if self._field in self._format.read(self._file) else None
+            return {} if self._field in FORMAT.read(self.first_file) else None
         return None
 
-    @contextmanager
-    def saving(self, is_wanted: bool) -> Iterator[Save]:
-        """Yields the function that writes the record."""
-        if not is_wanted:
-            yield lambda fields: None
-            return
-        with self:
-            yield lambda fields: self._format.write(self._file, fields)
-            self.finish()
+    def save(self, fields: Mapping[str, Any]) -> None:
+        FORMAT.write(self.first_file, fields)
+        self.finish()
+
+
+class ExportFolder(JobFolder):
+    """Its record holds its options, which say what was exported."""
+
+    kind = EXPORT
+
+    def saved_options(self) -> dict[str, Any] | None:
+        return FORMAT.read(self.first_file) if self.first_file.exists() else None
+
+    def start(self) -> None:
+        FORMAT.write(self.first_file, self.options)

@@ -46,8 +46,8 @@ def _class_digest(kind: type) -> str:
         module, path = waiting.pop()
         if path not in found:
             found.add(path)
-            for name in _imports(module, path):
-                waiting += [(name, own) for own in _own_files(name, home)]
+            for name in _imported_modules(module, path):
+                waiting += [(name, source) for source in _source_files(name, home)]
     return short_hash([kind.__qualname__, _text_digest(found)])
 
 
@@ -56,21 +56,25 @@ def _text_digest(files: Iterable[Path]) -> str:
     return short_hash(sorted(xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in files))
 
 
-def _imports(module: str, file: Path) -> Iterator[str]:
-    """Every name that may be a module, also where a function imports it."""
+def imported_names(tree: ast.AST, module: str, file: Path) -> Iterator[tuple[str, str]]:
+    """Each name that a module imports, even in a function: as it is bound there, and in full."""
     package = module if file.stem == "__init__" else module.rpartition(".")[0]
-    with suppress(SyntaxError, ValueError):  # an extension, or a file in mid-edit
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-                with suppress(ImportError):
-                    relative = "." * node.level + (node.module or "")
-                    yield (base := importlib.util.resolve_name(relative, package))
-                    yield from (f"{base}.{alias.name}" for alias in node.names)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname or alias.name, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((a.asname or a.name, f"{source}.{a.name}") for a in node.names)
 
 
-def _own_files(name: str, home: list[str]) -> list[Path]:
+def _imported_modules(module: str, file: Path) -> Iterator[str]:
+    """Every imported name that may be a module."""
+    with suppress(SyntaxError, ValueError, ImportError):  # an extension, or a file in mid-edit
+        for _, name in imported_names(ast.parse(file.read_bytes()), module, file):
+            yield from (name, name.rpartition(".")[0] or name)
+
+
+def _source_files(name: str, home: list[str]) -> list[Path]:
     """The module's file, unless it is a library's. Nothing is imported to find it."""
     top, *rest = parts = name.split(".")
     is_home = parts[: len(home)] == home

@@ -6,6 +6,8 @@ import platform
 import subprocess
 from pathlib import Path
 
+PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")  # whose versions records name
+
 
 @functools.cache
 def describe_hardware() -> str:

@@ -65,6 +65,8 @@ class Target:
     kv_bits: int | None = None
     rows: tuple[int, ...] = ()  # the only row counts that a pass may have
     expanded: bool = False  # stock MLX lacks the weights' format, so its costs are not the format's
+    # The arguments of `load_target`. A copy that `replace` has changed has none.
+    options: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def kernels(self) -> Kernels:

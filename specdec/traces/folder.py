@@ -5,19 +5,26 @@ from contextlib import suppress
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.options.saved import CONFIG, REPLAY_OPTIONS, write_config
+from specdec.options.saved import REPLAY_OPTIONS, write_config
 from specdec.runs.folder import ConfiguredFolder
+from specdec.runs.writer import write_rounds
 from specdec.store.checksums import CHECKSUMS
-from specdec.store.job import INPUTS
-from specdec.store.kinds import RECEIPT
+from specdec.store.kinds import (
+    COSTS,
+    INPUTS,
+    RECEIPT,
+    REPLAY,
+    ROUNDS,
+    SUMMARY,
+    SUMMARY_FORMAT,
+    TRACE,
+)
+from specdec.traces.simulate import Replay
 from specdec.traces.store import load_trace
 
 
 class TraceFolder(ConfiguredFolder):
-    holds = "a trace"
-    files = (CONFIG, INPUTS, "trace.parquet", "costs.json", "trace.json")
-    results = files[1:]
-    rivals = ("manifest.json", "summary.json")
+    kind = TRACE
 
     def saved_inputs(self) -> Mapping[str, Any] | None:
         """An older trace has only those that its other files name."""
@@ -42,19 +49,17 @@ class TraceFolder(ConfiguredFolder):
 class ReplayFolder(ConfiguredFolder):
     """Its own options say which replay it is. It only reports those of its trace."""
 
-    holds = "a replay"
-    files = (CONFIG, "costs.json", "rounds.parquet", RECEIPT, "summary.json")
-    rivals = ("manifest.json", "trace.json", INPUTS)
+    kind = REPLAY
 
     def saved_options(self) -> Mapping[str, Any] | None:
         saved = super().saved_options()
         return saved and {**self.options, **{name: saved.get(name) for name in REPLAY_OPTIONS}}
 
-    def save_options(self) -> None:
-        """Over any that are there, since the trace may have been made again."""
-        write_config(self.path, self._given)
-
-    def start(self) -> None:
-        """An earlier summary must never stand beside new rounds."""
-        (self.path / "summary.json").unlink(missing_ok=True)
-        self.save_options()
+    def save(self, result: Replay) -> None:
+        for name in (SUMMARY, RECEIPT):  # these must never stand beside another replay's rounds
+            (self.path / name).unlink(missing_ok=True)
+        write_config(self.path, self._given)  # afresh, since the trace may have been made again
+        result.costs.save(self.path / COSTS)
+        write_rounds(self.path / ROUNDS, result.round_rows)
+        SUMMARY_FORMAT.write(self.path / SUMMARY, result.summary())
+        self.finish()

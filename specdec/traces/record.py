@@ -1,185 +1,89 @@
-"""Makes a trace: decodes plainly, and asks the drafter for a draft at every position."""
+"""Records a trace in a folder, unless the folder holds it already."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import cycle
-from statistics import median
-from time import perf_counter
+from pathlib import Path
+from typing import Any, Unpack
 
-from specdec.costs import CostTable
-from specdec.engine import Engine, Generation, Request
-from specdec.errors import SpecdecError
-from specdec.gates import FixedGate
-from specdec.prompts import Conversation
-from specdec.prompts.rows import sequence_id
-from specdec.report.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES
-from specdec.runs.compare import next_prompts
-from specdec.sampling import Draws, Sampler
-from specdec.speculation import Drafter, DraftTree, Features, restoring, traits_of
-from specdec.speculation.cursor import propose
-from specdec.speculation.draft import as_floats
-from specdec.speculation.forcing import TeacherForcing
-from specdec.system.progress import progress_bar
+from specdec.errors import SpecdecError, check_integer
+from specdec.options.config import saved_options
+from specdec.prompts.reading import as_conversations
+from specdec.runs.arms import Arm, PlannedArm, RunOptions, plan_arm
+from specdec.runs.compare import check_lengths
+from specdec.runs.inputs import (
+    LazyTarget,
+    encoder_of,
+    fingerprint,
+    fitting_costs,
+    kernels_of,
+    loaded,
+)
+from specdec.speculation import Drafter
+from specdec.store.job import hold
 from specdec.target import Target
-from specdec.traces.store import Trace, TracedOutput, TraceInfo
+from specdec.traces.folder import TraceFolder
+from specdec.traces.store import Trace, load_trace
+from specdec.traces.tracer import make_trace
 
-TOGETHER = 16  # sequences
-SPOT_CHECKS = 12  # anchors at which a draft is asked for again, after skips and at another width
+WIDTH = 8  # unless the gate may go wider
 NO_GRAMMAR = "A grammar changes each draft, so it cannot be replayed. Use `run`."
 
 
 def record_trace(
-    target: Target,
-    drafter: Drafter,
-    conversations: Sequence[Conversation],
-    request: Request,
-    width: int,
-    costs: CostTable,
-    features: Sequence[str] = (),
+    target: Target | LazyTarget,
+    prompts: Iterable[Any],
+    drafter: Drafter | Arm,
+    output_dir: str | os.PathLike[str],
+    *,
+    skip_finished: bool = False,
+    **options: Unpack[RunOptions],
 ) -> Trace:
-    """`features` are asked of the drafter, beside its entropy."""
-    check_traceable(request)
-    drafter.attach(target)
-    about = TraceInfo(
-        drafter.name, drafter.cost_key, drafter.needs_continuation, width, target.takes_trees
-    )
-    about.features = sorted({"entropy", *features})
-    if not _drafts_repeat(target):
-        about.doubts.append(NEAR_TIES)
-    if traits_of(drafter).learns:
-        about.doubts.append(LEARNS)
-    tracer, outputs = Tracer(target, drafter, request, about), []
-    with restoring(drafter), progress_bar("Tracing", "prompts") as progress:
-        for first in range(0, len(conversations), TOGETHER):
-            outputs += tracer.conversations(conversations[first : first + TOGETHER])
-            progress(min(first + TOGETHER, len(conversations)), len(conversations))
-    if about.asks and tracer.misreports:
-        about.doubts.append(OTHER_FEATURES)
-    return Trace(about, outputs, costs)
+    """Records what the drafter would propose at every position of the target's answers.
+
+    Args:
+        drafter: or an `Arm`, whose gate may need deeper drafts than 8, or other features.
+        skip_finished: otherwise a folder that holds a trace is refused.
+        prompts, options: as `run_experiment` has them.
+    """
+    given = drafter if isinstance(drafter, Arm) else Arm(drafter)
+    arm = plan_arm(given, None, target, prompts, options)
+    drafter, features = _traced_drafter(arm), list(arm.gate.needs_features)
+    width = max(WIDTH, arm.gate.width)
+    conversations = as_conversations(prompts, arm.config.chat.template_kwargs)
+    check_lengths(conversations, encoder_of(arm.target))
+
+    folder = TraceFolder(Path(output_dir).expanduser(), saved_options(arm.config))
+    with hold(folder, threads=kernels_of(arm.target).cpu_threads):
+        if folder.is_finished and not skip_finished:
+            raise SpecdecError(f"{folder.path} holds a trace already. Choose another output_dir.")
+        inputs = fingerprint(arm.target, drafter, conversations, folder.options, arm.costs)
+        inputs |= {"width": width, "features": features}  # all that the gate decides
+        if folder.is_current(inputs):
+            return replace(load_trace(folder.path), skipped=True)
+        target = loaded(arm.target)
+        costs = fitting_costs(arm.costs, target, [drafter])
+        costs.prices(drafter.cost_key)  # refuses a table that lacks it, before the long part
+        trace = make_trace(target, drafter, conversations, arm.request, width, costs, features)
+        # The target's files may have changed since a sweep loaded it.
+        folder.start(inputs | {"model_revision": target.revision, "model_digest": target.digest})
+        trace.save(folder.path)
+        folder.finish()
+    return trace
 
 
-def _drafts_repeat(target: Target) -> bool:
-    """Padding makes the target exact, but not every drafter."""
-    return target.exact and target.kernels.native
-
-
-def check_traceable(request: Request) -> None:
-    if request.constraint is not None:
+def _traced_drafter(arm: PlannedArm) -> Drafter:
+    """Refuses an arm that no replay could reproduce."""
+    if arm.request.constraint is not None:
         raise SpecdecError(NO_GRAMMAR)
-
-
-class Tracer:
-    def __init__(
-        self, target: Target, drafter: Drafter, request: Request, about: TraceInfo
-    ) -> None:
-        self._target, self._drafter, self._about = target, drafter, about
-        self._request = replace(request, logprobs=0)  # for the entropy
-        taps = [*drafter.taps, "final"] if drafter.top_choices else drafter.taps  # for top choices
-        self._engine = Engine(target, batch_size=TOGETHER, taps=taps)
-        self._examined = False
-        self._asked: dict[TeacherForcing, list[Features]] = {}  # during the latest draft
-        self.misreports = False  # whether a draft's features ever differed from those at `goes_on`
-
-    def conversations(self, group: Sequence[Conversation]) -> list[TracedOutput]:
-        target, request, outputs = self._target, self._request, []
-        answers: dict[Conversation, list[str]] = {conversation: [] for conversation in group}
-        for turn in range(max(len(conversation.turns) for conversation in group)):
-            prompts, pairs = next_prompts(answers, turn, target), []
-            results = self._engine.generate(
-                replace(request, prompt=prompt, sequence_id=sequence_id(c.prompt_id, turn))
-                for c, prompt in prompts.items()
-            )
-            for (c, prompt), result in zip(prompts.items(), results, strict=True):
-                most = min(request.max_tokens, target.context_length - len(prompt))
-                output = TracedOutput(
-                    c.prompt_id, turn, c.category, len(prompt), most, result.tokens
-                )
-                output.prompt, output.entropy = prompt, [own.entropy for own in result.logprobs]
-                outputs.append(output)
-                answers[c].append(result.text)
-                if len(result.tokens) > 1:
-                    pairs.append((result, output))
-            self._draft(pairs)
-        return outputs
-
-    def _draft(self, pairs: list[tuple[Generation, TracedOutput]]) -> None:
-        live, width = {self._force(*pair): pair[1] for pair in pairs}, self._about.width
-        while live := {forced: output for forced, output in live.items() if forced.future}:
-            drafts = self._propose(list(live), width, beams=[1] * len(live))
-            self._about.branches |= any(draft.parents is not None for draft in drafts)
-            for (forced, output), draft in zip(live.items(), drafts, strict=True):
-                output.drafts.append(draft)
-                forced.advance(1)
-        if pairs and not self._examined:
-            self._examined, longest = True, max(pairs, key=lambda pair: len(pair[1].tokens))
-            for examine in (self._time_catch_up, self._check_widths, self._check_beam):
-                with restoring(self._drafter):
-                    examine(self._force(*longest), longest[1])
-            self._time_rounds(longest[0].prompt_tokens[-SPOT_CHECKS:])
-
-    def _time_rounds(self, prompt: list[int]) -> None:
-        request = replace(self._request, prompt=prompt, max_tokens=2 * SPOT_CHECKS, logprobs=None)
-        with restoring(self._drafter):
-            engine = Engine(self._target, self._drafter, FixedGate(2))
-            (result,) = engine.generate([replace(request, end_tokens=(), stop=())])
-        self._about.round_ms = median([own.other_ms for own in result.rounds] or [0.0])
-
-    def _time_catch_up(self, forced: TeacherForcing, output: TracedOutput) -> None:
-        """Times the drafter's prefill: what its first draft takes beyond the fastest one."""
-        seconds = []
-        for _ in range(0, len(output.drafts), 3)[:SPOT_CHECKS]:
-            started = perf_counter()
-            self._propose([forced], min(2, self._about.width))
-            seconds.append(perf_counter() - started)
-            forced.advance(3)
-        self._about.catch_up_ms = 1000 * (seconds[0] - min(seconds)) / output.prompt_length
-
-    def _check_widths(self, forced: TeacherForcing, output: TracedOutput) -> None:
-        """Replay takes a narrow draft to be the start of a wide one, whatever came before it."""
-        differs, widths = [], cycle(range(1, self._about.width + 1))
-        for wide, width in zip(output.main_paths[::2][:SPOT_CHECKS], widths, strict=False):
-            (draft,) = self._propose([forced], width)
-            differs.append(draft.tokens != wide.tokens[:width])
-            forced.advance(2)
-        allowed = 0 if _drafts_repeat(self._target) else len(differs) // 2  # for near-ties
-        if sum(differs) > allowed and not traits_of(self._drafter).learns:
-            self._about.doubts.append(BY_WIDTH)
-
-    def _check_beam(self, forced: TeacherForcing, output: TracedOutput) -> None:
-        for _ in () if self._about.branches else output.drafts[:SPOT_CHECKS]:
-            (draft,) = self._propose([forced], self._about.width, beams=[2])
-            self._about.takes_beam |= draft.parents is not None
-            forced.advance(1)
-
-    def _force(self, result: Generation, output: TracedOutput) -> TeacherForcing:
-        def goes_on(features: Features) -> bool:
-            self._about.asks = True
-            self._asked[forced].append({name: as_floats(own) for name, own in features.items()})
-            return True
-
-        draws = Draws(self._request.seed, sequence_id(output.prompt_id, output.turn))
-        forced = TeacherForcing(
-            self._drafter,
-            self._target,
-            result.prompt_tokens + result.tokens,
-            output.prompt_length,
-            result.taps,
-            sampler=Sampler(self._target.kernels, self._request.sampling, draws),
-            goes_on=goes_on,
-            features=tuple(self._about.features),
+    if arm.drafter is None or arm.config.also:
+        raise SpecdecError("A trace is of one drafter. Choose it with drafter=, and sweep with -m.")
+    if arm.rule.compares_probs(greedy=not arm.request.sampling.temperature):
+        raise SpecdecError(
+            f"Under accept={arm.rule.name} the text depends on the gate, so it cannot be "
+            "replayed. Use accept=match."
         )
-        return forced
-
-    def _propose(
-        self, forced: list[TeacherForcing], width: int, beams: Sequence[int] = ()
-    ) -> list[DraftTree]:
-        cursors, vocab_size = [own.cursor for own in forced], self._target.vocab_size
-        self._asked = {own: [] for own in forced}
-        drafts = propose(cursors, [width] * len(cursors), beams)
-        trees = [c.read(draft, width, vocab_size) for c, draft in zip(cursors, drafts, strict=True)]
-        # A replay calls `goes_on` with each prefix of the chain. Check that the drafter did too.
-        for tree, asked in zip(trees, self._asked.values(), strict=True):
-            chain = tree.main_path()
-            starts = [chain.head(n).features for n in range(1, len(chain.tokens))]
-            self.misreports |= not chain.is_spared and asked[: len(starts)] != starts
-        return trees
+    if arm.costs and arm.costs.kind != "measured":
+        raise SpecdecError("A trace keeps this machine's costs. Give costs= to `specdec replay`.")
+    check_integer("max_tokens", arm.request.max_tokens, 2)
+    return arm.drafter

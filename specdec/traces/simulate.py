@@ -52,11 +52,11 @@ class Replay:
     costs: CostTable
 
     def __post_init__(self) -> None:
-        about, own = self.trace.about, self.trace.costs
-        if self.costs.key != own.key:
+        about, traced = self.trace.about, self.trace.costs
+        if self.costs.key != traced.key:
             self.costs = self.costs.as_foreign()
-        self.costs = costs = self.costs.with_drafter(about.drafter_key, lambda: own)
-        self._prices, scale = costs.prices(about.drafter_key), costs.step_ms / own.step_ms
+        self.costs = costs = self.costs.with_drafter(about.drafter_key, lambda: traced)
+        self._prices, scale = costs.prices(about.drafter_key), costs.step_ms / traced.step_ms
         self._row_ms = 0.0 if costs.whole_rounds else about.catch_up_ms * scale
         self._round_ms = 0.0 if costs.kind != "measured" else about.round_ms
         self._gate_ms = 1000 * (scale if costs.relative else 1.0)  # for a second on this machine

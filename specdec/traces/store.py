@@ -6,20 +6,20 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from specdec.analysis.records import DAMAGE
 from specdec.costs import CostTable
 from specdec.errors import SpecdecError, first_line
 from specdec.report.replays import REFUSED
 from specdec.speculation.draft import DraftTree, first_choices
 from specdec.store.files import replacing, write_text
 from specdec.store.formats import FileFormat, filling
-
-if TYPE_CHECKING:
-    import pandas as pd
+from specdec.store.kinds import COSTS, TRACE_DRAFTS, TRACE_INDEX
 
 FORMAT = FileFormat(2, [filling(features=[])])  # of trace.json
 COLUMNS = {
@@ -79,23 +79,24 @@ class Trace:
     about: TraceInfo
     outputs: list[TracedOutput]
     costs: CostTable  # of the machine that it was made on
+    skipped: bool = field(default=False, compare=False)  # `record_trace` found it finished
 
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> pd.DataFrame:
         """A row for each drafted token, with its features and whether it would be accepted."""
         return self._table().to_pandas()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """trace.json comes last, and marks a whole trace."""
         folder = Path(folder).expanduser()
-        with replacing(folder / "trace.parquet") as scratch:
+        with replacing(folder / TRACE_DRAFTS) as scratch:
             pq.write_table(self._table(), scratch, compression="zstd")
-        self.costs.save(folder / "costs.json")
+        self.costs.save(folder / COSTS)
         outputs = [
             {k: v for k, v in vars(o).items() if k not in ("drafts", "main_paths")}
             for o in self.outputs
         ]
         index = FORMAT.versioned({**asdict(self.about), "outputs": outputs})
-        write_text(folder / "trace.json", json.dumps(index) + "\n")
+        write_text(folder / TRACE_INDEX, json.dumps(index) + "\n")
 
     def _table(self) -> pa.Table:
         rows = [row for output in self.outputs for row in _rows(output)]
@@ -125,22 +126,15 @@ def _rows(output: TracedOutput) -> list[dict[str, Any]]:
 def load_trace(folder: str | os.PathLike[str]) -> Trace:
     """Reads the `output_dir` of `specdec trace`."""
     folder = Path(folder).expanduser()
-    if not (folder / "trace.json").is_file():
+    if not (folder / TRACE_INDEX).is_file():
         raise SpecdecError(f"{folder} holds no finished trace. Make one with `specdec trace`.")
-    costs = CostTable.load(folder / "costs.json")
-    index = FORMAT.read(folder / "trace.json", "Make the trace again.")
+    costs = CostTable.load(folder / COSTS)
+    index = FORMAT.read(folder / TRACE_INDEX, "Make the trace again.")
     try:
         outputs = [TracedOutput(**output) for output in index.pop("outputs")]
-        about, columns = TraceInfo(**index), pq.read_table(folder / "trace.parquet").to_pydict()
+        about, columns = TraceInfo(**index), pq.read_table(folder / TRACE_DRAFTS).to_pydict()
         _fill_drafts(outputs, columns, about.branches)
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        pa.ArrowException,
-    ) as error:
+    except DAMAGE as error:
         raise SpecdecError(
             f"Cannot read the trace {folder}: {first_line(error)}. Make it again."
         ) from error
@@ -156,8 +150,10 @@ def _fill_drafts(
         rows[place].append(row)
     for output in outputs:
         for anchor in range(len(output.tokens) - 1):
-            own = rows[output.prompt_id, output.turn, anchor]
-            values = {key: [columns[key][i] for i in own] for key in ("token", "parent", *features)}
+            indices = rows[output.prompt_id, output.turn, anchor]
+            values = {
+                key: [columns[key][i] for i in indices] for key in ("token", "parent", *features)
+            }
             tokens, parents = values.pop("token"), values.pop("parent")
             given = {
                 name: column for name, column in values.items() if column and None not in column

@@ -1,6 +1,5 @@
 """Self-distillation: the target answers prompts, and a drafter learns to foresee those answers."""
 
-from specdec.training.options import TrainingOptions
-from specdec.training.trainer import Report, train
+from specdec.training.trainer import train
 
-__all__ = ["Report", "TrainingOptions", "train"]
+__all__ = ["train"]

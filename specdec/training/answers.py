@@ -18,10 +18,11 @@ from specdec.chat.template import FIXED_DAY
 from specdec.engine import Engine, Request
 from specdec.errors import SpecdecError
 from specdec.learned.batch import Example
+from specdec.store.job import hold
 from specdec.system.progress import progress_bar
 from specdec.target import PrefixCache, Prompt, Tap, Target
 from specdec.training.group import Group, check_shared
-from specdec.training.shards import INDEX, AnswersFolder, Shard, StoredAnswers
+from specdec.training.shards import AnswersFolder, Shard, StoredAnswers
 
 SHARD_PROMPTS = 64
 PREFIX_BYTES = 2**28
@@ -50,19 +51,17 @@ def collect_answers(
     target.check_taps(taps)
     prompts = random.Random(request.seed).sample(prompts, len(prompts))
     parts = [prompts[i : i + SHARD_PROMPTS] for i in range(0, len(prompts), SHARD_PROMPTS)]
-    group, job = (
-        group or Group(),
-        AnswersFolder(Path(folder), describe_origin(target, prompts, request)),
-    )
+    group = group or Group()
+    job = AnswersFolder(Path(folder), describe_origin(target, prompts, request))
     shards, used, total = job.shards(len(parts)), list[Shard](), 0
     with (
-        job if group.leads else nullcontext(),
+        hold(job) if group.leads else nullcontext(),
         progress_bar("Answering", "tokens" if tokens else "shards") as progress,
     ):
         if group.leads:
             job.prepare()
         group.from_leader()
-        check_shared(job.path / INDEX)
+        check_shared(job.first_file)
         absent = [not shard.exists for shard in shards]
         changes = [
             own or bool(shard.missing(taps)) for own, shard in zip(absent, shards, strict=True)

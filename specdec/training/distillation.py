@@ -15,15 +15,15 @@ from specdec.errors import SpecdecError
 from specdec.learned import Batch, LearnedDrafter
 from specdec.learned.losses import find_loss
 from specdec.learned.stored import Stored
+from specdec.options.schema import TrainConfig
 from specdec.store.sources import short_hash
 from specdec.system.progress import progress_bar
 from specdec.training.acceptance import measure_acceptance
 from specdec.training.corpus import Corpus
-from specdec.training.folder import Report, TrainingFolder
+from specdec.training.folder import TrainingFolder, TrainingRecord
 from specdec.training.frozen import Frozen
 from specdec.training.group import Group
 from specdec.training.optimizer import Optimizer, rate_at
-from specdec.training.options import TrainingOptions
 from specdec.training.parameters import Parameters
 
 log = logging.getLogger(__name__)
@@ -39,14 +39,14 @@ class Distillation:
         drafter: LearnedDrafter,
         frozen: Frozen,
         corpus: Corpus,
-        options: TrainingOptions,
+        options: TrainConfig,
         group: Group,
-        report: Report,
+        record: TrainingRecord,
     ) -> None:
         self._drafter, self._corpus, self._options = drafter, corpus, options
-        self._group, self._report, self._loss = group, report, find_loss(options.loss)
+        self._group, self._record, self._loss = group, record, find_loss(options.loss)
         self._frozen = replace(frozen, tap_sizes=corpus.tap_sizes())
-        self._text_vocab = report.setup.get("text_vocab", 0) if frozen.vocabulary else 0
+        self._text_vocab = record.setup.get("text_vocab", 0) if frozen.vocabulary else 0
         self._parameters = parameters = Parameters(self._frozen, {})
         drafter.build(parameters)
         if not frozen.init:
@@ -54,32 +54,32 @@ class Distillation:
         self._optimizer = Optimizer(frozen.kernels, parameters.matrices, options.weight_decay)
         self._batches = corpus.batches(options.batch_tokens, options.epochs, frozen.seed)
         self._losses: list[float] = []
-        report.parameters = sum(value.size for value in parameters.values.values())
+        record.parameters = sum(value.size for value in parameters.values.values())
 
     def resume(self, arrays: dict[str, mx.array]) -> None:
         self._parameters.values = {name: arrays.pop(name) for name in self._parameters.values}
         self._optimizer.state = arrays
-        log.info("Resuming after step %d.", self._report.steps)
+        log.info("Resuming after step %d.", self._record.steps)
 
     def run(self, folder: TrainingFolder, listen: Listener) -> Stored:
-        report, options, leads = self._report, self._options, self._group.leads
+        record, options, leads = self._record, self._options, self._group.leads
         steps, saved_at = len(self._batches), perf_counter()
         pauses = {steps * i // options.evaluations for i in range(1, options.evaluations)}
         with progress_bar("Training", "steps") as progress:
-            while report.steps < steps:
+            while record.steps < steps:
                 values = self._step()
-                listen(report.steps, values)
-                progress(report.steps, steps, f"loss {np.mean(self._losses[-20:]):.3f}")
-                if leads and report.steps in pauses:
+                listen(record.steps, values)
+                progress(record.steps, steps, f"loss {np.mean(self._losses[-20:]):.3f}")
+                if leads and record.steps in pauses:
                     self._evaluate(listen)
                 if leads and perf_counter() - saved_at >= options.checkpoint_seconds:
-                    folder.save_checkpoint(report, self._parameters.values | self._optimizer.state)
+                    folder.save_checkpoint(record, self._parameters.values | self._optimizer.state)
                     saved_at = perf_counter()
         return self._evaluate(listen) if leads else self._stored()
 
     def _step(self) -> dict[str, float]:
-        started, report, parameters = perf_counter(), self._report, self._parameters
-        step, indices = report.steps, self._batches[report.steps]
+        started, record, parameters = perf_counter(), self._record, self._parameters
+        step, indices = record.steps, self._batches[record.steps]
         (loss, own), rows = self._gradients(indices)
         loss, *means = self._group.mean([loss, *own.values()], rows)
         gradients = dict(zip(own, means, strict=True))
@@ -92,9 +92,9 @@ class Distillation:
                 "Lower train.learning_rate, and choose another output_dir."
             )
         self._losses.append(float(loss))
-        report.steps += 1
-        report.anchors += sum(text.anchors for text in self._corpus.texts(indices))
-        report.seconds += perf_counter() - started
+        record.steps += 1
+        record.anchors += sum(text.anchors for text in self._corpus.texts(indices))
+        record.seconds += perf_counter() - started
         return {"loss": float(loss), "learning_rate": rate}
 
     def _gradients(self, indices: list[int]) -> tuple[Any, int]:
@@ -113,7 +113,7 @@ class Distillation:
             frozen.kernels,
             teacher,
             self._options.temperature,
-            np.random.default_rng([frozen.seed, self._report.steps]),
+            np.random.default_rng([frozen.seed, self._record.steps]),
             self._loss,
             (sum(anchors[: ours.start]), sum(anchors[ours.stop :])),
         )
@@ -131,25 +131,25 @@ class Distillation:
         if weights.startswith("q"):
             config["quantization"] = {"bits": int(weights[1:]), "group_size": 64}
         tensors, name = self._parameters.export(weights), self._drafter.name
-        digest = short_hash([self._report.setup, self._report.steps, self._losses])
+        digest = short_hash([self._record.setup, self._record.steps, self._losses])
         return Stored(name, config, tensors, frozen.vocabulary, "", digest, self._text_vocab)
 
     def _evaluate(self, listen: Listener) -> Stored:
         """Through the drafter's own decoding path, on the very tensors that would be saved."""
-        stored, target, report = self._stored(), self._frozen.target, self._report
+        stored, target, record = self._stored(), self._frozen.target, self._record
         self._drafter.attach_stored(stored, target)
         if not (examples := self._corpus.held_out()):
             return stored
         found = measure_acceptance(self._drafter, target, examples, self._options.width)
         loss = round(float(np.mean(self._losses[-20:])), 4) if self._losses else None
-        report.evaluations.append({"step": report.steps, "loss": loss, **asdict(found)})
+        record.evaluations.append({"step": record.steps, "loss": loss, **asdict(found)})
         held_out = {
             f"acceptance_{i}": x for i, x in enumerate(found.by_position, 1) if x is not None
         }
-        listen(report.steps, {"tokens_per_round": found.tokens_per_round, **held_out})
+        listen(record.steps, {"tokens_per_round": found.tokens_per_round, **held_out})
         rates = " ".join("-" if rate is None else f"{rate:.2f}" for rate in found.by_position)
         log.info(
             "Step %d: held-out acceptance by position %s; %.2f tokens a round",
-            *(report.steps, rates, found.tokens_per_round),
+            *(record.steps, rates, found.tokens_per_round),
         )
         return stored

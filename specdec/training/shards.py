@@ -25,12 +25,13 @@ from specdec.store.checksums import (
 from specdec.store.files import write_bytes
 from specdec.store.formats import FileFormat
 from specdec.store.job import JobFolder
+from specdec.store.kinds import ANSWERS
 from specdec.target import Tap
 from specdec.text.loops import length_before_loop
 
 log = logging.getLogger(__name__)
 
-INDEX, FORMAT = "answers.json", FileFormat(1)
+FORMAT = FileFormat(1)
 
 
 class Shard:
@@ -128,16 +129,14 @@ class StoredAnswers(Sequence[Example]):
 class AnswersFolder(JobFolder):
     """Its options say what the answers come from. Trainings that share it take turns."""
 
-    holds = "answers"
-    option = "train.answers"
-    files = (INDEX,)
-    starts_empty = True
-    waits = True
+    kind = ANSWERS
 
     def saved_options(self) -> dict[str, Any] | None:
-        if not (index := self.path / INDEX).is_file():
+        if not self.first_file.is_file():
             return None
-        return with_digest(FORMAT.read(index, "Choose another train.answers."), self.options)
+        return with_digest(
+            FORMAT.read(self.first_file, "Choose another train.answers."), self.options
+        )
 
     def shards(self, count: int) -> list[Shard]:
         """Some may exist already."""
@@ -146,8 +145,8 @@ class AnswersFolder(JobFolder):
     def prepare(self) -> None:
         """A file that has changed is removed, to be made again."""
         listing = self.path / CHECKSUMS
-        if not (self.path / INDEX).is_file():
-            FORMAT.write(self.path / INDEX, self.options)
+        if not self.first_file.is_file():
+            FORMAT.write(self.first_file, self.options)
             write_checksums(listing, {})
         for file in changed_files(self.path, read_checksums(listing) if listing.exists() else {}):
             if file.suffix == ".safetensors" and file.is_file():

@@ -13,25 +13,27 @@ from specdec.kernels.gradients import with_gradients
 from specdec.learned import LearnedDrafter, Loss
 from specdec.learned.drafter import no_loss
 from specdec.learned.loading import StoredWeights
+from specdec.learned.losses import find_loss
 from specdec.learned.stored import TEXT_VOCAB, Stored, target_fingerprint
+from specdec.options.option import check_values
+from specdec.options.schema import TrainConfig
 from specdec.sampling import Sampling
-from specdec.speculation import traits_of
+from specdec.speculation import MAX_WIDTH, traits_of
 from specdec.speculation.digests import code_of
-from specdec.system.cores import taking_turn
+from specdec.store.job import hold
 from specdec.system.memory import reusing_memory
 from specdec.target import Prompt, Target
 from specdec.training.answers import collect_answers, describe_origin
 from specdec.training.corpus import Corpus
 from specdec.training.distillation import Distillation, Listener
-from specdec.training.folder import RECORD, Report, TrainingFolder
+from specdec.training.folder import TrainingFolder, TrainingRecord
 from specdec.training.frozen import Frozen
 from specdec.training.group import Group, check_shared
-from specdec.training.options import TrainingOptions
 from specdec.training.parameters import Parameters
 from specdec.training.shards import StoredAnswers
 
 # Options left out of the setup. A resumed run may change the first three; `_setup` adds the rest.
-APART = ("answers", "taps", "checkpoint_seconds", "init", "loss")
+NOT_IN_SETUP = ("answers", "taps", "checkpoint_seconds", "init", "loss")
 
 
 def train(
@@ -46,7 +48,7 @@ def train(
     seed: int = 0,
     template_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
-) -> Report:
+) -> TrainingRecord:
     """Trains `drafter` on the target's greedy answers, saves it, and leaves it ready for use.
 
     The same call resumes a run that was stopped. `categories` has a label for each prompt.
@@ -57,9 +59,9 @@ def train(
     labelled = list(zip(categories or [""] * len(prompts), prompts, strict=True))
     request = Request([], max_tokens, Sampling(), seed, template_kwargs=template_kwargs)
     folder = Path(output_dir).expanduser()
-    run = Run(drafter, target, labelled, folder, request, TrainingOptions(**options))
-    with run.holding_folder():
-        return run.finish(batch_size)
+    trainer = Trainer(drafter, target, labelled, folder, request, TrainConfig(**options))
+    with trainer.holding_folder():
+        return trainer.finish(batch_size)
 
 
 def check_trainable(drafter: object, output_dir: Path) -> LearnedDrafter:
@@ -69,7 +71,15 @@ def check_trainable(drafter: object, output_dir: Path) -> LearnedDrafter:
     return drafter
 
 
-class Run:
+def check_training_options(options: TrainConfig) -> None:
+    check_values(options, "train.")
+    check_integer("train.width", options.width, 1, MAX_WIDTH)
+    find_loss(options.loss)
+    if not isinstance(options.taps, list | tuple):
+        raise SpecdecError("train.taps must be a list, as in train.taps=[2,final].")
+
+
+class Trainer:
     """The constructor checks the settings. `finish` does the work, inside `holding_folder`."""
 
     def __init__(
@@ -79,11 +89,12 @@ class Run:
         prompts: Sequence[tuple[str, Prompt]],
         output_dir: Path,
         request: Request,
-        options: TrainingOptions,
+        options: TrainConfig,
     ) -> None:
         self._drafter, self._target = check_trainable(drafter, output_dir), target
         self._prompts, self._request, self._options = prompts, request, options
         self.group = Group()
+        check_training_options(options)
         check_integer("max_tokens", request.max_tokens, 2)
         if not set(drafter.loader.given_vocabulary(target) or ()) <= set(range(target.vocab_size)):
             raise SpecdecError(
@@ -97,27 +108,28 @@ class Run:
         self._scorable = first.scorable
         self._taps = list(dict.fromkeys([*drafter.taps, "final"]))
         target.check_taps([*self._taps, *options.taps])
-        self._folder = TrainingFolder(output_dir, self._setup(init), drafter.tensor_files[0])
+        tensor_file, alone = drafter.tensor_files[0], self.group.size == 1
+        self._folder = TrainingFolder(output_dir, self._setup(init), tensor_file, alone)
 
     @contextmanager
     def holding_folder(self) -> Iterator[None]:
         group, folder, loss = self.group, self._folder, self._options.loss
         with ExitStack() as stack:
-            self.report = Report(dict(folder.options))
+            self.record = TrainingRecord(dict(folder.options))
             if group.leads:
-                stack.enter_context(folder)
-                if group.size == 1:  # the others could be waiting for the same cores
-                    stack.enter_context(taking_turn(self._target.kernels.cpu_threads))
+                stack.enter_context(hold(folder, threads=self._target.kernels.cpu_threads))
                 code = code_of(self._drafter, loss if isinstance(loss, Loss) else None)
-                self.report = folder.start({"code_digest": code})
-            self.report.finished = group.from_leader(self.report.finished)
-            check_shared(folder.path / RECORD)
+                self.record = folder.start({"code_digest": code})
+            self.record.finished = group.from_leader(self.record.finished)
+            check_shared(folder.first_file)
             yield
 
-    def finish(self, batch_size: int, listen: Listener = lambda step, values: None) -> Report:
+    def finish(
+        self, batch_size: int, listen: Listener = lambda step, values: None
+    ) -> TrainingRecord:
         check_integer("batch_size", batch_size, 1, 1024)
         options, folder = self._options, self._folder.path
-        if not self.report.finished:
+        if not self.record.finished:
             answers = collect_answers(
                 self._target,
                 self._prompts,
@@ -133,10 +145,10 @@ class Run:
                 stored = self._begin(answers).run(self._folder, listen)
             if self.group.leads:
                 stored.save(folder, self._drafter.tensor_files[0])
-                self._folder.finish_with(self.report)
-            self.report.finished = self.group.from_leader()
+                self._folder.finish_with(self.record)
+            self.record.finished = self.group.from_leader()
         self._drafter.loader.set_path(folder)
-        return self.report
+        return self.record
 
     def _freeze(self, init: Stored | None) -> Frozen:
         target, seed = self._target, self._request.seed
@@ -149,12 +161,14 @@ class Run:
 
     def _setup(self, init: Stored | None) -> dict[str, Any]:
         drafter, options, loss = self._drafter, self._options, self._options.loss
-        settings = {name: value for name, value in vars(options).items() if name not in APART}
+        settings = {
+            name: value for name, value in vars(options).items() if name not in NOT_IN_SETUP
+        }
         settings["vocabulary"] = drafter.loader.given_vocabulary(self._target) or options.vocabulary
         if isinstance(loss, Loss):
             plain = {k: v for k, v in vars(loss).items() if isinstance(v, int | float | str)}
             settings["loss"] = {"_target_": type(loss).__qualname__, **plain}
-        elif loss != TrainingOptions.loss:
+        elif loss != TrainConfig().loss:
             settings["loss"] = loss
         text_vocab = TEXT_VOCAB if drafter.loader.text_vocab is None else drafter.loader.text_vocab
         setup = {
@@ -174,15 +188,15 @@ class Run:
         """From the checkpoint, if there is one."""
         begun, arrays = self._folder.load_checkpoint() or (None, {})
         self.group.from_leader()  # all have read it before the next is written
-        report = self.report = begun or self.report
-        if report.setup.get("cuts_loops"):
+        record = self.record = begun or self.record
+        if record.setup.get("cuts_loops"):
             answers.cut_loops()
         corpus = Corpus(answers, self._options.held_out, begun.data if begun else None)
-        if corpus.splits_by_place and report.data != corpus.sizes:
-            report.evaluations.clear()  # they were of prompts that it has trained on
-        report.data = corpus.sizes
+        if corpus.splits_by_place and record.data != corpus.sizes:
+            record.evaluations.clear()  # they were of prompts that it has trained on
+        record.data = corpus.sizes
         frozen = replace(self._frozen, vocabulary=self._vocabulary(corpus))
-        loop = Distillation(self._drafter, frozen, corpus, self._options, self.group, report)
+        loop = Distillation(self._drafter, frozen, corpus, self._options, self.group, record)
         if begun:
             loop.resume(arrays)
         return loop

@@ -6,8 +6,8 @@ import pytest
 from support.made_up_runs import write_run
 
 import specdec
+from specdec import write_report
 from specdec.report.headroom import _imagined_ms
-from specdec.report.write import write_report
 
 AWKWARD = '</pre><script>alert(1)</script><img src="x"> & {{ 7 * 7 }}\n"'
 

@@ -6,20 +6,20 @@ import pandas as pd
 import pytest
 
 import specdec
-from specdec.runs.compare import Setup
+from specdec.runs.compare import LiveArm
 from specdec.runs.writer import RunWriter
 
 QUICK = ("data.limit=4", "costs=m1-max", "output_dir=r")
 
 
 def test_any_option_is_an_arm_and_the_arms_take_turns(cli, monkeypatch):
-    calls, decode = [], Setup.decode
+    calls, decode = [], LiveArm.decode
 
     def noting(setup, prompts):
         calls.append(next(iter(prompts)))
         return decode(setup, prompts)
 
-    monkeypatch.setattr(Setup, "decode", noting)
+    monkeypatch.setattr(LiveArm, "decode", noting)
     done = cli("run", "--compare", "target.weights=f32,q4", "gate=fixed,cost", *QUICK)
     assert done.status == 0, done.err
     assert [len(list(own)) for _, own in groupby(calls)] == [6] * 4  # a plain one for each format

@@ -8,8 +8,8 @@ import yaml
 
 from specdec import Drafter, SpecdecError
 from specdec.cli.classes import check_named_classes, make
-from specdec.cli.config import saved_options
 from specdec.cli.config_files import FileConfigSource, read_options
+from specdec.options.config import saved_options
 from specdec.options.saved import read_saved_config, write_config
 from specdec.text.parsers import parse_yaml
 

@@ -102,3 +102,30 @@ def test_records_name_no_home_folder_and_rerun_under_another(cli, llama, tmp_pat
     )
     saved = yaml.safe_load(Path("b/config.yaml").read_text())
     assert (saved["drafter"]["path"], saved["prompt"]) == ("~/model", text)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run prompt=a gate=fixed",
+        "trace prompt=a",
+        "tune",
+        "check prompt=a",
+        "generate prompt=a gate=fixed",
+        "recommend",
+        "train drafter=mtp data.path=p.txt",
+        "quantize target.weights=q8",
+        "export export.format=ncnn",
+        "export drafter=dflash2",
+    ],
+)
+def test_every_heavy_command_waits_for_the_cores(cli, monkeypatch, words):
+    def busy(threads, stack):
+        raise specdec.SpecdecError("It would wait.")
+
+    Path("p.txt").write_text("a\nb\n")
+    monkeypatch.setattr("specdec.store.turns._claim", busy)
+    monkeypatch.setattr("specdec.cli.build._loaded", {})
+    monkeypatch.setattr("specdec.cli.build.load_target", pytest.fail)
+    assert "It would wait." in cli(*words.split(), "output_dir=a").err
+    assert not Path("a").exists()

@@ -1,19 +1,31 @@
-import importlib
 import shlex
 
 import pytest
 
-from specdec.cli.arguments import option_names
-from specdec.cli.help import COMMANDS, EVERY_COMMAND, OPTIONS
+from specdec.cli.help import COMMANDS
+from specdec.options.schema import ALL
+
+
+def test_the_schema_knows_every_command():
+    assert set(ALL) == set(COMMANDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown", "hidden"),
+    [
+        ("run", ["max_tokens=128 ", "batch_size=1 ", "data.path=PATH", "gate.width="], "port="),
+        ("serve", ["max_tokens=4096 ", "batch_size=32 ", "port=8000"], "data.path="),
+        ("quantize", ["target.weights=", "quantize.rotate=false"], "target.kv_bits="),
+    ],
+)
+def test_a_commands_help_has_its_own_options_and_defaults(cli, name, shown, hidden):
+    text = cli(name, "--help", defaults=False).out
+    assert all(f"\n  {option}" in text for option in shown)
+    assert f"\n  {hidden}" not in text
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_commands_help_has_its_own_options_and_examples_that_parse(cli, name):
-    reads = importlib.import_module(f"specdec.cli.{name}").READS
-    shown = cli(name, "--help", defaults=False).out
-    listed = {option for option in OPTIONS if f"\n  {option}=" in shown} - {*EVERY_COMMAND.split()}
-    assert listed and listed <= option_names()
-    assert {option.partition(".")[0] for option in listed} <= set(reads)
+def test_a_commands_examples_parse(cli, name):
     for example in COMMANDS[name].examples:
         if "-m" not in (words := shlex.split(example, comments=True)):
             assert cli(name, "--cfg=job", *words, defaults=False).status == 0

@@ -1,17 +1,33 @@
-import importlib
 import json
 import re
-from dataclasses import fields
+import sys
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import pytest
-from hydra import compose, initialize_config_module
 
+import specdec
 from specdec.cli.arguments import split_arguments
-from specdec.cli.config import Config, read_config
-from specdec.cli.launch import ALWAYS_READ
-from specdec.cli.main import COMMANDS
+from specdec.cli.classes import drop_inherited
+from specdec.cli.launch import Task
+from specdec.options.config import compose_config, saved_options
+from specdec.options.schema import FIELDS, Config, SamplingConfig
 
+CLASSES = """
+import specdec
+
+class Gate(specdec.FixedGate):
+    def __init__(self, width, limit=2): ...
+
+class Wide(specdec.FixedGate):
+    pass
+
+class Drafter(specdec.Drafter):
+    def __init__(self, path=None, weights=None, count=0): ...
+
+class Rule(specdec.AcceptRule):
+    def __init__(self, bias=0): ...
+"""
 OWN_RULE = """
 from specdec import AcceptRule
 
@@ -29,25 +45,76 @@ class Lenient(AcceptRule):
 @pytest.mark.parametrize(
     ("line", "arguments"),
     [
-        ("gate._target_=my.Own", {"width": 8}),
-        ("gate._target_=my.Own +gate.nodes=0 gate.width=2", {"width": 2, "nodes": 0}),
-        ("gate=fixed gate._target_=my.Own", {"width": 3}),
-        ("gate=fixed gate._target_=my.Own gate.nodes=0", {"width": 3, "nodes": 0}),
+        ("gate._target_=my.Gate", {"width": 8}),
+        ("gate._target_=my.Gate +gate.nodes=0 gate.width=2", {"width": 2, "nodes": 0}),
+        ("gate=fixed gate._target_=my.Gate", {"width": 3}),
+        ("gate=fixed gate._target_=my.Gate gate.nodes=0", {"width": 3, "nodes": 0}),
+        ("gate=fixed gate._target_=my.Wide", {"width": 3, "nodes": 0, "beam": 4}),
         ("gate=fixed +gate.nodes=24", {"width": 3, "nodes": 24, "beam": 4}),
-        ("drafter._target_=my.Own", {}),
-        ("drafter=none drafter._target_=my.Own +drafter.count=2", {"count": 2}),
-        ("drafter=model drafter._target_=my.Own drafter.path=m", {"path": "m", "weights": "q8"}),
-        ("accept._target_=my.Own +accept.bias=0.5", {"bias": 0.5}),
-        ("accept=ratio accept._target_=my.Own", {}),
+        ("drafter._target_=my.Drafter", {}),
+        ("drafter=none drafter._target_=my.Drafter +drafter.count=2", {"count": 2}),
+        (
+            "drafter=model drafter._target_=my.Drafter drafter.path=m",
+            {"path": "m", "weights": "q8"},
+        ),
+        ("accept._target_=my.Rule +accept.bias=0.5", {"bias": 0.5}),
+        ("accept=ratio accept._target_=my.Rule", {}),
     ],
 )
-def test_a_class_gets_only_its_own_arguments(line, arguments):
-    given = split_arguments(line.split())
-    with initialize_config_module("specdec.configs", version_base="1.3"):
-        config = read_config(compose("config", given.overrides), given.names)
-    node = getattr(config, line.replace("=", ".").partition(".")[0])
-    assert node.pop("_target_") == ("my.Own" if "my.Own" in line else "specdec.FixedGate")
+def test_a_class_gets_only_the_inherited_arguments_that_it_takes(configured, line, arguments):
+    node = getattr(configured(*line.split()), line.replace("=", ".").partition(".")[0])
+    assert node.pop("_target_").startswith("my." if "my." in line else "specdec.FixedGate")
     assert node == arguments
+
+
+@pytest.fixture
+def configured(tmp_path, monkeypatch):
+    (tmp_path / "my.py").write_text(CLASSES)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def compose(*words):
+        given = split_arguments(list(words))
+        drop_inherited(config := compose_config(given.overrides), given.names)
+        return config
+
+    return compose
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed", "value"),
+    [
+        ("model", "path=modèle (2), a=b", "modèle (2), a=b"),
+        ("model", "path=2024", "2024"),
+        ("model", "path=~/m", str(Path.home() / "m")),
+        ("model", "draft_vocab=8192", 8192),
+        ("model", "draft_vocab=é (1).json", "é (1).json"),
+        ("mix", "calibration=[0.5,1]", [0.5, 1]),
+        ("mix", "calibration=a,b (1)", "a,b (1)"),
+        ("model", "recipe.rank=4", {"rank": 4}),
+        ("model", "_target_=my.Drafter", "my.Drafter"),
+    ],
+)
+def test_a_nested_drafters_arguments_behave_as_the_top_ones(configured, kind, typed, value):
+    top = configured(f"drafter={kind}", f"drafter.{typed}").drafter
+    assert top[re.split("[.=]", typed)[0]] == value
+    nested = configured(
+        "drafter=mix",
+        f"drafter@drafter.parts.second={kind}",
+        f"drafter.parts.second.{typed}",
+        f"+drafter@also.b={kind}",
+        f"also.b.{typed}",
+    )
+    assert nested.drafter["parts"]["second"] == nested.also["b"] == top
+
+
+def test_the_sampling_options_are_the_librarys():
+    assert asdict(SamplingConfig()) == asdict(specdec.Sampling())
+
+
+def test_a_rerun_neither_uploads_nor_listens(configured):
+    saved = saved_options(configured("logger=wandb", "host=0.0.0.0", "output_dir=a", "seed=3"))
+    assert saved.keys().isdisjoint(["logger", "wandb", "host", "serve", "train"])
+    assert (saved["output_dir"], saved["seed"]) == (None, 3)
 
 
 def test_a_rule_of_ones_own_runs_and_reruns(cli):
@@ -97,10 +164,33 @@ def test_a_command_warns_once_of_the_options_that_it_does_not_read(cli):
     assert "does not read" not in cli("generate", "prompt=hi", "gate=fixed").err
 
 
-def test_every_option_is_read_by_some_command():
-    modules = [importlib.import_module(f"specdec.cli.{command}") for command in COMMANDS]
-    read = {name for module in modules for name in module.READS} | set(ALWAYS_READ)
-    assert read - {"experiment", "hydra"} == {field.name for field in fields(Config)}
+@pytest.mark.parametrize(
+    ("words", "refused"),
+    [
+        ("generate prompt=hi gate=fixed", ""),
+        ("run prompt=hi gate=fixed", ""),
+        ("tune", ""),
+        ("check prompt=hi", ""),
+        ("trace prompt=hi", "grammar also"),
+        ("quantize target.weights=q8", ""),
+    ],
+)
+def test_a_command_reads_the_options_that_are_declared_for_it(cli, monkeypatch, words, refused):
+    command, read, read_config = words.split()[0], set(), Task._read
+
+    class Watched(Config):
+        def __getattribute__(self, name):
+            if sys._getframe(1).f_code.co_filename.startswith(specdec.__path__[0]):
+                read.add(name)
+            return super().__getattribute__(name)
+
+    monkeypatch.setattr(Task, "_read", lambda *given: Watched(**vars(read_config(*given))))
+    monkeypatch.setattr("specdec.options.config.attrgetter", lambda name: lambda config: None)
+    assert cli(*words.split()).status == 0
+    names = {field.name for field in fields(Config)} - {"logger", "repeat", *refused.split()}
+    declared = {name for name in names if command in FIELDS[name].commands}
+    assert read & names <= declared
+    assert declared - read <= {"name", "wandb", "foreign_costs"}  # which only other options consult
 
 
 @pytest.mark.parametrize("command", ["run", "trace", "tune"])

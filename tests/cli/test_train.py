@@ -12,7 +12,7 @@ import yaml
 
 from drafters import DFlash2Drafter, DFlashDrafter
 from drafters.trained import STEP_RECIPE
-from specdec.training import TrainingOptions
+from specdec.options.schema import TrainConfig
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_the_configs_and_python_have_the_same_defaults():
     def read(name):
         return yaml.safe_load((resources.files("specdec.configs") / f"{name}.yaml").read_text())
 
-    assert read("config")["train"] == asdict(TrainingOptions()) | {"taps": []}
+    assert read("config")["train"] == asdict(TrainConfig())
     assert read("drafter/mtp")["recipe"] == STEP_RECIPE
     for drafter in (DFlashDrafter, DFlash2Drafter):
         assert read(f"drafter/{drafter.kind}")["recipe"] == drafter.default_recipe

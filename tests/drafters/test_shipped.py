@@ -3,13 +3,12 @@
 import json
 
 import pytest
-from hydra import compose, initialize_config_module
 from support.doubles import decode
 from support.tiny import write_checkpoint
 
 import specdec
 from drafters import DFlash2Drafter, ModelDrafter, MtpDrafter
-from specdec.cli.config import read_config
+from specdec.options.config import compose_config
 
 KINDS = {
     "fine-tune-mtp": MtpDrafter,
@@ -23,8 +22,7 @@ PROMPT = "Ann has 12 apples. Bo has twice as many, and eats 5. How many have the
 def test_it_is_small_and_was_made_by_its_experiment(kind):
     (folder,) = KINDS[kind].shipped
     assert sum(file.stat().st_size for file in folder.iterdir()) <= 20e6
-    with initialize_config_module("specdec.configs", version_base="1.3"):
-        config = read_config(compose("config", [f"experiment={kind}"]))
+    config = compose_config([f"experiment={kind}"])
     setup = json.loads((folder / "training.json").read_text())["setup"]
     assert setup["train"].items() <= config.train.items()
     assert setup["answers"]["max_tokens"] == config.max_tokens

@@ -8,8 +8,8 @@ from support.tiny import oracle_greedy, oracle_logits, random_tokens, write_chec
 
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
+from specdec.checks.machine import find_divergence
 from specdec.engine import Engine, Request
-from specdec.runs.compare import find_divergence
 
 PROMPT = random_tokens(7)
 

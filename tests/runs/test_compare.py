@@ -8,8 +8,7 @@ from drafters import NgramDrafter
 from specdec import FixedGate
 from specdec.engine import Engine, Request
 from specdec.prompts import Conversation
-from specdec.runs import Setup, compare
-from specdec.runs.compare import find_divergence
+from specdec.runs.compare import LiveArm, compare, find_divergence
 from specdec.sampling import Sampling
 
 SETTINGS = Request([], 6, Sampling(temperature=1.0), end_tokens=[])
@@ -18,7 +17,7 @@ CONVERSATIONS = [Conversation(name, "", ("hello",)) for name in "abc"]
 
 def run(target, conversations):
     engine = Engine(target, NgramDrafter(), FixedGate(2), batch_size=1)
-    return [pair for (pair,) in compare([Setup(engine, SETTINGS)], conversations)]
+    return [pair for (pair,) in compare([LiveArm(engine, SETTINGS)], conversations)]
 
 
 def test_the_arms_alternate_after_a_warm_up(target, monkeypatch):

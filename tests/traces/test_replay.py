@@ -11,10 +11,10 @@ from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter, S
 from specdec import CostGate, CostTable, Draft, FixedGate, SpecdecError, load_trace, replay
 from specdec.engine import Engine, Request
 from specdec.prompts import Conversation
-from specdec.runs import Setup, compare
+from specdec.runs.compare import LiveArm, compare
 from specdec.sampling import Sampling
 from specdec.traces.oracle import oracle_ms
-from specdec.traces.record import record_trace
+from specdec.traces.tracer import make_trace
 
 CONVERSATIONS = [Conversation("a", "x", ("abab abab", "more")), Conversation("b", "y", ("hello",))]
 TABLE = CostTable(
@@ -51,7 +51,7 @@ def shape(rounds):
 
 def trace_of(target, drafter, sampling=None, max_tokens=40):
     request = Request([], max_tokens, sampling or Sampling(), seed=3)
-    return record_trace(target, drafter, CONVERSATIONS, request, 8, TABLE), request
+    return make_trace(target, drafter, CONVERSATIONS, request, 8, TABLE), request
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_replay_gives_the_live_rounds(kind, llama, relative, native_path, tmp_pa
         engines = [Engine(target, drafter, copy.deepcopy(g), table, batch_size=1) for g in GATES]
         live = {
             (p[0].conversation.prompt_id, p[0].turn): p
-            for p in compare([Setup(engine, request) for engine in engines], CONVERSATIONS)
+            for p in compare([LiveArm(engine, request) for engine in engines], CONVERSATIONS)
         }
         for i, gate in enumerate(GATES):
             result = replay(trace, gate, table)

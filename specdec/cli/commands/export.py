@@ -3,15 +3,14 @@
 import shlex
 
 from specdec.cli import build
-from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.learned.drafter import LearnedDrafter, no_layout
 from specdec.learned.export import export_drafter
+from specdec.options.schema import Config
+from specdec.runs.inputs import loaded
 from specdec.target.graphs import RUNTIMES
 from specdec.target.graphs.export import export_graph
-
-READS = ("target", "drafter", "export")
 
 
 def main(config: Config, job: Job) -> None:
@@ -30,13 +29,11 @@ def _export_drafter(config: Config, job: Job) -> None:
     drafter = build.build_drafter(config.drafter)
     if not isinstance(drafter, LearnedDrafter) or type(drafter).export is LearnedDrafter.export:
         raise no_layout(drafter)
-    target = build.build_target(config)
-    own = export_drafter(drafter, target, job.folder).config
+    target = loaded(build.lazy_target(config))
+    scored = export_drafter(drafter, target, job.folder).config["draft_vocab_size"]
     print(f"\nWrote {drafter.name} to {job.folder}, with {target.name} as its verifier.")
-    if drafter.top_choices or (
-        drafter.model.head.ids is not None and own["draft_vocab_size"] == target.vocab_size
-    ):
+    if drafter.top_choices or (drafter.model.head.ids is not None and scored == target.vocab_size):
         print(
-            f"There it scores a fixed {own['draft_vocab_size']:,} tokens, unlike here. To measure "
+            f"There it scores a fixed {scored:,} tokens, unlike here. To measure "
             "that, give the folder to `specdec run` as drafter.path."
         )

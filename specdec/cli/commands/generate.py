@@ -3,65 +3,50 @@
 import logging
 import os
 import sys
-from contextlib import nullcontext
 from dataclasses import asdict, replace
+from typing import Any
 
 from specdec.chat.encoding import with_images
 from specdec.cli import build
-from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.cli.terminal import visible, write_raw
 from specdec.engine import Engine, Generation
 from specdec.errors import SpecdecError
+from specdec.options.schema import Config
 from specdec.speculation import Drafter
-from specdec.store.formats import FileFormat
-from specdec.store.record import RecordFolder, Save
+from specdec.store.job import hold
+from specdec.store.kinds import GENERATION
+from specdec.store.record import RecordFolder
 from specdec.target import prompt_encoder
 
 log = logging.getLogger(__name__)
 
-READS = (
-    *(
-        "target",
-        "drafter",
-        "gate",
-        "accept",
-        "costs",
-        "foreign_costs",
-        "prompt",
-        "image",
-        "grammar",
-    ),
-    *build.REQUEST_OPTIONS,
-)
-FORMAT = FileFormat(1)
 PYTHON_ONLY = ("cached_tokens", "logprobs", "prompt_logprobs", "taps", "kinds")
 COLOURS = {"accepted": 36, "corrected": 33, "plain": 39}  # cyan, yellow, the default
 
 
 def main(config: Config, job: Job) -> None:
-    folder = RecordFolder(job.folder, "generation.json", FORMAT, "prompt_tokens")
-    turn = nullcontext() if config.output_dir is None else build.cores_turn(config)
-    with (
-        folder.saving(config.output_dir is not None) as save,
-        turn,
-    ):
-        _generate(config, save)
+    if config.output_dir is None:  # only times that are kept are worth waiting for the cores
+        _generate(config)
+        return
+    folder = RecordFolder(GENERATION, job.folder, "prompt_tokens")
+    with hold(folder, threads=build.thread_count(config)):
+        folder.save(_generate(config))
 
 
-def _generate(config: Config, save: Save) -> None:
+def _generate(config: Config) -> dict[str, Any]:
+    """Prints the answer, and returns the fields of generation.json."""
     if config.prompt is None or not config.prompt.strip():
         raise SpecdecError('The prompt is empty. Give one, as in prompt="Why is the sky blue?".')
-    drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
-    rule, costs = build.build_rule(config), build.given_costs(config)
-    request = build.with_grammar(build.build_request(config), config)
+    arm = build.plan(config)
+    drafter, rule = arm.drafter, arm.rule
     encode = prompt_encoder(config.target.path)
     prompt = with_images(config.prompt, build.images(config))
-    request = replace(request, prompt=encode(prompt, config.chat.template_kwargs))
+    request = replace(arm.request, prompt=encode(prompt, config.chat.template_kwargs))
 
     target = build.build_target(config)
     log.info(target.describe())
-    engine = Engine(target, drafter, gate, costs, accept=rule)
+    engine = Engine(target, drafter, arm.gate, arm.costs, accept=rule)
     shows_colour = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
     coloured = bool(drafter and shows_colour) and not os.environ.get("NO_COLOR")
     for chunk in engine.stream([request]):
@@ -69,11 +54,12 @@ def _generate(config: Config, save: Save) -> None:
             write_raw("".join(_paint(*piece) for piece in chunk.pieces))
         else:  # a file or a pipe gets the text exactly
             write_raw(visible(chunk.text) if sys.stdout.isatty() else chunk.text)
-        if chunk.result:
-            write_raw("\n")
-            print(_footer(chunk.result, _labels(drafter, coloured, rule.lossy)), file=sys.stderr)
-            fields = {k: v for k, v in asdict(chunk.result).items() if k not in PYTHON_ONLY}
-            save({"lossy": rule.lossy, **fields})
+    result = chunk.result
+    assert result is not None  # the last chunk holds it
+    write_raw("\n")
+    print(_footer(result, _labels(drafter, coloured, rule.lossy)), file=sys.stderr)
+    fields = {name: value for name, value in asdict(result).items() if name not in PYTHON_ONLY}
+    return {"lossy": rule.lossy, **fields}
 
 
 def _labels(drafter: Drafter | None, coloured: bool, lossy: bool) -> list[str]:

@@ -2,12 +2,10 @@
 
 import shlex
 
-from specdec.cli.config import Config
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.loading.quantize import quantize
-
-READS = ("target", "quantize")
+from specdec.options.schema import Config
 
 
 def main(config: Config, job: Job) -> None:

@@ -12,31 +12,28 @@ from typing import Any, NamedTuple
 from specdec.analysis.statistics import MIN_UNITS
 from specdec.cli import build
 from specdec.cli.arguments import split_arguments
-from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.engine import Engine
-from specdec.errors import SpecdecError, check_number
-from specdec.options.saved import CONFIG, write_config
+from specdec.errors import SpecdecError
+from specdec.options.config import saved_options
+from specdec.options.saved import write_config
+from specdec.options.schema import Config
 from specdec.report.tables import format_table
-from specdec.runs import Setup, check_lengths
+from specdec.runs.compare import LiveArm, check_lengths
 from specdec.runs.race import measure, race
-from specdec.store.formats import FileFormat
+from specdec.store.job import hold
+from specdec.store.kinds import CONFIG, RECOMMENDATION
 from specdec.store.record import RecordFolder
 from specdec.target import Target
 
 log = logging.getLogger(__name__)
 
-READS = (
-    *("target", "drafter", "gate", "accept", "prompt", "image", "data", "grammar", "recommend"),
-    *build.REQUEST_OPTIONS,
-)
-FORMAT, RECORD = FileFormat(1), "recommendation.json"
 PRICED_BY, RACED_BY = 0.4, 0.7  # shares of the time by which pricing and racing must end
 
 MIX = "drafter=mix drafter.enough=0.5 drafter@drafter.parts.second={0}"
 SMALL = "{0}.adapted=true {0}.weights=q4-calibrated+embed_tokens:q8 {0}.prompt_tokens=128"
 # The likeliest to win come first, in case the time runs out. Those that do not fit are passed over.
-CANDIDATES = (
+DRAFTERS = (
     "drafter=ngram",
     MIX.format("mtp"),
     f"{MIX.format('model')} {SMALL.format('drafter.parts.second')}",
@@ -48,68 +45,65 @@ CANDIDATES = (
 )
 
 
-class Candidate(NamedTuple):
+class Choice(NamedTuple):
     words: list[str]  # the overrides that choose its drafter
     config: Config
 
 
 def main(config: Config, job: Job) -> None:
     started, seconds = monotonic(), config.recommend.seconds
-    check_number("recommend.seconds", seconds, 1, 86400)
     if job.in_sweep or job.arguments.has_config_file or "experiment" in job.arguments.names:
         raise SpecdecError("recommend chooses the set-up. Leave out any config, experiment or -m.")
     prompts = [replace(c, turns=c.turns[:1]) for c in build.read_conversations(config)]
     random.Random(config.seed).shuffle(prompts)
-    folder = RecordFolder(job.folder, RECORD, FORMAT, "command", CONFIG)
-    with folder, build.cores_turn(config):
+    folder = RecordFolder(RECOMMENDATION, job.folder, "command")
+    with hold(folder, threads=build.thread_count(config)):
         target = build.build_target(config)
         check_lengths(prompts, target.encode)
         log.info(target.describe())
-        candidates = dict(_fitting(job, target, started + PRICED_BY * seconds))
+        choices = dict(_fitting(job, target, started + PRICED_BY * seconds))
         # The winner is measured on other prompts, or its luck would be counted as speed.
         half = len(prompts) // 2 if len(prompts) >= 2 * MIN_UNITS else None
-        log.info("Racing %d set-ups.", len(candidates))
-        shares = race(list(candidates), prompts[:half], started + RACED_BY * seconds)
+        log.info("Racing %d set-ups.", len(choices))
+        shares = race(list(choices), prompts[:half], started + RACED_BY * seconds)
         best = next(iter(shares))
         summary = measure(best, prompts[half:], started + seconds)
         pays = (summary["speedup_ci"] or [summary["speedup"] or 0])[0] > 1
-        words, chosen = candidates[best] if pays else _candidate(job, ["drafter=none"])
+        words, chosen = choices[best] if pays else _choice(job, ["drafter=none"])
         kept = _other_words(job, r"data|prompt|image|recommend|output_dir|drafter")
         command = shlex.join(["specdec", "generate", *kept, *words])
-        tried = {shlex.join(candidates[setup].words): share for setup, share in shares.items()}
+        tried = {shlex.join(choices[arm].words): share for arm, share in shares.items()}
+        folder.save({"command": command, "tried": tried, "best": summary})
         write_config(job.folder, saved_options(chosen))
-        FORMAT.write(job.folder / RECORD, {"command": command, "tried": tried, "best": summary})
 
-    names = [[_name(setup), f"{share:.0%}"] for setup, share in shares.items()]
+    names = [[_name(arm), f"{share:.0%}"] for arm, share in shares.items()]
     print(f"\n{format_table([['drafter', 'of the best speed'], *names])}\n")
     print(_verdict(_name(best), summary, pays))
     print(f'\n  {command} prompt="..."\n\nIt is saved as {job.folder / CONFIG}')
 
 
-def _fitting(job: Job, target: Target, deadline: float) -> Iterator[tuple[Setup, Candidate]]:
+def _fitting(job: Job, target: Target, deadline: float) -> Iterator[tuple[LiveArm, Choice]]:
     """The user's own drafter comes first. Making an engine measures its drafter's costs."""
-    own = [word for word in job.arguments.words if word not in _other_words(job, "drafter")]
-    listed = [words for words in map(str.split, CANDIDATES) if words != own]
-    for number, words in enumerate([own, *listed] if own else listed):
+    typed = [word for word in job.arguments.words if word not in _other_words(job, "drafter")]
+    listed = [words for words in map(str.split, DRAFTERS) if words != typed]
+    for number, words in enumerate([typed, *listed] if typed else listed):
         if number and monotonic() > deadline:
             log.info("There was no time for every drafter. Raise recommend.seconds to try more.")
             return
-        _, config = candidate = _candidate(job, words)
-        gate, rule = build.build_gate(config), build.build_rule(config)
-        request = build.with_grammar(build.build_request(config), config)
+        _, config = choice = _choice(job, words)
         try:
-            drafter = build.build_drafter(config.drafter)
-            engine = Engine(target, drafter, gate, accept=rule, batch_size=1)
+            arm = build.plan(config)
+            engine = Engine(target, arm.drafter, arm.gate, accept=arm.rule, batch_size=1)
         except SpecdecError:
             if not number:
                 raise
         else:
-            yield Setup(engine, request), candidate
+            yield LiveArm(engine, arm.request), choice
 
 
-def _candidate(job: Job, words: list[str]) -> Candidate:
+def _choice(job: Job, words: list[str]) -> Choice:
     overrides = split_arguments([*_other_words(job, "drafter"), *words]).overrides
-    return Candidate(words, job.compose(overrides))
+    return Choice(words, job.compose(overrides))
 
 
 def _other_words(job: Job, groups: str) -> list[str]:
@@ -117,8 +111,8 @@ def _other_words(job: Job, groups: str) -> list[str]:
     return [word for word in job.arguments.words if not re.match(rf"[+~]*({groups})[.=@]", word)]
 
 
-def _name(setup: Setup) -> str:
-    return setup.engine.drafter.name if setup.engine.drafter else "none"
+def _name(arm: LiveArm) -> str:
+    return arm.engine.drafter.name if arm.engine.drafter else "none"
 
 
 def _verdict(name: str, summary: dict[str, Any], pays: bool) -> str:

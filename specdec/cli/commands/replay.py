@@ -4,18 +4,17 @@ import functools
 from pathlib import Path
 
 from specdec.cli import build
-from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
+from specdec.options.config import saved_options
 from specdec.options.saved import replay_options
+from specdec.options.schema import Config
 from specdec.report.tables import drafter_label, format_table
-from specdec.runs.writer import write_rounds
-from specdec.store.kinds import SUMMARY
+from specdec.store.job import hold
+from specdec.store.kinds import TRACE_INDEX
 from specdec.traces import Replay, Trace, load_trace, replay
 from specdec.traces.folder import ReplayFolder
 from specdec.traces.record import NO_GRAMMAR
-
-READS = ("trace", "gate", "accept", "costs", "foreign_costs", "batch_size", "logger", "wandb")
 
 
 def main(config: Config, job: Job) -> None:
@@ -26,37 +25,38 @@ def main(config: Config, job: Job) -> None:
     if config.grammar.json_schema is not None or config.grammar.regex is not None:
         raise SpecdecError(NO_GRAMMAR)
     gate, costs = build.build_gate(config), build.given_costs(config)
-    index = Path(config.trace, "trace.json")
+    index = Path(config.trace, TRACE_INDEX)
     trace = _load(index.parent.absolute(), index.stat().st_mtime_ns if index.is_file() else 0)
 
-    with ReplayFolder(job.folder, replay_options(saved_options(config))) as folder:
+    with hold(folder := ReplayFolder(job.folder, replay_options(saved_options(config)))):
         result = replay(trace, gate, costs)
-        folder.start()
-        result.costs.save(job.folder / "costs.json")
-        write_rounds(job.folder / "rounds.parquet", result.round_rows)
-        SUMMARY.write(job.folder / "summary.json", result.summary())
-        folder.finish()
+        folder.save(result)
     job.tracker.publish(job.folder)
     _show(result, config.costs)
     print(f"Records are in {job.folder}")
 
 
 def _show(result: Replay, costs: str | None) -> None:
-    s = result.summary()
-    header = ["drafter", "gate", "costs", "speed-up", "tokens/round", "width 0", "oracle", "share"]
-    table = (
-        "measured"
-        if s["costs"] == "measured"
-        else f"{Path(costs or s['costs']).name} (hypothetical)"
-    )
-    row = [drafter_label(s["drafter"], s["synthetic"]), s["gate"], table]
-    row += [f"{s['speedup']:.2f}x", f"{s['tokens_per_round']:.2f}", f"{s['width_zero_share']:.0%}"]
-    row += [f"{s['oracle_speedup']:.2f}x", f"{s['share_of_oracle']:.0%}"]
+    summary = result.summary()
+    table = summary["costs"]
+    if table != "measured":
+        table = f"{Path(costs or table).name} (hypothetical)"
+    cells = {
+        "drafter": drafter_label(summary["drafter"], summary["synthetic"]),
+        "gate": summary["gate"],
+        "costs": table,
+        "speed-up": f"{summary['speedup']:.2f}x",
+        "tokens/round": f"{summary['tokens_per_round']:.2f}",
+        "width 0": f"{summary['width_zero_share']:.0%}",
+        "oracle": f"{summary['oracle_speedup']:.2f}x",
+        "share": f"{summary['share_of_oracle']:.0%}",
+    }
+    header, row = list(cells), list(cells.values())
     print(f"\nReplayed, not timed:\n\n{format_table([header, row], labels=3)}\n")
     if result.costs.note:
         print(result.costs.note)
-    for doubt in s["doubts"]:
-        print(f"Not exact: {doubt}.")
+    for caveat in summary["doubts"]:
+        print(f"Not exact: {caveat}.")
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,44 +1,48 @@
 """`specdec run`: decodes prompts with and without drafters, records both, and prints a table."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
-from specdec.analysis.methods import find_methods
-from specdec.analysis.records import read_runs
+from specdec.analysis.methods import Method, find_methods
+from specdec.analysis.records import Runs, read_summary
 from specdec.cli import build
-from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
+from specdec.options.config import check_shared
+from specdec.options.schema import Config
 from specdec.report.accuracy import accuracy_table
 from specdec.report.results import find_results, overview_table, pairs_table
 from specdec.report.tables import format_summaries
 from specdec.report.traffic import load_table
-from specdec.runs import Arm, Outcome, run_experiment
-
-READS = (
-    *("target", "drafter", "also", "gate", "accept", "costs", "foreign_costs", "prompt", "data"),
-    *("grammar", "image", "batch_size", "load", "explain", "skip_finished", "logger", "wandb"),
-    *build.REQUEST_OPTIONS,
-)
+from specdec.runs.experiment import run_experiment
 
 
 def main(config: Config, job: Job) -> None:
-    parts = _compared(job) if job.arms else _with_others(config, job.folder)
-    arms = [_arm(folder, part, list(parts.values())) for folder, part in parts.items()]
+    configs: dict[str, Config] = {}  # by each arm's folder, within the job's
+    for number, overrides in enumerate(job.arms):
+        configs |= _with_others(job.compose(overrides), str(number))
+    configs = configs or _with_others(config, "")
+    check_shared(list(configs.values()))
+    arms = [build.build_arm(part, list(configs.values()), place) for place, part in configs.items()]
     conversations = build.read_conversations(config)
-    outcome = run_experiment(
-        arms, conversations, skip_finished=job.skips_finished(config), explain=config.explain
+    records = run_experiment(
+        build.lazy_target(config),
+        conversations,
+        arms,
+        job.folder,
+        skip_finished=job.skips_finished(config),
+        explain=config.explain,
     )
-    for arm in arms:
-        job.tracker.publish(arm.folder, outcome.skipped)
+    folders = [job.folder / place for place in configs]
+    for folder in folders:
+        job.tracker.publish(folder, records.skipped)
 
-    tables = _tables(arms, outcome, job)
-    if outcome.skipped:
+    tables = _comparison(records) if job.arms else _summaries(folders, records)
+    if records.skipped:
         print(f"Finished before, so skipped.\n\n{tables}")
         return
     if not job.arms:
@@ -48,74 +52,32 @@ def main(config: Config, job: Job) -> None:
     print(f"\n{tables}\n\nRecords are in {job.folder}")
 
 
-def _arm(folder: Path, config: Config, beside: Sequence[Config]) -> Arm:
-    return Arm(
-        folder,
-        build.lazy_target(config, beside),
-        build.with_grammar(build.build_request(config), config),
-        build.build_drafter(config.drafter),
-        build.build_gate(config),
-        build.build_rule(config),
-        build.given_costs(config),
-        config.batch_size,
-        config.load.rate,
-        saved_options(config),
-    )
-
-
-def _with_others(config: Config, folder: Path) -> dict[Path, Config]:
+def _with_others(config: Config, place: str) -> dict[str, Config]:
     """Each drafter under `also` gets a whole run of its own, in a subfolder."""
-    parts = {folder: config}
+    configs = {place: config}
     for name, node in config.also.items():
         if not re.fullmatch(r"[\w-]+", name):
             raise SpecdecError(f"{name!r} under `also` names a folder. Use letters and digits.")
-        parts[folder / name] = replace(config, drafter=node, also={})
-    return parts
+        configs[os.path.join(place, name)] = replace(config, drafter=node, also={}, name=None)
+    return configs
 
 
-def _compared(job: Job) -> dict[Path, Config]:
-    """The arms of --compare are numbered, as a sweep's jobs are."""
-    first, *others = configs = list(map(job.compose, job.arms))
-    for name in (
-        "data",
-        "image",
-        "chat",
-        "target.path",
-        "output_dir",
-        "explain",
-        "logger",
-        "wandb",
-    ):
-        if any(attrgetter(name)(other) != attrgetter(name)(first) for other in others):
-            raise SpecdecError(f"The arms of one run must share {name}. Sweep over it with -m.")
-    parts: dict[Path, Config] = {}
-    for number, config in enumerate(configs):
-        parts |= _with_others(config, job.folder / str(number))
-    return parts
-
-
-def _told_apart(
-    arms: Sequence[Arm], summaries: Sequence[Mapping[str, Any]]
-) -> list[Mapping[str, Any]]:
-    """Drafters of one name also get their keys under `also`."""
+def _summaries(folders: Sequence[Path], records: Runs) -> str:
+    summaries = [read_summary(folder) for folder in folders]
     counts = Counter(summary["drafter"] for summary in summaries)
-    named = list(summaries)
-    for i, arm in enumerate(arms[1:], 1):
-        if (name := named[i]["drafter"]) and counts[name] > 1:
-            named[i] = {**named[i], "drafter": f"{name} (also.{arm.folder.name})"}
-    return named
+    for folder, summary in zip(folders[1:], summaries[1:], strict=True):
+        if summary["drafter"] and counts[summary["drafter"]] > 1:
+            summary["drafter"] += f" (also.{folder.name})"
+    return _joined(format_summaries(summaries), find_methods(records))
 
 
-def _tables(arms: Sequence[Arm], outcome: Outcome, job: Job) -> str:
-    texts = [] if job.arms else [format_summaries(_told_apart(arms, outcome.summaries))]
-    if job.arms or outcome.summaries[0].keys() & {"load", "accuracy"}:
-        methods = find_methods(read_runs(job.folder, False, [arm.folder for arm in arms]))
-        tables = [load_table(methods), accuracy_table(methods)]
-        if job.arms:
-            results = find_results(methods, None)
-            tables[:0] = (
-                overview_table(methods, results[results.pooled], None),
-                pairs_table(methods),
-            )
-        texts += [table.text() for table in tables if table]
-    return "\n\n".join(texts)
+def _comparison(records: Runs) -> str:
+    methods = find_methods(records)
+    results = find_results(methods, None)
+    tables = overview_table(methods, results[results.pooled], None), pairs_table(methods)
+    return _joined("\n\n".join(table.text() for table in tables if table), methods)
+
+
+def _joined(text: str, methods: Sequence[Method]) -> str:
+    further = load_table(methods), accuracy_table(methods)
+    return "\n\n".join([text, *(table.text() for table in further if table)])

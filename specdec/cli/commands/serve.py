@@ -7,21 +7,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from specdec.cli import build
-from specdec.cli.config import Config, saved_options
 from specdec.cli.job import Job
 from specdec.costs import CostTable
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
+from specdec.options.config import saved_options
+from specdec.options.schema import Config
+from specdec.runs.arms import proved_rule, request_of
 from specdec.runs.inputs import fitting_costs
+from specdec.store.job import hold
 from specdec.target import PrefixCache
 from specdec.target.network import PREFILL_CHUNK
 
 log = logging.getLogger(__name__)
 
-READS = (
-    *("target", "drafter", "gate", "accept", "costs", "foreign_costs", "batch_size"),
-    *("host", "port", "serve", "max_tokens", "sampling", "stop", "chat"),
-)
 CPU_PREFILL_CHUNK = 64  # since every stream waits for the pass that holds it
 
 
@@ -33,21 +32,21 @@ def main(config: Config, job: Job) -> None:
         raise SpecdecError(
             f'Serving needs {error.name}. In the checkout: pip install ".[serve]"'
         ) from error
-    own, key = config.serve, os.environ.get(KEY_VARIABLE) or None
-    if own.keep_text and config.output_dir is None:
+    serve, key = config.serve, os.environ.get(KEY_VARIABLE) or None
+    if serve.keep_text and config.output_dir is None:
         raise SpecdecError("serve.keep_text has nowhere to keep it. Give an output_dir.")
     if config.grammar.json_schema or config.grammar.regex:
         raise SpecdecError("A server has no grammar. Give each request its response_format.")
-    defaults = replace(build.build_request(config), template_kwargs=config.chat.template_kwargs)
+    defaults = replace(request_of(config), template_kwargs=config.chat.template_kwargs)
     with ExitStack() as stack:
-        address = Address(config.host, config.port, key, own.allow_no_key)
+        address = Address(config.host, config.port, key, serve.allow_no_key)
         stack.enter_context(address.socket)
         folder = TrafficFolder(job.folder, saved_options(config))
         if config.output_dir is not None:
-            stack.enter_context(folder)
+            stack.enter_context(hold(folder))
         engine, costs = build_engine(config)
-        recorders = [folder.recorder(engine, costs, own.keep_text)] if config.output_dir else []
-        server = Server(engine, address, defaults, own.queue, own.grace_seconds, recorders)
+        recorders = [folder.recorder(engine, costs, serve.keep_text)] if config.output_dir else []
+        server = Server(engine, address, defaults, serve.queue, serve.grace_seconds, recorders)
         for kind in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, kind, signal.signal(kind, lambda *_: server.stop()))
         log.info("%s\n%s", engine.target.describe(), _set_up(engine, config.max_tokens))
@@ -58,7 +57,11 @@ def main(config: Config, job: Job) -> None:
 
 def build_engine(config: Config) -> tuple[Engine, CostTable]:
     drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
-    rule, given, own = build.build_rule(config), build.given_costs(config), config.serve
+    rule, given, limits = (
+        proved_rule(build.build_rule(config)),
+        build.given_costs(config),
+        config.serve,
+    )
     target = build.build_target(config)
     costs = fitting_costs(given, target, [drafter] if drafter else [])
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -69,8 +72,8 @@ def build_engine(config: Config) -> tuple[Engine, CostTable]:
         costs,
         accept=rule,
         batch_size=config.batch_size,
-        cache_bytes=memory // 2 if own.cache_bytes is None else own.cache_bytes,
-        prefix_cache=PrefixCache(target, own.prefix_bytes) if own.prefix_bytes else None,
+        cache_bytes=memory // 2 if limits.cache_bytes is None else limits.cache_bytes,
+        prefix_cache=PrefixCache(target, limits.prefix_bytes) if limits.prefix_bytes else None,
         prefill_chunk=CPU_PREFILL_CHUNK if target.kernels.native else PREFILL_CHUNK,
     )
     return engine, costs

@@ -10,8 +10,9 @@ from specdec.checkpoints.checkpoint import GRAPH, find_checkpoint
 from specdec.checkpoints.rotary import LongRotary, read_rope
 from specdec.errors import SpecdecError
 from specdec.kernels import Rope
-from specdec.store.export import ExportFolder
 from specdec.store.files import write_bytes, write_json
+from specdec.store.job import hold
+from specdec.store.record import ExportFolder
 from specdec.target.families import FAMILIES, find_family, text_model_of
 from specdec.target.graphs import find_runtime
 from specdec.target.graphs.network import FORMAT, TABLES
@@ -27,7 +28,7 @@ def export_graph(path: str, runtime: str, folder: Path, adapter: str | None = No
     whole, _, _ = open_adapted(checkpoint, adapter)
     rope, model = _one_rope(whole, checkpoint.name), text_model_of(whole)
     source = {"format": runtime, "target": adapted_digest(checkpoint, adapter)}
-    with ExportFolder(folder, source, "decoder.*", TABLES) as job:
+    with hold(job := ExportFolder(folder, source)):
         job.start()
         keys = sum(len(layer.self_attn.k_proj.weight) for layer in model.layers)
         about = {"runtime": runtime, "layers": len(model.layers), "slot_bytes": 2 * 4 * keys}
@@ -54,11 +55,11 @@ def _one_rope(model: nn.Module, name: str) -> Rope:
     if find_family(model) != FAMILIES["llama"] or hasattr(text_model_of(model), "logits_scaling"):
         raise refusal("is of another architecture")
     layers = [layer.self_attn for layer in model.layers]
-    if any(getattr(own, "window", 0) for own in layers):
+    if any(getattr(layer, "window", 0) for layer in layers):
         raise refusal("has a sliding window")
-    if any(isinstance(own.rope, LongRotary) for own in layers):
+    if any(isinstance(layer.rope, LongRotary) for layer in layers):
         raise refusal("has longrope")
-    ropes = {rope for own in layers if (rope := read_rope(own.rope)).frequencies}
+    ropes = {rope for layer in layers if (rope := read_rope(layer.rope)).frequencies}
     if len(ropes) != 1 or next(iter(ropes)).interleaved:
         raise refusal("has an unusual RoPE")
     return ropes.pop()

@@ -1,0 +1,81 @@
+"""Times our plain decoding beside mlx-lm's."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import quantize_model
+
+from specdec.checkpoints.adapter import open_adapted
+from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.engine import Engine, Request
+from specdec.target import Target
+from specdec.weights import Converter
+from specdec.weights.formats.floats import Floats
+
+REPEATS = 3
+USABLE_SHARE = 0.8  # of memory, for weights
+SECONDS_A_REPEAT = 4.0  # stock MLX on a CPU can take longer than this for one token
+
+
+def plain_speeds(
+    load: Callable[[], Target], unload: Callable[[], None], request: Request
+) -> tuple[float, float]:
+    """Tokens a second of our plain decoding and of mlx-lm's, at the same bits.
+
+    They take turns if both models fit in memory. Otherwise ours goes first, and is then unloaded.
+    """
+    name, weights, size = load().name, load().weights, load().network.nbytes
+    adapter, max_tokens = load().options["adapter"], request.max_tokens
+    prompt = load().encode(request.prompt)[-8:]
+
+    def ours() -> float:
+        return _rate(Engine(load()).stream([Request(prompt, max_tokens, end_tokens=())]))
+
+    our_rates, their_rates = list[float](), list[float]()
+    if 2 * size > USABLE_SHARE * memory_size():
+        our_rates = [ours() for _ in range(REPEATS)]
+        unload()
+    model = load_with_mlx_lm(name, weights, adapter)
+    for _ in range(REPEATS):
+        if len(our_rates) < REPEATS:
+            our_rates.append(ours())
+        their_rates.append(_rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)))
+    return median(our_rates), median(their_rates)
+
+
+def memory_size() -> int:
+    """Bytes that the device can keep resident."""
+    info: Any = mx.device_info()
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return info.get("max_recommended_working_set_size") or info.get("total_memory") or host
+
+
+def _rate(tokens: Iterator[object]) -> float:
+    """The clock starts at the first token, which is not counted."""
+    next(tokens)
+    started, count, elapsed = perf_counter(), 0, 0.0
+    for _ in tokens:
+        count, elapsed = count + 1, perf_counter() - started
+        if elapsed > SECONDS_A_REPEAT and count >= 3:
+            break
+    mx.synchronize()
+    return count / elapsed
+
+
+def load_with_mlx_lm(name: str, weights: str, adapter: str | None = None) -> nn.Module:
+    model, config, _ = open_adapted(find_checkpoint(name), adapter)
+    format = Converter(weights).base
+    if isinstance(format, Floats):
+        model.set_dtype(format.dtype)
+    elif format and "quantization" not in config:  # mlx-lm's own, at the same bits
+        with redirect_stdout(None):
+            quantize_model(model, config, group_size=64, bits=format.bits)
+    mx.eval(model.parameters())
+    return model
