@@ -35,18 +35,20 @@ class AssistantLayer:
         hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
         heads, eps = config.integer("num_attention_heads"), config.number("rms_norm_eps", 1e-6)
         before, self._after_attention, middle, self._after_mlp = (
-            weights.norm(f"{name}.{own}_layernorm", hidden, eps) for own in NORMS
+            weights.norm(f"{name}.{place}_layernorm", hidden, eps) for place in NORMS
         )
         self._attend = TargetAttention(weights.target, sliding=kind == "sliding_attention")
-        dim, own = self._attend.spec.head_dim, f"{name}.self_attn"
+        dim, attention = self._attend.spec.head_dim, f"{name}.self_attn"
         if heads % self._attend.spec.kv_heads:
             raise config.error(f"has {heads} heads, which do not fit the target's keys")
         section = config.within("rope_parameters").get(kind, ROPES[kind])
         rope = Settings(config.source, {"rope_parameters": section}).rope(dim)
-        norm = weights.norm(f"{own}.q_norm", dim, eps)
+        norm = weights.norm(f"{attention}.q_norm", dim, eps)
         self._attend.ask_with(heads=heads, scale=1.0, rope=rope, query_norm=norm)
-        self._q = kernels.projection([weights.matrix(f"{own}.q_proj", heads * dim, hidden)], before)
-        self._out = weights.projection(f"{own}.o_proj", hidden, heads * dim)
+        self._q = kernels.projection(
+            [weights.matrix(f"{attention}.q_proj", heads * dim, hidden)], before
+        )
+        self._out = weights.projection(f"{attention}.o_proj", hidden, heads * dim)
         halves = [weights.matrix(f"{name}.mlp.{x}_proj", size, hidden) for x in ("gate", "up")]
         self._gate_up = kernels.projection(halves, middle, "gelu")
         self._down = weights.projection(f"{name}.mlp.down_proj", hidden, size)
@@ -150,12 +152,16 @@ class AssistantDrafter(BuildsDrafts, LearnedDrafter[Assistant]):
         model = self.model
         live = [(b, s.context.cache, s.last) for s, b in zip(states, builders, strict=True)]
         while live:
-            own, caches, lasts = zip(*live, strict=True)
+            live_builders, caches, lasts = zip(*live, strict=True)
             layout = TargetAttention.layout(model.target, caches, self._ahead)
-            tokens = mx.concatenate([builder.tips for builder in own])
+            tokens = mx.concatenate([builder.tips for builder in live_builders])
             x = model.step(tokens, mx.concatenate(list(lasts)), layout, caches)
-            for row, builder in enumerate(own):
+            for row, builder in enumerate(live_builders):
                 builder.beam = 1  # a cache takes one query a pass
                 builder.add(model.head, *model.score(x[row : row + 1]))
-            posts = mx.split(model.post(x), len(own))
-            live = [entry for entry in zip(own, caches, posts, strict=True) if entry[0].goes_on()]
+            posts = mx.split(model.post(x), len(live_builders))
+            live = [
+                entry
+                for entry in zip(live_builders, caches, posts, strict=True)
+                if entry[0].goes_on()
+            ]

@@ -68,8 +68,8 @@ class Eagle3Model(StepModel):
         first, *later = self.specs
         self._first = FirstLayer(weights, name, first, config)
         self._later = [
-            _later_layer(weights, f"layers.{i}", own, config)
-            for i, own in enumerate(later, start=1)
+            _later_layer(weights, f"layers.{i}", layer_spec, config)
+            for i, layer_spec in enumerate(later, start=1)
         ]
         self.layers = [self._first, *self._later]
         shares_head = not weights.has("lm_head.weight")
@@ -97,8 +97,8 @@ class Eagle3Model(StepModel):
         both, x = self._first.inputs(self._embed(tokens), states)
         x = self._first.attention(both, layout, caches[0], x)
         x = self._first.mlp(x, x)
-        for layer, own in zip(self._later, caches[1:], strict=True):
-            x = layer.run(x, layout, own)
+        for layer, cache in zip(self._later, caches[1:], strict=True):
+            x = layer.run(x, layout, cache)
         normed = self.kernels.rms_norm(x, self._norm)
         return normed, normed if self._norms_output else x
 
@@ -140,7 +140,7 @@ def _read_taps(config: Settings, weights: Weights) -> list[int]:
 
 class Eagle3Drafter(StepDrafter[Eagle3Model]):
     other_names: ClassVar = {
-        f"^aux_norm_{own}": f"fc_norm.{i}" for i, own in enumerate(["low", "mid", "high"])
+        f"^aux_norm_{level}": f"fc_norm.{i}" for i, level in enumerate(["low", "mid", "high"])
     }
 
     def __init__(

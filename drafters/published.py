@@ -66,7 +66,7 @@ def cannot_export(config: Settings, cause: str) -> SpecdecError:
 
 def exported_layers(config: Settings, specs: Sequence[LayerSpec], target: Target) -> dict[str, Any]:
     """speculators' `transformer_layer_config`."""
-    spec, windows = specs[0], [own.attention.window for own in specs]
+    spec, windows = specs[0], [layer.attention.window for layer in specs]
     if spec.hidden != target.hidden_size:
         raise cannot_export(config, "a hidden size that is not its target's")
     if len(set(windows) - {0}) > 1:
@@ -92,7 +92,7 @@ def exported_layers(config: Settings, specs: Sequence[LayerSpec], target: Target
         "rope_parameters": {
             k: v for k, v in rope.items() if k not in ("partial_rotary_factor", "rope_dim")
         },
-        "layer_types": ["sliding_attention" if own else "full_attention" for own in windows],
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
         "use_sliding_window": any(windows),
         "sliding_window": max(windows) or None,
     }

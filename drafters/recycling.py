@@ -23,7 +23,7 @@ class RecyclingDrafter(Drafter):
         if not all(isinstance(size, int) and 1 <= size <= 255 for size in (top_k, nodes)):
             raise SpecdecError(f"top_k and nodes must be from 1 to 255, not {top_k!r}, {nodes!r}.")
         self._top_k, self._nodes, self._fits = top_k, nodes, ""
-        self._tokens, self._chances = np.zeros((0, 0), np.int32), np.zeros((0, 0), np.float32)
+        self._tokens, self._probs = np.zeros((0, 0), np.int32), np.zeros((0, 0), np.float32)
 
     @property
     def name(self) -> str:
@@ -31,30 +31,34 @@ class RecyclingDrafter(Drafter):
 
     def attach(self, target: Target) -> None:
         self._kernels = target.kernels
-        if self._fits != target.revision:  # a token with no row yet has chances of 0
+        if self._fits != target.revision:  # a token with no row yet has probabilities of 0
             shape = target.vocab_size, min(self._top_k, target.vocab_size)
-            self._tokens, self._chances = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+            self._tokens, self._probs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
             self._fits = target.revision
 
     def state_dict(self) -> dict[str, Any]:
-        return {"target": self._fits, "tokens": self._tokens, "chances": self._chances}
+        return {"target": self._fits, "tokens": self._tokens, "chances": self._probs}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._fits, self._tokens, self._chances = saved["target"], saved["tokens"], saved["chances"]
+        self._fits, self._tokens, self._probs = saved["target"], saved["tokens"], saved["chances"]
 
     def start(self, context: DraftContext) -> DraftContext:
         """A prefill scores only its last row, so the prompt's own next tokens stand in for the
-        logits of the rest. They get half of each entry's chance."""
+        logits of the rest. They get half of each entry's probability."""
         prompt, successors = context.tokens[: context.prompt_length], defaultdict(list)
         for token, following in pairwise(prompt):
             successors[token].append(following)
         for token, seen in successors.items():
-            chances = defaultdict(float, self._entry(token))
+            probabilities = defaultdict(float, self._entry(token))
             for following in seen:
-                chances[following] += 1 / len(seen)
-            ranked = sorted(chances, key=chances.__getitem__, reverse=True)[: self._top_k]
+                probabilities[following] += 1 / len(seen)
+            ranked = sorted(probabilities, key=probabilities.__getitem__, reverse=True)[
+                : self._top_k
+            ]
             self._tokens[token, : len(ranked)] = ranked
-            self._chances[token, : len(ranked)] = [chances[own] / 2 for own in ranked]
+            self._probs[token, : len(ranked)] = [
+                probabilities[successor] / 2 for successor in ranked
+            ]
         return context
 
     def on_verify(self, state: DraftContext, verification: Verification) -> None:
@@ -62,11 +66,14 @@ class RecyclingDrafter(Drafter):
         best = self._kernels.top_k(logits, self._tokens.shape[1])  # (rows, top_k), in no order
         probs = mx.take_along_axis(self._kernels.softmax(logits), best, axis=1)
         mx.eval(best, probs)
-        tokens, chances = np.asarray(best), np.asarray(probs)
+        tokens, probabilities = np.asarray(best), np.asarray(probs)
         # Kept rows go last, so they win where a token came twice.
         for row in sorted(range(len(tokens)), key=lambda row: row in path):
-            token, ranked = verification.tokens[row], np.argsort(-chances[row], kind="stable")
-            self._tokens[token], self._chances[token] = tokens[row, ranked], chances[row, ranked]
+            token, ranked = verification.tokens[row], np.argsort(-probabilities[row], kind="stable")
+            self._tokens[token], self._probs[token] = (
+                tokens[row, ranked],
+                probabilities[row, ranked],
+            )
 
     def propose(self, state: DraftContext, width: int) -> Draft:
         chain = self._grow(state.tokens[-1], width, branches=0)
@@ -79,25 +86,25 @@ class RecyclingDrafter(Drafter):
         return [self._grow(state.tokens[-1], depth, self._nodes) for state, depth in pairs]
 
     def _entry(self, token: int) -> list[tuple[int, float]]:
-        choices = zip(self._tokens[token].tolist(), self._chances[token].tolist(), strict=True)
-        return [(choice, chance) for choice, chance in choices if chance > 0]
+        choices = zip(self._tokens[token].tolist(), self._probs[token].tolist(), strict=True)
+        return [(choice, probability) for choice, probability in choices if probability > 0]
 
     def _grow(self, anchor: int, depth: int, branches: int) -> Draft:
         tokens, confidence, parents = list[int](), list[float](), list[int]()
-        # (is a branch, -chance of its path, parent, depth, token, chance): the first choices first
+        # (is a branch, -path probability, parent, depth, token, probability): first choices lead
         frontier: list[tuple[bool, float, int, int, int, float]] = []
 
-        def offer(node: int, token: int, level: int, reach: float, is_branch: bool) -> None:
+        def offer(node: int, token: int, level: int, path_prob: float, is_branch: bool) -> None:
             for rank, (child, prob) in enumerate(self._entry(token) if level < depth else ()):
-                chance = _confidence(prob, rank)
-                order = is_branch or rank > 0, -reach * chance
-                heapq.heappush(frontier, (*order, node, level + 1, child, chance))
+                probability = _confidence(prob, rank)
+                order = is_branch or rank > 0, -path_prob * probability
+                heapq.heappush(frontier, (*order, node, level + 1, child, probability))
 
         offer(-1, anchor, 0, 1.0, False)
         while frontier and (branches or not frontier[0][0]):
-            is_branch, score, parent, level, token, chance = heapq.heappop(frontier)
+            is_branch, score, parent, level, token, probability = heapq.heappop(frontier)
             tokens.append(token)
-            confidence.append(chance)
+            confidence.append(probability)
             parents.append(parent)
             branches -= is_branch
             offer(len(tokens) - 1, token, level, -score, is_branch)

@@ -61,11 +61,11 @@ class SuffixDrafter(Drafter):
         state.outputs[-1] += state.context.tokens[-len(verification.path) :]
 
     def propose(self, state: State, width: int) -> Draft:
-        own = np.array(state.context.tokens, np.int32)
+        tokens = np.array(state.context.tokens, np.int32)
         chains = (
             _follow(text, ends[-LATEST:].tolist(), length, width)
-            for text in (own, state.earlier)
-            for length, ends in _matches(text, own)
+            for text in (tokens, state.earlier)
+            for length, ends in _matches(text, tokens)
         )
         return max(chains, key=_expected_tokens, default=Draft())
 
@@ -93,7 +93,7 @@ def _follow(text: np.ndarray, ends: list[int], length: int, width: int) -> Draft
         # The unseen continuations get a count too, which is larger after a short match.
         confidence.append(count / (len(ends) + 3 / (length + len(tokens))))
         tokens.append(token)
-        ends = [end + 1 for end, own in zip(ends, following, strict=True) if own == token]
+        ends = [end + 1 for end, follower in zip(ends, following, strict=True) if follower == token]
     return Draft(tokens, {"confidence": confidence})
 
 

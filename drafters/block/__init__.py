@@ -3,5 +3,3 @@
 from drafters.block.dflash import DFlashDrafter
 from drafters.block.dflash2 import DFlash2Drafter
 from drafters.block.dspark import DSparkDrafter
-
-__all__ = ["DFlash2Drafter", "DFlashDrafter", "DSparkDrafter"]

@@ -60,8 +60,8 @@ class BlockBody(CachedModel):
         self._fc = weights.tap_projection("fc", spec.hidden, config.taps)
         self._context_norm = spec.norm(weights, "hidden_norm")
         self.layers = [
-            self._layer(weights, f"layers.{i}", own, settings.integer("intermediate_size"))
-            for i, own in enumerate(config.layers)
+            self._layer(weights, f"layers.{i}", layer_spec, settings.integer("intermediate_size"))
+            for i, layer_spec in enumerate(config.layers)
         ]
         self._norm = spec.norm(weights, "norm", unit=weights.tap_size("final"))
         self._embed = read_embedding(weights, spec.hidden)
@@ -78,8 +78,8 @@ class BlockBody(CachedModel):
 
     def remember(self, taps: Mapping[Tap, mx.array], layout: Layout, caches: LayerCaches) -> None:
         context = self.kernels.rms_norm(self._fc(taps), self._context_norm)
-        for layer, own in zip(self.layers, caches, strict=True):
-            layer.attention.remember(context, layout, own)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            layer.attention.remember(context, layout, cache)
 
     def fill(
         self, anchors: np.ndarray, slots: np.ndarray, layout: Layout, caches: LayerCaches
@@ -90,8 +90,8 @@ class BlockBody(CachedModel):
         x, places = self._embed(mx.array(tokens)), mx.array(slots, mx.int32)
         if self.input_scale != 1:
             x = x * self.input_scale
-        for layer, own in zip(self.layers, caches, strict=True):
-            x = layer.run(x, places, layout, own)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer.run(x, places, layout, cache)
         return self.kernels.rms_norm(x, self._norm)
 
     def scaled(self, logits: mx.array) -> mx.array:

@@ -100,9 +100,9 @@ def _samples_from_anchor(config: Settings, kind: str, size: int) -> bool:
 def _check_partial_rope(config: Settings, target: Target) -> None:
     """z-lab's code rotates the whole head even if the config copies the target's
     `partial_rotary_factor`. vLLM and SGLang obey the factor, so any other value is ambiguous."""
-    own, inherited = config.rope_section(), settings_of(target).rope_section()
-    share = own.number("partial_rotary_factor", 1.0)
-    if share not in (1, inherited.get("partial_rotary_factor")) and own.get("rope_dim") is None:
+    rope, inherited = config.rope_section(), settings_of(target).rope_section()
+    share = rope.number("partial_rotary_factor", 1.0)
+    if share not in (1, inherited.get("partial_rotary_factor")) and rope.get("rope_dim") is None:
         raise config.error(
             f"has partial_rotary_factor={share}, which engines read differently",
             "Give the dimensions that turn as rope_dim.",

@@ -83,12 +83,12 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
             raise cannot_export(settings, "a multiplier or a soft cap on its logits")
         # speculators' full layers are bidirectional, so a causal one gets a window it never fills.
         specs = [
-            own
-            if own.attention.bidirectional
-            else own.with_window(own.attention.window or target.context_length)
-            for own in config.layers
+            spec
+            if spec.attention.bidirectional
+            else spec.with_window(spec.attention.window or target.context_length)
+            for spec in config.layers
         ]
-        ahead = {own.attention.bidirectional for own in specs if own.attention.window}
+        ahead = {spec.attention.bidirectional for spec in specs if spec.attention.window}
         if len(ahead) > 1:
             raise cannot_export(settings, "sliding layers that differ in whether they are causal")
         # speculators loads the target's embedding and full head over these, so they must match.
@@ -102,7 +102,7 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
             if ".o_proj." in name or ".down_proj." in name:
                 tensors[name] = tensors[name] / self.model.input_scale
         layers = exported_layers(settings, specs, target)
-        if len({own.attention.bidirectional for own in specs}) == 1:
+        if len({spec.attention.bidirectional for spec in specs}) == 1:
             layers["is_causal"] = config.is_causal  # which vLLM reads
         return {
             "speculators_model_type": self.kind,

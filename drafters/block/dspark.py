@@ -46,8 +46,8 @@ class Markov:
         table = self._out.take(head.rows[self._shared :]).dense()
 
         def add_bias(x: mx.array, logits: mx.array) -> mx.array:
-            own = self._kernels.dot_rows(x, table)
-            return logits + mx.concatenate([self.add_bias(x), own], axis=1)
+            added = self._kernels.dot_rows(x, table)
+            return logits + mx.concatenate([self.add_bias(x), added], axis=1)
 
         return add_bias
 
@@ -103,13 +103,13 @@ class DSparkBody(BlockBody):
             slots = np.flatnonzero(depths == depth)
             if memory is not None:
                 memory = memory[mx.array(np.searchsorted(before, slots - 1))]
-            own, state, before = rows[slots], states[mx.array(slots)], slots
-            logits, previous = self.scaled(self.head(state)), mx.array(batch.tokens[own])
+            slot_rows, state, before = rows[slots], states[mx.array(slots)], slots
+            logits, previous = self.scaled(self.head(state)), mx.array(batch.tokens[slot_rows])
             add_bias = self._markov and self._markov.add_bias
             logits, odds, memory = self._link(state, logits, previous, memory, add_bias)
-            losses.append(batch.distil(logits, own))
+            losses.append(batch.distil(logits, slot_rows))
             if odds is not None:
-                losses[-1] += mx.logaddexp(0, odds) - odds * mx.array(batch.hits(logits, own))
+                losses[-1] += mx.logaddexp(0, odds) - odds * mx.array(batch.hits(logits, slot_rows))
         return mx.concatenate(losses)
 
     def _link(

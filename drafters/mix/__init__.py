@@ -1,5 +1,3 @@
 """Joins drafters into one tree of their likeliest tokens."""
 
 from drafters.mix.drafter import MixDrafter
-
-__all__ = ["MixDrafter"]

@@ -1,4 +1,4 @@
-"""From the confidences of a mix's parts to the chance that a token is accepted.
+"""From the confidences of a mix's parts to the probability that a token is accepted.
 
 A part that gives a token the confidence c, and leaves r for all that it does not offer, lends it
 the odds exp(a) * c**b * r**d. The parts count as independent, but for a factor exp(g) for each
@@ -38,12 +38,12 @@ class Calibration:
                 f"mix, or the {len(bounds)} numbers that were fitted on one."
             )
 
-    def chances(self, siblings: Sequence[Sequence[float]]) -> list[float]:
+    def probs(self, siblings: Sequence[Sequence[float]]) -> list[float]:
         """From each token's confidence by part, which is 0 where that part does not offer it."""
-        rests = [max(1 - sum(own), MIN_REST) for own in zip(*siblings, strict=True)]
+        rests = [max(1 - sum(confidences), MIN_REST) for confidences in zip(*siblings, strict=True)]
         odds = [_odds(self.values, confidences, rests) for confidences in siblings]
         total = 1 + sum(odds)
-        return [own / total for own in odds]
+        return [value / total for value in odds]
 
 
 def fit_calibration(frame: Any, parts: int) -> Calibration:

@@ -42,25 +42,25 @@ class FusedTree(TreeBuilder):
 
     @property
     def confidence(self) -> float:
-        """The chance of the likeliest first token so far, or -1 if there is none."""
-        return max((chance for _, chance in self._ranked(self._offers[-1])), default=-1)
+        """The probability of the likeliest first token so far, or -1 if there is none."""
+        return max((prob for _, prob in self._ranked(self._offers[-1])), default=-1)
 
     def merge(self, part: int, draft: Draft) -> None:
         tokens, offers = _numbers(draft.tokens), {-1: self._offers[-1]}
-        chances = _numbers(draft.features.get("confidence", [UNSTATED] * len(tokens)))
+        probs = _numbers(draft.features.get("confidence", [UNSTATED] * len(tokens)))
         for i, parent in enumerate(draft.parents or range(-1, len(tokens) - 1)):
-            offers[i] = offers[parent].offer(tokens[i], part, chances[i])
+            offers[i] = offers[parent].offer(tokens[i], part, probs[i])
 
     def give(self, draft: Draft) -> None:
         self.merge(self._last_part, draft)
 
     def branch(self, parent: int, choices: Sequence[tuple[int, float]]) -> None:
-        own = self._offers[parent]
-        for token, chance in choices:
-            own.offer(token, self._last_part, chance)
-        own.is_placed, ranked = True, self._ranked(own)
+        offers = self._offers[parent]
+        for token, prob in choices:
+            offers.offer(token, self._last_part, prob)
+        offers.is_placed, ranked = True, self._ranked(offers)
         for node, (token, _) in enumerate(ranked, start=len(self._offers) - 1):
-            child = self._offers[node] = own.children[token]
+            child = self._offers[node] = offers.children[token]
             for name, confidence in zip(self._names, child.confidences, strict=True):
                 self.features[name].append(confidence)
         super().branch(parent, ranked)
@@ -80,8 +80,8 @@ class FusedTree(TreeBuilder):
         return replace(self.draft() if branches else self.chain(), spared=spared)
 
     def _ranked(self, parent: Offer) -> list[tuple[int, float]]:
-        chances = self._calibration.chances([own.confidences for own in parent.children.values()])
-        return sorted(zip(parent.children, chances, strict=True), key=lambda pair: -pair[1])
+        probs = self._calibration.probs([child.confidences for child in parent.children.values()])
+        return sorted(zip(parent.children, probs, strict=True), key=lambda pair: -pair[1])
 
 
 def _numbers(values: Any) -> list[Any]:

@@ -95,8 +95,10 @@ class Decoder:
                 slice(first, first + PREFILL_CHUNK),
                 first + PREFILL_CHUNK >= len(unseen),
             )
-            own = x if x is None or len(x) <= PREFILL_CHUNK else x[chunk]
-            rows = Rows(cache, unseen[chunk], int(is_last and not self._is_cut), embeddings=own)
+            embeddings = x if x is None or len(x) <= PREFILL_CHUNK else x[chunk]
+            rows = Rows(
+                cache, unseen[chunk], int(is_last and not self._is_cut), embeddings=embeddings
+            )
             if not is_last:
                 self._model.forward([rows])
                 cache.commit()
@@ -108,7 +110,10 @@ class Decoder:
         if not self._from_taps:
             return None
         unseen, state.unseen = state.unseen, []
-        taps = {tap: mx.concatenate([own[tap] for own in unseen])[-answered:] for tap in unseen[0]}
+        taps = {
+            tap: mx.concatenate([committed[tap] for committed in unseen])[-answered:]
+            for tap in unseen[0]
+        }
         x = self._model.embed(tokens)
         added = self._from_taps(taps).astype(x.dtype)
         return x + (

@@ -45,19 +45,19 @@ class Student(CachedModel):
             weights.kernels,
             LowRankWeights(base, weights, ours.integer("rank")),
         )
-        own, first = self.weights, "model.layers.0.self_attn"
-        spec = LayerSpec.read(own, config, own.has(f"{first}.q_norm.weight"))
-        spec = replace(spec, bias=own.has(f"{first}.q_proj.bias"))
+        weights, first = self.weights, "model.layers.0.self_attn"
+        spec = LayerSpec.read(weights, config, weights.has(f"{first}.q_norm.weight"))
+        spec = replace(spec, bias=weights.has(f"{first}.q_proj.bias"))
         size, names = (
             config.integer("intermediate_size"),
             range(config.integer("num_hidden_layers")),
         )
         self.layers = [
-            Layer(self.kernels, SelfAttention(own, name, spec), Mlp(own, name, spec, size))
+            Layer(self.kernels, SelfAttention(weights, name, spec), Mlp(weights, name, spec, size))
             for name in (f"model.layers.{i}" for i in names)
         ]
-        self._embedding = own.table("model.embed_tokens.weight").weight
-        self._norm, self.head = spec.norm(own, "model.norm"), own.head()
+        self._embedding = weights.table("model.embed_tokens.weight").weight
+        self._norm, self.head = spec.norm(weights, "model.norm"), weights.head()
         self.taps = read_taps(ours)
         unit = TAP_STEP * float(base.size("model.embed_tokens.weight"))
         self._from_taps = tap_projection(weights, spec.hidden, unit)
@@ -89,8 +89,8 @@ class Student(CachedModel):
         return self._embedding[mx.array(np.where(tokens < len(self._embedding), tokens, 0))]
 
     def _run(self, x: mx.array, places: Places, caches: LayerCaches) -> mx.array:
-        for layer, own in zip(self.layers, caches, strict=True):
-            x = layer.run(x, places, own)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer.run(x, places, cache)
         return x
 
 

@@ -57,7 +57,7 @@ class Speller:
 @dataclass
 class TranslatedState:
     context: DraftContext  # in the target's tokens
-    own: ModelState
+    inner: ModelState
     tokens: list[int]  # the same text in the model's
     read: int  # how many of the target's tokens have been translated
 
@@ -69,7 +69,7 @@ class Translator:
     def start(self, context: DraftContext) -> TranslatedState:
         tokens = self._ours.encode(self._theirs.decode(context.tokens[: context.prompt_length]))
         settled = max(0, len(tokens) - SEAM)
-        own = replace(
+        inner = replace(
             context,
             tokens=tokens,
             prompt_length=settled,
@@ -77,21 +77,21 @@ class Translator:
             reuses_prefixes=context.reuses_prefixes and settled > 0,
             choices=(),
         )
-        return TranslatedState(context, self._decoder.start(own), tokens, context.prompt_length)
+        return TranslatedState(context, self._decoder.start(inner), tokens, context.prompt_length)
 
     def build_drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> None:
         ready = [pair for pair in zip(states, builders, strict=True) if self._catch_up(pair[0])]
         trees = [
             TreeBuilder(
-                replace(state.own.context, goes_on=own.context.goes_on), own.limit, own.beam
+                replace(state.inner.context, goes_on=outer.context.goes_on), outer.limit, outer.beam
             )
-            for state, own in ready
+            for state, outer in ready
         ]
-        self._decoder.build_drafts([state.own for state, _ in ready], trees)
+        self._decoder.build_drafts([state.inner for state, _ in ready], trees)
         for (state, builder), tree in zip(ready, trees, strict=True):
             branches = isinstance(builder, TreeBuilder)
-            chances = self._chances(state, tree.draft() if branches else tree.chain())
-            builder.give(_as_draft(chances, builder.limit, branches))
+            probs = self._probs(state, tree.draft() if branches else tree.chain())
+            builder.give(_as_draft(probs, builder.limit, branches))
 
     def _catch_up(self, state: TranslatedState) -> bool:
         """Whether there is text to go on from."""
@@ -100,40 +100,42 @@ class Translator:
         if text.endswith(BROKEN):
             return False
         kept, state.read = self._ours.extend(state.tokens, text), len(theirs)
-        if len(state.tokens) <= state.own.context.prompt_length:
+        if len(state.tokens) <= state.inner.context.prompt_length:
             return False
-        self._decoder.rewind(state.own, min(kept, len(state.tokens) - 1))
+        self._decoder.rewind(state.inner, min(kept, len(state.tokens) - 1))
         return True
 
-    def _chances(self, state: TranslatedState, draft: Draft) -> dict[Tokens, float]:
-        """The chance of each path, respelt in the target's tokens. A node adds only the chance
-        that none of its children follows, since a child may merge with its last token."""
+    def _probs(self, state: TranslatedState, draft: Draft) -> dict[Tokens, float]:
+        """The probability of each path, respelt in the target's tokens. A node adds only the
+        probability that none of its children follows, since a child may merge with its end."""
         paths: dict[int, list[int]] = {-1: []}
-        reach, ends = {-1: 1.0}, defaultdict[int, float](float)
+        path_probs, ends = {-1: 1.0}, defaultdict[int, float](float)
         for node, parent in enumerate(draft.parents or range(-1, len(draft.tokens) - 1)):
             paths[node] = [*paths[parent], int(draft.tokens[node])]
-            reach[node] = ends[node] = reach[parent] * float(draft.features["confidence"][node])
-            ends[parent] -= reach[node]
+            path_probs[node] = ends[node] = path_probs[parent] * float(
+                draft.features["confidence"][node]
+            )
+            ends[parent] -= path_probs[node]
         del paths[-1]
         texts = [
-            own.rstrip(BROKEN) for own in self._ours.text_after(state.tokens, [*paths.values()])
+            text.rstrip(BROKEN) for text in self._ours.text_after(state.tokens, [*paths.values()])
         ]
-        chances = defaultdict[Tokens, float](float)
+        probs = defaultdict[Tokens, float](float)
         for node, tokens in enumerate(self._theirs.tokens_after(state.context.tokens, texts)):
             for length in range(1, len(tokens) + 1):
-                chances[tokens[:length]] += max(ends[node], 1e-9)
-        return chances
+                probs[tokens[:length]] += max(ends[node], 1e-9)
+        return probs
 
 
-def _as_draft(chances: dict[Tokens, float], depth: int, branches: bool) -> Draft:
+def _as_draft(probs: dict[Tokens, float], depth: int, branches: bool) -> Draft:
     nodes: dict[Tokens, int] = {(): -1}
     tokens: list[int] = []
     parents, confidences = [], []
-    for path in sorted(chances, key=lambda path: (len(path), -chances[path])):
+    for path in sorted(probs, key=lambda path: (len(path), -probs[path])):
         parent = nodes.get(path[:-1])
         if parent is not None and len(path) <= depth and (branches or parent not in parents):
             nodes[path] = len(tokens)
             tokens.append(path[-1])
             parents.append(parent)
-            confidences.append(min(1.0, chances[path] / chances.get(path[:-1], 1.0)))
+            confidences.append(min(1.0, probs[path] / probs.get(path[:-1], 1.0)))
     return Draft(tokens, {"confidence": confidences}, parents if branches else None)

@@ -23,7 +23,7 @@ from specdec.target.graphs.export import export_graph
 FAMILIES = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct")
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PICTURES = ("grace_hopper.jpg", "logo2.png")  # which come with matplotlib
-PROMPTS = [own.turns[0][:300] for own in read_prompts(limit=4)]
+PROMPTS = [conversation.turns[0][:300] for conversation in read_prompts(limit=4)]
 TOKENS = 32
 Rows = Iterator[list[str]]
 

@@ -61,8 +61,10 @@ def against_generate(client: httpx.Client, options: list[str], max_tokens: int) 
     streamed(client, "Hi", 8)
     for text in texts:
         _, tokens, seconds = streamed(client, text, max_tokens)
-        alone.append(own := specdec.generate(target, text, drafter=drafter, max_tokens=max_tokens))
-        totals.append([tokens, seconds, len(own.tokens) - 1, own.decode_seconds])
+        alone.append(
+            result := specdec.generate(target, text, drafter=drafter, max_tokens=max_tokens)
+        )
+        totals.append([tokens, seconds, len(result.tokens) - 1, result.decode_seconds])
     served, direct = (amount / time for amount, time in np.sum(totals, axis=0).reshape(2, 2))
     found = infer_ratio(np.transpose(totals))
     print(
@@ -70,7 +72,7 @@ def against_generate(client: httpx.Client, options: list[str], max_tokens: int) 
     )
     with ThreadPoolExecutor(CLIENTS) as pool:
         together = pool.map(lambda text: streamed(client, text, max_tokens)[0], texts)
-        same = sum(answer == own.text for answer, own in zip(together, alone, strict=True))
+        same = sum(answer == result.text for answer, result in zip(together, alone, strict=True))
     print(f"{CLIENTS} clients at once: {same} got the text that they get alone")
 
 

@@ -27,8 +27,10 @@ class Prompts:
         def borrowed(kind: str, share: float) -> list[str]:
             return public[kind][::-1][: self._count(share)]  # the first ones are for tuning
 
-        own = {"chat": 0.16, "writing": 0.09, "question": 0.13, "maths": 0.02, "code": 0.02}
-        found: dict[str, list[Any]] = {kind: self._own(kind, share) for kind, share in own.items()}
+        shares = {"chat": 0.16, "writing": 0.09, "question": 0.13, "maths": 0.02, "code": 0.02}
+        found: dict[str, list[Any]] = {
+            kind: self._own(kind, share) for kind, share in shares.items()
+        }
         found["second turn"] = self._second_turns([*found["chat"], *found["writing"]], 0.05)
         found["chat"] += borrowed("chat", 0.03) + borrowed("short", 0.03)
         found["maths"] += borrowed("maths", 0.09)
@@ -81,10 +83,12 @@ class Prompts:
         """Some have other passages around theirs, as a search would give."""
         passages, prompts = self._draw(self._entries, share), []
         openings = self._draw(SEEDS["passage_questions"], share)
-        chats = [chat_of(*own, opening) for own, opening in zip(passages, openings, strict=True)]
+        chats = [
+            chat_of(*passage, opening) for passage, opening in zip(passages, openings, strict=True)
+        ]
         for (_, text), question in zip(passages, self._writer.complete(chats, 24), strict=True):
             others = self._random.choices(self._entries, k=self._random.choice([0, 0, 1, 2]))
-            shown = self._random.sample([text, *(own for _, own in others)], 1 + len(others))
+            shown = self._random.sample([text, *(other for _, other in others)], 1 + len(others))
             template = self._random.choice(SEEDS["passage_tasks"])
             if question:
                 prompts.append(template.format(text="\n".join(shown), question=question))
@@ -128,9 +132,9 @@ def main() -> None:
     args = parser.parse_args()
     sieve, public = Sieve(evaluation_texts(args.data)), training_prompts(args.data)
     found = Prompts(Writer(load(args), args.output / "batches"), args.count).by_category(public)
-    kept = {category: list(filter(sieve.keeps, own)) for category, own in found.items()}
-    write(args.output / "tuning.jsonl", {c: own[-TUNING:] for c, own in kept.items()})
-    write(args.output / "train.jsonl", {c: own[:-TUNING] for c, own in kept.items()})
+    kept = {category: list(filter(sieve.keeps, chats)) for category, chats in found.items()}
+    write(args.output / "tuning.jsonl", {c: chats[-TUNING:] for c, chats in kept.items()})
+    write(args.output / "train.jsonl", {c: chats[:-TUNING] for c, chats in kept.items()})
     print("Dropped:", dict(sieve.dropped))
 
 

@@ -77,14 +77,19 @@ def format_table(name: str, key: str, sizes: dict[str, tuple[str, str]], caption
     runs = specdec.load_runs(RECORDS / name).runs
     runs.index = [str(int(x)) if isinstance(x, float) else x for x in runs[key].fillna(16.0)]
     rows = []
-    for label, own in _read(f"{name}/passes.json")["formats"].items():
-        run, ms = runs.loc[label], own["ms"]
-        row = [label, *(format(own[field], style) for field, style in sizes.values())]
-        row += [f"{own['kl']:.2g}", f"{own['top_1']:.1%}", *(f"{x:.1f}" for x in ms.values())]
+    for label, measured in _read(f"{name}/passes.json")["formats"].items():
+        run, ms = runs.loc[label], measured["ms"]
+        row = [label, *(format(measured[field], style) for field, style in sizes.values())]
+        row += [
+            f"{measured['kl']:.2g}",
+            f"{measured['top_1']:.1%}",
+            *(f"{x:.1f}" for x in ms.values()),
+        ]
         row += [f"{run.tokens_per_round:.2f}", f"{run.speedup:.2f}"]
         rows.append([*row, f"{round(run.identical * run.outputs)}/{run.outputs}"])
     header = [name.title(), *sizes, "KL", "Top-1", "1 row", *(f"{n} rows" for n in list(ms)[1:])]
-    note = f"KL and top-1 are against float32, over {own['positions']:,} positions. Rows are in ms."
+    positions = measured["positions"]
+    note = f"KL and top-1 are against float32, over {positions:,} positions. Rows are in ms."
     return Table(
         name, caption, [*header, "Tokens/round", "Speed-up", "Identical"], rows, notes=[note]
     )
@@ -96,10 +101,10 @@ def arms_table(name: str, arms: dict[str, str], caption: str) -> Table:
     by_run = {method.first.run: method.generations for method in methods}
     rows, above = [], None
     for run, label in arms.items():
-        own = measure(g := by_run[run], over_plain(g))
+        figures = measure(g := by_run[run], over_plain(g))
         step = "" if above is None else _ratio(over_arm(g, above))
-        same = f"{round(own['identical'] * own['outputs'])}/{own['outputs']}"
-        rows.append([label, f"{own['tokens_per_round']:.2f}", _ratio(own), step, same])
+        same = f"{round(figures['identical'] * figures['outputs'])}/{figures['outputs']}"
+        rows.append([label, f"{figures['tokens_per_round']:.2f}", _ratio(figures), step, same])
         above = g
     header = ["Drafter", "Tokens/round", "Speed-up", "Over the row above", "Identical"]
     return Table(name, caption, header, rows)

@@ -94,7 +94,7 @@ class Bench:
     def passes(self) -> dict[str, Any]:
         target, llama = self.target, cast(LlamaCpp, self.peers[LLAMA])
         small = specdec.load_target(SMALL, weights="q8", kernels=self.args.kernels)
-        timer, sizes = VerifyTimer(target), [own.network.nbytes for own in (target, small)]
+        timer, sizes = VerifyTimer(target), [model.network.nbytes for model in (target, small)]
         llama.time_pass(0, CONTEXT, 1)
         jobs: dict[str, Timed] = {
             "read": MemoryReader(sizes[0], self.threads),
@@ -121,7 +121,7 @@ class Bench:
         for name in (LLAMA, OPENVINO):
             peer = self.peers[name]
             for mode, choices in peer.settings.items():
-                found = [[peer.decode(p, 64, mode, own) for own in choices] for p in prompts]
+                found = [[peer.decode(p, 64, mode, choice) for choice in choices] for p in prompts]
                 tokens, seconds = np.sum(found, axis=0).T
                 own_rates = zip(choices, (tokens / seconds).tolist(), strict=True)
                 rates[f"{name}, {mode}"] = dict(own_rates)
@@ -130,11 +130,23 @@ class Bench:
     def decoding(self, rates: Rates) -> list[dict[str, Any]]:
         """The first turn of each prompt. The systems take turns at going first."""
         found = []
-        for i, (own, prompt) in enumerate(zip(self.conversations, self.prompts, strict=True)):
+        for i, (conversation, prompt) in enumerate(
+            zip(self.conversations, self.prompts, strict=True)
+        ):
             arms = self._arms(prompt, self.config.max_tokens, rates)
             row = _take_turns(arms, i)
-            found.append({"prompt_id": own.prompt_id, "category": own.category, "timed": row})
-            print(own.category, {name: f"{n / s:.1f}" for name, (n, s) in row.items()}, flush=True)
+            found.append(
+                {
+                    "prompt_id": conversation.prompt_id,
+                    "category": conversation.category,
+                    "timed": row,
+                }
+            )
+            print(
+                conversation.category,
+                {name: f"{n / s:.1f}" for name, (n, s) in row.items()},
+                flush=True,
+            )
         return found
 
     def slow(self) -> dict[str, Any]:
@@ -155,8 +167,10 @@ class Bench:
         arms: dict[str, Timed] = {}
         for name, peer in self.peers.items():
             for mode in ["plain", *(peer.settings if name in (OURS, LLAMA, OPENVINO) else ())]:
-                own = rates.get(arm := f"{name}, {mode}", {"": 0.0})
-                arms[arm] = partial(peer.decode, prompt, most, mode, max(own, key=own.__getitem__))
+                by_choice = rates.get(arm := f"{name}, {mode}", {"": 0.0})
+                arms[arm] = partial(
+                    peer.decode, prompt, most, mode, max(by_choice, key=by_choice.__getitem__)
+                )
         return arms
 
     def _load_llama(self, format: str, flash: bool = False) -> LlamaCpp:

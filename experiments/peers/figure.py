@@ -13,7 +13,7 @@ MODES = {"o": "Plain", "s": "Draft model", "^": "N-gram lookup", "D": "experimen
 
 
 def peers_figure(results: dict[str, Any]) -> Figure:
-    kl = {system: own["kl"] for system, own in results["quality"].items()}
+    kl = {system: quality["kl"] for system, quality in results["quality"].items()}
     kl |= {"transformers float32": 0.0, "mlx-lm q4": kl["specdec q4"]}  # the reference; our bits
     rates = {arm: rate(totals) for arm, totals in decoding_totals(results).items()}
     once = {arm: tokens / s for arm, (tokens, s) in results["slow"].items() if arm not in rates}

@@ -20,7 +20,7 @@ FORMATS = {
 
 def quantised(build: Path, files: Path, model: str, format: str) -> Path:
     kind, calibrated = FORMATS[format]
-    whole, path = (files / f"{Path(model).name} {own}.gguf" for own in ("F16", format))
+    whole, path = (files / f"{Path(model).name} {suffix}.gguf" for suffix in ("F16", format))
     if not path.exists():
         if not whole.exists():
             write_gguf(model, whole)

@@ -16,10 +16,10 @@ OPTIONS = {"INFERENCE_NUM_THREADS": int(THREADS)}
 
 @cache
 def pipeline(mode: str) -> Any:
-    own: dict[str, Any] = {"prompt_lookup": True} if mode == "lookup" else {}
+    drafting: dict[str, Any] = {"prompt_lookup": True} if mode == "lookup" else {}
     if mode == "draft model":
-        own["draft_model"] = genai.draft_model(DRAFTER, "CPU", **OPTIONS)
-    return genai.LLMPipeline(TARGET, "CPU", **OPTIONS, **own)
+        drafting["draft_model"] = genai.draft_model(DRAFTER, "CPU", **OPTIONS)
+    return genai.LLMPipeline(TARGET, "CPU", **OPTIONS, **drafting)
 
 
 @cache

@@ -34,11 +34,11 @@ def _decoding(results: dict[str, Any]) -> Table:
         return f"{rate(totals[name]) / rate(totals[other]):.2f}{interval}"
 
     rows = []
-    for name, own in totals.items():
+    for name, total in totals.items():
         system = name.partition(",")[0]
         sizes = f"{quality[system]['bits']:.2f}", f"{quality[system]['kl']:.3f}"
         ratios = over(name, f"{system}, plain"), over(name, best)
-        rows.append([name, *sizes, f"{rate(own):.1f}", *ratios])
+        rows.append([name, *sizes, f"{rate(total):.1f}", *ratios])
     header = ["System", "Bits a weight", "KL", "Tokens/s", "Over its plain", "Over the best peer"]
     caption = f"The first turns of {len(results['decoding'])} Spec-Bench prompts."
     notes = [

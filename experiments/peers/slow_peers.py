@@ -20,16 +20,17 @@ class MlxLm:
 
     def __init__(self, model: str, drafter: str, prompt: list[int]) -> None:
         self._model, self._drafter = load_with_mlx_lm(model, "q4"), load_with_mlx_lm(drafter, "q8")
-        self._caches = [make_prompt_cache(own) for own in (self._model, self._drafter)]
+        self._caches = [make_prompt_cache(self._model), make_prompt_cache(self._drafter)]
         before, self._last = mx.array([prompt[:-1]]), mx.array(prompt[-1:])
-        for own, cache in zip((self._model, self._drafter), self._caches, strict=True):
-            own(before, cache=cache)
+        for network, cache in zip((self._model, self._drafter), self._caches, strict=True):
+            network(before, cache=cache)
             mx.eval([layer.state for layer in cache])
 
     def decode(self, most: int, drafts: bool) -> tuple[int, float]:
         """From the prompt's last token, so every token has a pass."""
-        own, others = copy.deepcopy(self._caches)
-        options: dict[str, Any] = {"max_tokens": most, "prompt_cache": own + others * drafts}
+        target_cache, drafter_cache = copy.deepcopy(self._caches)
+        cache = target_cache + drafter_cache if drafts else target_cache
+        options: dict[str, Any] = {"max_tokens": most, "prompt_cache": cache}
         tokens: Iterator[object] = (
             speculative_generate_step(self._last, self._model, self._drafter, **options)
             if drafts

@@ -2,5 +2,3 @@
 
 from specdec.analysis.metrics import summarise
 from specdec.analysis.records import load_runs, read_summary
-
-__all__ = ["load_runs", "read_summary", "summarise"]

@@ -55,16 +55,16 @@ def generation_frame(
     rows = []
     for line in lines:
         row = migrate_generation(dict(line))
-        own = {name: row.pop(name) for name in ("text", "tokens", "baseline_tokens")}
-        own |= {"pieces": row.pop("pieces")} if "pieces" in row else {}
-        tokens, plain = own["tokens"], own["baseline_tokens"]
+        content = {name: row.pop(name) for name in ("text", "tokens", "baseline_tokens")}
+        content |= {"pieces": row.pop("pieces")} if "pieces" in row else {}
+        tokens, plain = content["tokens"], content["baseline_tokens"]
         row |= {
             "new_tokens": len(tokens),
             "baseline_new_tokens": len(plain),
             "identical": float(tokens == plain) if row["comparable"] else np.nan,
             "looped": ends_in_loop(tokens),
         }
-        rows.append(row | own if outputs else row)
+        rows.append(row | content if outputs else row)
     frame = with_timed_groups(pd.DataFrame(rows), batch_size)
     counts = output_counts(rounds).reindex(pd.MultiIndex.from_frame(frame[OUTPUT]), fill_value=0)
     return frame.assign(**{name: counts[name].to_numpy() for name in counts})

@@ -64,11 +64,11 @@ def timed_totals(frames: Sequence[pd.DataFrame]) -> np.ndarray:
     )
     units, totals = linked(conversations, groups), []
     ends = np.cumsum([len(g) for g in frames])
-    for g, own in zip(frames, np.split(units, ends[:-1]), strict=True):
+    for g, frame_units in zip(frames, np.split(units, ends[:-1]), strict=True):
         for arm in ARMS:
             tokens = (g[f"{arm}new_tokens"] - 1).clip(lower=0)  # the first comes with the prefill
             for amounts in (tokens, g[f"{arm}decode_seconds"]):
-                totals.append(np.bincount(own, amounts, units.max() + 1))
+                totals.append(np.bincount(frame_units, amounts, units.max() + 1))
     return np.array(totals)
 
 

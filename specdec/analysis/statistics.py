@@ -43,9 +43,11 @@ def infer_ratio(totals: np.ndarray, powers: ArrayLike = (1, -1)) -> Inference | 
     # Satterthwaite's count, from each unit's share of the time.
     weights = (totals / sums)[1::2].sum(axis=0) ** 2
     freedom = max(1.0, weights.sum() ** 2 / (weights**2).sum() - 1)
-    centre, reach = log_ratio(sums).item(), error * stats.t.ppf(0.975, freedom)
+    centre, half_width = log_ratio(sums).item(), error * stats.t.ppf(0.975, freedom)
     p = 2 * stats.t.sf(abs(centre) / error, freedom)
-    return Inference(float(np.exp(centre - reach)), float(np.exp(centre + reach)), float(p))
+    return Inference(
+        float(np.exp(centre - half_width)), float(np.exp(centre + half_width)), float(p)
+    )
 
 
 def either(one: Inference | None, other: Inference | None) -> Inference | None:

@@ -2,5 +2,3 @@
 
 from specdec.calibration.drafters import measure_drafter
 from specdec.calibration.models import cached_statistics, find_calibration
-
-__all__ = ["cached_statistics", "find_calibration", "measure_drafter"]

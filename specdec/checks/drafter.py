@@ -130,10 +130,10 @@ class Trial:
             with turn_of(sequence):
                 forced.append(self._force(sequence))
         for anchor in self._anchors:
-            for sequence, own in enumerate(forced):
+            for sequence, teacher in enumerate(forced):
                 with turn_of(sequence):
-                    drafts[sequence, anchor] = self._propose(own, WIDTH)
-                    own.advance(1)
+                    drafts[sequence, anchor] = self._propose(teacher, WIDTH)
+                    teacher.advance(1)
         return drafts
 
     def together(self, batched: bool) -> Drafts:
@@ -142,13 +142,15 @@ class Trial:
             forced = list(map(self._force, self._sequences))
             for anchor in self._anchors:
                 if batched:
-                    proposed = propose([own.cursor for own in forced], [WIDTH] * len(forced))
+                    proposed = propose(
+                        [teacher.cursor for teacher in forced], [WIDTH] * len(forced)
+                    )
                     found = list(map(self._read, proposed, [WIDTH] * len(forced), forced))
                 else:
-                    found = [self._propose(own, WIDTH) for own in forced]
+                    found = [self._propose(teacher, WIDTH) for teacher in forced]
                 drafts |= {(sequence, anchor): tokens for sequence, tokens in enumerate(found)}
-                for own in forced:
-                    own.advance(1)
+                for teacher in forced:
+                    teacher.advance(1)
         return drafts
 
     def trees(self) -> Drafts:

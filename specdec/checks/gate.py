@@ -148,10 +148,10 @@ def _toy_drafts(sizes: Mapping[ToySequence, DraftSize]) -> dict[ToySequence, Dra
 @functools.cache
 def _probs(model: int, text: Tokens) -> np.ndarray:
     """The drafter is like the target. The filtered target lacks a token, as under top-k."""
-    own = np.random.default_rng([model, len(text), *text]).dirichlet(np.ones(VOCABULARY))
+    probs = np.random.default_rng([model, len(text), *text]).dirichlet(np.ones(VOCABULARY))
     if model == FILTERED:
-        own[own.argmin()] = 0
-    return (own + _probs(TARGET, text)) / 2 if model == DRAFTER else own / own.sum()
+        probs[probs.argmin()] = 0
+    return (probs + _probs(TARGET, text)) / 2 if model == DRAFTER else probs / probs.sum()
 
 
 def _entropy(p: np.ndarray) -> float:
@@ -185,8 +185,8 @@ def _gate_error(toy: ToySequence) -> float:
             return copy.deepcopy(toy, {id(toy.gate): toy.gate, id(toy.rule): toy.rule}).draft(rng)
 
     drafts: dict[Tokens, float] = defaultdict(float)
-    for chance, kept in outcomes(draft):
-        drafts[kept] += chance
+    for prob, kept in outcomes(draft):
+        drafts[kept] += prob
     return _error(toy.rule, drafts)
 
 
@@ -195,18 +195,22 @@ def _rule_error(rule: AcceptRule) -> float:
     drafts = list(itertools.product(range(VOCABULARY), repeat=DEPTH))
     sampled = {draft: _chance(DRAFTER, draft) for draft in drafts}
     cases = [(sampled, False), *(({draft: 1.0}, True) for draft in drafts)]
-    return max(_error(rule, own, t, certain) for own, certain in cases for t in (TARGET, FILTERED))
+    return max(
+        _error(rule, draft_probs, t, certain)
+        for draft_probs, certain in cases
+        for t in (TARGET, FILTERED)
+    )
 
 
 def _error(
     rule: AcceptRule, drafts: Mapping[Tokens, float], target: int = TARGET, certain: bool = False
 ) -> float:
-    """The largest error in the chance of any text of `DEPTH + 1` tokens."""
+    """The largest error in the probability of any text of `DEPTH + 1` tokens."""
     emitted: dict[Tokens, float] = defaultdict(float)
     for draft, drafting in drafts.items():
         verify = functools.partial(_verify, rule, draft, target=target, certain=certain)
-        for chance, tokens in outcomes(verify):
-            emitted[tokens] += drafting * chance
+        for prob, tokens in outcomes(verify):
+            emitted[tokens] += drafting * prob
 
     def error(text: Tokens) -> float:
         ends = range(1, len(text) + 1)

@@ -25,11 +25,11 @@ def faults(dtype: mx.Dtype) -> Iterator[str]:
         yield from _compare(f"the {matrix.mode} product", ours(x), stock(x), ours(x[9:10]), 9)
     spec = AttentionSpec(4, 2, 48, 0.15, Rope((1.0, 0.1)))
     x = mx.array(random.normal(size=(21 + len(TREE), 8 * 48)), dtype)
-    for own in (spec, replace(spec, window=13)):
-        tree, expected = (_attend(k, own, x, TREE) for k in (MetalKernels(), StockKernels()))
+    for variant in (spec, replace(spec, window=13)):
+        tree, expected = (_attend(k, variant, x, TREE) for k in (MetalKernels(), StockKernels()))
         path = mx.concatenate([x[:22], x[mx.array([23, 26, 27])]])  # to the tree's last node
         yield from _compare(
-            "attention", tree, expected, _attend(MetalKernels(), own, path, [-1]), 6
+            "attention", tree, expected, _attend(MetalKernels(), variant, path, [-1]), 6
         )
 
 

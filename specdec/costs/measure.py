@@ -118,5 +118,5 @@ def _as_curves(times: dict[Point, float]) -> Curves:
     for (length, size), ms in sorted(times.items()):
         curves.setdefault(length, {})[size] = max(round(ms, 4), 1e-4)
     # A context that ran out of time early would make its wide rows look dearer than they are.
-    most = max(map(len, curves.values()))
-    return {length: curve for length, curve in curves.items() if 2 * len(curve) > most}
+    longest = max(map(len, curves.values()))
+    return {length: curve for length, curve in curves.items() if 2 * len(curve) > longest}

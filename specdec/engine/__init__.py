@@ -3,5 +3,3 @@
 from specdec.engine.engine import Engine
 from specdec.engine.outputs import Chunk, Generation, Logprobs, Round
 from specdec.engine.request import Request
-
-__all__ = ["Chunk", "Engine", "Generation", "Logprobs", "Request", "Round"]

@@ -6,12 +6,3 @@ from specdec.gates.fixed import FixedGate
 from specdec.gates.heuristic import HeuristicGate
 from specdec.gates.reference import ReferenceGate
 from specdec.gates.threshold import ThresholdGate
-
-__all__ = [
-    "BanditGate",
-    "CostGate",
-    "FixedGate",
-    "HeuristicGate",
-    "ReferenceGate",
-    "ThresholdGate",
-]

@@ -12,7 +12,7 @@ NEARLY_FREE = 0.01  # drafting that costs under this share of a plain step count
 class Budget:
     """Weighs expected tokens against time, at the planned width's rate of tokens a millisecond.
 
-    A token's `reach` is the chance that it and all before it are accepted.
+    A token's path probability is the probability that it and all before it are accepted.
     """
 
     def __init__(self, prices: Prices, context: int, width: int, nodes: int) -> None:
@@ -23,16 +23,16 @@ class Budget:
         self.charges_for_empty_drafts = not (self.drafts_for_free or prices.whole_rounds)
         self.could_pay = self.plan([1.0] * width) > 0
 
-    def plan(self, chances: Sequence[float]) -> int:
-        """The best width, given each position's chance of acceptance. Sets the round's rate."""
-        verify, draft, best, reach, tokens = self._verify, self._draft, 0, 1.0, 1.0
+    def plan(self, probs: Sequence[float]) -> int:
+        """The best width, given each position's acceptance rate. Sets the round's rate."""
+        verify, draft, best, path_prob, tokens = self._verify, self._draft, 0, 1.0, 1.0
         rate = 1 / verify[0]
-        for width, chance in enumerate(chances, start=1):
-            reach *= chance
-            tokens += reach
+        for width, prob in enumerate(probs, start=1):
+            path_prob *= prob
+            tokens += path_prob
             if tokens > rate * (verify[width] + draft[width]):
                 best, rate = width, tokens / (verify[width] + draft[width])
-        self._chances, self._best, self._rate = chances, best, rate
+        self._probs, self._best, self._rate = probs, best, rate
         return best
 
     @property
@@ -47,7 +47,7 @@ class Budget:
     def has_room_for_branches(self) -> bool:
         """Whether some rows past the best chain's cost less than a second choice would bring."""
         best, verify = self._best, self._verify
-        worth = SECOND_CHOICE * (1 - self._chances[0]) / self._rate
+        worth = SECOND_CHOICE * (1 - self._probs[0]) / self._rate
         return any(
             verify[rows] - verify[best] < worth * min(rows - best, 3)
             for rows in range(best + 1, len(verify))
@@ -56,31 +56,31 @@ class Budget:
     def worth_a_look(self) -> int:
         """The width for a drafter that cannot be stopped between steps. An unsure token can be
         left out of the pass, so it need only repay its drafting."""
-        reach, draft = FORESIGHT, self._draft
-        for width, chance in enumerate(self._chances):
-            reach *= chance
-            if (draft[width + 1] - draft[width]) * self._rate >= reach:
+        path_prob, draft = FORESIGHT, self._draft
+        for width, prob in enumerate(self._probs):
+            path_prob *= prob
+            if (draft[width + 1] - draft[width]) * self._rate >= path_prob:
                 return width
-        return len(self._chances)
+        return len(self._probs)
 
-    def best_count(self, reach: Sequence[float]) -> int:
+    def best_count(self, path_probs: Sequence[float]) -> int:
         """How many of the drafted nodes are worth their rows."""
         verify, rate, tokens = self._verify, self._rate, 0.0
-        best, most = 0, -rate * verify[0]
-        for count, chance in enumerate(reach, start=1):
-            tokens += chance
-            if tokens - rate * verify[count] > most:
-                best, most = count, tokens - rate * verify[count]
+        best, best_gain = 0, -rate * verify[0]
+        for count, prob in enumerate(path_probs, start=1):
+            tokens += prob
+            if tokens - rate * verify[count] > best_gain:
+                best, best_gain = count, tokens - rate * verify[count]
         return best
 
-    def worth_more(self, reach: Sequence[float]) -> bool:
+    def worth_more(self, path_probs: Sequence[float]) -> bool:
         """Whether drafting on, at the usual acceptance, beats verifying the draft so far."""
-        verify, draft, rate, drafted = self._verify, self._draft, self._rate, len(reach)
-        count = self.best_count(reach)
-        in_hand = sum(reach[:count]) - rate * (verify[count] + draft[drafted])
-        tokens, last = sum(reach), reach[-1]
-        for width, chance in enumerate(self._chances[drafted:], start=drafted + 1):
-            last *= chance
+        verify, draft, rate, drafted = self._verify, self._draft, self._rate, len(path_probs)
+        count = self.best_count(path_probs)
+        in_hand = sum(path_probs[:count]) - rate * (verify[count] + draft[drafted])
+        tokens, last = sum(path_probs), path_probs[-1]
+        for width, prob in enumerate(self._probs[drafted:], start=drafted + 1):
+            last *= prob
             tokens += last
             if tokens - rate * (verify[width] + draft[width]) > in_hand:
                 return True

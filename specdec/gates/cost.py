@@ -66,14 +66,14 @@ class CostGate(Gate):
         if len(candidates) == 1 and not situation.prompt_rows:
             return [self._plan_alone(candidates[0], prices)]
         states: list[State] = [candidate.state for candidate in candidates]
-        chances: list[Sequence[float]] = [state.estimate.chances for state in states]
-        widths, step, saving = best_widths(situation, chances)
+        probs: list[Sequence[float]] = [state.estimate.probs for state in states]
+        widths, step, saving = best_widths(situation, probs)
         able = [_repays_catching_up(candidate, prices, step, saving) for candidate in candidates]
         if not all(able):
-            chances = [own if is_able else [] for own, is_able in zip(chances, able, strict=True)]
-            widths = best_widths(situation, chances).widths
+            probs = [path if is_able else [] for path, is_able in zip(probs, able, strict=True)]
+            widths = best_widths(situation, probs).widths
         each = zip(widths, states, able, strict=True)
-        due = [own and not width and s.idle >= s.patience for width, s, own in each]
+        due = [is_able and not width and s.idle >= s.patience for width, s, is_able in each]
         perfect = [[1.0] * self.width] * len(states)
         hopeful = any(due) and any(best_widths(situation, perfect).widths)
         for state, probe in zip(states, due, strict=True):
@@ -97,7 +97,7 @@ class CostGate(Gate):
         budget = state.budget
         if budget is None or budget.context != context or budget.prices is not prices:
             budget = state.budget = Budget(prices, context, self.width, self._nodes)
-        return budget, budget.plan(state.estimate.chances[: max(0, candidate.limit)])
+        return budget, budget.plan(state.estimate.probs[: max(0, candidate.limit)])
 
     def tree(self, state: State) -> tuple[int, int]:
         branches = self._nodes and state.priced and state.reports and state.budget
@@ -109,7 +109,7 @@ class CostGate(Gate):
         state.asks = True
         if not (state.priced and state.budget):
             return True
-        return state.budget.worth_more(state.estimate.reach(features["confidence"], None))
+        return state.budget.worth_more(state.estimate.path_probs(features["confidence"], None))
 
     def keep(self, state: State, drafted: int, features: Features) -> int:
         confidences, parents = features.get("confidence", ()), features.get("parent")
@@ -120,7 +120,7 @@ class CostGate(Gate):
             self.review(state, 1, 0)  # as costly as a miss
         state.reports = state.reports or len(confidences) > 0
         if state.priced and state.budget and len(confidences):
-            return state.budget.best_count(state.estimate.reach(confidences, parents))
+            return state.budget.best_count(state.estimate.path_probs(confidences, parents))
         return 0 if state.probing else drafted
 
     def observe(self, state: State, drafted: int, accepted: int) -> None:
@@ -161,19 +161,19 @@ class BatchPlan(NamedTuple):
     saving: float  # milliseconds saved on each token, at these widths
 
 
-def best_widths(situation: Situation, chances: Sequence[Sequence[float]]) -> BatchPlan:
-    """From each sequence's chances by position, maximises a batch's tokens over its time.
+def best_widths(situation: Situation, probs: Sequence[Sequence[float]]) -> BatchPlan:
+    """From each sequence's probabilities by position, maximises a batch's tokens over its time.
 
-    Ties go to fewer rows. Draft rows are added in the order of their chance of being emitted, and
+    Ties go to fewer rows. Draft rows are added in the order of their path probabilities, and
     every count of them is priced, since a cost curve may have steps and dips.
     """
     candidates, prices = situation.candidates, situation.prices
     assert prices is not None
     context = sum(candidate.context for candidate in candidates) // len(candidates)
     draft_rows = sorted(
-        (-reach, depth, i)
-        for i, (candidate, own) in enumerate(zip(candidates, chances, strict=True))
-        for depth, reach in enumerate(accumulate(own[: max(0, candidate.limit)], mul), start=1)
+        (-path_prob, depth, i)
+        for i, (candidate, path) in enumerate(zip(candidates, probs, strict=True))
+        for depth, path_prob in enumerate(accumulate(path[: max(0, candidate.limit)], mul), start=1)
     )
 
     def step_ms(depth: int, sequences: int) -> float:

@@ -12,7 +12,7 @@ EDGE = 1e-4  # keeps the odds finite, so that a drafter that is sure and wrong c
 
 
 class Estimate:
-    """The chance that a draft token is accepted, given that those before it were.
+    """The probability that a draft token is accepted, given that those before it were.
 
     A draft's trials end at its first miss. One that is accepted whole therefore adds no failure,
     and the estimate does not depend on the width.
@@ -23,7 +23,7 @@ class Estimate:
         self._prior_weight = PRIOR_WEIGHT
         self._odds = 1.0  # the calibration: a factor on the odds of the drafter's confidence
         self.acceptance = PRIOR  # of all the positions together
-        self.chances = [PRIOR] * width  # by position
+        self.probs = [PRIOR] * width  # by position
 
     def learn(self, tried: int, right: int, confidences: Sequence[float], age: int = 1) -> None:
         """`age` is how many drafts' worth the earlier counts should fade."""
@@ -38,25 +38,27 @@ class Estimate:
         prior = self._prior_weight = max(LASTING_WEIGHT, self._prior_weight * weight)
         pooled = (sum(hits) + PRIOR * prior) / (sum(trials) + prior)
         self.acceptance, lent = pooled, POOLED_WEIGHT * pooled
-        self.chances = [(hits[i] + lent) / (trials[i] + POOLED_WEIGHT) for i in range(len(hits))]
+        self.probs = [(hits[i] + lent) / (trials[i] + POOLED_WEIGHT) for i in range(len(hits))]
 
     def calibrated(self, confidence: float) -> float:
         sure = (confidence if confidence < 1 - EDGE else 1 - EDGE) if confidence > EDGE else EDGE
         return sure * self._odds / (sure * self._odds + 1 - sure)
 
-    def reach(self, confidences: Sequence[float], parents: Sequence[float] | None) -> list[float]:
-        """Each node's chance of being emitted."""
-        reach, calibrated = [1.0], self.calibrated
+    def path_probs(
+        self, confidences: Sequence[float], parents: Sequence[float] | None
+    ) -> list[float]:
+        """Each node's probability of being emitted."""
+        path_probs, calibrated = [1.0], self.calibrated
         if parents is None:
             for confidence in confidences:
-                reach.append(reach[-1] * calibrated(confidence))
-            return reach[1:]
+                path_probs.append(path_probs[-1] * calibrated(confidence))
+            return path_probs[1:]
         rest: dict[float, float] = {}  # by parent: what calibrating its first child leaves others
         for confidence, parent in zip(confidences, parents, strict=True):
             if parent in rest:
-                chance = confidence * rest[parent]
+                prob = confidence * rest[parent]
             else:
-                chance = calibrated(confidence)
-                rest[parent] = (1 - chance) / max(1 - confidence, EDGE)
-            reach.append(reach[int(parent) + 1] * chance)
-        return reach[1:]
+                prob = calibrated(confidence)
+                rest[parent] = (1 - prob) / max(1 - confidence, EDGE)
+            path_probs.append(path_probs[int(parent) + 1] * prob)
+        return path_probs[1:]

@@ -69,10 +69,10 @@ class ReferenceGate(Gate):
             return prices.verify(rows, context) + prices.draft(width, context, batch)
 
         widest = min(self._cap(situation), max(candidate.limit for candidate in candidates))
-        rates, reach, tokens, plain = [], 1.0, 1.0, cost(0)
+        rates, path_prob, tokens, plain = [], 1.0, 1.0, cost(0)
         for width, alpha in enumerate(alphas([c.state for c in candidates])[:widest], start=1):
-            reach *= alpha
-            tokens += reach
+            path_prob *= alpha
+            tokens += path_prob
             rates.append(tokens * plain / cost(width))
         return rates
 

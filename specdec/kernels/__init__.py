@@ -25,32 +25,3 @@ from specdec.kernels.interface import (
 from specdec.kernels.native import KERNEL_VERSION, MLX_VERSION
 from specdec.kernels.select import available_kernels, select_kernels
 from specdec.kernels.streams import borrow_streams, claim_stream
-
-__all__ = [
-    "KERNEL_VERSION",
-    "MLX_VERSION",
-    "Activation",
-    "Attention",
-    "AttentionSpec",
-    "DeltaSpec",
-    "Experts",
-    "Filters",
-    "Kernels",
-    "LayerCache",
-    "LayerFunction",
-    "LayerParts",
-    "Layout",
-    "Matrix",
-    "Mixture",
-    "MixtureParts",
-    "MixtureSpec",
-    "Norm",
-    "Projection",
-    "Rope",
-    "Span",
-    "available_kernels",
-    "borrow_streams",
-    "claim_stream",
-    "release_buffers",
-    "select_kernels",
-]

@@ -71,7 +71,7 @@ class CachedModel:
         unseen, state.unseen = state.unseen, []
         if not unseen:
             return {}
-        taps = {tap: mx.concatenate([own[tap] for own in unseen]) for tap in unseen[0]}
+        taps = {tap: mx.concatenate([committed[tap] for committed in unseen]) for tap in unseen[0]}
         if not skip or state.cache.length:
             return taps
         windows = [layer.attention.window for layer in self.layers]
@@ -92,19 +92,21 @@ class CachedModel:
         `inputs` has some arrays for each cache, with a row for each token. `write` gets a chunk of
         each, with the sequences end to end, and must put those rows in every layer's cache.
         """
-        behind = [(cache, own) for cache, own in zip(caches, inputs, strict=True) if len(own[0])]
+        behind = [
+            (cache, arrays) for cache, arrays in zip(caches, inputs, strict=True) if len(arrays[0])
+        ]
         while behind:
             caches, inputs = zip(*behind, strict=True)
-            chunks = [list(map(_first_chunk, own)) for own in inputs]
+            chunks = [list(map(_first_chunk, arrays)) for arrays in inputs]
             packed = [mx.concatenate(list(parts)) for parts in zip(*chunks, strict=True)]
             write(packed, *self.add_rows(caches, [len(chunk[0]) for chunk in chunks]))
             for cache in caches:
                 cache.commit()
             mx.async_eval([cache.state for cache in caches])
             behind = [
-                (cache, [x[PREFILL_CHUNK:] for x in own])
-                for cache, own in behind
-                if len(own[0]) > PREFILL_CHUNK
+                (cache, [x[PREFILL_CHUNK:] for x in arrays])
+                for cache, arrays in behind
+                if len(arrays[0]) > PREFILL_CHUNK
             ]
 
 

@@ -96,9 +96,9 @@ class ChainBuilder(DraftBuilder):
         ids: mx.array | None = None,
         confidence: mx.array | None = None,
     ) -> None:
-        token, chance = head.draw(logits, self.context, self._tokens, ids)
+        token, prob = head.draw(logits, self.context, self._tokens, ids)
         self._tokens.append(token)
-        self._features["confidence"].append(chance if confidence is None else confidence)
+        self._features["confidence"].append(prob if confidence is None else confidence)
         if self._wants_entropy:
             self._features["entropy"].append(head.entropy(logits))
         self.depth += 1
@@ -137,7 +137,7 @@ class TreeBuilder(DraftBuilder):
         self._tokens: list[int] = []
         self._parents: list[int] = []
         self.features: dict[str, list[float]] = defaultdict(list)
-        self._reach = {-1: 1.0}  # the product of the confidences down to it; -1 is the anchor
+        self._path_probs = {-1: 1.0}  # the product of the confidences down to it; -1 is the anchor
         # Lists of nodes:
         self._tips = [-1]
         self._main_path: list[int] = []
@@ -167,12 +167,14 @@ class TreeBuilder(DraftBuilder):
         sources: list[int] = []
         for source, choices in enumerate(head.best(logits, self.context, paths, CHOICES, ids)):
             if confidence is not None:
-                choices = _with_first_chance(choices, float(confidence[source]))
+                choices = _with_first_prob(choices, float(confidence[source]))
             self.branch(self._tips[source], choices)
             sources += [source] * (len(self._tokens) - first - len(sources))
         if self._wants_entropy:
             self.features["entropy"] += np.asarray(head.entropy(logits))[sources].tolist()
-        others = sorted(range(first + 1, len(self._tokens)), key=lambda node: -self._reach[node])
+        others = sorted(
+            range(first + 1, len(self._tokens)), key=lambda node: -self._path_probs[node]
+        )
         self._tips = [first, *others[: self.beam - 1]]
         self._sources = [sources[tip - first] for tip in self._tips]
         self._main_path.append(first)
@@ -180,11 +182,11 @@ class TreeBuilder(DraftBuilder):
 
     def branch(self, parent: int, choices: Sequence[tuple[int, float]]) -> None:
         """Gives a node its children, the first choice first. The anchor is -1."""
-        for token, chance in choices:
-            self._reach[len(self._tokens)] = self._reach[parent] * chance
+        for token, prob in choices:
+            self._path_probs[len(self._tokens)] = self._path_probs[parent] * prob
             self._tokens.append(token)
             self._parents.append(parent)
-            self.features["confidence"].append(chance)
+            self.features["confidence"].append(prob)
 
     def carry(self, x: mx.array) -> mx.array:
         return x if len(x) == len(self._sources) == 1 else x[mx.array(self._sources)]
@@ -207,7 +209,9 @@ class TreeBuilder(DraftBuilder):
     def chain(self) -> Draft:
         """Its first choices alone."""
         nodes = first_choices(self._parents)
-        features = {name: [own[node] for node in nodes] for name, own in self.features.items()}
+        features = {
+            name: [values[node] for node in nodes] for name, values in self.features.items()
+        }
         return Draft([self._tokens[node] for node in nodes], features)
 
     def _row(self, node: int) -> int:
@@ -217,11 +221,11 @@ class TreeBuilder(DraftBuilder):
         return [] if node < 0 else [*self._path(self._parents[node]), self._tokens[node]]
 
 
-def _with_first_chance(choices: list[tuple[int, float]], chance: float) -> list[tuple[int, float]]:
-    """The other choices are scaled to share what `chance` leaves, and never to pass it."""
+def _with_first_prob(choices: list[tuple[int, float]], prob: float) -> list[tuple[int, float]]:
+    """The other choices are scaled to share what `prob` leaves, and never to pass it."""
     (first, old), *others = choices
-    scale = min((1 - chance) / max(1 - old, 1e-6), chance / old)
-    return [(first, chance), *((token, p * scale) for token, p in others)]
+    scale = min((1 - prob) / max(1 - old, 1e-6), prob / old)
+    return [(first, prob), *((token, p * scale) for token, p in others)]
 
 
 class BuildsDrafts(Drafter):

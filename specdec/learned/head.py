@@ -22,7 +22,7 @@ class FullMatrix:
 
     row_of: Mapping[int, int] | range  # for each token that it can score
     take: Callable[[mx.array], Matrix]  # those rows, unquantised
-    most: int  # tokens that a sequence may add
+    max_added: int  # tokens that a sequence may add
 
 
 class Head:
@@ -36,7 +36,7 @@ class Head:
         rows: Sequence[int] | None = None,
         full: FullMatrix | None = None,
     ) -> None:
-        self._full = full if full and full.most else None
+        self._full = full if full and full.max_added else None
         self._kernels, self._vocab_size, self._score = target.kernels, target.vocab_size, score
         self.ids = None if ids is None else mx.array(list(ids), mx.int32)  # None is every token
         # Which rows of the full matrix the columns are, for cutting other matrices to match.
@@ -76,16 +76,16 @@ class Head:
         `logits` is one row, for `ids` if they are given and otherwise for the head's own.
         """
         ids, sampler = self.ids if ids is None else ids, context.sampler
-        chances = self._kernels.softmax(logits)
+        probs = self._kernels.softmax(logits)
         if sampler.takes_argmax:
             column = sampler.draw(logits, context.tokens)
-            return (column if ids is None else ids[column]), mx.take(chances, column)
+            return (column if ids is None else ids[column]), mx.take(probs, column)
         if ids is not None:
             # The noise is keyed by token id, so the logits must stand in the target's columns.
             spread = mx.full((1, self._vocab_size), -mx.inf, logits.dtype)
             logits = mx.put_along_axis(spread, ids[None], logits, axis=1)
         token = sampler.draw(logits, context.tokens, mx.concatenate(list(draft)) if draft else ())
-        best = mx.take(chances, self._kernels.top_k(chances, 1)[0])
+        best = mx.take(probs, self._kernels.top_k(probs, 1)[0])
         return token, best if sampler.is_greedy else _shared_noise(best, first=True)
 
     def best(
@@ -101,16 +101,19 @@ class Head:
         The token that `draw` gives comes first, and is given the highest probability.
         """
         columns, drawn = self._kernels.top_k(logits, min(count, logits.shape[1])), []
-        chances = mx.take_along_axis(self._kernels.softmax(logits), columns, axis=1)
+        probs = mx.take_along_axis(self._kernels.softmax(logits), columns, axis=1)
         listed = self.ids if ids is None else ids
         tokens = columns if listed is None else listed[columns]
         for row, path in enumerate([] if context.sampler.takes_argmax else paths):
             before = [mx.array(list(path), mx.int32)] if path else []
             drawn.append(self.draw(logits[row : row + 1], context, before, ids)[0])
-        mx.eval(tokens, chances, drawn)
-        choices, arrays = [], (np.asarray(tokens).tolist(), np.asarray(chances).tolist())
-        for row, (own, odds) in enumerate(zip(*arrays, strict=True)):
-            ranked = [own[i] for i in sorted(range(len(own)), key=odds.__getitem__, reverse=True)]
+        mx.eval(tokens, probs, drawn)
+        choices, arrays = [], (np.asarray(tokens).tolist(), np.asarray(probs).tolist())
+        for row, (candidates, odds) in enumerate(zip(*arrays, strict=True)):
+            ranked = [
+                candidates[i]
+                for i in sorted(range(len(candidates)), key=odds.__getitem__, reverse=True)
+            ]
             ranked = list(dict.fromkeys([int(drawn[row]), *ranked])) if drawn else ranked
             odds.sort(reverse=True)
             if not context.sampler.is_greedy:
@@ -141,7 +144,9 @@ class TextHead(Head):
     def catch_up(self) -> None:
         if not (count := min(self._add_tokens(), len(self._added))):
             return
-        ids, rows = (mx.array(list(own), mx.int32) for own in (self._added, self._added.values()))
+        ids, rows = (
+            mx.array(list(values), mx.int32) for values in (self._added, self._added.values())
+        )
         arrays = self._source.take(rows[-count:]).arrays
         if self._matrix is not None and (kept := len(self._added) - count):
             pairs = zip(self._matrix.arrays, arrays, strict=True)
@@ -154,9 +159,9 @@ class TextHead(Head):
     def extend(self, logits: mx.array, x: mx.array) -> mx.array:
         if (matrix := self._matrix) is None:
             return logits
-        own = self._kernels.dot_rows(x, matrix.weight)
-        own = own if matrix.bias is None else own + matrix.bias
-        return mx.concatenate([logits, own.astype(logits.dtype)], axis=1)
+        added = self._kernels.dot_rows(x, matrix.weight)
+        added = added if matrix.bias is None else added + matrix.bias
+        return mx.concatenate([logits, added.astype(logits.dtype)], axis=1)
 
     def _add_tokens(self) -> int:
         """Adds the text's new tokens, evicting the oldest, and returns how many were added."""
@@ -168,18 +173,18 @@ class TextHead(Head):
             for token in (context.tokens[position], *choices):
                 if token not in core and token not in added and token in row_of:
                     added[token], count = row_of[token], count + 1
-                    if len(added) > self._source.most:
+                    if len(added) > self._source.max_added:
                         del added[next(iter(added))]
         self._read = len(context.tokens)
         return count
 
 
-def _shared_noise(chance: Any, first: bool) -> Any:
+def _shared_noise(prob: Any, first: bool) -> Any:
     """The confidence under sampling: half of the probability, plus a half for the drawn token.
 
     The target draws with the same noise, so it often agrees even where no token is likely.
     """
-    return (chance + first) / 2
+    return (prob + first) / 2
 
 
 def head_rows(target: Target, ids: Sequence[int]) -> Matrix:

@@ -75,24 +75,31 @@ class SelfAttention(Mixer):
         norm_context: bool = True,
         inputs: int = 0,
     ) -> None:
-        kernels, own, name = weights.kernels, spec.attention, f"{layer}.self_attn"
+        kernels, attention, name = weights.kernels, spec.attention, f"{layer}.self_attn"
         before = spec.norm(weights, f"{layer}.input_layernorm") if norm else None
         if spec.head_norms:
-            norms = [spec.norm(weights, f"{name}.{x}_norm", own.head_dim) for x in "qk"]
-            own = replace(own, query_norm=norms[0], key_norm=norms[1])
-        heads = {"q": own.heads * (2 if own.gated else 1), "k": own.kv_heads, "v": own.kv_heads}
+            norms = [spec.norm(weights, f"{name}.{x}_norm", attention.head_dim) for x in "qk"]
+            attention = replace(attention, query_norm=norms[0], key_norm=norms[1])
+        heads = {
+            "q": attention.heads * (2 if attention.gated else 1),
+            "k": attention.kv_heads,
+            "v": attention.kv_heads,
+        }
         q, k, v = (
             weights.matrix(
-                f"{name}.{x}_proj", count * own.head_dim, inputs or spec.hidden, bias=spec.bias
+                f"{name}.{x}_proj",
+                count * attention.head_dim,
+                inputs or spec.hidden,
+                bias=spec.bias,
             )
             for x, count in heads.items()
         )
-        sizes = spec.hidden, own.heads * own.head_dim
+        sizes = spec.hidden, attention.heads * attention.head_dim
         out = weights.projection(f"{name}.o_proj", *sizes, bias=spec.bias, start=OUTPUT_START)
-        super().__init__(kernels.projection([q, k, v], before), kernels.attention(own), out)
-        self.window = own.window
+        super().__init__(kernels.projection([q, k, v], before), kernels.attention(attention), out)
+        self.window = attention.window
         self._keys_and_values = kernels.projection([k, v], before if norm_context else None)
-        self._write = kernels.attention(replace(own, writes_only=True))
+        self._write = kernels.attention(replace(attention, writes_only=True))
 
     def remember(self, x: mx.array, layout: Layout, caches: list[LayerCache]) -> None:
         """Caches the rows' keys and values, and computes nothing else."""

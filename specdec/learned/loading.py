@@ -80,8 +80,8 @@ class StoredWeights(Weights):
         x = self.table(name, *shape).dense() if is_coded else self._take(name, shape)
         return x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.floating) else x
 
-    def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
-        target, wanted, most_added = self.target, self._stored.vocabulary, self._stored.text_vocab
+    def head(self, matrix: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
+        target, wanted, max_added = self.target, self._stored.vocabulary, self._stored.text_vocab
         for listed in (ids, wanted):
             if listed is not None and not 0 <= min(listed) <= max(listed) < target.vocab_size:
                 raise SpecdecError(
@@ -89,21 +89,21 @@ class StoredWeights(Weights):
                     f"{target.vocab_size:,} of {target.name}. Use one made for this target."
                 )
         if wanted is None:
-            score = target.network.head if own is None else self.kernels.projection([own])
+            score = target.network.head if matrix is None else self.kernels.projection([matrix])
             return Head(target, score, ids)
-        if own is None:
+        if matrix is None:
             converter = self._converter
             if converter.name == "stored":
                 converter = Converter("q8" if target.weights == "stored" else target.weights)
-            return cut_head(target, target, wanted, converter, most_added, self.kernels)
+            return cut_head(target, target, wanted, converter, max_added, self.kernels)
         row_of = {token: row for row, token in enumerate(ids or range(target.vocab_size))}
         kept = dict(sorted((row_of[token], token) for token in wanted if token in row_of))
         if not kept:
             raise SpecdecError(
                 f"{self._stored.name} drafts no token of its draft vocabulary. Leave that out."
             )
-        project = self.kernels.projection([own.take(mx.array(list(kept)))])
-        full = FullMatrix(row_of, partial(_dense_rows, own), most_added)
+        project = self.kernels.projection([matrix.take(mx.array(list(kept)))])
+        full = FullMatrix(row_of, partial(_dense_rows, matrix), max_added)
         return Head(target, project, list(kept.values()), list(kept), full)
 
     def check_all_used(self) -> None:
@@ -157,5 +157,5 @@ class StoredWeights(Weights):
 
 
 def _dense_rows(matrix: Matrix, rows: mx.array) -> Matrix:
-    own = matrix.take(rows)
-    return Matrix(own.dense(), bias=own.bias)
+    taken = matrix.take(rows)
+    return Matrix(taken.dense(), bias=taken.bias)

@@ -112,10 +112,12 @@ class LowRankWeights(Weights):
     def table(self, name: str, *shape: int) -> Matrix:
         return Matrix(self._base.tensor(name))
 
-    def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
+    def head(self, matrix: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
         """By default the pretrained model's."""
-        own = own or self.table(f"{self._base.head}.weight")
-        return self._weights.head(own, ids or range(min(len(own.weight), self.target.vocab_size)))
+        matrix = matrix or self.table(f"{self._base.head}.weight")
+        return self._weights.head(
+            matrix, ids or range(min(len(matrix.weight), self.target.vocab_size))
+        )
 
     def _matrix(
         self, name: str, outputs: int, inputs: int, start: float, unit: mx.array | None

@@ -49,33 +49,33 @@ class Settings:
 
     def rope_section(self) -> "Settings":
         """`rope_parameters` or the older `rope_scaling`, in front of these settings."""
-        own = self.within("rope_scaling", "rope_parameters")
-        section = own._sections[0] or own._sections[1]
+        rope = self.within("rope_scaling", "rope_parameters")
+        section = rope._sections[0] or rope._sections[1]
         if any(isinstance(value, dict) for value in section.values()):
             # One for each type of layer. speculators gives every layer the sliding one.
             kind = "sliding_attention" if "sliding_attention" in section else "full_attention"
-            section = own.within(kind)._sections[0]
-        return Settings(self.source, section, *own._sections)
+            section = rope.within(kind)._sections[0]
+        return Settings(self.source, section, *rope._sections)
 
     def rope_parameters(self) -> dict[str, Any]:
         """As one flat section, with its type and its base."""
-        own = self.rope_section()
-        section = {key: value for key, value in own._sections[0].items() if value is not None}
-        kind = own.choice("rope_type", ROPE_TYPES, section.pop("type", "default"))
-        return section | {"rope_type": kind, "rope_theta": own.number("rope_theta", 1e4)}
+        rope = self.rope_section()
+        section = {key: value for key, value in rope._sections[0].items() if value is not None}
+        kind = rope.choice("rope_type", ROPE_TYPES, section.pop("type", "default"))
+        return section | {"rope_type": kind, "rope_theta": rope.number("rope_theta", 1e4)}
 
     def rope(self, head_dim: int, rotated: float | None = 1.0) -> Rope:
         """`rotated` is the default `partial_rotary_factor`. With None that key is ignored, and
         the whole head rotates unless the config has `rope_dim`."""
-        own, settings = self.rope_section(), self.rope_parameters()
-        own.require(alpha=None, use_fope=False)
+        rope, settings = self.rope_section(), self.rope_parameters()
+        rope.require(alpha=None, use_fope=False)
         if settings["rope_type"] not in ROPE_TYPES or settings["rope_type"] == "longrope":
             raise self.error(f"has rope_type={settings['rope_type']}", "It cannot be loaded yet.")
         if original := self.get(ORIGINAL_LENGTH):
             self.require(**{ORIGINAL_LENGTH: settings.setdefault(ORIGINAL_LENGTH, original)})
         is_partial = rotated is not None and settings["rope_type"] != "proportional"
-        share = own.number("partial_rotary_factor", rotated or 1.0) if is_partial else 1.0
-        dims = own.integer("rope_dim", int(head_dim * min(share, 1.0)), high=head_dim)
+        share = rope.number("partial_rotary_factor", rotated or 1.0) if is_partial else 1.0
+        dims = rope.integer("rope_dim", int(head_dim * min(share, 1.0)), high=head_dim)
         in_halves = self.flag("rope_is_neox_style", self.flag("is_neox_style", True))
         self.require(is_neox_style=in_halves)
         longest = self.integer("max_position_embeddings", 32768, high=2**31)

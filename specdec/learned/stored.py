@@ -165,8 +165,8 @@ def embedding_sample(embed: Callable[[mx.array], mx.array], vocab_size: int) -> 
 
 
 def are_alike(a: Sequence[float], b: Sequence[float]) -> bool:
-    least = SAME_MODEL * np.linalg.norm(a) * np.linalg.norm(b)
-    return len(a) == len(b) and bool(np.dot(a, b) >= least)
+    threshold = SAME_MODEL * np.linalg.norm(a) * np.linalg.norm(b)
+    return len(a) == len(b) and bool(np.dot(a, b) >= threshold)
 
 
 def _download(name: str, sidecars: Sequence[str], prefix: str) -> Path:

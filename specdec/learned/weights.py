@@ -38,8 +38,8 @@ class Weights(ABC):
         """The tensor of exactly this name, for looking rows up or for experts. It starts at 0."""
 
     @abstractmethod
-    def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
-        """The target's head, or the drafter's `own` with a row for each of `ids`. Either is cut
+    def head(self, matrix: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
+        """The target's head, or the drafter's `matrix` with a row for each of `ids`. Either is cut
         down to the draft vocabulary."""
 
     def matrix(

@@ -2,5 +2,3 @@
 
 from specdec.prompts.reading import read_prompts, select_prompts
 from specdec.prompts.rows import Conversation
-
-__all__ = ["Conversation", "read_prompts", "select_prompts"]

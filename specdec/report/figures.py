@@ -108,19 +108,21 @@ def acceptance_by_position(methods: list[Method], results: pd.DataFrame) -> Figu
 
 
 def speedup_by_depth(methods: list[Method], results: pd.DataFrame) -> Figure | None:
-    series = {name: own for name, own in _by_depth(methods).items() if len(own) > 1}
+    series = {name: by_depth for name, by_depth in _by_depth(methods).items() if len(by_depth) > 1}
     figure, axes = new_axes("Draft depth", "Speed-up over plain decoding")
     entries: list[tuple[Any, str]] = []
     shown = min(len(series), MAX_LINES)
     shifts = 0.08 * (np.arange(shown) - (shown - 1) / 2)  # so that no interval hides another
-    for (name, own), colour, shift in zip(series.items(), COLOURS, shifts, strict=False):
-        found = results.loc[[own[depth].label for depth in own]]
+    for (name, by_depth), colour, shift in zip(series.items(), COLOURS, shifts, strict=False):
+        found = results.loc[[by_depth[depth].label for depth in by_depth]]
         gaps = [found.speedup - found.speedup_low, found.speedup_high - found.speedup]
         bars = axes.errorbar(
-            np.add(list(own), shift), found.speedup, np.abs(gaps), fmt="o", color=colour
+            np.add(list(by_depth), shift), found.speedup, np.abs(gaps), fmt="o", color=colour
         )
         entries.append((bars, name))
-        if predicted := _closed_form(list(own.values()), range(min(own), max(own) + 1)):
+        if predicted := _closed_form(
+            list(by_depth.values()), range(min(by_depth), max(by_depth) + 1)
+        ):
             axes.plot(list(predicted), list(predicted.values()), "--", color=colour, marker="")
     axes.axhline(1, color="grey", linewidth=0.5)
     key = Line2D([], [], color="grey", linestyle="--"), "closed form, from the cost table"
@@ -131,14 +133,15 @@ def speedup_by_depth(methods: list[Method], results: pd.DataFrame) -> Figure | N
 def depth_by_acceptance(methods: list[Method], results: pd.DataFrame) -> Figure | None:
     """A row for each synthetic drafter's set acceptance, or each real drafter's measured one."""
     series = sorted(_by_depth(methods).items(), key=lambda s: _acceptance(list(s[1].values())))
-    depths = sorted({depth for _, own in series for depth in own})
+    depths = sorted({depth for _, by_depth in series for depth in by_depth})
     if len(series) < 2 or len(depths) < 2:
         return None
     grid = [
-        [results.speedup[own[d].label] if d in own else np.nan for d in depths] for _, own in series
+        [results.speedup[by_depth[d].label] if d in by_depth else np.nan for d in depths]
+        for _, by_depth in series
     ]
-    rates = [f"{_acceptance(list(own.values())):.2f}" for _, own in series]
-    made_up = all(method.first.synthetic for _, own in series for method in own.values())
+    rates = [f"{_acceptance(list(by_depth.values())):.2f}" for _, by_depth in series]
+    made_up = all(method.first.synthetic for _, by_depth in series for method in by_depth.values())
     by_rate = made_up and len(set(rates)) == len(rates)
     names = (
         rates
@@ -147,8 +150,8 @@ def depth_by_acceptance(methods: list[Method], results: pd.DataFrame) -> Figure 
     )
     what = "Acceptance (not a real drafter)" if by_rate else "Acceptance"
     figure, axes = new_axes("Draft depth", what, max(3.0, 0.25 * len(series)))
-    reach = max(0.1, float(np.nanmax(np.abs(np.log2(grid)))))
-    scale = matplotlib.colors.LogNorm(2**-reach, 2**reach)
+    extent = max(0.1, float(np.nanmax(np.abs(np.log2(grid)))))
+    scale = matplotlib.colors.LogNorm(2**-extent, 2**extent)
     axes.imshow(grid, cmap="RdBu", norm=scale, origin="lower", aspect="auto", alpha=0.7)
     axes.set_xticks(range(len(depths)), list(map(str, depths)))
     axes.set_yticks(range(len(series)), names)
@@ -197,16 +200,16 @@ def gain_by_load(methods: list[Method], results: pd.DataFrame) -> Figure | None:
     series: dict[str, dict[float, pd.DataFrame]] = defaultdict(dict)
     for name, m in zip(labels([m.settings for m in loaded], ["load.rate"]), loaded, strict=True):
         series[name][m.settings["load.rate"]] = m.generations
-    if not any(len(own) > 1 for own in series.values()):
+    if not any(len(by_rate) > 1 for by_rate in series.values()):
         return None
     figure, axes = new_axes("Requests a second", "Gain over plain decoding")
     entries: list[tuple[Any, str]] = []
-    for (name, own), colour in zip(series.items(), COLOURS, strict=False):
-        rates = sorted(own)
-        throughput, latency = zip(*(gains(own[rate]) for rate in rates), strict=True)
+    for (name, by_rate), colour in zip(series.items(), COLOURS, strict=False):
+        rates = sorted(by_rate)
+        throughput, latency = zip(*(gains(by_rate[rate]) for rate in rates), strict=True)
         entries.append((axes.plot(rates, latency, "o-", color=colour)[0], name))
         axes.plot(rates, throughput, "s--", color=colour)
-    rates = sorted({rate for own in series.values() for rate in own})
+    rates = sorted({rate for by_rate in series.values() for rate in by_rate})
     axes.set_xscale("log")
     axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
     axes.minorticks_off()
@@ -236,12 +239,14 @@ def _by_depth(methods: list[Method]) -> dict[str, dict[int, Method]]:
     series: dict[str, dict[int, Method]] = defaultdict(dict)
     for name, (depth, method) in zip(names, fixed, strict=True):
         series[name][depth] = method
-    return {name: dict(sorted(own.items())) for name, own in series.items()}
+    return {name: dict(sorted(by_depth.items())) for name, by_depth in series.items()}
 
 
 def _widest(methods: list[Method]) -> list[Method]:
     """The methods that drafted. Of a series of fixed depths, only the deepest is kept."""
-    narrower = {m.label for own in _by_depth(methods).values() for m in list(own.values())[:-1]}
+    narrower = {
+        m.label for by_depth in _by_depth(methods).values() for m in list(by_depth.values())[:-1]
+    }
     return [m for m in methods if m.label not in narrower and len(acceptance_counts(m.rounds)[0])]
 
 

@@ -50,4 +50,4 @@ def _imagined_ms(r: pd.DataFrame, prices: TablePrices) -> list[float]:
         r.verify_ms,
         r.draft_ms + verify * prices.verify(1, context),
     )
-    return [float((own + r.other_ms).sum()) for own in totals]
+    return [float((total_ms + r.other_ms).sum()) for total_ms in totals]

@@ -23,9 +23,9 @@ def write_index(
     source = resources.files(__package__).joinpath("index.html.jinja").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     images = {n: base64.b64encode((folder / f"{n}.png").read_bytes()).decode() for n in drawn}
-    most = max(1, MAX_ANSWERS // max(1, len(methods)))
-    answers = [(method, list(islice(_answers(method), most))) for method in methods]
-    shown = [(method, own) for method, own in answers if own]
+    per_method = max(1, MAX_ANSWERS // max(1, len(methods)))
+    answers = [(method, list(islice(_answers(method), per_method))) for method in methods]
+    shown = [(method, outputs) for method, outputs in answers if outputs]
     write_text(folder / "index.html", page.render(tables=tables, images=images, answers=shown))
 
 

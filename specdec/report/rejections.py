@@ -113,8 +113,8 @@ def _rates(
                     rejected[column] += bool(proposed)
         if tried:
             counts[method.label] = {i: f"{rejected[i] / n:.0%} ({n:,})" for i, n in tried.items()}
-    used = sorted({column for own in counts.values() for column in own})
-    rows = [[label, *(own.get(i, "-") for i in used)] for label, own in counts.items()]
+    used = sorted({column for by_cause in counts.values() for column in by_cause})
+    rows = [[label, *(by_cause.get(i, "-") for i in used)] for label, by_cause in counts.items()]
     header, note = (
         ["Method", *(columns[i] for i in used)],
         "In brackets, the tokens that were tried.",

@@ -26,30 +26,32 @@ def replay_table(replays: pd.DataFrame) -> Table:
     options = replays.filter(regex=r"^config\.gate\.").astype(str).fillna("")
     depths = pd.Series(map(fixed_depth, replays.to_dict("records")), replays.index, dtype=float)
     gates, is_fixed = replays.gate.copy(), depths.notna()
-    for _, own in options.groupby(replays.gate):  # one name may stand for several settings
-        for column in own.columns[own.nunique() > 1]:
-            gates[own.index] += f", {column.removeprefix('config.gate.')}=" + own[column]
+    for _, same_name in options.groupby(replays.gate):  # one name may stand for several settings
+        for column in same_name.columns[same_name.nunique() > 1]:
+            gates[same_name.index] += (
+                f", {column.removeprefix('config.gate.')}=" + same_name[column]
+            )
     traces = pd.Series(short_names(list(replays["config.trace"])), replays.index)
     several = traces.groupby(replays.drafter).transform("nunique") > 1
     drafters = replays.drafter.mask(several, replays.drafter + ", " + traces)
     # Older versions replayed what is now refused.
-    void = [any(d in str(own) for d in REFUSED) for own in replays.doubts]
+    void = [any(d in str(caveats) for d in REFUSED) for caveats in replays.doubts]
     replays = replays.assign(table=tables, gate=gates, drafter=drafters, void=void)
     others = list(replays.gate[~is_fixed].unique())
 
-    def cell(own: pd.DataFrame) -> str:
-        if own.empty:
+    def cell(of_gate: pd.DataFrame) -> str:
+        if of_gate.empty:
             return "-"
-        if own.void.any():
+        if of_gate.void.any():
             return "not replayable"
-        inexact = "" if own.exact.all() else ", inexact"
-        return f"{own.speedup.mean():.2f} ({own.share_of_oracle.mean():.0%}{inexact})"
+        inexact = "" if of_gate.exact.all() else ", inexact"
+        return f"{of_gate.speedup.mean():.2f} ({of_gate.share_of_oracle.mean():.0%}{inexact})"
 
     rows = []
-    for _, own in replays.groupby(["config.trace", "table"], sort=False):
-        first, fixed = own.iloc[0], own[is_fixed[own.index]]
+    for _, of_table in replays.groupby(["config.trace", "table"], sort=False):
+        first, fixed = of_table.iloc[0], of_table[is_fixed[of_table.index]]
         best = fixed[~fixed.void].nlargest(1, "speedup")
-        cells = [cell(own[own.gate == gate]) for gate in others]
+        cells = [cell(of_table[of_table.gate == gate]) for gate in others]
         if is_fixed.any():
             cells.insert(0, cell(best) + "".join(f" at {d:.0f}" for d in depths[best.index]))
         drafter = drafter_label(first.drafter, first.synthetic)

@@ -36,9 +36,10 @@ def find_results(methods: list[Method], baseline: Method | None) -> pd.DataFrame
     """A row for each method and task, and one for each method over all its tasks."""
     rows = []
     for method in methods:
-        for task in method.tasks if len(method.tasks) > 1 else ():
-            own = _result(method, baseline, task)
-            rows.append({"method": method.label, "task": task, "pooled": False} | own)
+        if len(method.tasks) > 1:
+            for task in method.tasks:
+                result = _result(method, baseline, task)
+                rows.append({"method": method.label, "task": task, "pooled": False} | result)
         whole = _result(method, baseline, None)
         task = ALL if len(method.tasks) > 1 else next(iter(method.tasks)) or ALL
         rows.append({"method": method.label, "task": task, "pooled": True} | whole)
@@ -168,7 +169,7 @@ def pairs_table(methods: list[Method]) -> Table | None:
 
 def acceptance_table(rounds: Mapping[str, pd.DataFrame], name: str = "acceptance") -> Table:
     """From each method's rounds, by its label."""
-    counts = [acceptance_counts(own) for own in rounds.values()]
+    counts = [acceptance_counts(method_rounds) for method_rounds in rounds.values()]
     depth = min(MAX_POSITIONS, max(len(tried) for tried, _ in counts))
     rows = []
     for label, (tried, right) in zip(rounds, counts, strict=True):
@@ -181,7 +182,9 @@ def acceptance_table(rounds: Mapping[str, pd.DataFrame], name: str = "acceptance
 
 def _definitions(methods: list[Method]) -> Table:
     found = [peers_definitions(method.generations) for method in methods]
-    rows = [[m.label, *map(number, own.values())] for m, own in zip(methods, found, strict=True)]
+    rows = [
+        [m.label, *map(number, figures.values())] for m, figures in zip(methods, found, strict=True)
+    ]
     caption = "Against plain decoding, as Spec-Bench and DFlash define their figures."
     return Table("definitions", caption, ["Method", *found[0]], rows)
 

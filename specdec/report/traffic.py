@@ -25,7 +25,7 @@ NOTE = (
 
 def load_table(methods: Sequence[Method]) -> Table | None:
     rows = []
-    for method in (own for own in methods if "load.rate" in own.settings):
+    for method in (m for m in methods if "load.rate" in m.settings):
         g, rate = method.generations, f"{method.settings['load.rate']:g}"
         rows.append([method.label, rate, *_waits(latencies(g)), *map(number, gains(g))])
         rows.append(["beside it, plain", rate, *_waits(latencies(g, "baseline_")), "", ""])
@@ -36,8 +36,10 @@ def load_table(methods: Sequence[Method]) -> Table | None:
 
 def traffic_tables(root: Path) -> list[Table]:
     """A row for each start of a server within `root`. One that is still running may be read."""
+    if not root.is_dir():
+        return []
     rows, rounds = [], {}
-    for place in folders(root) if root.is_dir() else ():
+    for place in folders(root):
         if not (place / SERVED).exists():
             continue
         with naming_damage(place):
@@ -49,9 +51,11 @@ def traffic_tables(root: Path) -> list[Table]:
             if (g := pd.DataFrame(read_lines(place / REQUESTS))).empty:
                 rows.append([label, "0", *["-"] * (4 + len(HEADER))])
                 continue
-            own = pd.DataFrame(list(g.rounds))
-            own = rounds[label] = own.explode(list(own)).dropna().astype(int)
-            rows.append([label, *_cells(g, own)])
+            method_rounds = pd.DataFrame(list(g.rounds))
+            method_rounds = rounds[label] = (
+                method_rounds.explode(list(method_rounds)).dropna().astype(int)
+            )
+            rows.append([label, *_cells(g, method_rounds)])
     header = ["Server", "Answers", "Unfinished", *HEADER]
     header += ["Tokens/round", "Width 0", "Reused"]
     caption = "Served traffic. Nothing was decoded plainly beside it, so it has no speed-up."

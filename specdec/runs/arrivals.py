@@ -76,10 +76,10 @@ class Traffic:
 
 def decode_in_turns(loads: Mapping[Engine, Traffic]) -> None:
     """Runs the engine that is furthest behind next, so the machine's drift affects all alike."""
-    while busy := [own for own in loads.values() if own.busy]:
-        chosen = min(busy, key=lambda own: own.progress)
+    while busy := [load for load in loads.values() if load.busy]:
+        chosen = min(busy, key=lambda load: load.progress)
         with ExitStack() as others:
-            for engine in (engine for engine, own in loads.items() if own is not chosen):
+            for engine in (engine for engine, load in loads.items() if load is not chosen):
                 others.enter_context(engine.paused())
             chosen.take_turn()
 

@@ -56,7 +56,7 @@ def explain(
     entropies = np.asarray(target.kernels.entropy(seen.logits).astype(mx.float32))
     explained = []
     for drafter, output in outputs:
-        early = [own for own in output.rejections if own.position < len(answer)]
+        early = [rejection for rejection in output.rejections if rejection.position < len(answer)]
         rows = [
             {"prompt_id": output.prompt_id, "turn": output.turn, "position": at}
             | {
@@ -67,7 +67,7 @@ def explain(
         ]
         if drafter is not None and early:
             asked = _ask_again(drafter, target, whole, len(prompt), seen.taps, early)
-            rows = [row | own for row, own in zip(rows, asked, strict=True)]
+            rows = [row | answers for row, answers in zip(rows, asked, strict=True)]
         explained.append(rows)
     return explained
 

@@ -3,14 +3,3 @@
 from specdec.sampling.keys import Draws
 from specdec.sampling.rejection import AcceptRule, Rng, find_rule
 from specdec.sampling.sampler import DraftSampler, LogitsProcessor, Sampler, Sampling
-
-__all__ = [
-    "AcceptRule",
-    "DraftSampler",
-    "Draws",
-    "LogitsProcessor",
-    "Rng",
-    "Sampler",
-    "Sampling",
-    "find_rule",
-]

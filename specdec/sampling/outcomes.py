@@ -15,7 +15,7 @@ class ScriptedRng:
     """Follows a list of choices, takes the first option after them, and notes the others."""
 
     def __init__(self, script: Script, others: list[Script], greedy: bool) -> None:
-        self.chance, self._made = 1.0, 0
+        self.prob, self._made = 1.0, 0
         self._script, self._others, self._greedy = script, others, greedy
 
     def passes(self, probability: float) -> bool:
@@ -30,13 +30,13 @@ class ScriptedRng:
             self._others += [(*self._script, option) for option in rest]
             self._script += (first,)
         choice, self._made = self._script[self._made], self._made + 1
-        self.chance *= float(weights[choice] / weights.sum())
+        self.prob *= float(weights[choice] / weights.sum())
         return choice
 
 
 def outcomes(run: Callable[[Rng], T], greedy: bool = False) -> Iterator[tuple[float, T]]:
-    """Every way that `run` can go, with its chance."""
+    """Every way that `run` can go, with its probability."""
     scripts: list[Script] = [()]
     while scripts:
         result = run(rng := ScriptedRng(scripts.pop(), scripts, greedy))
-        yield rng.chance, result
+        yield rng.prob, result

@@ -86,10 +86,10 @@ class RuleVerdict:
         q = np.zeros_like(p[1:])
         for row, token, probs in zip(q, self._draft, self.work[1], strict=True):
             # From NaNs, a drafter draws the same token whatever the noise.
-            if probs is None or np.isnan((own := np.asarray(probs))[token]):
+            if probs is None or np.isnan((drafted := np.asarray(probs))[token]):
                 row[token] = 1
             else:
-                row[: len(own)] = own  # a drafter's vocabulary may be the shorter
+                row[: len(drafted)] = drafted  # a drafter's vocabulary may be the shorter
         emitted = apply_rule(self._rule, p, q, self._draft, self._rng)
         self.notes = {name: float(value) for name, value in self._rule.notes(p, q, emitted).items()}
         return iter(emitted)

@@ -20,27 +20,3 @@ from specdec.speculation.protocols import (
 from specdec.speculation.speculator import Speculator
 from specdec.speculation.state import restoring
 from specdec.speculation.traits import Traits, gate_traits_of, traits_of
-
-__all__ = [
-    "MAX_BEAM",
-    "MAX_WIDTH",
-    "Candidate",
-    "CompositeDrafter",
-    "CompositeState",
-    "Constraint",
-    "Draft",
-    "DraftContext",
-    "DraftCursor",
-    "DraftTree",
-    "Drafter",
-    "Features",
-    "Gate",
-    "Prices",
-    "Situation",
-    "Speculator",
-    "Traits",
-    "Verification",
-    "gate_traits_of",
-    "restoring",
-    "traits_of",
-]

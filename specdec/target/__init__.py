@@ -6,14 +6,3 @@ from specdec.target.cache import Cache
 from specdec.target.model import Output, Rows, Target
 from specdec.target.network import Tap
 from specdec.target.prefix import PrefixCache
-
-__all__ = [
-    "Cache",
-    "Output",
-    "PrefixCache",
-    "Prompt",
-    "Rows",
-    "Tap",
-    "Target",
-    "prompt_encoder",
-]

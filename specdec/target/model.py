@@ -159,9 +159,11 @@ class Target:
         """Runs all the rows together, and leaves them pending in their caches."""
         claim_stream()
         self.check_taps(taps)
-        most = max(MAX_PENDING, self.context_length)
-        if any(rows.cache.pending + len(rows.tokens) > most for rows in batch):
-            raise SpecdecError(f"A cache holds at most {most:,} pending rows. Give it fewer.")
+        max_pending = max(MAX_PENDING, self.context_length)
+        if any(rows.cache.pending + len(rows.tokens) > max_pending for rows in batch):
+            raise SpecdecError(
+                f"A cache holds at most {max_pending:,} pending rows. Give it fewer."
+            )
         if len({id(rows.cache) for rows in batch}) != len(batch):
             raise ValueError("A cache can appear only once in a pass.")
         spans = [rows.cache.span(len(rows.tokens), rows.parents) for rows in batch]

@@ -25,7 +25,7 @@ class Prefix:
     def nbytes(self) -> int:
         return self.cache.nbytes + sum(states.nbytes for states in self.taps.values())
 
-    def reach(self, tokens: np.ndarray, taps: Sequence[Tap]) -> int:
+    def shared_length(self, tokens: np.ndarray, taps: Sequence[Tap]) -> int:
         """How many leading `tokens` a fork of this prefix can supply, with those taps."""
         size = min(len(tokens), len(self.tokens))
         differing = np.flatnonzero(tokens[:size] != self.tokens[:size])
@@ -53,7 +53,9 @@ class PrefixCache:
         """A cache of its own for the longest known start of `prompt`, with those rows' taps. At
         least one token is left to run, since its logits are needed."""
         tokens = keyed(prompt[:-1], media_of(prompt))
-        lengths = {prefix: self._usable(prefix.reach(tokens, taps)) for prefix in self._prefixes}
+        lengths = {
+            prefix: self._usable(prefix.shared_length(tokens, taps)) for prefix in self._prefixes
+        }
         best = max(lengths, key=lengths.__getitem__, default=None)
         if best is None or not (length := lengths[best]):
             return None
@@ -70,13 +72,15 @@ class PrefixCache:
         if not length or not (cache.is_trimmable or length == cache.length):
             return
         fed = keyed(tokens[:length], cache.media)
-        if any(prefix.reach(fed, list(taps)) == length for prefix in self._prefixes):
+        if any(prefix.shared_length(fed, list(taps)) == length for prefix in self._prefixes):
             return
         new = Prefix(fed, cache.fork(length), {tap: rows[:length] for tap, rows in taps.items()})
         if new.nbytes > self.max_bytes:
             return
         mx.eval(new.taps)
-        kept = [p for p in self._prefixes if new.reach(p.tokens, list(p.taps)) < len(p.tokens)]
+        kept = [
+            p for p in self._prefixes if new.shared_length(p.tokens, list(p.taps)) < len(p.tokens)
+        ]
         self._prefixes = [*kept, new][-MAX_PREFIXES:]
         excess = self.nbytes - self.max_bytes
         while excess > 0:

@@ -2,5 +2,3 @@
 
 from specdec.traces.simulate import Replay, replay
 from specdec.traces.store import Trace, load_trace
-
-__all__ = ["Replay", "Trace", "load_trace", "replay"]

@@ -64,7 +64,8 @@ def collect_answers(
         check_shared(job.first_file)
         absent = [not shard.exists for shard in shards]
         changes = [
-            own or bool(shard.missing(taps)) for own, shard in zip(absent, shards, strict=True)
+            is_absent or bool(shard.missing(taps))
+            for is_absent, shard in zip(absent, shards, strict=True)
         ]
         ours = slice(group.rank, None, group.size)
         fresh = answer_groups(
@@ -73,8 +74,8 @@ def collect_answers(
         group.from_leader()  # all have looked before any writes
         for number, shard in enumerate(shards):
             if number % group.size == 0:
-                for own in shards[number + group.rank : number + group.rank + 1]:
-                    _complete(own, target, taps, fresh)
+                for assigned in shards[number + group.rank : number + group.rank + 1]:
+                    _complete(assigned, target, taps, fresh)
                 group.from_leader()
                 for i in range(number, min(number + group.size, len(shards))):
                     if changes[i] and group.leads:

@@ -80,9 +80,9 @@ class Distillation:
     def _step(self) -> dict[str, float]:
         started, record, parameters = perf_counter(), self._record, self._parameters
         step, indices = record.steps, self._batches[record.steps]
-        (loss, own), rows = self._gradients(indices)
-        loss, *means = self._group.mean([loss, *own.values()], rows)
-        gradients = dict(zip(own, means, strict=True))
+        (loss, local_gradients), rows = self._gradients(indices)
+        loss, *means = self._group.mean([loss, *local_gradients.values()], rows)
+        gradients = dict(zip(local_gradients, means, strict=True))
         rate = self._options.learning_rate * rate_at(step, len(self._batches))
         parameters.values = self._optimizer.update(parameters.values, gradients, step, rate)
         mx.eval(loss, parameters.values, self._optimizer.state)

@@ -48,15 +48,17 @@ class Parameters(Weights):
         self._tables.add(name)
         return Matrix(self.array(name, *shape))
 
-    def head(self, own: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
-        if own is None:
+    def head(self, matrix: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
+        if matrix is None:
             return self._teacher or self._frozen.head
         self.scorable = ids = ids or range(self.target.vocab_size)
         wanted = self._teacher.ids if self._teacher else self._frozen.vocabulary
         tokens = list(ids) if wanted is None else np.asarray(wanted).tolist()
         row_of = {token: row for row, token in enumerate(ids)}
         rows = [row_of[token] for token in tokens]
-        return Head(self.target, self.kernels.projection([own.take(mx.array(rows))]), tokens, rows)
+        return Head(
+            self.target, self.kernels.projection([matrix.take(mx.array(rows))]), tokens, rows
+        )
 
     def tap_projection(
         self, name: str, outputs: int, taps: Sequence[Tap], *, start: float = 1.0, unit: float = 1.0
@@ -119,7 +121,10 @@ class Parameters(Weights):
                 fixed[name] = init.dense(name, *shape)
             return fixed[name]
         if name not in self.values:
-            if math.prod(shape) + sum(own.size for own in self.values.values()) > MAX_PARAMETERS:
+            if (
+                math.prod(shape) + sum(value.size for value in self.values.values())
+                > MAX_PARAMETERS
+            ):
                 raise SpecdecError(
                     f"The drafter would have over {MAX_PARAMETERS:,} parameters. "
                     "Make the sizes in drafter.recipe smaller."

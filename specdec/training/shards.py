@@ -75,8 +75,8 @@ class Shard:
             prompt_lengths = file.get_tensor("prompt_lengths").tolist()
             categories = json.loads(file.metadata()["categories"])
         return [
-            Example(own.tolist(), length, {}, category)
-            for own, length, category in zip(tokens, prompt_lengths, categories, strict=True)
+            Example(sequence.tolist(), length, {}, category)
+            for sequence, length, category in zip(tokens, prompt_lengths, categories, strict=True)
         ]
 
     def read_tap(self, tap: Tap, first: int, rows: int) -> mx.array:
@@ -156,8 +156,8 @@ class AnswersFolder(JobFolder):
     def record(self, shard: Shard) -> None:
         """Updates a shard's checksums after a write. Answers from release 0.1 have none."""
         if (listing := self.path / CHECKSUMS).exists():
-            own = checksums_of(self.path, shard.folder.glob("[!.]*.safetensors"))
-            write_checksums(listing, read_checksums(listing) | own)
+            written = checksums_of(self.path, shard.folder.glob("[!.]*.safetensors"))
+            write_checksums(listing, read_checksums(listing) | written)
 
 
 def with_digest(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,3 @@
 """Weight formats."""
 
 from specdec.weights.converter import Converter
-
-__all__ = ["Converter"]

@@ -56,14 +56,14 @@ def test_a_fit_finds_the_chances_behind_the_verdicts():
         [[a, b * rng.integers(2)], [0, (1 - b) * c]] for a, b, c in rng.uniform(size=(6000, 3))
     ]
     for anchor, siblings in enumerate(groups):
-        chances = truth.chances(siblings)
+        chances = truth.probs(siblings)
         winner = rng.choice(3, p=[*chances, 1 - sum(chances)])
         rows += [(anchor, *own, i == winner) for i, own in enumerate(siblings)]
     frame = pd.DataFrame(rows, columns=["anchor", "confidence_1", "confidence_2", "accepted"])
     fitted = fit_calibration(frame.assign(prompt_id="", turn=0, parent=-1, reached=True), 2)
 
     def error(own):
-        return np.mean([np.abs(np.subtract(own.chances(g), truth.chances(g))) for g in groups])
+        return np.mean([np.abs(np.subtract(own.probs(g), truth.probs(g))) for g in groups])
 
     assert error(fitted) < 0.015 < 0.08 < error(Calibration(2))
 

@@ -138,7 +138,7 @@ def test_positions_get_estimates_of_their_own():
     state = gate.start()
     for _ in range(300):
         tell(gate, state, 3, int(np.cumprod(rng.random(3) < [0.95, 0.9, 0.1]).sum()))
-    assert state.estimate.chances[0] > 0.8 > 0.45 > state.estimate.chances[2]
+    assert state.estimate.probs[0] > 0.8 > 0.45 > state.estimate.probs[2]
 
 
 def test_a_costly_drafter_that_proposes_nothing_is_left_idle(target):

@@ -6,8 +6,6 @@ from specdec.kernels.gradients.stock import LowRankMatrix, StockGradients
 from specdec.kernels.interface import Kernels
 from specdec.kernels.native import NativeKernels
 
-__all__ = ["LowRankMatrix", "Places", "StockGradients", "with_gradients"]
-
 
 def with_gradients(kernels: Kernels, byte_products: bool = True) -> StockGradients:
     """`byte_products` lets VNNI round the operands of matrix products to 8 bits."""

@@ -1,5 +1,3 @@
 """Metal kernels for what stock MLX lacks. MLX compiles them at run time, with no Xcode."""
 
 from specdec.kernels.metal.kernels import ExactMetalKernels, MetalKernels
-
-__all__ = ["ExactMetalKernels", "MetalKernels"]

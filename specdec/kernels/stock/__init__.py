@@ -1,5 +1,3 @@
 """The same operators on stock MLX, in the model's own type. This is what a Mac runs."""
 
 from specdec.kernels.stock.kernels import StockKernels
-
-__all__ = ["StockKernels"]

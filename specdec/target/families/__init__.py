@@ -11,8 +11,6 @@ from specdec.target.families.llama import Experts, LlamaLike
 from specdec.target.families.qwen3_5 import build_qwen3_5
 from specdec.target.network import Network
 
-__all__ = ["Builder", "find_family", "text_model_of"]
-
 Build = Callable[[nn.Module, Builder], Network]
 
 # By the name of mlx-lm's module. Biases, norms on heads, windows and RoPE are read off each layer.
