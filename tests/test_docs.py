@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 FROZEN = "\n".join(file.read_text() for file in V0_1.examples.glob("*.*"))
 # What each page's examples must print on a tiny random model.
 PAGES = {
-    "python": [r"Logprobs\(token=", r"^4 samples", r"a:I choose the$"],
+    "python": [r"Logprobs\(token=", r"^4 samples", r"a:I choose the$", r"Deep lookup +\d"],
     "engine": [r"^0 cancelled", r"^1 (max_tokens|end_token)", r"^[1-9]\d+ of \d+ tokens were"],
     "grammars": [r'^\{"animal": ".*", "legs": [024]\}$', r"^\d{4}\n(.*\n)*\d{4}$"],
     "your-own-drafter": [
@@ -44,10 +44,11 @@ def test_a_pages_examples(page, cli, tmp_path, capsys, monkeypatch):
             exec(code, names)
             printed += capsys.readouterr().out
         else:
-            words = shlex.split(code.replace("drafter=mtp", "drafter=ngram"))[1:]  # none ships
-            done = cli(*words, "max_tokens=16", defaults=False)
-            assert done.status == 0, done.err
-            printed += done.out
+            for line in code.replace("\\\n", "").splitlines():
+                words = shlex.split(line.replace("drafter=mtp", "drafter=ngram"))[1:]  # none ships
+                done = cli(*words, "max_tokens=16", defaults=False)
+                assert done.status == 0, done.err
+                printed += done.out
     assert [want for want in PAGES[page] if not re.search(want, printed, re.M)] == [], printed
 
 

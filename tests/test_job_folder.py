@@ -25,7 +25,7 @@ class SharedNotes(Notes):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != "cache")
 
 
 def test_one_job_at_a_time_and_an_idle_one_leaves_nothing(tmp_path):

@@ -72,6 +72,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         self._recipe = read_recipe(RECIPE, recipe)
         self._pretrained = cache(Pretrained)
         self._plain_model: Target | None = None  # it serves again for another target
+        self._has_update = False  # if so, its taps are the update's
 
     @property
     def name(self) -> str:
@@ -98,7 +99,8 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def attach_stored(self, stored: Stored, target: Target) -> None:
         """Decoding merges any update into the model, and runs that as it would a target."""
         if not stored.tensors:
-            self.taps = ()
+            if self._has_update:
+                self.taps, self._has_update = (), False
             self._use(self.load_model(target), target, stored, None)
             return
         weights = StoredWeights(stored, target)
@@ -108,7 +110,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         weights.check_all_used()
         self.taps = tuple(read_taps(weights.config))
         target.check_taps(self.taps)
-        self._plain_model = None
+        self._plain_model, self._has_update = None, True
         self._use(self.loader.load_model(base.name, target, update), target, stored, from_taps)
 
     def start(self, context: DraftContext) -> Any:

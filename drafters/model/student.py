@@ -41,23 +41,19 @@ class Student(CachedModel):
         if (kind := config.get("model_type")) not in FAMILIES or config.flag("use_sliding_window"):
             advice = f"Train one of these, with no sliding window: {', '.join(FAMILIES)}."
             raise config.error(f"describes a model of the type {kind}", advice)
-        self.kernels, self.weights = (
-            weights.kernels,
-            LowRankWeights(base, weights, ours.integer("rank")),
-        )
-        weights, first = self.weights, "model.layers.0.self_attn"
-        spec = LayerSpec.read(weights, config, weights.has(f"{first}.q_norm.weight"))
-        spec = replace(spec, bias=weights.has(f"{first}.q_proj.bias"))
-        size, names = (
-            config.integer("intermediate_size"),
-            range(config.integer("num_hidden_layers")),
-        )
+        self.kernels = weights.kernels
+        self.weights = adapted = LowRankWeights(base, weights, ours.integer("rank"))
+        first = "model.layers.0.self_attn"
+        spec = LayerSpec.read(adapted, config, adapted.has(f"{first}.q_norm.weight"))
+        spec = replace(spec, bias=adapted.has(f"{first}.q_proj.bias"))
+        size = config.integer("intermediate_size")
+        names = [f"model.layers.{i}" for i in range(config.integer("num_hidden_layers"))]
         self.layers = [
-            Layer(self.kernels, SelfAttention(weights, name, spec), Mlp(weights, name, spec, size))
-            for name in (f"model.layers.{i}" for i in names)
+            Layer(self.kernels, SelfAttention(adapted, name, spec), Mlp(adapted, name, spec, size))
+            for name in names
         ]
-        self._embedding = weights.table("model.embed_tokens.weight").weight
-        self._norm, self.head = spec.norm(weights, "model.norm"), weights.head()
+        self._embedding = adapted.table("model.embed_tokens.weight").weight
+        self._norm, self.head = spec.norm(adapted, "model.norm"), adapted.head()
         self.taps = read_taps(ours)
         unit = TAP_STEP * float(base.size("model.embed_tokens.weight"))
         self._from_taps = tap_projection(weights, spec.hidden, unit)

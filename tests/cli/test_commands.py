@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 import specdec
 from specdec.analysis import summarise
-from specdec.checks import machine as checks
+from specdec.checks import speed as checks
 from specdec.cli import build
 
 AWKWARD = """Café, "quotes", it's ${HOME} \\${x} = [1, 2] {a: b} 100% #tag.yaml"""
@@ -90,7 +90,7 @@ def test_an_interrupted_run_keeps_what_was_done(cli, monkeypatch):
         if next(calls) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setitem(specdec.runs.compare.__globals__, "find_divergence", fail_on_the_second)
+    monkeypatch.setattr("specdec.runs.compare.find_divergence", fail_on_the_second)
     assert cli("run", "output_dir=a").status == 130
     (kept,) = read_generations("a")
     assert {row["prompt_id"] for row in counters("a")} == {kept["prompt_id"]}

@@ -170,7 +170,7 @@ def test_a_command_warns_once_of_the_options_that_it_does_not_read(cli):
         ("generate prompt=hi gate=fixed", ""),
         ("run prompt=hi gate=fixed", ""),
         ("tune", ""),
-        ("check prompt=hi", ""),
+        ("check prompt=hi drafter=synthetic", ""),
         ("trace prompt=hi", "grammar also"),
         ("quantize target.weights=q8", ""),
     ],

@@ -26,7 +26,7 @@ def fixed_times(monkeypatch):
 
 def test_it_names_the_fastest_and_its_command_and_config_run(cli, llama, monkeypatch, fixed_times):
     listed = ["drafter=dflash2", *map(SYNTHETIC.format, (0, 1, 0.4))]  # the first does not fit
-    monkeypatch.setattr(recommend, "CANDIDATES", ["drafter=ngram", *listed])
+    monkeypatch.setattr(recommend, "DRAFTERS", ["drafter=ngram", *listed])
     words = (f"target.path={llama}", "gate=fixed", "max_tokens=16", "data.limit=10", "output_dir=r")
     done = cli("recommend", *words, defaults=False)
     assert done.status == 0 and "95% interval" in done.out, done.err
@@ -39,7 +39,7 @@ def test_it_names_the_fastest_and_its_command_and_config_run(cli, llama, monkeyp
 
 
 def test_it_says_when_nothing_pays(cli, monkeypatch, fixed_times):
-    monkeypatch.setattr(recommend, "CANDIDATES", [])
+    monkeypatch.setattr(recommend, "DRAFTERS", [])
     done = cli(
         "recommend", *SYNTHETIC.format(0).split(), "gate=fixed", "data.limit=4", "output_dir=r"
     )
@@ -49,7 +49,7 @@ def test_it_says_when_nothing_pays(cli, monkeypatch, fixed_times):
 
 def test_it_keeps_to_its_time(cli, monkeypatch):
     ticks = iter(range(0, 10**9, 100))
-    for module in ("cli.recommend", "runs.race"):
+    for module in ("cli.commands.recommend", "runs.race"):
         monkeypatch.setattr(f"specdec.{module}.monotonic", lambda: next(ticks))
     done = cli("recommend", "recommend.seconds=50", "output_dir=r")
     record = json.loads(Path("r/recommendation.json").read_text())
@@ -58,5 +58,5 @@ def test_it_keeps_to_its_time(cli, monkeypatch):
 
 
 def test_every_candidate_is_a_config(cli):
-    for words in recommend.CANDIDATES:
+    for words in recommend.DRAFTERS:
         assert cli("run", "--cfg=job", *words.split(), defaults=False).status == 0

@@ -140,7 +140,7 @@ def test_a_folder_with_an_older_marker_is_found_by_its_records(cli, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(writer.RunWriter, "finish", lambda *given, **more: os.stat("no/such"))
         assert cli(*words).status == 1
-    (marker,) = Path("outputs").glob("*/.unfinished_*")
+    (marker,) = Path("outputs").glob("*/.unfinished.*")
     marker.rename(marker.with_name(".unfinished-0123456789abcdef"))
     assert "Going on" not in cli(*words, "max_tokens=2").err
     assert "Resuming after 6 outputs" in cli(*words).err

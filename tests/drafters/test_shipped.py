@@ -24,7 +24,7 @@ def test_it_is_small_and_was_made_by_its_experiment(kind):
     assert sum(file.stat().st_size for file in folder.iterdir()) <= 20e6
     config = compose_config([f"experiment={kind}"])
     setup = json.loads((folder / "training.json").read_text())["setup"]
-    assert setup["train"].items() <= config.train.items()
+    assert setup["train"].items() <= vars(config.train).items()
     assert setup["answers"]["max_tokens"] == config.max_tokens
     assert setup["answers"]["weights"] == config.target.weights
 

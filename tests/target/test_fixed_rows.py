@@ -16,9 +16,10 @@ def spy_on_rows(monkeypatch, target):
     inner, counts = target.network.inner, []
     call = type(inner).__call__
 
-    def counting(self, tokens, *rest):
-        counts.extend([len(tokens)] * (self is inner))
-        return call(self, tokens, *rest)
+    def counting(self, batch):
+        if self is inner:
+            counts.append(len(batch.tokens))
+        return call(self, batch)
 
     monkeypatch.setattr(type(inner), "__call__", counting)
     return counts

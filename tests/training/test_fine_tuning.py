@@ -25,7 +25,7 @@ def deep(tmp_path_factory):
 def test_it_starts_as_the_published_drafter(case, deep, tmp_path, monkeypatch):
     published, tuned = load_case(case, tmp_path / "init"), CLASSES[cases.read_fixture(case)[0]]()
     options = BRIEF | {"epochs": 1, "learning_rate": 1e-9}
-    specdec.train(tuned, deep, PROMPTS, tmp_path / "out", init=published.path, **options)
+    specdec.train(tuned, deep, PROMPTS, tmp_path / "out", init=published.loader.path, **options)
     found = draft_along_the_text(tuned, deep, monkeypatch)["logits"]
     expected = cases.read_fixture(case)[3]["logits"]
     np.testing.assert_allclose(log_softmax(found, -1), log_softmax(expected, -1), atol=2e-3)
@@ -34,10 +34,10 @@ def test_it_starts_as_the_published_drafter(case, deep, tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", ["mtp-qwen", "dflash2", "dspark-gated", "eagle3-speculators"])
 def test_it_lowers_the_loss_and_keeps_a_head_of_its_own(case, deep, tmp_path):
     published, tuned = load_case(case, tmp_path / "init"), CLASSES[cases.read_fixture(case)[0]]()
-    options = BRIEF | {"epochs": 12, "evaluations": 12, "init": published.path}
+    options = BRIEF | {"epochs": 12, "evaluations": 12, "init": published.loader.path}
     report = specdec.train(tuned, deep, PROMPTS, tmp_path / "out", **options)
     assert report.evaluations[-1]["loss"] < 0.8 * report.evaluations[0]["loss"]
-    before, after = (own.read(deep).tensors for own in (published, tuned))
+    before, after = (d.loader.open(deep, d.name).tensors for d in (published, tuned))
     unchanged = {name for name in after if np.array_equal(before[name], after[name])}
     assert unchanged == before.keys() & {"lm_head.weight", "embed_tokens.weight", "d2t"}
 
@@ -63,7 +63,7 @@ def test_what_cannot_be_fine_tuned_is_refused(deep, tmp_path):
         ("dflash2", DFlashDrafter(), "Use drafter=dflash2"),
         ("mtp-qwen-experts", MtpDrafter(), "experts"),
     ]:
-        init = load_case(case, tmp_path / case).path
+        init = load_case(case, tmp_path / case).loader.path
         with pytest.raises(SpecdecError, match=cause):
             specdec.train(drafter, deep, PROMPTS, tmp_path / "out", init=init)
         assert not (tmp_path / "out").exists()

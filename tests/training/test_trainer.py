@@ -146,9 +146,10 @@ def test_bad_requests_are_refused_and_nothing_is_overwritten(teacher, tmp_path):
         (MtpDrafter(), PROMPTS, "d", {"max_tokens": 0}, "max_tokens"),
         (MtpDrafter(norm_offset=True), PROMPTS, "d", {}, "norm_offset"),
         (MtpDrafter(weights="q4"), PROMPTS, "d", {}, "train.weights"),
-        (MtpDrafter(recipe={"depth": 0}), PROMPTS, "f", {}, "depth=0"),
         (DFlashDrafter(recipe={"taps": [9]}), PROMPTS, "g", {}, "no tap 9"),
     ]:
         with pytest.raises(SpecdecError, match=cause):
             specdec.train(drafter, teacher, prompts, tmp_path / folder, **BRIEF | options)
+    with pytest.raises(SpecdecError, match="depth=0"):
+        MtpDrafter(recipe={"depth": 0})
     assert (tmp_path / "README.md").read_text() == "mine"
