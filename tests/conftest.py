@@ -97,6 +97,8 @@ def private_cache(tmp_path, monkeypatch):
 def calm_machine(monkeypatch):
     """Other tests load the cores, and must not decide whether costs are measured again."""
     monkeypatch.setattr("specdec.costs.disturbance.free_share", lambda kernels, seconds: 1.0)
+    monkeypatch.setattr("specdec.costs.store.verify_holds", lambda *given: True)
+    monkeypatch.setattr("specdec.costs.store.draft_holds", lambda *given: True)
 
 
 @pytest.fixture(params=EACH_ISA)

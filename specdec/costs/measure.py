@@ -2,6 +2,7 @@
 
 Noise comes in bursts, and only ever adds time. So every point is timed once a sweep, in shuffled
 order, and keeps its lower quartile: a burst costs many points a sample each, and moves none.
+A `quick` measurement has only the points that are always needed, at the shortest context.
 """
 
 import random
@@ -18,29 +19,31 @@ from specdec.target import Target
 CACHE_LENGTHS = (128, 2048)
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32)
 WIDTHS = (1, 2, 3, 4, 8, 16)
-PROMPTS = (32, 128)  # catching up is timed on these. The long context is timed too, but only once
+PROMPTS = (32, 128)  # catching up is timed on these, and on the long context
 SWEEPS = 9
+MIN_SAMPLES = 2  # a point is left out, rather than timed once
 WIDE, WIDE_SWEEPS = 8, 3  # points wider than this are slow and seldom chosen, so get fewer
 BATCHES, BATCH_LENGTH = (1, 2, 4, 16), 8
 VERIFY_SECONDS, DRAFT_SECONDS, BATCH_SECONDS = 24.0, 12.0, 2.0
 # These are timed however long they take, or a draft would be priced as so many plain steps.
-NEEDED, NEEDED_SWEEPS = (1, 2, 4, 8), 2
+NEEDED, NEEDED_SWEEPS = (1, 2, 4, 8), 3
 
 Pause = Callable[[], None]  # it is called after each sweep
 Point = tuple[int, int]  # (cache length, rows or width)
 REFERENCE: Point = (0, 1)  # stands for the plain step that is timed beside a drafter
 
 
-def measure_verify(target: Target, pause: Pause = lambda: None) -> Curves:
+def measure_verify(target: Target, pause: Pause = lambda: None, quick: bool = False) -> Curves:
     timer = VerifyTimer(target)
-    lengths = _cache_lengths(target)
+    lengths = _cache_lengths(target, quick)
     jobs = {(n, rows): partial(timer, n, rows) for n in lengths for rows in ROWS}
     jobs |= {(n, 1): partial(timer.plain_step, n) for n in lengths}
-    return _as_curves(_sweep("Timing verify passes", jobs, VERIFY_SECONDS, pause))
+    seconds = 0 if quick else VERIFY_SECONDS
+    return _as_curves(_sweep("Timing verify passes", jobs, seconds, pause))
 
 
 def measure_draft(
-    target: Target, drafter: Drafter, verify_ms: Curves, pause: Pause
+    target: Target, drafter: Drafter, verify_ms: Curves, pause: Pause, quick: bool = False
 ) -> tuple[Curves, dict[int, float]]:
     """The drafter's curves by context and width, and its catch-up time by rows.
 
@@ -49,7 +52,7 @@ def measure_draft(
     """
     drafter.attach(target)
     draft, verify = DraftTimer(target, drafter), VerifyTimer(target)
-    lengths, shortest = _cache_lengths(target), min(verify_ms)
+    lengths, shortest = _cache_lengths(target, quick), min(verify_ms)
 
     def after_a_pass(length: int, width: int) -> float:
         verify(shortest, 1)  # pushes a small drafter's weights out of the caches, as in a round
@@ -59,8 +62,9 @@ def measure_draft(
     jobs |= {(n, w): partial(after_a_pass, n, w) for n in lengths for w in WIDTHS}
     with restoring(drafter):
         draft.first_draft(BATCH_LENGTH)  # warms up
-        times = _sweep(f"Timing {drafter.name}", jobs, DRAFT_SECONDS, pause)
-        samples = {min(rows, lengths[0]): 3 for rows in PROMPTS} | dict.fromkeys(lengths[1:], 1)
+        times = _sweep(f"Timing {drafter.name}", jobs, 0 if quick else DRAFT_SECONDS, pause)
+        samples = {min(rows, lengths[0]): NEEDED_SWEEPS for rows in PROMPTS}
+        samples |= dict.fromkeys(lengths[1:], MIN_SAMPLES)
         first = {n: 1000 * min(draft.first_draft(n) for _ in range(k)) for n, k in samples.items()}
     scale = verify_ms[shortest][1] / times.pop(REFERENCE)
     usual = min(ms for (_, width), ms in times.items() if width == 1)
@@ -85,32 +89,57 @@ def _sweep(
     Each context has its own share of the time, so that a slow one cannot starve the others.
     """
     lengths = {length for length, _ in jobs}
-    left = dict.fromkeys(lengths, seconds / len(lengths - {REFERENCE[0]}))
-    per_row = dict.fromkeys(lengths, 0.0)  # what the latest job suggests that the next will take
+    share = seconds / len(lengths - {REFERENCE[0]})
+    budgets = {length: TimeBudget(share) for length in lengths}
     samples: dict[Point, list[float]] = {}
-    order = sorted(jobs, key=lambda p: (p[1] not in NEEDED, p[::-1]))
+    order = sorted(jobs, key=lambda point: (point[1] not in NEEDED, point[::-1]))
     shuffler = random.Random(0)
     with progress_bar(label, "sweeps") as progress:
         for sweep in range(SWEEPS):
             for point in order:
                 length, size = point
-                expected = samples[point][0] if point in samples else per_row[length] * size
-                fits = expected <= left[length] and (sweep < WIDE_SWEEPS or size <= WIDE)
-                if not (fits or (size in NEEDED and sweep < NEEDED_SWEEPS)):
-                    continue
-                started = perf_counter()
-                samples.setdefault(point, []).append(jobs[point]())
-                left[length] -= perf_counter() - started
-                per_row[length] = samples[point][-1] / size
-            order = shuffler.sample(sorted(samples), len(samples))
+                if budgets[length].allows(size, sweeps_left=SWEEPS - sweep):
+                    started = perf_counter()
+                    samples.setdefault(point, []).append(jobs[point]())
+                    budgets[length].charge(size, perf_counter() - started)
+            untimed = [point for point in order if point not in samples]
+            order = shuffler.sample(sorted(samples), len(samples)) + untimed
             pause()
             progress(sweep + 1, SWEEPS)
     return {point: 1000 * sorted(times)[len(times) // 4] for point, times in samples.items()}
 
 
-def _cache_lengths(target: Target) -> list[int]:
+class TimeBudget:
+    """One context's time. A size is charged at its fastest sample, so a stall is soon forgiven."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._taken: dict[int, list[float]] = {}  # by size, the seconds of each sample
+
+    def charge(self, size: int, seconds: float) -> None:
+        self._taken.setdefault(size, []).append(seconds)
+
+    def allows(self, size: int, sweeps_left: int) -> bool:
+        count = len(self._taken.get(size, ()))
+        if 0 < count < MIN_SAMPLES or (size in NEEDED and count < NEEDED_SWEEPS):
+            return True
+        if count:
+            is_wanted = size <= WIDE or count < WIDE_SWEEPS
+            return is_wanted and min(self._taken[size]) <= self._left
+        widest = max(self._taken)
+        expected = min(self._taken[widest]) * size / widest
+        return sweeps_left >= MIN_SAMPLES and MIN_SAMPLES * expected <= self._left
+
+    @property
+    def _left(self) -> float:
+        charged = (max(len(times), MIN_SAMPLES) * min(times) for times in self._taken.values())
+        return self._seconds - sum(charged)
+
+
+def _cache_lengths(target: Target, quick: bool) -> list[int]:
     room = max(1, target.context_length - 2 * max(ROWS))
-    return sorted({min(length, room) for length in CACHE_LENGTHS})
+    lengths = sorted({min(length, room) for length in CACHE_LENGTHS})
+    return lengths[:1] if quick else lengths
 
 
 def _as_curves(times: dict[Point, float]) -> Curves:

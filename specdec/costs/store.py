@@ -1,10 +1,14 @@
-"""Finds the table that fits a target, measuring and caching what is missing."""
+"""Finds the table that fits a target, measuring and caching what is missing.
+
+One moment never decides a table. A later process checks each of its parts quickly, and marks it as
+confirmed or measures again. Rounds that contradict the table take that mark away.
+"""
 
 import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +16,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from specdec.costs.audit import draft_holds, rounds_agree, verify_holds
 from specdec.costs.disturbance import LoadMonitor, is_calm
 from specdec.costs.measure import measure_batching, measure_draft, measure_verify
 from specdec.costs.table import CostTable
@@ -31,8 +36,9 @@ log = logging.getLogger(__name__)
 
 BUSY = "Measured while other programs were using the cores."
 CACHE_VERSION = 2  # a table of version 1 may be from a busy or a cramped machine
-# Tables that this process will not measure again, even if BUSY, so that a sweep's jobs share one.
+# Tables that this process will not check again, even if BUSY, so that a sweep's jobs share one.
 _accepted: set[Path] = set()
+_contradicted: set[Path] = set()  # rounds reopen a table only once in a process
 
 
 def cost_key(target: Target) -> dict[str, Any]:
@@ -60,11 +66,11 @@ def find_costs(target: Target, *drafters: Drafter) -> CostTable:
         drafter.attach(target)
     key = cost_key(target)
     table = _read_cached(key)
-    if table and not _is_in_doubt(table) and not _unpriced(table, drafters):
+    if table and not _is_in_doubt(table, drafters) and not _unpriced(table, drafters):
         return table
     with taking_turn(target.kernels.cpu_threads):
         table = _read_cached(key)  # the job that this one waited for may have measured it
-        if table is None or (_is_in_doubt(table) and is_calm(target.kernels)):
+        if table is None or (_is_in_doubt(table, drafters) and _is_wrong(table, target, drafters)):
             return tune(target, *drafters)
         _accepted.add(_cache_path(key))
         return _add_drafters(table, target, _unpriced(table, drafters))
@@ -80,6 +86,17 @@ def tune(target: Target, *drafters: Drafter) -> CostTable:
         monitor = LoadMonitor(target.kernels)
         table = _kept(CostTable(cost_key(target), measure_verify(target, monitor)), monitor)
         return _add_drafters(table, target, list(drafters))
+
+
+def review_costs(table: CostTable, rounds: Iterable[tuple[int, int, float]]) -> None:
+    """Has a cached table checked before its next use, unless these `rounds_agree` with it."""
+    if table.kind != "measured" or (path := _cache_path(table.key)) in _contradicted:
+        return
+    if not rounds_agree(table, rounds):
+        _contradicted.add(path)
+        _accepted.discard(path)
+        with suppress(OSError):
+            _confirmation(table, None)[0].unlink()
 
 
 def _add_drafters(table: CostTable, target: Target, drafters: list[Drafter]) -> CostTable:
@@ -99,16 +116,52 @@ def _choose_schedules(kernels: Kernels, afresh: bool) -> None:
         tune_schedules(kernels, afresh)
 
 
-def _is_in_doubt(table: CostTable) -> bool:
-    return table.note == BUSY and _cache_path(table.key) not in _accepted
+def _is_in_doubt(table: CostTable, drafters: Sequence[Drafter]) -> bool:
+    if _cache_path(table.key) in _accepted:
+        return False
+    return table.note == BUSY or bool(_unconfirmed(table, drafters))
+
+
+def _is_wrong(table: CostTable, target: Target, drafters: Sequence[Drafter]) -> bool:
+    """Checks the parts that are in doubt, and confirms those that hold. It needs a calm machine."""
+    if not is_calm(target.kernels):
+        return False
+    if table.note == BUSY:
+        return True
+    for part in _unconfirmed(table, drafters):
+        holds = verify_holds(table, target) if part is None else draft_holds(table, target, part)
+        if not holds:
+            log.info("The cached costs differ from what this machine gives now.")
+            return True
+        with suppress(OSError):
+            write_text(*_confirmation(table, part))
+    return False
+
+
+def _unconfirmed(table: CostTable, drafters: Sequence[Drafter]) -> list[Drafter | None]:
+    """The priced drafters that no later moment has checked. None stands for the target."""
+    unpriced = _unpriced(table, drafters)
+    parts = [None, *(drafter for drafter in drafters if drafter not in unpriced)]
+    return [part for part in parts if not _file_holds(*_confirmation(table, part))]
+
+
+def _confirmation(table: CostTable, part: Drafter | None) -> tuple[Path, str]:
+    """The file that marks a part as confirmed, and the digest of its curves that it must hold."""
+    name = "" if part is None else part.cost_key
+    curves = [table.verify_ms, table.draft_ms.get(name), table.catch_up_ms.get(name)]
+    return _cache_path(table.key).with_suffix(f".{short_hash(name)}.confirmed"), short_hash(curves)
+
+
+def _file_holds(path: Path, text: str) -> bool:
+    with suppress(OSError, ValueError):
+        return path.read_text() == text
+    return False
 
 
 def _unpriced(table: CostTable, drafters: Sequence[Drafter]) -> list[Drafter]:
     def is_priced(drafter: Drafter) -> bool:
-        with suppress(OSError, ValueError):
-            timed = _code_path(table.key, drafter).read_text()
-            return drafter.cost_key in table.catch_up_ms and timed == code_of(drafter)
-        return False
+        is_same_code = _file_holds(_code_path(table.key, drafter), code_of(drafter))
+        return is_same_code and drafter.cost_key in table.catch_up_ms
 
     return [drafter for drafter in drafters if not is_priced(drafter)]
 

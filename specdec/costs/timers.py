@@ -17,7 +17,7 @@ from specdec.speculation.cursor import propose
 from specdec.target import Cache, Rows, Tap, Target
 
 DRIFT = 24  # tokens that a timed cache may grow before it is made again
-PLAIN_STEPS = 2  # pipelined steps; the time between their ends is one step's cost
+PLAIN_STEPS = 3  # these are pipelined, and timed together
 KEPT = 2  # the rows that a typical round keeps
 
 
@@ -54,24 +54,27 @@ class VerifyTimer(Timer):
         return perf_counter() - started
 
     def plain_step(self, length: int) -> float:
-        """Times a step pipelined as in the engine, so that Python's time is hidden."""
+        """Times steps that are pipelined as in the engine, so that Python's time is hidden.
+
+        The clock starts before any work does. A late start would make a step look too fast.
+        """
         cache = self._cache(length)
         tokens = self._following(cache, 1)
 
-        def launch(token: mx.array) -> mx.array:
+        def build(token: mx.array) -> mx.array:
             (output,) = self._target.forward([Rows(cache, token)])
             cache.commit()
-            chosen = self._sampler.draw(output.logits, tokens)
-            mx.async_eval(chosen)
-            return chosen
+            return self._sampler.draw(output.logits, tokens)
 
-        queued, ends = launch(mx.array(tokens, mx.int32)), []
-        for _ in range(PLAIN_STEPS):
-            last, queued = queued, launch(queued)
+        queued = build(mx.array(tokens, mx.int32))
+        started = perf_counter()
+        mx.async_eval(queued)
+        for _ in range(PLAIN_STEPS - 1):
+            last, queued = queued, build(queued)
+            mx.async_eval(queued)
             mx.eval(last)
-            ends.append(perf_counter())
         mx.eval(queued)
-        return (ends[-1] - ends[0]) / (PLAIN_STEPS - 1)
+        return (perf_counter() - started) / PLAIN_STEPS
 
     def _cache(self, length: int) -> Cache:
         if length not in self._caches or self._caches[length].length > length + DRIFT:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import cast
 
 from specdec.costs import CostTable
-from specdec.costs.store import cost_key, find_costs
+from specdec.costs.store import cost_key, find_costs, review_costs
 from specdec.engine.drafts import NoDrafter, NoSpeculator, live_drafts
 from specdec.engine.outputs import Chunk, Generation
 from specdec.engine.request import Request
@@ -68,6 +68,8 @@ class Engine:
         self.target, self.drafter, self.batch_size = target, drafter, batch_size
         self.gate = CostGate() if gate is None else gate
         self.rule = find_rule(accept)
+        self._table: CostTable | None = None  # set if the gate has prices
+        self._has_batched = False
 
         speculator = NoSpeculator() if drafter is None else self._speculator(drafter, costs)
         drafter = NoDrafter() if drafter is None else drafter
@@ -133,7 +135,11 @@ class Engine:
                 if all(plan.is_plain for plan in plans.values()):
                     self._ahead = runner.launch(plans, ahead=True)
             runner.finish(launched)
-        return scheduler.collect(self._taps)
+            self._has_batched |= len(launched.batch) > 1
+        chunks = scheduler.collect(self._taps)
+        if chunks and chunks[0].result:
+            self._review(chunks[0].result)
+        return chunks
 
     def paused(self) -> AbstractContextManager[object]:
         """The time in this block counts in no round."""
@@ -157,10 +163,16 @@ class Engine:
         prices = None
         if self.gate.needs_prices:
             measure = partial(find_costs, self.target, drafter)
-            table = costs.with_drafter(drafter.cost_key, measure) if costs else measure()
-            prices = table.prices(drafter.cost_key)
+            self._table = costs.with_drafter(drafter.cost_key, measure) if costs else measure()
+            prices = self._table.prices(drafter.cost_key)
         source = partial(live_drafts, traits_of(drafter), self.target.vocab_size)
         return Speculator(self.gate, source, drafter.name, prices)
+
+    def _review(self, result: Generation) -> None:
+        """A round in a batch has only a share of its pass's time, which says nothing of a price."""
+        if self._table is not None and not self._has_batched:
+            review_costs(self._table, ((r.rows, r.context, r.verify_ms) for r in result.rounds))
+        self._has_batched &= self.busy
 
     def _chunks(self, requests: abc.Iterable[Request]) -> abc.Iterator[Chunk | None]:
         try:

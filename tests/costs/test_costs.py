@@ -119,7 +119,7 @@ def test_bursts_of_noise_do_not_reach_the_table(target, monkeypatch):
         assert curve == {rows: 10 + rows for rows in measure.ROWS}
 
 
-@pytest.mark.parametrize(("step", "most_seconds"), [(0.1, 30), (30, 1800)])
+@pytest.mark.parametrize(("step", "most_seconds"), [(0.1, 30), (30, 2700)])
 def test_a_slow_machine_gets_a_smaller_table(target, monkeypatch, step, most_seconds):
     clock = fake_machine(monkeypatch, lambda _, rows: step * rows)
     curves = measure.measure_verify(target)
