@@ -1,6 +1,7 @@
 """`generate`, `stream` and `generate_batch`: an engine and its requests, from keyword options."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import fields
 from typing import Any, TypedDict, Unpack, overload
 
 from specdec.chat.encoding import with_images
@@ -25,6 +26,8 @@ class DecodingOptions(TypedDict, total=False):
     top_p: float
     min_p: float
     repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
     seed: int
     stop: str | Sequence[str]
     end_tokens: Collection[int] | None
@@ -38,7 +41,7 @@ class DecodingOptions(TypedDict, total=False):
 
 
 ENGINE_OPTIONS = ("drafter", "gate", "costs", "accept", "prefix_cache")
-SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+SAMPLING_OPTIONS = tuple(field.name for field in fields(Sampling))
 GRAMMAR_OPTIONS = ("json_schema", "regex")
 SAMPLES_TOGETHER = 32  # the batch size for the `n` samples of one prompt
 
@@ -88,6 +91,7 @@ def stream(
         prefix_cache: a `PrefixCache`, so that a prompt can start from an earlier call's cache.
         max_tokens: 256 by default.
         temperature, top_k, top_p, min_p, repetition_penalty: by default greedy, and all off.
+        presence_penalty, frequency_penalty: as OpenAI's, from -2 to 2, on the output's tokens.
         seed: with the prompt, keys the draws; 0 by default.
         stop: text that ends the output and is left out of it, or a list of such.
         end_tokens: replaces the model's own.

@@ -32,7 +32,9 @@ class Sequence:
         self.sample: int = len(first.forks) + 1 if first else 0
         self.scores_prompt = request.prompt_logprobs is not None
         draws = Draws.for_sequence(request.seed, request.sequence_id, prompt, self.sample)
-        self.sampler = Sampler(target.kernels, request.sampling, draws, request.logits_processors)
+        self.sampler = Sampler(
+            target.kernels, request.sampling, draws, request.logits_processors, len(prompt)
+        )
         self.compares_probs = rule.compares_probs(self.sampler.is_greedy)
         self.lossy = rule.lossy
         self.chains_only = "" if target.takes_trees else target.name

@@ -76,6 +76,8 @@ class SamplingConfig:
     top_p: float = option(1.0, "keep this much of the probability")
     min_p: float = option(0.0, "drop tokens below this share of the likeliest")
     repetition_penalty: float = option(1.0, "on every token of the prompt and the output")
+    presence_penalty: float = option(0.0, "off the logit of each token that the output has")
+    frequency_penalty: float = option(0.0, "likewise, for each time that it has it")
 
 
 @dataclass

@@ -31,6 +31,8 @@ class RunOptions(TypedDict, total=False):
     top_p: float
     min_p: float
     repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
     seed: int
     stop: str | Sequence[str]
     template_kwargs: Mapping[str, Any]

@@ -1,27 +1,32 @@
 """The one way from logits to a token, for the target and for drafters."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import mlx.core as mx
 
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.kernels import Filters, Kernels
 from specdec.sampling.keys import Draws
+from specdec.sampling.penalties import CountPenalty, Penalty, RepetitionPenalty
 
 # As in mlx-lm: (every token so far, logits of shape (1, vocabulary)) -> logits.
 LogitsProcessor = Callable[[mx.array, mx.array], mx.array]
 
+COUNT_PENALTIES = ("presence_penalty", "frequency_penalty")
+
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: penalty, logits processors, temperature, top-k, top-p, min-p."""
+    """Applied in this order: penalties, logits processors, temperature, top-k, top-p, min-p."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0  # on every token of the prompt and the output
+    presence_penalty: float = 0.0  # taken from the logit of each token that the output has
+    frequency_penalty: float = 0.0  # likewise, for each time that it has it
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 1e6)
@@ -31,6 +36,24 @@ class Sampling:
             raise SpecdecError("top_p=0 keeps no token. Use 1 to turn the filter off.")
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1e6)
+        for name in COUNT_PENALTIES:
+            check_number(name, getattr(self, name), -2, 2)
+
+    def saved(self) -> dict[str, float]:
+        """The count penalties are left out at 0, so that a job saved without them still matches."""
+        values = asdict(self).items()
+        return {name: value for name, value in values if value or name not in COUNT_PENALTIES}
+
+    def penalties(self, prompt_length: int) -> list[Penalty]:
+        """Those that are turned on."""
+        penalties: list[Penalty] = []
+        if self.repetition_penalty != 1:
+            penalties.append(RepetitionPenalty(self.repetition_penalty))
+        if self.presence_penalty or self.frequency_penalty:
+            penalties.append(
+                CountPenalty(self.presence_penalty, self.frequency_penalty, prompt_length)
+            )
+        return penalties
 
     @property
     def is_greedy(self) -> bool:
@@ -51,9 +74,10 @@ class Sampler:
         sampling: Sampling,
         draws: Draws,
         processors: Sequence[LogitsProcessor] = (),
+        prompt_length: int = 0,
     ) -> None:
         self.draws, self.processors = draws, processors
-        self._kernels, self._penalty = kernels, sampling.repetition_penalty
+        self._kernels, self._penalties = kernels, sampling.penalties(prompt_length)
         temperature = 0.0 if sampling.is_greedy else sampling.temperature
         self._filters = Filters(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
@@ -63,7 +87,7 @@ class Sampler:
 
     @property
     def takes_argmax(self) -> bool:
-        return not self._filters.temperature and self._penalty == 1
+        return not self._filters.temperature and not self._penalties
 
     def as_greedy(self) -> "Sampler":
         return Sampler(self._kernels, Sampling(), self.draws)
@@ -84,7 +108,7 @@ class Sampler:
         paths: list[list[int]] = [[]]
         for token, parent in zip(draft, parents, strict=True):
             paths.append([*paths[parent + 1], token])
-        if self._penalty != 1:
+        if self._penalties:
             rows = [self._penalise(logits[i : i + 1], tokens, p) for i, p in enumerate(paths)]
             logits = mx.concatenate(rows)
         keys = [self._key(len(tokens) + len(path)) for path in paths]
@@ -127,19 +151,9 @@ class Sampler:
     def _penalise(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array
     ) -> mx.array:
-        if self._penalty == 1:
-            return logits
-        if logits.dtype == mx.float16 and not 0.1 <= self._penalty <= 10:
-            logits = logits.astype(mx.float32)  # the scores could leave float16's range
-        rows, vocab_size = logits.shape
-        seen = [token for token in set(tokens) if token < vocab_size]
-        ids = mx.concatenate([mx.array(seen, mx.int32), mx.asarray(draft, mx.int32)])
-        # (rows, ids). Where a draft token still lies in a row's future, the row repeats ids[0].
-        visible = mx.arange(len(ids)) <= len(ids) - rows + mx.arange(rows)[:, None]
-        ids = mx.where(visible, ids, ids[:1])
-        scores = mx.take_along_axis(logits, ids, axis=1)
-        scores = mx.where(scores < 0, scores * self._penalty, scores / self._penalty)
-        return mx.put_along_axis(logits, ids, scores, axis=1)
+        for penalty in self._penalties:
+            logits = penalty(logits, tokens, draft)
+        return logits
 
 
 class DraftSampler(Sampler):

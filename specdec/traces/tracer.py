@@ -160,7 +160,9 @@ class Tracer:
             result.prompt_tokens + result.tokens,
             output.prompt_length,
             result.taps,
-            sampler=Sampler(self._target.kernels, self._request.sampling, draws),
+            sampler=Sampler(
+                self._target.kernels, self._request.sampling, draws, (), output.prompt_length
+            ),
             goes_on=goes_on,
             features=tuple(self._about.features),
         )

@@ -6,7 +6,7 @@ import os
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
@@ -110,7 +110,7 @@ def describe_origin(
         ],
         "max_tokens": request.max_tokens,
         "stop": list(request.stops),
-        **asdict(request.sampling),
+        **request.sampling.saved(),
         **(
             {"template_kwargs": _as_data(request.template_kwargs)}
             if request.template_kwargs
