@@ -83,7 +83,7 @@ class Decoder:
         context = state.context
         answered = len(context.tokens) - context.prompt_length
         if context.reuses_prefixes and not state.cache.length:
-            state.cache = self._prompt_cache(self._known(tokens[:-answered]))
+            state.cache = self._prompt_cache(self._known(tokens[:-answered]), context.prefix_scope)
         # Accepted rows stay, unless they are now to be fed again with their taps.
         cache, last = state.cache, None if self._from_taps else state.builder
         cache.commit(last.rows_of(tokens[cache.length : -1]) if last else 0)
@@ -120,13 +120,13 @@ class Decoder:
             added if answered == len(x) else mx.pad(added, [(len(x) - answered, 0), (0, 0)])
         )
 
-    def _prompt_cache(self, prompt: list[int]) -> Cache:
+    def _prompt_cache(self, prompt: list[int], scope: str) -> Cache:
         model = self._model
-        cache, _ = self._prefixes.fetch(prompt) or (model.new_cache(), {})
+        cache, _ = self._prefixes.fetch(prompt, scope=scope) or (model.new_cache(), {})
         # Where rounding depends on a pass's rows, only whole chunks are worth keeping.
         whole = len(prompt) // PREFILL_CHUNK * PREFILL_CHUNK
         model.prefill(cache, prompt[cache.length : len(prompt) if model.exact else whole])
-        self._prefixes.store(prompt, cache, {}, len(prompt))
+        self._prefixes.store(prompt, cache, {}, len(prompt), scope)
         return cache
 
     def _known(self, tokens: Sequence[int]) -> list[int]:

@@ -18,13 +18,25 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 MAX_CHARACTERS_A_TOKEN = 64
 
 
+class PromptTooLong(SpecdecError):
+    def __init__(self, size: str, context_length: int) -> None:
+        super().__init__(size, context_length)
+        self.size, self.context_length = size, context_length
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.size}, but the model's context holds {self.context_length:,} "
+            "tokens, answer included. Shorten it."
+        )
+
+
 class Encoder(Protocol):
     def __call__(self, prompt: Prompt, template_kwargs: Variables | None = None) -> list[int]: ...
 
 
 def encode_prompt(
     tokenizer: Any,
-    with_images: Callable[[str, list[Image]], list[int]],
+    with_images: Callable[[str, list[Image], int], list[int]],
     prompt: Prompt,
     template_kwargs: Variables | None = None,
     *,
@@ -58,7 +70,7 @@ def encode_prompt(
     if not tokens:
         raise SpecdecError("The prompt is empty. Give some text.")
     if len(tokens) >= context_length:
-        raise _too_long(f"{len(tokens):,} tokens", context_length)
+        raise PromptTooLong(f"{len(tokens):,} tokens", context_length)
     return tokens
 
 
@@ -88,7 +100,7 @@ def _message(item: object, spare: list[Image]) -> Message:
 
 def _encode_chat(
     tokenizer: Any,
-    with_images: Callable[[str, list[Image]], list[int]],
+    with_images: Callable[[str, list[Image], int], list[int]],
     messages: list[Message],
     variables: Variables,
     context_length: int,
@@ -104,24 +116,17 @@ def _encode_chat(
     except UnicodeEncodeError:
         raise SpecdecError("The prompt is not valid Unicode. Give it as UTF-8.") from None
     if images:
-        return with_images(text, images)
+        return with_images(text, images, context_length)
     is_bare = not uses_template(tokenizer, variables)  # a template writes its own special tokens
     return tokenizer.encode(text, add_special_tokens=is_bare, verbose=False)
 
 
 def _check_size(text: str, context_length: int) -> None:
     if len(text) > MAX_CHARACTERS_A_TOKEN * context_length:
-        raise _too_long(f"{len(text):,} characters", context_length)
+        raise PromptTooLong(f"{len(text):,} characters", context_length)
 
 
 def _not_a_prompt() -> SpecdecError:
     return SpecdecError(
         "A prompt must be text, token ids, or messages with a role, and text or images, each."
-    )
-
-
-def _too_long(size: str, context_length: int) -> SpecdecError:
-    return SpecdecError(
-        f"The prompt has {size}, but the model's context holds {context_length:,} tokens, "
-        "answer included. Shorten it."
     )

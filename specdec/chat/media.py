@@ -8,7 +8,6 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.chat.images import Image
-from specdec.store.sources import short_hash
 
 
 @dataclass(eq=False)
@@ -16,6 +15,7 @@ class Media:
     text: str  # the whole chat, for the processor
     images: list[Image]
     rows: np.ndarray  # the placeholders' positions, rising
+    row_counts: list[int]  # how many of those each image has
     # From the vision tower, once a target has encoded the prompt:
     seen_by: object = None
     states: mx.array | None = None  # a row for each placeholder, as `Network` takes embeddings
@@ -28,9 +28,9 @@ class Media:
     def insert(self, x: mx.array, first: int) -> mx.array:
         """Writes the images' states over their placeholders in `x`, which starts at `first`."""
         assert self.states is not None
-        own = self.overlaps(first, len(x))
+        inside = self.overlaps(first, len(x))
         x = mx.pad(x, [(0, 0), (0, self.states.shape[1] - x.shape[1])])
-        x[mx.array(self.rows[own] - first)] = self.states[own].astype(x.dtype)
+        x[mx.array(self.rows[inside] - first)] = self.states[inside].astype(x.dtype)
         return x
 
     def rope_positions(self, positions: Iterable[int]) -> list[list[int]]:
@@ -52,9 +52,9 @@ class MediaTokens(list[int]):
         return MediaTokens([*self, *more], self.media)
 
     def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
+        items = super().__getitem__(index)
         is_start = isinstance(index, slice) and index.indices(len(self))[::2] == (0, 1)
-        return MediaTokens(found, self.media) if is_start else found
+        return MediaTokens(items, self.media) if is_start else items
 
 
 def media_of(tokens: object) -> Media | None:
@@ -62,9 +62,10 @@ def media_of(tokens: object) -> Media | None:
 
 
 def keyed(tokens: Sequence[int], media: Media | None) -> np.ndarray:
-    """The ids as a prefix cache's key: each placeholder becomes a hash of the prompt's images."""
+    """The ids as a prefix cache's key: each placeholder becomes a hash of its image."""
     keys = np.array(tokens, np.int64)
     if media:
-        digest = short_hash([image.digest for image in media.images])
-        keys[media.rows[media.rows < len(keys)]] = -1 - int(digest[:15], 16)
+        hashes = [-1 - int(image.digest[:15], 16) for image in media.images]
+        inside = media.rows < len(keys)
+        keys[media.rows[inside]] = np.repeat(hashes, media.row_counts)[inside]
     return keys

@@ -92,6 +92,11 @@ class Engine:
         """The sequences that have no place in the batch yet."""
         return self._scheduler.waiting
 
+    @property
+    def cache_use(self) -> float:
+        """The share of `cache_bytes` that is set aside for the running sequences."""
+        return self._scheduler.cache_use
+
     def add(self, request: Request) -> int:
         """Queues a request, and returns the id of its chunks. A bad one raises, and harms none."""
         if not isinstance(request, Request):

@@ -25,6 +25,8 @@ MAX_SCHEMA_BYTES = 1 << 20
 # The JSON is one line, spaced as json.dumps does. Free whitespace lets a model pad without end,
 # and would leave few tokens forced. A schema's own "x-guidance" overrides this.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Pydantic writes these formats, which any string fits.
+FREE_FORMATS = ("binary", "directory-path", "file-path", "password", "path")
 
 # A tokenizer takes about a second to build. They are kept by target, and then by end tokens.
 _tokenizers: WeakKeyDictionary[Target, dict[frozenset[int], LLTokenizer]] = WeakKeyDictionary()
@@ -35,7 +37,7 @@ class Grammar(Constraint):
 
     # `start` sets these.
     _matcher: LLMatcher
-    _tokenizer: LLTokenizer
+    _tokenizer: LLTokenizer | None = None
     _size: int
     _ends: list[int]
 
@@ -55,14 +57,24 @@ class Grammar(Constraint):
         return f"{self._kind} {hashlib.sha256(self._source.encode()).hexdigest()[:8]}"
 
     def start(self, target: Target, end_tokens: Collection[int]) -> "Grammar":
-        started = copy.copy(self)
-        started._tokenizer = _tokenizer(target, frozenset(end_tokens))
-        started._size = target.vocab_size
+        """A grammar that has been started is copied where it stands, and not compiled again."""
+        started, tokenizer = copy.copy(self), _tokenizer(target, frozenset(end_tokens))
+        if tokenizer is self._tokenizer:
+            started._matcher, started._tokens = self._matcher.deep_copy(), list(self._tokens)
+            return started
+        started._tokenizer, started._size = tokenizer, target.vocab_size
         started._ends = list(end_tokens)
         started._restart([])
         if started._matcher.is_error():
             raise self._error(started._matcher.get_error())
         return started
+
+    def advance_text(self, text: str) -> bool:
+        """Returns whether the grammar allows it."""
+        assert self._tokenizer is not None
+        for token in self._tokenizer.greedy_tokenize(text):
+            self.advance(token)
+        return not self._matcher.is_error()
 
     def mask(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -82,6 +94,7 @@ class Grammar(Constraint):
             self._restart(self._tokens)
 
     def _restart(self, tokens: list[int]) -> None:
+        assert self._tokenizer is not None
         self._tokens = tokens
         self._matcher = LLMatcher(self._tokenizer, self._source, log_level=0)
         self._matcher.consume_tokens(tokens)
@@ -94,6 +107,29 @@ class Grammar(Constraint):
         return SpecdecError(
             f"Cannot use the {self._kind}: {first_line(ValueError(fault))}. Fix it."
         )
+
+
+class LarkGrammar(Grammar):
+    """A grammar in llguidance's Lark, which may name tokens. `start` finds any fault in it, and
+    calls it `kind`."""
+
+    def __init__(self, source: str, kind: str) -> None:
+        self._source, self._kind = LLMatcher.grammar_from_lark(source), kind
+
+
+def schema_text(schema: object) -> str:
+    """A JSON schema with our spacing, for `%json` in a `LarkGrammar`."""
+    checked = json.loads(_checked_text(schema))
+    options = checked.get("x-guidance", {})
+    checked["x-guidance"] = JSON_STYLE | options if isinstance(options, dict) else options
+    return json.dumps(checked)
+
+
+def special_tokens(target: Target) -> dict[str, int]:
+    """The tokens that a grammar matches only by their ids, and never as text."""
+    is_special = _tokenizer(target, target.end_tokens).is_special_token
+    added = target.tokenizer.get_added_vocab().items()
+    return {text: token for text, token in added if is_special(token)}
 
 
 def read_schema(path: str) -> Any:
@@ -115,23 +151,35 @@ def token_bytes(target: Target) -> Callable[[list[int]], bytes]:
 
 
 def _compile_schema(schema: object) -> str:
+    text = _checked_text(schema)
+    try:
+        return LLMatcher.grammar_from_json_schema(text, JSON_STYLE)
+    except ValueError as error:
+        raise SpecdecError(f"Cannot use the JSON schema: {first_line(error)}. Fix it.") from error
+
+
+def _checked_text(schema: object) -> str:
     if not isinstance(schema, Mapping):
         raise SpecdecError('A JSON schema must be an object, as in {"type": "integer"}.')
     try:
-        text = json.dumps(schema)
-        json.loads(text, object_hook=_check_constants)
-        return LLMatcher.grammar_from_json_schema(text, JSON_STYLE)
+        return json.dumps(json.loads(json.dumps(schema), object_hook=_checked_node))
     except (TypeError, ValueError, RecursionError) as error:
         raise SpecdecError(f"Cannot use the JSON schema: {first_line(error)}. Fix it.") from error
 
 
-def _check_constants(node: dict[str, Any]) -> None:
-    """llguidance reads a constant as a float, and would round a larger one."""
+def _checked_node(node: dict[str, Any]) -> dict[str, Any]:
+    """Drops what constrains nothing, and yet llguidance would refuse. It also reads a constant as
+    a float, and would round a larger one."""
+    if node.get("propertyNames") == {"type": "string"} and node.get("type") == "object":
+        del node["propertyNames"]
+    if node.get("format") in FREE_FORMATS and node.get("type") == "string":
+        del node["format"]
     listed = node.get("enum")
     constants = listed if isinstance(listed, list) else []
     for value in [node.get("const"), *constants]:
         if isinstance(value, int) and abs(value) > 2**53:
             raise ValueError(f"the constant {value} is past 2**53, so it must be a string")
+    return node
 
 
 def _compile_regex(regex: object) -> str:

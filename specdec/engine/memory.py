@@ -18,7 +18,8 @@ class Memory:
     cursor: DraftCursor  # `start_drafter` sets it, once there is a first token
     last_logits: tuple[mx.array, int]  # the last pass's, and the row that gave the last token
 
-    def __init__(self) -> None:
+    def __init__(self, prefix_scope: str) -> None:
+        self._scope = prefix_scope
         self.cached_tokens = 0  # how many of the prompt's came from the prefix cache
         self._taps: list[Taps] = []  # the kept rows' states, for as long as anything needs them
         self._holds_taps = True
@@ -26,7 +27,7 @@ class Memory:
     def open(
         self, target: Target, prompt: list[int], prefixes: PrefixCache | None, taps: Sequence[Tap]
     ) -> None:
-        hit = None if prefixes is None else prefixes.fetch(prompt, taps)
+        hit = None if prefixes is None else prefixes.fetch(prompt, taps, self._scope)
         self.cache, states = hit or (target.new_cache(), {})
         self.cache.media = media_of(prompt)
         self.cached_tokens = self.cache.length
@@ -69,7 +70,7 @@ class Memory:
         self.cache.rollback()  # a step may be in flight past the last token
         if prefixes is not None:
             taps = self.taps(list(self._taps[0])) if self._taps else {}
-            prefixes.store(text.tokens, self.cache, taps, len(text.prompt))
+            prefixes.store(text.tokens, self.cache, taps, len(text.prompt), self._scope)
 
     def taps(self, wanted: Sequence[Tap]) -> dict[Tap, mx.array]:
         """(kept rows, hidden) for each."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+from specdec.engine.text import AnswerFinder
 from specdec.errors import SpecdecError, check_integer
 from specdec.sampling import LogitsProcessor, Sampling
 from specdec.speculation import Constraint
@@ -31,10 +32,15 @@ class Request:
     n: int = 1
     template_kwargs: Mapping[str, Any] | None = None
     prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens after its first
+    # Makes an `AnswerFinder` for each sample. Stop strings count only from the answer's start.
+    answer_finder: Callable[[], AnswerFinder] | None = None
+    prefix_scope: str = ""  # only requests of one scope reuse each other's caches
+    first_sample: int = 0  # keys the draws of its first sample, so that `n` can be asked in parts
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 0)
         check_integer("seed", self.seed, 0)
+        check_integer("first_sample", self.first_sample, 0)
         check_integer("n", self.n, 1, MAX_SAMPLES)
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:

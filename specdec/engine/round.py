@@ -132,6 +132,7 @@ class Runner:
             self._speculator.start(sequence, sequence.memory.cached_tokens),
             self._speculator.features,
             reuses_prefixes=self._prefixes is not None,
+            prefix_scope=sequence.request.prefix_scope,
             choices=sequence.text.choices,
             cache=sequence.memory.cache if self.traits.reads_cache else None,
         )

@@ -31,6 +31,7 @@ class Scheduler:
         self._waiting: deque[list[Sequence]] = deque()
         self._running: list[Sequence] = []
         self._ended: list[Sequence] = []  # these ended before they were admitted
+        self._is_shortest_first = False  # of the prompts in the next pass
 
     @property
     def busy(self) -> bool:
@@ -39,6 +40,10 @@ class Scheduler:
     @property
     def waiting(self) -> int:
         return sum(map(len, self._waiting))
+
+    @property
+    def cache_use(self) -> float:
+        return 0.0 if self._budget is None else self._budget.share(self._unfinished())
 
     @property
     def active(self) -> list[Sequence]:
@@ -117,7 +122,13 @@ class Scheduler:
 
     def _plan_prompts(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Planned], int]:
         """The plans, and their rows in all. A prompt is cut at the same places, whatever shares
-        its passes and wherever it starts."""
+        its passes and wherever it starts.
+
+        While they do not all fit, passes go in turn to the oldest and to those with least left. So
+        a short prompt starts beside a long one, and no stream of short ones starves that.
+        """
+        if self._is_shortest_first:
+            sequences = sorted(sequences, key=lambda s: len(s.text.prompt) - s.cache_length)
         plans = {}
         rows = 0
         for sequence in sequences:
@@ -128,6 +139,7 @@ class Scheduler:
                 break
             plans[sequence] = Planned(start, chunk=chunk, emits=end >= len(prompt))
             rows += len(chunk)
+        self._is_shortest_first = not self._is_shortest_first and len(plans) < len(sequences)
         return plans, rows
 
     def _unfinished(self) -> list[Sequence]:
@@ -143,16 +155,17 @@ class Scheduler:
 
 class CacheBudget:
     """Counts each of the target's caches at its sequence's greatest length, so none need ever be
-    stopped to make room. Bytes per token are extrapolated from caches of two lengths."""
+    stopped to make room."""
 
     def __init__(self, target: Target, max_bytes: int) -> None:
         check_integer("cache_bytes", max_bytes, 1)
-        short, long = (_cache_bytes(target, slots) for slots in (SPARE_SLOTS, 2 * SPARE_SLOTS))
-        self._max_bytes = max_bytes
-        self._fixed, self._per_token = short, (long - short) / SPARE_SLOTS
+        self._max_bytes, self._size = max_bytes, cache_size(target)
 
     def fits(self, sequences: list[Sequence]) -> bool:
-        return self._needed(sequences) <= self._max_bytes
+        return self.share(sequences) <= 1
+
+    def share(self, sequences: list[Sequence]) -> float:
+        return self._needed(sequences) / self._max_bytes
 
     def check(self, samples: list[Sequence]) -> None:
         if not self.fits(samples):
@@ -162,7 +175,13 @@ class CacheBudget:
             )
 
     def _needed(self, sequences: list[Sequence]) -> float:
-        return sum(self._fixed + self._per_token * sequence.text.limit for sequence in sequences)
+        return sum(self._size(sequence.text.limit) for sequence in sequences)
+
+
+def cache_size(target: Target) -> abc.Callable[[int], float]:
+    """From a text's length to its cache's bytes, extrapolated from caches of two lengths."""
+    short, long = (_cache_bytes(target, slots) for slots in (SPARE_SLOTS, 2 * SPARE_SLOTS))
+    return lambda length: short + (long - short) / SPARE_SLOTS * length
 
 
 def _cache_bytes(target: Target, slots: int) -> int:

@@ -31,7 +31,8 @@ class Sequence:
         self.request, self.id, self.continuation = request, id, continuation
         self.sample: int = len(first.forks) + 1 if first else 0
         self.scores_prompt = request.prompt_logprobs is not None
-        draws = Draws.for_sequence(request.seed, request.sequence_id, prompt, self.sample)
+        number = request.first_sample + self.sample
+        draws = Draws.for_sequence(request.seed, request.sequence_id, prompt, number)
         self.sampler = Sampler(
             target.kernels, request.sampling, draws, request.logits_processors, len(prompt)
         )
@@ -44,7 +45,7 @@ class Sequence:
 
         prompt_logprobs: list[Logprobs] = first.text.prompt_logprobs if first else []
         self.text: Transcript = Transcript(target, request, prompt, prompt_logprobs)
-        self.memory = Memory()
+        self.memory = Memory(request.prefix_scope)
         self.times = Times()
         self.error: BaseException | None = None
         self.forks: list[Sequence] = []

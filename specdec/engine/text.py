@@ -11,15 +11,26 @@ from specdec.engine.outputs import Piece
 
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
+# Is given each new piece of text and its tokens, until it returns where the answer starts.
+AnswerFinder = Callable[[str, Sequence[int]], int | None]
+
 
 class TextStream:
-    def __init__(self, tokenizer: Any, prompt: list[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: list[int],
+        stops: Sequence[str],
+        find_answer: AnswerFinder | None = None,
+    ) -> None:
         self.text = ""
         self.stopped = False
         self.pieces: list[Piece] = []  # all that `take` has returned
         self._ends: list[int] = []  # the text's length after each token
         self.kinds: list[str] = []  # each token's `Piece.kind`
         self._stops = stops
+        self._find_answer = find_answer
+        self._answer_start = None if find_answer else 0
         self._decode = _decoder(tokenizer)
         self._mend = _mender(tokenizer)
         # A token's text can depend on the one before it, so each is decoded after its neighbour.
@@ -62,13 +73,21 @@ class TextStream:
             new = self._decode(self._mend(self._before + self._waiting))[start:]
         whole = final or not new.endswith("\ufffd")
         text = self.text + (new if whole else new.rstrip("\ufffd"))
-        found = [text.find(stop, max(0, len(self.text) - len(stop))) for stop in self._stops]
-        if hits := [at for at in found if at >= 0]:
+        if whole and self._find_answer and self._answer_start is None:
+            self._answer_start = self._find_answer(new, self._waiting)
+        if hits := self._stops_in(text):
             self.text = text[: min(hits)]
             self.stopped = True
         elif whole:
             self.text = text
             self._before, self._waiting = self._waiting, []
+
+    def _stops_in(self, text: str) -> list[int]:
+        """The place of each stop string that the end of `text` completes."""
+        if (start := self._answer_start) is None:
+            return []
+        places = (text.find(stop, max(start, len(self.text) - len(stop))) for stop in self._stops)
+        return [at for at in places if at >= 0]
 
 
 def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:

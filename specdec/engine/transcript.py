@@ -37,7 +37,8 @@ class Transcript:
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs = prompt_logprobs
         self.choices: list[list[int]] = []  # the target's best tokens at each place of the output
-        self.stream = TextStream(target.tokenizer, prompt, request.stops)
+        finder = request.answer_finder() if request.answer_finder else None
+        self.stream = TextStream(target.tokenizer, prompt, request.stops, finder)
         self._max_tokens = request.max_tokens
         self._vocab_size = target.vocab_size
         self._forced: list[int] = []

@@ -69,6 +69,7 @@ class DraftContext:
     choices: Sequence[Sequence[int]] = ()
     # If `reads_cache`: the target's own, which holds every token but the anchor. Never change it.
     cache: Cache | None = None
+    prefix_scope: str = ""  # a drafter must reuse no cache from a sequence of another scope
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Keeps the caches of earlier texts, so that a prompt which starts alike need not run again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import lcm
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +15,9 @@ from specdec.target.model import Target
 from specdec.target.network import PREFILL_CHUNK, Tap
 
 MAX_PREFIXES = 128  # since a lookup compares the prompt with each
+# Shares of the budget, so that one long text leaves room for others.
+TEXT_SHARE = 7 / 8
+SNAPSHOTS_SHARE = 1 / 2  # for a text together with the snapshots of its starts
 
 
 @dataclass(eq=False)
@@ -20,26 +25,40 @@ class Prefix:
     tokens: np.ndarray  # all that the cache was fed
     cache: Cache
     taps: dict[Tap, mx.array]  # (tokens, hidden) each
+    scope: str
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.cache.nbytes + sum(states.nbytes for states in self.taps.values())
 
-    def shared_length(self, tokens: np.ndarray, taps: Sequence[Tap]) -> int:
-        """How many leading `tokens` a fork of this prefix can supply, with those taps."""
+    def common_length(self, tokens: np.ndarray, taps: Iterable[Tap], scope: str) -> int:
+        if scope != self.scope or not self.taps.keys() >= set(taps):
+            return 0
         size = min(len(tokens), len(self.tokens))
         differing = np.flatnonzero(tokens[:size] != self.tokens[:size])
-        common = int(differing[0]) if len(differing) else size
-        can_fork = self.cache.is_trimmable or common == len(self.tokens)
-        return common if can_fork and self.taps.keys() >= set(taps) else 0
+        return int(differing[0]) if len(differing) else size
+
+    def shared_length(self, tokens: np.ndarray, taps: Iterable[Tap], scope: str) -> int:
+        """How many leading `tokens` a fork of this prefix can supply, with those taps."""
+        common = self.common_length(tokens, taps, scope)
+        return common if self.cache.is_trimmable or common == len(self.tokens) else 0
+
+    def extends(self, other: "Prefix") -> bool:
+        return self.common_length(other.tokens, other.taps, other.scope) == len(other.tokens)
 
 
 class PrefixCache:
-    """Past `max_bytes`, it drops what was used least recently. A hit never changes a token."""
+    """Past `max_bytes`, it drops what was used least recently. A hit never changes a token.
 
-    def __init__(self, target: Target, max_bytes: int = 2**30) -> None:
+    Args:
+        block: a part of a stored text is reused only in whole blocks of so many tokens. A hit then
+            cannot confirm guesses at that text a token at a time.
+    """
+
+    def __init__(self, target: Target, max_bytes: int = 2**30, block: int = 1) -> None:
         check_integer("max_bytes", max_bytes, 0)
-        self.target, self.max_bytes = target, max_bytes
+        check_integer("block", block, 1)
+        self.target, self.max_bytes, self._block = target, max_bytes, block
         self._prefixes: list[Prefix] = []  # the most recently used last
 
     @property
@@ -48,13 +67,14 @@ class PrefixCache:
         return sum(prefix.nbytes for prefix in self._prefixes)
 
     def fetch(
-        self, prompt: Sequence[int], taps: Sequence[Tap] = ()
+        self, prompt: Sequence[int], taps: Sequence[Tap] = (), scope: str = ""
     ) -> tuple[Cache, dict[Tap, mx.array]] | None:
-        """A cache of its own for the longest known start of `prompt`, with those rows' taps. At
-        least one token is left to run, since its logits are needed."""
+        """A cache of its own for the longest start of `prompt` that was stored in this `scope`,
+        with those rows' taps. At least one token is left to run, since its logits are needed."""
         tokens = keyed(prompt[:-1], media_of(prompt))
         lengths = {
-            prefix: self._usable(prefix.shared_length(tokens, taps)) for prefix in self._prefixes
+            prefix: self._usable(prefix.shared_length(tokens, taps, scope), prefix.cache)
+            for prefix in self._prefixes
         }
         best = max(lengths, key=lengths.__getitem__, default=None)
         if best is None or not (length := lengths[best]):
@@ -64,29 +84,48 @@ class PrefixCache:
         return best.cache.fork(length), {tap: best.taps[tap][:length] for tap in taps}
 
     def store(
-        self, tokens: Sequence[int], cache: Cache, taps: Mapping[Tap, mx.array], prompt_length: int
+        self,
+        tokens: Sequence[int],
+        cache: Cache,
+        taps: Mapping[Tap, mx.array],
+        prompt_length: int,
+        scope: str = "",
     ) -> None:
         """Keeps a fork of `cache`, which holds a start of `tokens` and has no pending rows."""
         length = cache.length if self.target.exact else min(cache.length, prompt_length)
-        length = self._usable(length)
+        length = self._usable(length, cache)
         if not length or not (cache.is_trimmable or length == cache.length):
             return
         fed = keyed(tokens[:length], cache.media)
-        if any(prefix.shared_length(fed, list(taps)) == length for prefix in self._prefixes):
+        if any(prefix.shared_length(fed, taps, scope) == length for prefix in self._prefixes):
             return
-        new = Prefix(fed, cache.fork(length), {tap: rows[:length] for tap, rows in taps.items()})
-        if new.nbytes > self.max_bytes:
+        states = {tap: rows[:length] for tap, rows in taps.items()}
+        new = Prefix(fed, cache.fork(length), states, scope)
+        new.cache.media = None  # which would hold the images, and count them in no budget
+        if new.nbytes > TEXT_SHARE * self.max_bytes:
             return
         mx.eval(new.taps)
-        kept = [
-            p for p in self._prefixes if new.shared_length(p.tokens, list(p.taps)) < len(p.tokens)
-        ]
-        self._prefixes = [*kept, new][-MAX_PREFIXES:]
+        starts = {prefix for prefix in self._prefixes if new.extends(prefix)}
+        dropped = starts if cache.is_trimmable else starts - set(self._snapshots(new, starts))
+        self._prefixes = [*(p for p in self._prefixes if p not in dropped), new][-MAX_PREFIXES:]
         excess = self.nbytes - self.max_bytes
         while excess > 0:
             excess -= self._prefixes.pop(0).nbytes
 
-    def _usable(self, length: int) -> int:
+    def _snapshots(self, new: Prefix, starts: Iterable[Prefix]) -> Iterator[Prefix]:
+        """The starts of a text that are worth keeping beside a cache that cannot be trimmed.
+
+        A template may rewrite the last turn, so the latest two stay. So do those whose lengths are
+        powers of two, for other chats with the same system prompt.
+        """
+        room = SNAPSHOTS_SHARE * self.max_bytes - new.nbytes
+        for rank, prefix in enumerate(sorted(starts, key=lambda prefix: -len(prefix.tokens))):
+            if (rank < 2 or len(prefix.tokens).bit_count() == 1) and prefix.nbytes <= room:
+                room -= prefix.nbytes
+                yield prefix
+
+    def _usable(self, length: int, cache: Cache) -> int:
         """Where rounding depends on a pass's rows, only a prompt's whole chunks are reused, so that
         the passes which remain are those of a cold start."""
-        return length if self.target.exact else length - length % PREFILL_CHUNK
+        block = self._block if cache.is_trimmable else 1
+        return length - length % (block if self.target.exact else lcm(block, PREFILL_CHUNK))

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from specdec.chat.encoding import PromptTooLong
 from specdec.chat.images import MAX_FRAMES, Image
 from specdec.chat.media import Media, MediaTokens
 from specdec.checkpoints.checkpoint import Checkpoint
@@ -31,17 +32,20 @@ class Vision:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels | None = None) -> None:
         self._checkpoint, self._kernels = checkpoint, kernels
 
-    def encode(self, text: str, images: list[Image]) -> MediaTokens:
+    def encode(self, text: str, images: list[Image], context_length: int) -> MediaTokens:
         """`text` is the chat as its template writes it, with a marker for each image."""
         self._check(images)
-        tokens = np.asarray(self._inputs(text, images)["input_ids"])[0]
-        config = self._checkpoint.read_config()
-        ids = [config[key] for key in ("image_token_id", "video_token_id") if key in config]
-        if not len(rows := np.flatnonzero(np.isin(tokens, ids))):
+        row_counts: list[int] = []
+        for image in images if len(images) > 1 else ():  # in turn, since pixels take much memory
+            row_counts.append(len(self._tokens(self._marker(image), [image])[1]))
+            if sum(row_counts) >= context_length:
+                raise PromptTooLong(f"{sum(row_counts):,} tokens of images or more", context_length)
+        tokens, rows = self._tokens(text, images)
+        if not len(rows) or len(rows) < sum(row_counts):
             raise SpecdecError(
                 f"The chat template of {self._checkpoint.name} drops images. Check it."
             )
-        return MediaTokens(tokens.tolist(), Media(text, images, rows))
+        return MediaTokens(tokens.tolist(), Media(text, images, rows, row_counts or [len(rows)]))
 
     def look(self, media: Media) -> None:
         """Runs the tower, and leaves its results in `media`."""
@@ -53,13 +57,13 @@ class Vision:
         arrays = {k: mx.array(v) for k, v in inputs.items() if isinstance(v, np.ndarray | mx.array)}
         arrays.pop("attention_mask", None)
         with self._failing("vision tower"):
-            found = self._model.get_input_embeddings(**arrays)
+            embedded = self._model.get_input_embeddings(**arrays)
             rows = mx.array(media.rows)
-            deeper = getattr(found, "deepstack_visual_embeds", None)
-            states = [found.inputs_embeds[0, rows], *([] if deeper is None else deeper)]
+            deeper = getattr(embedded, "deepstack_visual_embeds", None)
+            states = [embedded.inputs_embeds[0, rows], *([] if deeper is None else deeper)]
             media.states = mx.concatenate(states, axis=1)
             mx.eval(media.states)
-        if (positions := getattr(found, "position_ids", None)) is not None:
+        if (positions := getattr(embedded, "position_ids", None)) is not None:
             media.positions = np.asarray(positions).reshape(3, -1).T
         media.seen_by = self
         log.info(
@@ -79,6 +83,18 @@ class Vision:
             raise SpecdecError("A prompt has both images and videos. Give one kind.")
         if sum(len(image.frames) for image in images) > MAX_FRAMES:
             raise SpecdecError(f"A prompt has over {MAX_FRAMES} images or frames. Give fewer.")
+
+    def _marker(self, image: Image) -> str:
+        with self._failing("image processor"):
+            token = self._checkpoint.read_config()[f"{image.kind}_token_id"]
+            return str(self._processor.tokenizer.convert_ids_to_tokens(token))
+
+    def _tokens(self, text: str, images: Sequence[Image]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and the placeholders' positions among them."""
+        tokens = np.asarray(self._inputs(text, images)["input_ids"])[0]
+        config = self._checkpoint.read_config()
+        ids = [config[key] for key in ("image_token_id", "video_token_id") if key in config]
+        return tokens, np.flatnonzero(np.isin(tokens, ids))
 
     def _inputs(self, text: str, images: Sequence[Image]) -> Any:
         opened = [image.open() for image in images]

@@ -98,10 +98,10 @@ def test_the_sequences_times_add_up_to_the_clock(target, monkeypatch, drafter):
     results = Engine(target, drafter, FixedGate(2), batch_size=3).generate(REQUESTS)
     assert sum(r.prefill_seconds + r.decode_seconds for r in results) == pytest.approx(now[0])
 
-    # The second prompt has to wait for the first one's three chunks.
+    # The second prompt is read between the first one's three chunks.
     engine = Engine(target, drafter, FixedGate(2), batch_size=2, prefill_chunk=4)
     results = engine.generate([Request([1] * 12, 1), Request([2] * 4, 1)])
-    assert [r.first_token_seconds for r in results] == [3, 4]
+    assert [r.first_token_seconds for r in results] == [4, 2]
 
 
 def test_a_round_waits_for_the_device_once_to_draft_and_once_to_verify(

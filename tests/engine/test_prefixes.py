@@ -96,3 +96,32 @@ def test_the_least_recently_used_goes_first(target):
 def test_another_targets_prefixes_are_refused(target, relative):
     with pytest.raises(SpecdecError, match="another target"):
         decode(target, [1], prefix_cache=PrefixCache(specdec.load_target(relative)))
+
+
+def reused(engine, prompt, **options):
+    return engine.generate([specdec.Request(prompt, 1, **options)])[0].cached_tokens
+
+
+def test_only_the_same_scope_reuses_a_text_and_only_in_whole_blocks(target):
+    engine = specdec.Engine(target, prefix_cache=PrefixCache(target, block=128))
+    reused(engine, PROMPT, prefix_scope="ann")
+    guesses = [[*PROMPT[:length], 0] for length in (100, 101, 280, 281, 300)]
+    assert [reused(engine, guess, prefix_scope="ann") for guess in guesses] == [0, 0, 256, 256, 256]
+    assert [reused(engine, PROMPT, prefix_scope=scope) for scope in ("bob", "")] == [0, 0]
+
+
+@pytest.mark.parametrize("kind", ["pages", "window and shared", "recurrent"])
+@pytest.mark.parametrize("is_short_of", ["places", "bytes"])
+def test_a_long_prompt_leaves_other_chats_in_the_cache(kind, is_short_of, tmp_path, monkeypatch):
+    target = specdec.load_target(write_checkpoint(tmp_path, KINDS[kind][0]), weights="f32")
+    chat, long, prefixes = random_tokens(256, 1), random_tokens(1000, 2), PrefixCache(target)
+    engine = specdec.Engine(target, prefix_cache=prefixes, prefill_chunk=256)
+    reused(engine, chat)
+    if is_short_of == "places":
+        monkeypatch.setattr("specdec.target.prefix.MAX_PREFIXES", 11)
+    else:
+        prefixes.max_bytes = 6 * prefixes.nbytes
+    engine = specdec.Engine(target, prefix_cache=prefixes, prefill_chunk=32)
+    reused(engine, long)
+    assert reused(engine, [*chat, 1]) == 256
+    assert reused(engine, [*long, 1]) >= 768

@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -178,3 +179,20 @@ def test_the_commands(cli, smol, tmp_path):
         assert cli(command, *words, "data.path=p.jsonl", f"output_dir={command}").status == 0
     assert specdec.load_runs("run").runs.identical.item() == 1
     assert "prompts of text" in cli("train", *words[:2], "drafter=mtp", "data.path=p.jsonl").err
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen2_vl"])
+def test_a_chat_keeps_its_prefix_across_a_new_image_but_not_a_changed_one(folders, name):
+    target = load_target(folders[name], weights="f32")
+    prefixes, text, other = specdec.PrefixCache(target), "look " * 55, random_image(2)
+    decode(target, chat(image(CAT), text), prefix_cache=prefixes, max_tokens=1)
+    for first, is_reused in ((CAT, True), (other, False)):
+        prompt = target.encode(chat(image(first), text, image(DOG)))
+        warm = decode(target, prompt, prefix_cache=prefixes, max_tokens=4)
+        assert (warm.cached_tokens >= 256) == is_reused
+        assert warm.tokens == decode(target, prompt, max_tokens=4).tokens
+
+
+def test_images_that_fill_the_context_are_refused_before_all_are_read(smol):
+    with pytest.raises(SpecdecError, match="32 tokens of images or more"):
+        replace(smol, context_length=20).encode(chat(image(CAT), image(DOG), image(b"damaged")))
