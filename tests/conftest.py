@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 from support.architectures import TUNED
+from support.hub import serving_hub
 from support.tiny import write_checkpoint
 
 import specdec
@@ -143,6 +144,12 @@ def target(llama, path):
 def family(request, tmp_path_factory):
     """A checkpoint of each tuned family, other than plain Llama."""
     return write_checkpoint(tmp_path_factory.mktemp("family"), TUNED[request.param])
+
+
+@pytest.fixture
+def mock_hub(tmp_path, monkeypatch):
+    with serving_hub(tmp_path / "hub", monkeypatch) as hub:
+        yield hub
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ class ModelCalibration:
 
     @cached_property
     def _prompts(self) -> list[list[int]]:
-        return calibration_prompts(prompt_encoder(self._checkpoint.name), self._file)
+        return calibration_prompts(prompt_encoder(self._checkpoint.source), self._file)
 
     def apply(self, model: nn.Module, converter: Converter) -> None:
         if kept := converter.beyond_calibration(model):

@@ -5,21 +5,20 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import mlx.nn as nn
 import safetensors
-from huggingface_hub import errors as hub_errors
 from mlx_lm import utils as mlx_lm_utils
 
 from specdec.chat.template import find_template
 from specdec.checkpoints.architecture import Architecture
 from specdec.checkpoints.compat import load_model
+from specdec.checkpoints.hub import at_revision, download
 from specdec.checkpoints.saved_model import MARK, REPAIR, Record
 from specdec.checkpoints.weight_files import UNINDEXED, read_index, read_tensors, weight_files
 from specdec.errors import SpecdecError, first_line
@@ -27,6 +26,7 @@ from specdec.store.files import replacing
 from specdec.store.hashes import digest_of
 from specdec.store.kinds import QUANTIZE_RECORD
 
+LOCAL = "local-"  # begins the revision of a folder
 ROTATION = "rotation.safetensors"
 GRAPH = "specdec_graph"  # the section of config.json that marks an exported graph
 # No Python and no pickles: a checkpoint is data.
@@ -49,6 +49,16 @@ class Checkpoint:
     name: str
     folder: Path
     revision: str  # the hub's commit, or a hash of samples of a folder's files
+
+    @property
+    def commit(self) -> str | None:
+        """None for a model that is not from the hub."""
+        return None if self.revision.startswith(LOCAL) else self.folder.name
+
+    @property
+    def source(self) -> str:
+        """The name by which `find_checkpoint` finds exactly these files again."""
+        return at_revision(self.name, self.commit)
 
     @cached_property
     def digest(self) -> str:
@@ -115,7 +125,7 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
-    """`name` is a folder or a hub name. A model that is already downloaded needs no network."""
+    """`name` is a folder or a hub's source. A model that is downloaded needs no network."""
     name = os.fspath(name)
     if not name.strip():
         raise SpecdecError("The model's name is empty. Give a hub name or a folder.")
@@ -124,7 +134,10 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         raise SpecdecError(f"{name} is a file. Give the model's folder, which has config.json.")
     on_hub = not folder.is_dir()
     if on_hub:
-        folder = _download_model(name)
+        source, name = name, name.partition("@")[0]
+        if source != name and os.path.isdir(os.path.expanduser(name)):
+            raise SpecdecError(f"{name} is a folder, which has no revisions. Leave that out.")
+        folder = _download_model(source)
     if not (folder / "config.json").is_file():
         if (folder / QUANTIZE_RECORD).is_file():
             raise SpecdecError(f"{name} is unfinished. Run the same `specdec quantize` again.")
@@ -147,55 +160,22 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     if on_hub:
         return Checkpoint(name, folder, folder.name)
     sampled = fingerprint((folder / "config.json").read_bytes(), files)
-    return Checkpoint(name, folder, f"local-{sampled}")
+    return Checkpoint(name, folder, LOCAL + sampled)
 
 
-def _download_model(name: str) -> Path:
+def _download_model(source: str) -> Path:
     """Fetches the index first, and then only the weights that it names."""
 
     def is_whole(folder: Path) -> bool:
         files = weight_files(folder)
         return bool(files) and all(file.is_file() for file in files)
 
-    folder = download(name, FILES, is_whole)
+    folder = download(source, FILES, is_whole)
     if not is_whole(folder) and (listed := sorted(set(read_index(folder).values()))):
-        folder = download(name, [*FILES, *map(glob.escape, listed)], is_whole)
+        folder = download(source, [*FILES, *map(glob.escape, listed)], is_whole)
     if not is_whole(folder):  # the hub has no index, or a stale one
-        folder = download(name, [*FILES, UNINDEXED], is_whole)
+        folder = download(source, [*FILES, UNINDEXED], is_whole)
     return folder
-
-
-def download(name: str, files: list[str], is_whole: Callable[[Path], bool]) -> Path:
-    """Asks the hub only if what is already downloaded is not whole."""
-    try:
-        folder = Path(hub.snapshot_download(name, allow_patterns=files, local_files_only=True))
-        if is_whole(folder):
-            return folder
-    except hub_errors.HFValidationError:
-        raise SpecdecError(
-            f"{name} is neither a folder nor a hub name like owner/model. Check the path."
-        ) from None
-    except OSError:
-        pass  # not downloaded yet, or only in part
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=files))
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise SpecdecError(_download_advice(name, error)) from error
-
-
-def _download_advice(name: str, error: BaseException) -> str:
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    if getattr(response, "status_code", None) in (401, 403, 404):
-        return (
-            f"No folder or hub model is named {name}. "
-            "Check the spelling, or run `hf auth login` if it is private or gated."
-        )
-    if isinstance(error, OSError) and error.filename:
-        return f"Cannot store {name}: {first_line(error)}. Free some space, or set HF_HOME."
-    return (
-        f"{name} is no folder, and the hub did not answer ({type(error).__name__}). "
-        "Check the network, or the path."
-    )
 
 
 def check_whole(file: Path, advice: str = "Download or copy it again.") -> None:

@@ -13,6 +13,7 @@ from mlx_lm import utils
 from mlx_lm.models import gpt2, llama
 
 from specdec.checkpoints.architecture import Architecture
+from specdec.checkpoints.experts import unfuse_experts
 from specdec.checkpoints.patch import patch_model
 from specdec.errors import SpecdecError
 
@@ -50,7 +51,8 @@ def load_model(
     def make(args: Any) -> nn.Module:
         model = classes[0](args)
         sanitize = getattr(model, "sanitize", dict)
-        model.sanitize = lambda _: sanitize(expand(dict(tensors)))  # on this instance alone
+        # This replaces the method on this instance alone.
+        model.sanitize = lambda _: unfuse_experts(model, sanitize(expand(dict(tensors))))
         return model
 
     # mlx-lm reads every model*.safetensors, and takes the folder's name for a pattern too. So it

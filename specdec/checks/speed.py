@@ -31,7 +31,7 @@ def plain_speeds(
 
     They take turns if both models fit in memory. Otherwise ours goes first, and is then unloaded.
     """
-    name, weights, size = load().name, load().weights, load().network.nbytes
+    name, weights, size = load().source, load().weights, load().network.nbytes
     adapter, max_tokens = load().options["adapter"], request.max_tokens
     prompt = load().encode(request.prompt)[-8:]
 

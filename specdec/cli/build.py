@@ -17,7 +17,7 @@ from specdec.prompts import Conversation, read_prompts
 from specdec.prompts.reading import as_conversations
 from specdec.runs.arms import Arm, PlannedArm, plan_arm
 from specdec.runs.compare import check_lengths
-from specdec.runs.inputs import LazyTarget
+from specdec.runs.inputs import LazyTarget, model_source
 from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate
 from specdec.system.memory import release_memory
@@ -70,7 +70,7 @@ def read_conversations(config: Config) -> list[Conversation]:
         raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
     found = as_conversations(found, config.chat.template_kwargs)
     if config.data.skip_unusable:
-        return check_lengths(found, prompt_encoder(config.target.path), skip=True)
+        return check_lengths(found, prompt_encoder(model_source(config.target)), skip=True)
     return found
 
 

@@ -127,6 +127,9 @@ class Task:
         config = read_config(composed, self.use)
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt
+        typed = set(self.arguments.names)
+        if typed & {"target", "target.path"} and "target.revision" not in typed:
+            config.target.revision = None  # a config file's is of its own model
         self._check_what_it_calls(config)
         drop_inherited(config, self.arguments.names)
         return config

@@ -109,7 +109,7 @@ def _estimate(model: Any, bandwidth_gb_s: float, tflops: float, bits: float = 16
     if not isinstance(model, dict):
         place = Path(model).expanduser()
         if not place.exists():
-            from specdec.checkpoints.checkpoint import download  # which loads MLX
+            from specdec.checkpoints.hub import download  # which loads MLX
 
             place = download(model, ["config.json"], lambda f: (f / "config.json").is_file())
         file = place if place.is_file() else place / "config.json"

@@ -84,7 +84,7 @@ class Loader:
             if is_made_for(read_json(folder / "config.json"), target):
                 return self.read(folder)
         if self.layout.tensor_prefix:
-            return self.read(target.name)
+            return self.read(target.source)
         raise SpecdecError(
             f"No {drafter_name} drafter ships for {target.name}. "
             "Set drafter.path, or make one with `specdec train`."

@@ -11,7 +11,8 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from specdec.checkpoints.checkpoint import check_whole, download, fingerprint
+from specdec.checkpoints.checkpoint import check_whole, fingerprint
+from specdec.checkpoints.hub import download
 from specdec.errors import SpecdecError, check_integer, first_line
 from specdec.learned.head import TOP_CHOICES
 from specdec.store.files import replacing, write_json, write_text

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from specdec.calibration import find_calibration
 from specdec.checkpoints.adapter import Adapter
 from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.checkpoints.hub import at_revision
 from specdec.errors import SpecdecError
 from specdec.kernels import select_kernels
 from specdec.target import Target
@@ -18,6 +19,7 @@ from specdec.weights import Converter
 def load_target(
     path: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     weights: str = "stored",
     kernels: str = "auto",
     threads: int | None = None,
@@ -30,6 +32,7 @@ def load_target(
     """Loads a model from the Hugging Face hub or a folder.
 
     Args:
+        revision: a commit, a branch or a tag on the hub.
         weights: `stored` (as the checkpoint has them), or a format of docs/weights.md, as `q4`.
         kernels: `auto`, `stock`, `metal`, or an instruction set of docs/kernels.md, as `avx2`.
         threads: for the native kernels; by default, every CPU that the process may use.
@@ -47,11 +50,11 @@ def load_target(
     chosen = select_kernels(kernels, threads)
     counts = check_rows(rows)
     converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
-    checkpoint = find_checkpoint(path)
+    checkpoint = find_checkpoint(at_revision(os.fspath(path), revision))
     found = find_calibration(checkpoint, adapter, converter, calibration, chosen)
     running = select_kernels(kernels, threads, exact)
     target = open_target(checkpoint, adapter, running, converter, kv_bits, found, counts)
     if exact and not (chosen.native and target.exact):
         check_exact(target)
-    target.options = options
+    target.options = options | {"revision": checkpoint.commit}
     return target

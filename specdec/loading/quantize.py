@@ -74,7 +74,7 @@ def quantize(
     calibrated = find_calibration(checkpoint, adapter, converter, calibration, chosen)
     model, _, revision = open_adapted(checkpoint, adapter)
     converter.meet(model)
-    name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
+    name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else checkpoint.name
 
     digest = calibrated.digest if calibrated else adapted_digest(checkpoint, adapter)
     job = ModelFolder(folder, {"revision": revision, "digest": digest, "weights": weights})

@@ -28,6 +28,9 @@ class TargetConfig:
         shared=True,
         defaults={"replay": ""},  # a replay's saved config may have no target
     )
+    revision: str | None = option(
+        None, "a commit, branch or tag on the hub", kind="text", recorded_as="model_revision"
+    )
     weights: str = option(
         "stored",
         "or bf16, q8, q4-calibrated, ...; a named target has its own",

@@ -11,11 +11,12 @@ from specdec.engine import Request
 from specdec.engine.grammar import Grammar
 from specdec.errors import SpecdecError
 from specdec.gates import CostGate, FixedGate
+from specdec.options.config import saved_options
 from specdec.options.option import MISSING, check_values
 from specdec.options.plugins import as_data
 from specdec.options.schema import Config, DataConfig, GrammarConfig, SamplingConfig, TargetConfig
 from specdec.prompts.reading import source_of
-from specdec.runs.inputs import LazyTarget
+from specdec.runs.inputs import LazyTarget, pinned_options
 from specdec.sampling import AcceptRule, Sampling, find_rule
 from specdec.sampling.rejection import RULES
 from specdec.speculation import Constraint, Drafter, Gate
@@ -75,6 +76,11 @@ class PlannedArm:
     gate: Gate
     rule: AcceptRule
     costs: CostTable | None  # if one was given
+
+    def saved_options(self) -> dict[str, Any]:
+        """A loaded target's options have its commit already."""
+        is_lazy = isinstance(self.target, LazyTarget)
+        return pinned_options(self.config) if is_lazy else saved_options(self.config)
 
 
 def plan_arm(

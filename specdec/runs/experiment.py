@@ -19,7 +19,7 @@ from specdec.costs import CostTable
 from specdec.engine import Engine
 from specdec.errors import SpecdecError, check_integer
 from specdec.kernels.stock.exact import ExactKernels
-from specdec.options.config import check_shared, saved_options
+from specdec.options.config import check_shared
 from specdec.options.schema import FIELDS
 from specdec.prompts.reading import as_conversations
 from specdec.prompts.rows import Conversation
@@ -79,15 +79,15 @@ def run_experiment(
         raise SpecdecError('Give the arms by their names, as in {"Lookup": specdec.Arm(drafter)}.')
     names = map(str, arms) if isinstance(arms, Mapping) else [None] * len(arms)
     given = arms.values() if isinstance(arms, Mapping) else arms
-    root, folders = Path(output_dir).expanduser(), {}
+    root, places = Path(output_dir).expanduser(), {}
     for number, (name, arm) in enumerate(zip(names, given, strict=True)):
         planned = plan_arm(arm, name, target, prompts, options)
-        place = root / (str(number) if arm.folder is None else arm.folder)
-        folders[planned] = RunFolder(place, saved_options(planned.config))
-    first, *_ = folders
+        places[planned] = root / (str(number) if arm.folder is None else arm.folder)
+    first, *_ = places
     conversations = as_conversations(prompts, first.config.chat.template_kwargs)
-    _check_arms(list(folders))
+    _check_arms(list(places))
     check_lengths(conversations, encoder_of(first.target))
+    folders = {arm: RunFolder(place, arm.saved_options()) for arm, place in places.items()}
 
     kernels = max((kernels_of(arm.target) for arm in folders), key=lambda kernels: kernels.threads)
     with hold(*folders.values(), threads=kernels.cpu_threads):

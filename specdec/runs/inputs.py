@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 from specdec.chat.encoding import Encoder
 from specdec.checkpoints.adapter import adapted_digest
 from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.checkpoints.hub import at_revision
 from specdec.costs import CostTable
 from specdec.costs.store import cost_key, find_costs
 from specdec.kernels import Kernels, select_kernels
+from specdec.options.config import saved_options
 from specdec.options.plugins import is_complete
-from specdec.options.schema import CLASS_GROUPS, TargetConfig
+from specdec.options.schema import CLASS_GROUPS, Config, TargetConfig
 from specdec.prompts.rows import Conversation
 from specdec.runs.manifest import prompt_hash
 from specdec.speculation import Drafter, traits_of
@@ -43,6 +45,16 @@ class LazyTarget:
         return bool(self.config.adapter or self.config.calibration)
 
 
+def model_source(config: TargetConfig) -> str:
+    return at_revision(config.path, config.revision)
+
+
+def pinned_options(config: Config, training: bool = False) -> dict[str, Any]:
+    """The options to save. They name a hub model's commit, so that a rerun gets the same files."""
+    commit = find_checkpoint(model_source(config.target)).commit
+    return saved_options(replace(config, target=replace(config.target, revision=commit)), training)
+
+
 def kernels_of(target: Target | LazyTarget) -> Kernels:
     if isinstance(target, LazyTarget):
         return select_kernels(target.config.kernels, target.config.threads, target.config.exact)
@@ -57,7 +69,11 @@ def loaded(target: Target | LazyTarget) -> Target:
 
 
 def encoder_of(target: Target | LazyTarget) -> Encoder:
-    return prompt_encoder(target.config.path) if isinstance(target, LazyTarget) else target.encode
+    return (
+        prompt_encoder(model_source(target.config))
+        if isinstance(target, LazyTarget)
+        else target.encode
+    )
 
 
 def fingerprint(
@@ -79,7 +95,7 @@ def fingerprint(
         inputs["references_digest"] = short_hash(references)
     attaches = drafter is not None and traits_of(drafter).attaches
     if isinstance(target, LazyTarget) and not (target.is_altered or attaches):
-        checkpoint = find_checkpoint(target.config.path)
+        checkpoint = find_checkpoint(model_source(target.config))
         revision, digest = checkpoint.revision, adapted_digest(checkpoint, None)
     else:
         target = loaded(target)

@@ -72,6 +72,7 @@ def open_target(
     maybe_set_recommended_wired_limit()  # on a Mac, keeps the weights from being paged out
     return Target(
         name=checkpoint.name,
+        source=checkpoint.source,
         revision=revision,
         digest=calibration.digest if calibration else adapted_digest(checkpoint, adapter),
         weights=converter.name,

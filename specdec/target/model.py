@@ -53,6 +53,7 @@ class Target:
     """Made by `load_target`."""
 
     name: str
+    source: str  # its name, with its commit if it is from the hub
     revision: str
     digest: str  # it covers every byte of the weights, adapter, configs, tokenizer and templates
     weights: str

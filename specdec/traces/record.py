@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from specdec.errors import SpecdecError, check_integer
-from specdec.options.config import saved_options
 from specdec.prompts.reading import as_conversations
 from specdec.runs.arms import Arm, PlannedArm, RunOptions, plan_arm
 from specdec.runs.compare import check_lengths
@@ -53,7 +52,7 @@ def record_trace(
     conversations = as_conversations(prompts, arm.config.chat.template_kwargs)
     check_lengths(conversations, encoder_of(arm.target))
 
-    folder = TraceFolder(Path(output_dir).expanduser(), saved_options(arm.config))
+    folder = TraceFolder(Path(output_dir).expanduser(), arm.saved_options())
     with hold(folder, threads=kernels_of(arm.target).cpu_threads):
         if folder.is_finished and not skip_finished:
             raise SpecdecError(f"{folder.path} holds a trace already. Choose another output_dir.")

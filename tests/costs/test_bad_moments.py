@@ -112,7 +112,9 @@ def test_rounds_that_contradict_a_confirmed_table_have_it_measured_again(
 
 def test_an_engine_reviews_its_table_but_keeps_to_it(llama, monkeypatch):
     target = specdec.load_target(llama)
-    table = specdec.CostTable(store.cost_key(target), {128: {1: 1e4, 8: 1e4}}, {"any": {128: {1: 1}}})
+    table = specdec.CostTable(
+        store.cost_key(target), {128: {1: 1e4, 8: 1e4}}, {"any": {128: {1: 1}}}
+    )
     monkeypatch.setattr(store, "_contradicted", reviewed := set())
     options = {"drafter": NgramDrafter(), "costs": table, "max_tokens": 40, "end_tokens": ()}
     specdec.generate_batch(target, [[1, 2], [3, 4]], **options)

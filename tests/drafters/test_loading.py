@@ -1,7 +1,6 @@
 """Checkpoints load strictly, and each refusal names its cause."""
 
 import json
-import shutil
 
 import mlx.core as mx
 import numpy as np
@@ -125,30 +124,20 @@ def test_files_that_mlx_quantised_load(bits, deep, tmp_path, monkeypatch):
     assert np.abs(found["logits"] - expected["logits"])[:, 0].mean() < 0.05
 
 
-def test_from_the_hub_only_the_heads_shard_is_fetched(any_deep, tmp_path, monkeypatch):
+def test_from_the_hub_only_the_heads_shard_is_fetched(any_deep, tmp_path, mock_hub):
     _, config, tensors, _ = cases.read_fixture("mtp-qwen")
-    remote, local, calls = tmp_path / "remote", tmp_path / "local", []
+    remote = tmp_path / "remote"
     write_drafter(remote, config, {"model.norm.weight": np.ones(2, "f")}, "model-1.safetensors")
     write_drafter(remote, None, tensors, "model-2.safetensors")
     places = dict.fromkeys(tensors, "model-2.safetensors") | {"model.norm": "model-1.safetensors"}
     (remote / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
-    def snapshot_download(name, allow_patterns, local_files_only=False):
-        if not local_files_only:
-            calls.append(name)
-            local.mkdir(exist_ok=True)
-            for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
-                shutil.copy(file, local)
-        if not local.exists():
-            raise FileNotFoundError(name)
-        return local
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    mock_hub.publish(remote)
     MtpDrafter("owner/model").attach(any_deep)
-    assert [file.name for file in local.glob("*.safetensors")] == ["model-2.safetensors"]
-    calls.clear()
+    assert mock_hub.downloaded("*.safetensors") == {"model-2.safetensors"}
+    mock_hub.requests.clear()
     MtpDrafter("owner/model").attach(any_deep)
-    assert not calls
+    assert not mock_hub.requests
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH)

@@ -1,4 +1,3 @@
-import fnmatch
 import json
 import shutil
 
@@ -125,31 +124,20 @@ def test_a_routers_bias_that_mlx_lm_would_drop_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("index", ["right", "stale", "none"])
-def test_a_download_follows_the_index(folder, tmp_path, monkeypatch, index):
+def test_a_download_follows_the_index(folder, mock_hub, index):
     needed = ["part [1].safetensors", SHARDS[1]] if index == "right" else [WHOLE]
-    places, local, calls = save(folder, RIGHT, needed), tmp_path / "snapshot", []
+    places = save(folder, RIGHT, needed)
     save(folder, STALE, [WHOLE if index == "right" else "consolidated.safetensors"])
     if index != "none":
         write_index(folder, places if index == "right" else dict.fromkeys(RIGHT, SHARDS[0]))
 
-    def snapshot_download(name, allow_patterns, local_files_only=False):
-        if not local_files_only:
-            calls.append(name)
-            local.mkdir(exist_ok=True)
-            for file in folder.iterdir():
-                if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
-                    shutil.copy(file, local)
-        if not local.exists():
-            raise FileNotFoundError(name)
-        return local
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    mock_hub.publish(folder)
     assert loads("owner/model")
-    assert {file.name for file in local.glob("*.safetensors")} == set(needed)
-    (local / needed[0]).unlink()  # as after an interrupted download
+    assert mock_hub.downloaded("*.safetensors") == set(needed)
+    (find_checkpoint("owner/model").folder / needed[0]).unlink()  # as if it was interrupted
     assert loads("owner/model")
-    calls.clear()
-    assert loads("owner/model") and not calls
+    mock_hub.requests.clear()
+    assert loads("owner/model") and not mock_hub.requests
 
 
 def test_quantising_does_not_resume_on_edited_weights(folder, tmp_path):

@@ -8,7 +8,7 @@ from specdec.errors import SpecdecError
 from specdec.learned.drafter import LearnedDrafter, no_layout
 from specdec.learned.export import export_drafter
 from specdec.options.schema import Config
-from specdec.runs.inputs import loaded
+from specdec.runs.inputs import loaded, model_source
 from specdec.target.graphs import RUNTIMES
 from specdec.target.graphs.export import export_graph
 
@@ -17,7 +17,7 @@ def main(config: Config, job: Job) -> None:
     if (kind := config.export.format) == "speculators":
         _export_drafter(config, job)
     elif kind in RUNTIMES:
-        export_graph(config.target.path, kind, job.folder, config.target.adapter)
+        export_graph(model_source(config.target), kind, job.folder, config.target.adapter)
         print(f"\nWrote {config.target.path} for {kind}, in float32.")
         print(f"Use it with target.path={shlex.quote(str(job.folder))}")
     else:

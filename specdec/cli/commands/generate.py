@@ -13,6 +13,7 @@ from specdec.cli.terminal import visible, write_raw
 from specdec.engine import Engine, Generation
 from specdec.errors import SpecdecError
 from specdec.options.schema import Config
+from specdec.runs.inputs import model_source
 from specdec.speculation import Drafter
 from specdec.store.job import hold
 from specdec.store.kinds import GENERATION
@@ -40,7 +41,7 @@ def _generate(config: Config) -> dict[str, Any]:
         raise SpecdecError('The prompt is empty. Give one, as in prompt="Why is the sky blue?".')
     arm = build.plan(config)
     drafter, rule = arm.drafter, arm.rule
-    encode = prompt_encoder(config.target.path)
+    encode = prompt_encoder(model_source(config.target))
     prompt = with_images(config.prompt, build.images(config))
     request = replace(arm.request, prompt=encode(prompt, config.chat.template_kwargs))
 

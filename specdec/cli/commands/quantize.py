@@ -6,6 +6,7 @@ from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.loading.quantize import quantize
 from specdec.options.schema import Config
+from specdec.runs.inputs import model_source
 
 
 def main(config: Config, job: Job) -> None:
@@ -15,7 +16,7 @@ def main(config: Config, job: Job) -> None:
             "The cache is no part of a saved model. Give target.kv_bits when you run it."
         )
     record = quantize(
-        target.path,
+        model_source(target),
         target.weights,
         folder,
         target.threads,

@@ -15,11 +15,11 @@ from specdec.cli.arguments import split_arguments
 from specdec.cli.job import Job
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
-from specdec.options.config import saved_options
 from specdec.options.saved import write_config
 from specdec.options.schema import Config
 from specdec.report.tables import format_table
 from specdec.runs.compare import LiveArm, check_lengths
+from specdec.runs.inputs import pinned_options
 from specdec.runs.race import measure, race
 from specdec.store.job import hold
 from specdec.store.kinds import CONFIG, RECOMMENDATION
@@ -74,7 +74,7 @@ def main(config: Config, job: Job) -> None:
         command = shlex.join(["specdec", "generate", *kept, *words])
         tried = {shlex.join(choices[arm].words): share for arm, share in shares.items()}
         folder.save({"command": command, "tried": tried, "best": summary})
-        write_config(job.folder, saved_options(chosen))
+        write_config(job.folder, pinned_options(chosen))
 
     names = [[_name(arm), f"{share:.0%}"] for arm, share in shares.items()]
     print(f"\n{format_table([['drafter', 'of the best speed'], *names])}\n")

@@ -11,10 +11,9 @@ from specdec.cli.job import Job
 from specdec.costs import CostTable
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
-from specdec.options.config import saved_options
 from specdec.options.schema import Config
 from specdec.runs.arms import proved_rule, request_of
-from specdec.runs.inputs import fitting_costs
+from specdec.runs.inputs import fitting_costs, pinned_options
 from specdec.store.job import hold
 from specdec.target import PrefixCache
 from specdec.target.network import PREFILL_CHUNK
@@ -41,7 +40,7 @@ def main(config: Config, job: Job) -> None:
     with ExitStack() as stack:
         address = Address(config.host, config.port, key, serve.allow_no_key)
         stack.enter_context(address.socket)
-        folder = TrafficFolder(job.folder, saved_options(config))
+        folder = TrafficFolder(job.folder, pinned_options(config))
         if config.output_dir is not None:
             stack.enter_context(hold(folder))
         engine, costs = build_engine(config)

@@ -12,12 +12,11 @@ from specdec.cli.classes import make
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.learned import Loss
-from specdec.options.config import saved_options
 from specdec.options.saved import write_config
 from specdec.options.schema import Config
 from specdec.runs.arms import request_of
 from specdec.runs.compare import check_lengths
-from specdec.runs.inputs import loaded
+from specdec.runs.inputs import loaded, model_source, pinned_options
 from specdec.target import prompt_encoder
 from specdec.training.answers import NO_IMAGES
 from specdec.training.group import Group
@@ -41,7 +40,7 @@ def main(config: Config, job: Job) -> None:
     conversations = build.read_conversations(config)
     if any(IMAGES_KEY in message for c in conversations for message in c.opening):
         raise SpecdecError(NO_IMAGES)
-    check_lengths(conversations, prompt_encoder(config.target.path))
+    check_lengths(conversations, prompt_encoder(model_source(config.target)))
 
     prompts = [(c.category, c.prompt()) for c in conversations]
     trainer = Trainer(drafter, loaded(build.lazy_target(config)), prompts, folder, request, options)
@@ -52,7 +51,7 @@ def main(config: Config, job: Job) -> None:
         return
     with trainer.holding_folder():
         if not trainer.record.finished:
-            write_config(folder, saved_options(config, training=True))
+            write_config(folder, pinned_options(config, training=True))
             place = shlex.quote(str(folder))
             resume = f"specdec train {place}/config.yaml output_dir={place}"
             log.info("If this stops, resume it with: %s", resume)
