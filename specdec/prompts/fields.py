@@ -71,7 +71,9 @@ def parse_row(row: object, where: str, columns: Columns) -> Conversation:
         asked["content"] = _fill(columns.template, asked["content"], placed)
         conversation = Conversation.of_chat(chat, later_turns, variables)
     _check_text(prompt_id + category + _as_json(conversation.contents(), where, False), where)
-    references = () if later_turns else take_references(fields, has_choices)
+    # MT-Bench and Spec-Bench have `turns`, and their references only guide a judge.
+    is_judged = later_turns or (name == "turns" and "reference" in fields)
+    references = () if is_judged else take_references(fields, has_choices)
     columns.note_unread(fields)
     return replace(conversation, prompt_id=prompt_id, category=category, references=references)
 

@@ -13,6 +13,7 @@ from specdec.errors import SpecdecError, check_integer
 from specdec.prompts.data_sets import data_set_rows
 from specdec.prompts.fields import parse_row
 from specdec.prompts.files import file_rows
+from specdec.prompts.references import with_exact_references
 from specdec.prompts.rows import Columns, Conversation, Row, Unusable, plain_name
 
 log = logging.getLogger(__name__)
@@ -142,7 +143,7 @@ def _conversations(
         log.warning(
             "Not in the prompts: %s. To add a field, put {row.NAME} in data.template.", names
         )
-    return conversations
+    return with_exact_references(conversations)
 
 
 def select_prompts(

@@ -21,13 +21,16 @@ def accuracy_table(methods: Sequence[Method]) -> Table | None:
         change = found.correct - found.baseline_correct
         gained, lost = int((change > 0).sum()), int((change < 0).sum())
         p = stats.binomtest(gained, gained + lost).pvalue if gained + lost else None
-        cut = g.correct.notna() & g.finish_reason.isin(CUT_OFF)
+        scored = g[g.correct.notna()]
+        cut = scored.finish_reason.isin(CUT_OFF)
         shares = map(_share, [found.correct, found.baseline_correct])
         row = [method.label, str(len(found)), *shares, f"{gained} / {lost}", number(p, ".2g")]
-        rows.append([*row, f"{cut.sum()}/{g.correct.count()}", number(over_plain(g)["speedup"])])
+        rows.append([*row, f"{cut.sum()}/{len(scored)}", number(over_plain(scored)["speedup"])])
     header = ["Method", "Prompts", "Exact match", "Plain", "Gained / lost", "p", "Cut off"]
     header += ["Speed-up"]
-    caption = "Exact match with the data set's answers, with 95% intervals."
+    caption = (
+        "Matches with the data set's answers, with 95% intervals, on the prompts that have one."
+    )
     note = "p is the sign test against plain decoding. An output that was cut off seldom matches."
     return Table("accuracy", caption, header, rows, notes=[note]) if rows else None
 

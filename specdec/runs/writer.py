@@ -14,7 +14,7 @@ from specdec.costs import CostTable
 from specdec.engine import Generation, Round
 from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError
-from specdec.prompts.references import matches
+from specdec.prompts.scoring import matches
 from specdec.runs.compare import Answers, Pair
 from specdec.runs.folder import RunFolder
 from specdec.runs.rejections import REJECTION_COLUMNS, Output, Rejection, find_rejections
