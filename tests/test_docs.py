@@ -19,6 +19,7 @@ PAGES = {
     "your-own-drafter": [
         r"^[1-9]\d* tokens have a successor",
         r"RecycleDrafter .* 3/3",
+        r"^The widest pass had [2-5] rows",
         r"^OneLayerDrafter is trained",
     ],
     "tutorial": [r"^\d+ tokens in \d+ rounds", r"EchoDrafter .* 10/10", "Arms that took turns"],

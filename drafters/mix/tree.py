@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafters.mix.calibration import Calibration, part_feature
-from specdec import Draft, DraftContext
+from specdec import Draft, DraftContext, SpecdecError
 from specdec.learned import TreeBuilder
 
 UNSTATED = 0.5  # the confidence of a drafter that reports none
@@ -46,10 +46,12 @@ class FusedTree(TreeBuilder):
         return max((prob for _, prob in self._ranked(self._offers[-1])), default=-1)
 
     def merge(self, part: int, draft: Draft) -> None:
-        tokens, offers = _numbers(draft.tokens), {-1: self._offers[-1]}
-        probs = _numbers(draft.features.get("confidence", [UNSTATED] * len(tokens)))
-        for i, parent in enumerate(draft.parents or range(-1, len(tokens) - 1)):
-            offers[i] = offers[parent].offer(tokens[i], part, probs[i])
+        if draft.scratch is not None:
+            raise SpecdecError("A mix computes no scratch rows for its parts. Run that one alone.")
+        offers = {-1: self._offers[-1]}
+        probs = _numbers(draft.features.get("confidence", [UNSTATED] * len(draft.tokens)))
+        for i, (parent, token) in enumerate(draft.edges()):
+            offers[i] = offers[parent].offer(token, part, probs[i])
 
     def give(self, draft: Draft) -> None:
         self.merge(self._last_part, draft)

@@ -15,7 +15,7 @@ from specdec.engine import Engine, Generation, Request
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate
 from specdec.sampling import Sampling
-from specdec.speculation import Draft, Drafter, restoring, traits_of
+from specdec.speculation import MAX_WIDTH, Draft, Drafter, restoring, traits_of
 from specdec.speculation.cursor import propose
 from specdec.speculation.draft import as_floats
 from specdec.speculation.forcing import TeacherForcing
@@ -30,19 +30,19 @@ STATE_ADVICE = (
     "across prompts in `state_dict` and `load_state_dict`."
 )
 
-Drafts = dict[tuple[int, int], list[int]]  # by (sequence, anchor)
+Drafts = dict[tuple[int, int], list[int]]  # all the tokens, by (sequence, anchor)
 
 
 def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = PROMPTS) -> None:
     """Raises SpecdecError, with the rule that was broken, unless the drafter:
 
-    - proposes at most `width` of the target's ids, with a value of each feature for each;
+    - proposes the target's ids, at most `width` deep, with a value of each feature for each;
     - leaves the context's tokens alone;
     - drafts the same for a sequence whatever came before it, or runs beside it, once its
       `state_dict` is put back;
     - drafts the same after that state has been saved and loaded;
     - drafts the same after rounds in which the gate skipped it, or asked for another width;
-    - gives in `propose_batch`, and as its trees' first choices, what it gives in `propose`;
+    - gives in `propose_batch` what it gives in `propose`, and a chain as its trees' first choices;
     - works in the engine, greedy and sampling, with chains and trees.
 
     The drafter keeps nothing that it learns here.
@@ -55,7 +55,7 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
 
     learns = traits_of(drafter).learns
     alone = trial.alone()
-    if not any(alone.values()):
+    if not (any(alone.values()) or trial.met_static):
         raise trial.fault("proposed nothing, so nothing could be checked", "Give it other prompts.")
     trial.compare(alone, trial.alone(), "when a prompt came again", STATE_ADVICE)
     trial.compare(alone, trial.interleaved(), "beside another sequence", STATE_ADVICE)
@@ -63,7 +63,8 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
     trial.compare(
         together, trial.together(batched=True), "in propose_batch", "Match it to propose."
     )
-    trial.compare(alone, trial.trees(), "in propose_trees", "List its first choices first.")
+    if not trial.met_static:  # a static tree need not be like the one that a gate may cut
+        trial.compare(alone, trial.trees(), "in propose_trees", "List its first choices first.")
     advice = "Take in every row that `commit` reports, and drop what a rejected draft left behind."
     trial.compare(alone, trial.alone(lambda i: WIDTH * (i % SKIPPED == 0)), "after skips", advice)
     trial.compare(
@@ -74,7 +75,8 @@ def check_drafter(drafter: Drafter, target: Target, prompts: Sequence[Prompt] = 
         trial.compare(trial.resumed(False), trial.resumed(True), "after a resume", advice)
 
     sampled = Sampling(temperature=0.8, repetition_penalty=1.1)
-    tree = FixedGate(WIDTH, nodes=2 * WIDTH if target.takes_trees else 0, beam=2)
+    nodes = MAX_WIDTH if trial.met_static else 2 * WIDTH
+    tree = FixedGate(WIDTH, nodes=nodes if target.takes_trees else 0, beam=2)
     for sampling, gate in [(Sampling(), tree), (sampled, FixedGate(WIDTH))]:
         requests = [replace(request, sampling=sampling) for request in requests]
         with restoring(drafter):
@@ -93,6 +95,7 @@ class Trial:
         self._drafter, self._target, self._answers = drafter, target, answers
         self._sequences = range(len(answers))
         self._anchors = range(min(len(answer.tokens) for answer in answers) - 1)
+        self.met_static = False
 
     def alone(self, width_at: Callable[[int], int] = lambda _: WIDTH) -> Drafts:
         drafts: Drafts = {}
@@ -194,7 +197,7 @@ class Trial:
         if not isinstance(draft, Draft):
             raise self.fault(f"returned a {type(draft).__name__}", "Return a specdec.Draft.")
         tokens = np.asarray(draft.tokens)
-        if tokens.ndim != 1 or len(tokens) > width:
+        if tokens.ndim != 1 or (len(tokens) > width and draft.parents is None):
             raise self.fault(f"gave tokens of shape {tokens.shape}", f"Give {width} at most, flat.")
         ids = range(self._target.vocab_size)
         if len(tokens) and (
@@ -209,4 +212,8 @@ class Trial:
                 raise self.fault(f"gave the confidence {values.tolist()}", "Give probabilities.")
         if not forced.is_intact:
             raise self.fault("changed its context's tokens", "Copy them first.")
-        return list(tokens.tolist())
+        tree = forced.cursor.read(draft, MAX_WIDTH, self._target.vocab_size)
+        if tree.depth > width:
+            raise self.fault(f"gave a tree of depth {tree.depth}", f"Go {width} deep at most.")
+        self.met_static |= tree.static or tree.parents is not None
+        return tree.with_scratch().tokens

@@ -34,7 +34,7 @@ class Round:
 
     width: int  # what the gate allowed
     drafted: int  # the length of the draft that was verified, or a tree's depth
-    rows: int  # the rows that were verified: the anchor and the draft
+    rows: int  # the rows that were computed: the anchor, the draft and any scratch rows
     accepted: int  # draft tokens that were emitted
     emitted: int  # accepted + 1, unless the sequence ended on a draft token
     context: int  # tokens in the cache before the pass

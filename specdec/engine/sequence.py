@@ -41,7 +41,7 @@ class Sequence:
         self.chains_only = "" if target.takes_trees else target.name
         if self.compares_probs:
             self.chains_only = f"accept={rule.name}"
-        self._kernels = target.kernels
+        self._kernels, self.context_length = target.kernels, target.context_length
 
         prompt_logprobs: list[Logprobs] = first.text.prompt_logprobs if first else []
         self.text: Transcript = Transcript(target, request, prompt, prompt_logprobs)

@@ -4,6 +4,7 @@ Each stage is a fixed record that holds all that is known by then. A batch maps 
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
@@ -43,34 +44,38 @@ class Drafted(NamedTuple):
     plan: Planned
     draft: DraftTree  # what is to be verified, which may be nothing
     masked: MaskedDraft | None  # set under a constraint
+    fed: DraftTree  # the draft, and then any scratch rows
 
     @classmethod
     def fit(cls, sequence: Sequence, plan: Planned, draft: DraftTree) -> "Drafted":
-        """Fits the draft to any constraint."""
-        text = sequence.text
-        if text.constraint is None or not plan.emits:
-            return cls(plan, draft, None)
-        depth = 0 if plan.is_prompt else sequence.max_depth
-        ends = text.end_tokens
-        masked = constrain(draft, text.constraint, text.mask, depth, ends, sequence.lossy)
-        return cls(plan, masked.draft, masked)
+        """Fits the draft to any constraint, and its scratch rows to the target's context."""
+        text, scratch, masked = sequence.text, draft.scratch, None
+        if text.constraint is not None and plan.emits:
+            depth = 0 if plan.is_prompt else sequence.max_depth
+            ends = text.end_tokens
+            masked = constrain(draft, text.constraint, text.mask, depth, ends, sequence.lossy)
+            draft = masked.draft
+        if scratch is None:
+            return cls(plan, draft, masked, draft)
+        scratch = scratch.within(sequence.context_length - plan.cache_length - 1)
+        return cls(plan, draft, masked, replace(draft, scratch=scratch).with_scratch())
 
     @property
     def row_count(self) -> int:
         chunk = self.plan.chunk
-        return 1 + len(self.draft.tokens) if chunk is None else len(chunk)
+        return 1 + len(self.fed.tokens) if chunk is None else len(chunk)
 
     def rows(self, sequence: Sequence) -> Rows:
         """Its input to the target's pass."""
-        plan, draft, _ = self
+        plan, _, _, fed = self
         cache, text = sequence.memory.cache, sequence.text
         if plan.chunk is not None:
             scored = len(plan.chunk) if sequence.scores_prompt else int(plan.emits)
             return Rows(cache, plan.chunk, logits=scored)
         if text.unread is not None:
             return Rows(cache, text.unread)
-        parents = draft.parent_rows if draft.parents else None
-        return Rows(cache, [text.tokens[-1], *draft.tokens], parents=parents)
+        parents = fed.parent_rows if fed.parents else None
+        return Rows(cache, [text.tokens[-1], *fed.tokens], parents=parents)
 
 
 class Judgement(NamedTuple):
@@ -98,7 +103,7 @@ class Accepted(NamedTuple):
     emitted: list[int]
     nodes: list[int]  # the draft's nodes that were emitted
     path: list[int]  # the rows that gave an emitted token
-    notes: Notes  # the rule's and the constraint's
+    notes: Notes  # the rule's and the constraint's, and the count of scratch rows
 
     @property
     def rejected(self) -> tuple[int, ...]:
@@ -110,13 +115,13 @@ class Accepted(NamedTuple):
         return tuple(draft.tokens[node] for node in nodes)
 
     def verification(self, sequence: Sequence) -> Verification:
-        plan, draft, _ = self.drafted
+        plan, _, _, fed = self.drafted
         anchor = sequence.text.tokens[-1 - len(self.emitted)]
         taps = self.output.taps
         if plan.is_prompt:
             taps = {tap: states[-1:] for tap, states in taps.items()}
-        tokens = [anchor, *draft.tokens]
-        return Verification(tokens, draft.parent_rows, self.output.logits, taps, self.path)
+        tokens = [anchor, *fed.tokens]
+        return Verification(tokens, fed.parent_rows, self.output.logits, taps, self.path)
 
 
 class Pass(NamedTuple):

@@ -49,6 +49,8 @@ class Verifier:
             return Verified(drafted, output, prompt_logprobs, None, work)
 
         logits = output.logits
+        if drafted.fed is not drafted.draft:
+            logits = logits[: 1 + len(drafted.draft.tokens)]  # scratch rows give no token
         if request.logprobs is not None:
             logprobs = LogprobReader(kernels, logits, request.logprobs)
             work.append(logprobs.work)
@@ -72,7 +74,7 @@ class Verifier:
 
         tokens: abc.Iterable[int] = judgement.verdict
         if any(cast(list[bool], judgement.overflowed.tolist())):
-            if drafted.draft.tokens and not self._target.exact:
+            if drafted.fed.tokens and not self._target.exact:
                 drafted, output, _, judgement, _ = self._verify_apart(sequence, drafted)
                 assert judgement is not None
             tokens = self._before_overflow(sequence, drafted.draft, judgement)
@@ -85,6 +87,8 @@ class Verifier:
             forced = [place for place, node in enumerate(nodes) if drafted.masked.forced[node]]
             hit_forbidden = len(emitted) > len(nodes) and path[-1] in drafted.masked.forbidden
             notes = notes | {"forced": len(forced), "forbidden": int(hit_forbidden)}
+        if drafted.fed is not drafted.draft:
+            notes = notes | {"scratch": len(drafted.fed.tokens) - len(drafted.draft.tokens)}
         logprobs, choices = [], []
         if judgement.logprobs is not None:
             logprobs = list(map(judgement.logprobs.read, path, emitted))
@@ -95,7 +99,7 @@ class Verifier:
         return Accepted(drafted, output, emitted, nodes, path, notes)
 
     def _verdict(self, sequence: Sequence, drafted: Drafted, logits: mx.array) -> Verdict:
-        _, draft, masked = drafted
+        _, draft, masked, _ = drafted
         sampler, text = sequence.sampler, sequence.text
         if masked is not None:
             logits = mx.where(mx.array(masked.masks), logits, -mx.inf)
@@ -109,8 +113,9 @@ class Verifier:
         """
         cache = sequence.memory.cache
         cache.rollback()
-        if drafted.draft.parents:
-            drafted = Drafted.fit(sequence, drafted.plan, drafted.draft.main_path())
+        if drafted.fed.parents:
+            chain = replace(drafted.draft.main_path(), scratch=None)
+            drafted = Drafted.fit(sequence, drafted.plan, chain)
         tokens = [sequence.text.tokens[-1], *drafted.draft.tokens]
         steps = [self._target.forward([Rows(cache, [token])], self._taps)[0] for token in tokens]
         logits = mx.concatenate([step.logits for step in steps])

@@ -13,6 +13,7 @@ from specdec.speculation import Gate, Situation
 @dataclass
 class Pull:
     width: int = 0
+    extra_rows: int = 0  # of the last static draft, beyond a chain as deep
 
 
 class BanditGate(Gate):
@@ -51,6 +52,7 @@ class BanditGate(Gate):
         batch, context = len(candidates), max(candidate.context for candidate in candidates)
         rows, doubt = batch + situation.prompt_rows, self._exploration * math.log(2 + sums[0][0])
         step = prices.verify(rows, context)
+        extra_rows = sum(candidate.state.extra_rows for candidate in candidates)
 
         def best_rate(width: int) -> float:
             rounds = sums[width][0] + 1e-9
@@ -60,13 +62,20 @@ class BanditGate(Gate):
             accepted = min(width, accepted + bonus)
             # A drafter may propose fewer tokens than it is allowed, and only those cost rows.
             used = max(drafted, accepted) / width if width else 0
-            verify = step + used * (prices.verify(rows + batch * width, context) - step)
+            used = 1 if width and extra_rows else used  # a static draft is verified whole
+            verify = step + used * (
+                prices.verify(rows + batch * width + extra_rows, context) - step
+            )
             return (1 + accepted) / (verify + prices.draft(width, context, batch))
 
         best = max(range(max(candidate.limit for candidate in candidates) + 1), key=best_rate)
         for candidate in candidates:
             candidate.state.width = min(best, candidate.limit)
         return [candidate.state.width for candidate in candidates]
+
+    def admits(self, state: Pull, rows: int, depth: int) -> bool:
+        state.extra_rows = rows - depth
+        return True
 
     def observe(self, state: Pull, drafted: int, accepted: int) -> None:
         self._sums *= self._decay

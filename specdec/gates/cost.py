@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from specdec.errors import check_integer
 from specdec.gates.budget import Budget
 from specdec.gates.estimate import Estimate
+from specdec.gates.static import StaticEstimate, static_prices
 from specdec.speculation import MAX_BEAM, MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
 from specdec.speculation.draft import first_choices
 
@@ -28,6 +29,7 @@ class State:
     patience: int = FIRST_PROBE
     reports: bool = False  # whether the drafter has given its confidence,
     asks: bool = False  # and done so between its steps
+    static: StaticEstimate | None = None  # set once the drafter has given a static draft
 
     # Set for each round:
     probing: bool = False
@@ -42,6 +44,7 @@ class CostGate(Gate):
     of its tokens are verified, in a tree of up to `nodes` if rows are cheap enough. At width 0 it
     now and then drafts a token that it does not verify, to see whether the drafter has improved.
     It leaves a drafter idle whose prefill, or whose catching up, would cost more than it saves.
+    A static draft runs at the gate's full width while it repays all its rows, and is else idle.
     """
 
     needs_prices = True
@@ -63,8 +66,10 @@ class CostGate(Gate):
         candidates, prices = situation.candidates, situation.prices
         if prices is None:
             raise ValueError("The cost gate needs prices.")
-        if len(candidates) == 1 and not situation.prompt_rows:
+        if len(candidates) == 1 and not situation.prompt_rows and not candidates[0].state.static:
             return [self._plan_alone(candidates[0], prices)]
+        if any(candidate.state.static for candidate in candidates):
+            return self._plan_static(situation, prices)
         states: list[State] = [candidate.state for candidate in candidates]
         probs: list[Sequence[float]] = [state.estimate.probs for state in states]
         widths, step, saving = best_widths(situation, probs)
@@ -90,6 +95,26 @@ class CostGate(Gate):
         if state.priced and state.reports:
             return candidate.limit if state.asks else max(width, budget.worth_a_look())
         return 1 if state.probing else width
+
+    def _plan_static(self, situation: Situation, prices: Prices) -> list[int]:
+        candidates = situation.candidates
+        static = [candidate for candidate in candidates if candidate.state.static]
+        others = [candidate for candidate in candidates if not candidate.state.static]
+        rest = replace(
+            situation, candidates=others, prompt_rows=situation.prompt_rows + len(static)
+        )
+        widths = iter(self.plan(rest) if others else ())
+        step, row_ms = static_prices(situation, [c.state.static for c in static], self.width)
+
+        def width(candidate: Candidate) -> int:
+            state, estimate = candidate.state, candidate.state.static
+            state.priced = state.probing = False
+            saving = max(0.0, estimate.saving(step, row_ms))
+            is_due = saving or estimate.is_worth_a_try(step, row_ms, IDLE_SHARE)
+            is_able = is_due and _repays_catching_up(candidate, prices, step, saving)
+            return candidate.limit if is_able else 0
+
+        return [width(c) if c.state.static else next(widths) for c in candidates]
 
     def _budget(self, candidate: Candidate, prices: Prices) -> tuple[Budget, int]:
         """For the sequence alone, with its best width."""
@@ -123,7 +148,22 @@ class CostGate(Gate):
             return state.budget.best_count(state.estimate.path_probs(confidences, parents))
         return 0 if state.probing else drafted
 
+    def admits(self, state: State, rows: int, depth: int) -> bool:
+        if state.static:
+            state.static.expect(rows, depth)
+            return True
+        # This round was planned as a chain's, so the rows have yet to be priced.
+        state.static = estimate = StaticEstimate(rows, self.width)
+        if not (state.priced and (budget := state.budget)):
+            return False
+        cost = budget.prices.verify(1 + rows, budget.context) - budget.step
+        if admitted := estimate.accepted * budget.step > cost:
+            estimate.expect(rows, depth)
+        return admitted
+
     def observe(self, state: State, drafted: int, accepted: int) -> None:
+        if state.static:
+            state.static.learn(accepted)
         if not drafted:
             state.idle += 1
 

@@ -1,6 +1,6 @@
 """The same width in every round."""
 
-from specdec.errors import check_integer
+from specdec.errors import SpecdecError, check_integer
 from specdec.speculation import MAX_BEAM, MAX_WIDTH, Gate, Situation
 
 
@@ -22,3 +22,11 @@ class FixedGate(Gate):
 
     def tree(self, state: None) -> tuple[int, int]:
         return self._tree
+
+    def admits(self, state: None, rows: int, depth: int) -> bool:
+        if 0 < self._tree[0] < rows:
+            raise SpecdecError(
+                f"The drafter's static draft has {rows} rows, and cannot be cut to "
+                f"gate.nodes={self._tree[0]}. Leave gate.nodes out."
+            )
+        return True

@@ -22,6 +22,7 @@ class Counts:
     wait: int = FIRST_PROBE
     width: int = 0
     probing: bool = False
+    extra_rows: int = 0  # of the last static draft, beyond a chain as deep
     verified: bool = False  # whether the last round had a draft in its pass
 
 
@@ -61,9 +62,10 @@ class ReferenceGate(Gate):
         candidates, prices = situation.candidates, situation.prices
         assert prices is not None
         batch, context = len(candidates), max(candidate.context for candidate in candidates)
+        extra_rows = sum(candidate.state.extra_rows for candidate in candidates)
 
         def cost(width: int) -> float:
-            rows = batch * (width + 1)
+            rows = batch * (width + 1) + (extra_rows if width else 0)
             if prices.whole_rounds:  # then the rows alone set the price
                 return prices.verify(rows, context) + prices.draft(rows - 1, context)
             return prices.verify(rows, context) + prices.draft(width, context, batch)
@@ -91,6 +93,10 @@ class ReferenceGate(Gate):
 
     def keep(self, state: Counts, drafted: int, features: Features) -> int:
         return 0 if state.probing else drafted
+
+    def admits(self, state: Counts, rows: int, depth: int) -> bool:
+        state.extra_rows = rows - depth
+        return not state.probing
 
     def observe(self, state: Counts, drafted: int, accepted: int) -> None:
         if drafted:

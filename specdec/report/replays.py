@@ -13,7 +13,8 @@ LEARNS = "the drafter learns from its passes, which depend on the gate"
 BY_WIDTH = "the drafter's tokens depend on the width or on skips"
 OTHER_FEATURES = "the drafter stops by other features than it reports"
 NO_BEAM = "the trace continues only the first choices"
-REFUSED = (BY_WIDTH, OTHER_FEATURES, NO_BEAM)
+STATIC = "the drafter's drafts are static"
+REFUSED = (BY_WIDTH, OTHER_FEATURES, NO_BEAM, STATIC)
 
 
 def replay_table(replays: pd.DataFrame) -> Table:

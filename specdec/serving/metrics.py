@@ -51,7 +51,7 @@ class Metrics:
             self._last.observe(served.token_seconds[-1])
         for round in result.rounds:
             forced = int(round.notes.get("forced", 0))  # a grammar's tokens are no drafter's
-            if (drafted := round.rows - 1 - forced) > 0:
+            if (drafted := round.rows - 1 - forced - round.notes.get("scratch", 0)) > 0:
                 counters["spec_decode_num_drafts"].inc()
                 counters["spec_decode_num_draft_tokens"].inc(drafted)
                 counters["spec_decode_num_verified_tokens"].inc(drafted)

@@ -47,8 +47,7 @@ class DraftCursor:
         tree = DraftTree.read(draft, width, vocab_size)
         sampler = self.context.sampler
         if isinstance(sampler, DraftSampler):
-            tree = tree.main_path()
-            probs = sampler.take_probs(len(tree.tokens) if draft.drawn else 0)
+            probs = sampler.take_probs(len(tree.tokens) if draft.drawn and not tree.branches else 0)
             tree.probs = [] if any(len(row) > vocab_size for row in probs) else probs
         return tree
 

@@ -2,13 +2,13 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.speculation.protocols import Draft
+from specdec.speculation.protocols import MAX_WIDTH, Draft
 
 NEGLIGIBLE = 0.005  # a node of a lower path probability is left out of a tree
 SPARED = "spared"  # the feature that stands for `Draft.spared`, in gates and in traces
@@ -24,6 +24,8 @@ class DraftTree:
     # For a rule that compares probabilities: the (vocabulary,) distribution that each token of a
     # chain was drawn from. A token with none counts as certain.
     probs: list[Any] = field(default_factory=list)
+    static: bool = False
+    scratch: "DraftTree | None" = None
 
     @classmethod
     def read(cls, draft: Draft, width: int, vocab_size: int) -> "DraftTree":
@@ -48,7 +50,41 @@ class DraftTree:
             if depths.get(parent, width) < width and 0 <= token < vocab_size and edge not in edges:
                 depths[node] = depths[parent] + 1
                 edges.add(edge)
-        return whole if len(depths) > len(tokens) else whole.take(list(depths)[1:])
+        tree = whole if len(depths) > len(tokens) else whole.take(list(depths)[1:])
+        if draft.scratch is not None:
+            tree.scratch = cls._read_scratch(draft.scratch, vocab_size)
+        tree.static = draft.static or draft.scratch is not None
+        return tree
+
+    @classmethod
+    def _read_scratch(cls, scratch: Draft, vocab_size: int) -> "DraftTree":
+        """Unlike candidates, two of these rows may spell one path, each with rows below it."""
+        if not isinstance(scratch, Draft) or len(scratch.tokens) > MAX_WIDTH:
+            raise SpecdecError(f"Give a draft's scratch as a Draft of up to {MAX_WIDTH} tokens.")
+        edges = scratch.edges()
+        if not all(-1 <= up < i and 0 <= token < vocab_size for i, (up, token) in enumerate(edges)):
+            raise SpecdecError(
+                "A draft's scratch needs the target's ids, and parents that come before their "
+                "children."
+            )
+        return cls([token for _, token in edges], {}, [parent for parent, _ in edges])
+
+    @property
+    def branches(self) -> bool:
+        return self.parents is not None and self.parents != list(range(-1, len(self.tokens) - 1))
+
+    def with_scratch(self) -> "DraftTree":
+        """All the rows to compute: its nodes, then the scratch rows that none of them spells."""
+        if self.scratch is None:
+            return self
+        nodes = {edge: i for i, edge in enumerate(zip(self.parent_nodes, self.tokens, strict=True))}
+        placed = [-1]  # the anchor, then each scratch row's node
+        for parent, token in zip(self.scratch.parent_nodes, self.scratch.tokens, strict=True):
+            placed.append(nodes.setdefault((placed[parent + 1], token), len(nodes)))
+        return DraftTree([token for _, token in nodes], {}, [parent for parent, _ in nodes])
+
+    def as_static(self) -> "DraftTree":
+        return replace(self, parents=self.parents if self.branches else None, static=True)
 
     @property
     def is_spared(self) -> bool:

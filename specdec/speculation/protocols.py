@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
@@ -80,7 +80,7 @@ class Draft:
     # Named values for the gate, one for each token. "confidence" is the probability that the
     # token is accepted if those before it are.
     features: Mapping[str, Sequence[float] | mx.array] = field(default_factory=dict)
-    # For `propose_trees`: each token's parent, an earlier token or -1. List a first choice first.
+    # For a tree: each token's parent, an earlier token or -1. List a first choice first.
     parents: Sequence[int] | None = None
     # Promises that each token is what `context.sampler.draw` gave, and that none was dropped for
     # its value. `ratio` and `block` can then use its distribution, and accept it more often.
@@ -88,17 +88,37 @@ class Draft:
     # Says that the drafter skipped its costly work, and never asked `goes_on`. A trace records this
     # as the feature "spared", and a replay then charges nothing for the draft.
     spared: bool = False
+    # A static draft is verified whole or not at all. A tree from `propose` is always static.
+    static: bool = False
+    # Rows to compute below the anchor, for `on_verify` to read. They are no candidates, so the
+    # width does not limit them and none is ever emitted. They make the draft static.
+    scratch: "Draft | None" = None
+
+    def edges(self) -> list[tuple[int, int]]:
+        """Each token's parent, and the token."""
+        tokens = np.asarray(self.tokens, np.int64).tolist()
+        parents = range(-1, len(tokens) - 1) if self.parents is None else self.parents
+        return list(zip(parents, tokens, strict=True))
 
 
 @dataclass(frozen=True)
 class Verification:
     """Every row that the target scored for a sequence in one pass, rejected ones too."""
 
-    tokens: Sequence[int]  # row 0 is the anchor, and the rest are the draft
+    tokens: Sequence[int]  # row 0 is the anchor; then come the draft and any scratch rows
     parents: Sequence[int]  # each row's parent row; the anchor's is -1
     logits: mx.array  # (rows, vocabulary) for the token after each row, with no mask or filter
     taps: Mapping[Tap, mx.array]  # (rows, hidden) each
     path: Sequence[int]  # the rows that were kept
+
+    def rows_of(self, draft: Draft) -> list[int | None]:
+        """The row of each node of this round's draft, or of its `scratch`. None if it got none."""
+        edges = zip(self.parents, self.tokens, strict=True)
+        row_of: dict[tuple[int | None, int], int] = {edge: row for row, edge in enumerate(edges)}
+        rows: list[int | None] = [0]
+        for parent, token in draft.edges():
+            rows.append(row_of.get((rows[parent + 1], token)))
+        return rows[1:]
 
 
 class Drafter(Stateful, ABC):
@@ -138,7 +158,8 @@ class Drafter(Stateful, ABC):
 
     @abstractmethod
     def propose(self, state: Any, width: int) -> Draft:
-        """Up to `width` tokens to follow the anchor, where `width` is at least 1."""
+        """Up to `width` tokens to follow the anchor, or a static tree that deep. `width` is at
+        least 1."""
 
     @optional
     def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
@@ -155,7 +176,11 @@ class Drafter(Stateful, ABC):
     ) -> list[Draft]:
         """Override this to offer other choices too, each with its confidence, and to continue the
         best `beam` nodes of each depth. The engine keeps the likeliest nodes."""
-        return self.propose_batch(states, depths)
+        drafts = self.propose_batch(states, depths)
+        return [
+            draft if getattr(draft, "parents", None) is None else replace(draft, static=True)
+            for draft in drafts
+        ]
 
     @optional
     def on_verify(self, state: Any, verification: Verification) -> None:
@@ -262,6 +287,13 @@ class Gate(Stateful, ABC):
         "parent": an earlier node, or -1.
         """
         return drafted
+
+    def admits(self, state: Any, rows: int, depth: int) -> bool:
+        """In place of `keep` for a static draft, which is never cut: whether to verify it.
+
+        It adds `rows` to the pass, scratch rows included, and its candidates go `depth` deep.
+        """
+        return True
 
     def observe(self, state: Any, drafted: int, accepted: int) -> None:
         """Hears of every round's outcome, plain steps included: the depth that was verified, and

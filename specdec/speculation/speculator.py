@@ -114,6 +114,7 @@ class Progress:
     probe: ProbeTracker = field(default_factory=ProbeTracker)
     width: int | None = None  # the planned round's, from `plan` until `settle`
     kept: DraftTree | None = None  # what the gate kept of that round's draft
+    met_static: bool = False  # whether the drafter has given a static draft
 
 
 def _goes_on(gate: Gate, state: Any, sequence: Callable[[], Any], features: Features) -> bool:
@@ -182,10 +183,12 @@ class Speculator(Generic[S]):
         for sequence, draft in proposed.items():
             with failing(sequence):
                 state = self.states[sequence]
-                main_path = draft.main_path()
-                self._review(state, state.probe.start(main_path.tokens))
-                offered = draft if nodes[sequence] else main_path
-                drafts[sequence] = state.kept = self._keep(state, offered, nodes[sequence])
+                self._review(state, state.probe.start(draft.main_path().tokens))
+                if draft.static or (draft.parents is not None and not nodes[sequence]):
+                    state.kept = self._admit(sequence, draft.as_static())
+                else:
+                    state.kept = self._keep(state, draft, nodes[sequence])
+                drafts[sequence] = state.kept
         return drafts
 
     def settle(self, sequence: S, emitted: Sequence[int]) -> dict[str, float]:
@@ -197,7 +200,8 @@ class Speculator(Generic[S]):
         self._gate.observe(state.gate_state, kept.depth, len(kept.path(emitted)))
         self._review(state, state.probe.see(emitted, verified=bool(kept.tokens)))
         notes = self._gate.notes(state.gate_state)
-        return {f"gate.{name}": float(value) for name, value in notes.items()}
+        columns = {f"gate.{name}": float(value) for name, value in notes.items()}
+        return columns | {"static": float(kept.static)} if state.met_static else columns
 
     def _candidate(self, sequence: S) -> Candidate:
         state, room = self.states[sequence], sequence.max_width
@@ -218,6 +222,23 @@ class Speculator(Generic[S]):
             log.warning("%s verifies no trees, so the drafts are chains.", sequence.chains_only)
             self._said_chains = True
         return 0, 1
+
+    def _admit(self, sequence: S, draft: DraftTree) -> DraftTree:
+        state, rows = self.states[sequence], draft.with_scratch()
+        if sequence.chains_only and rows.branches:
+            raise SpecdecError(
+                f"The drafter {self._drafter} gives a static tree, but {sequence.chains_only} "
+                "verifies no trees. Change one of the two."
+            )
+        if len(rows.tokens) > MAX_WIDTH:
+            raise SpecdecError(
+                f"The drafter {self._drafter} gives a static draft of {len(rows.tokens)} rows. "
+                f"Give up to {MAX_WIDTH}."
+            )
+        state.met_static = True
+        admitted = self._gate.admits(state.gate_state, len(rows.tokens), draft.depth)
+        # A sampled draft's size may depend on its tokens, so dropping it could bias the output.
+        return draft if admitted or draft.probs else NO_DRAFT
 
     def _keep(self, state: Progress, draft: DraftTree, nodes: int) -> DraftTree:
         def ask(shown: DraftTree) -> int:

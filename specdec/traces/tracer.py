@@ -11,7 +11,7 @@ from specdec.engine import Engine, Generation, Request
 from specdec.gates import FixedGate
 from specdec.prompts import Conversation
 from specdec.prompts.rows import sequence_id
-from specdec.report.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES
+from specdec.report.replays import BY_WIDTH, LEARNS, NEAR_TIES, OTHER_FEATURES, STATIC
 from specdec.runs.compare import next_prompts
 from specdec.sampling import Draws, Sampler
 from specdec.speculation import Drafter, DraftTree, Features, restoring, traits_of
@@ -175,6 +175,9 @@ class Tracer:
         self._asked = {sequence: [] for sequence in forced}
         drafts = propose(cursors, [width] * len(cursors), beams)
         trees = [c.read(draft, width, vocab_size) for c, draft in zip(cursors, drafts, strict=True)]
+        is_static = any(tree.static or (tree.parents and not beams) for tree in trees)
+        if is_static and STATIC not in self._about.doubts:
+            self._about.doubts.insert(0, STATIC)
         # A replay calls `goes_on` with each prefix of the chain. Check that the drafter did too.
         for tree, asked in zip(trees, self._asked.values(), strict=True):
             chain = tree.main_path()
