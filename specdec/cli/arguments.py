@@ -239,9 +239,10 @@ def option_names() -> set[str]:
     return arguments | OPTIONS.keys()
 
 
-def drafter_name(kind: str) -> str | None:
-    """The `drafter=` that makes this class, if it is built in."""
-    return {node["_target_"]: name for name, node in _shipped("drafter").items()}.get(kind)
+def find_drafter(kind: str) -> tuple[str | None, dict[str, Any]]:
+    """The `drafter=` that makes this class, and its default arguments, if it is built in."""
+    built_in = {node["_target_"]: (name, node) for name, node in _shipped("drafter").items()}
+    return built_in.get(kind, (None, {}))
 
 
 def _shipped(group: str) -> dict[str, dict[str, Any]]:

@@ -106,3 +106,42 @@ def test_the_configs_and_python_have_the_same_defaults():
     assert read("drafter/mtp")["recipe"] == STEP_RECIPE
     for drafter in (DFlashDrafter, DFlash2Drafter):
         assert read(f"drafter/{drafter.kind}")["recipe"] == drafter.default_recipe
+
+
+OWN_CLASS = """
+import drafters
+class Own(drafters.MtpDrafter):
+    def __init__(self, path=None, **options):
+        super().__init__(path)
+        Own.given = path, options
+class Pathless(drafters.MtpDrafter):
+    def __init__(self):
+        super().__init__()
+"""
+
+
+@pytest.mark.parametrize("folder", ["-out", "1e3", "it's a, b=[c]"])
+def test_the_commands_that_it_prints_work_as_printed(cli, prompts, tmp_path, monkeypatch, folder):
+    (tmp_path / "own_head.py").write_text(OWN_CLASS)
+    monkeypatch.delitem(sys.modules, "own_head", raising=False)
+    words = ["+drafter.heads=2", "+drafter.label='1, \\${a}'", "+drafter.more={a:[1.5,null],b:on}"]
+    words += ["drafter._target_=own_head.Own", "drafter=custom", "target.kv_bits=8"]
+    done = cli("train", *words, prompts, f"output_dir={folder}")
+    _, trained_with = sys.modules["own_head"].Own.given
+
+    def printed(text, start):
+        return shlex.split(text.partition(f"{start} with: specdec ")[2].splitlines()[0])
+
+    assert "Trained" in cli(*printed(done.err, "resume it"), defaults=False).out
+    brief = ["data.limit=1", "max_tokens=4", "gate=fixed", "costs=m4-pro", "output_dir=timed"]
+    assert cli(*printed(done.out, "Time it"), *brief, defaults=False).status == 0
+    assert sys.modules["own_head"].Own.given == (folder, trained_with)
+    assert trained_with == {"heads": 2, "label": "1, ${a}", "more": {"a": [1.5, None], "b": "on"}}
+    assert json.loads((tmp_path / "timed/manifest.json").read_text())["kv_bits"] == 8
+
+
+def test_it_prints_no_command_for_a_class_that_takes_no_path(cli, prompts, tmp_path):
+    (tmp_path / "pathless.py").write_text(OWN_CLASS)
+    done = cli("train", "drafter=custom", "drafter._target_=pathless.Pathless", prompts)
+    assert "a `path` argument" in done.out
+    assert "specdec run" not in done.out

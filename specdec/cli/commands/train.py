@@ -1,22 +1,26 @@
 """`specdec train`: distils a drafter from the target's answers to some prompts."""
 
+import inspect
 import logging
+import os
 import shlex
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from specdec.chat.images import IMAGES_KEY
 from specdec.cli import build
-from specdec.cli.arguments import drafter_name
+from specdec.cli.arguments import find_drafter
 from specdec.cli.classes import make
+from specdec.cli.hints import changed_options, option_word
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.learned import Loss
 from specdec.options.saved import write_config
-from specdec.options.schema import Config
+from specdec.options.schema import ChatConfig, Config, TargetConfig
 from specdec.runs.arms import request_of
 from specdec.runs.compare import check_lengths
 from specdec.runs.inputs import loaded, model_source, pinned_options
+from specdec.store.kinds import CONFIG
 from specdec.target import prompt_encoder
 from specdec.training.answers import NO_IMAGES
 from specdec.training.group import Group
@@ -52,9 +56,9 @@ def main(config: Config, job: Job) -> None:
     with trainer.holding_folder():
         if not trainer.record.finished:
             write_config(folder, pinned_options(config, training=True))
-            place = shlex.quote(str(folder))
-            resume = f"specdec train {place}/config.yaml output_dir={place}"
-            log.info("If this stops, resume it with: %s", resume)
+            saved = os.path.join(os.curdir, folder, CONFIG)  # a bare name could start with -
+            resume = shlex.join([saved, option_word("output_dir", str(folder))])
+            log.info("If this stops, resume it with: specdec train %s", resume)
         record = trainer.finish(config.batch_size, job.tracker.log)
     job.tracker.publish(folder)
 
@@ -73,17 +77,25 @@ def main(config: Config, job: Job) -> None:
             f"Held-out tokens a round at width {options.width}: {last['tokens_per_round']:.2f}"
             + (f" ({parts})" if parts else "")
         )
-    print(f"\nTime it with: specdec run {shlex.join(_naming_options(config, folder))}")
+    if _takes_path(type(drafter)):
+        print(f"\nTime it with: specdec run {shlex.join(_naming_options(config, folder))}")
+    else:
+        print(f"\nTo time it, give its class a `path` argument, and set that to {folder}.")
+
+
+def _takes_path(cls: type) -> bool:
+    arguments = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+    return "path" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
 
 
 def _naming_options(config: Config, folder: Path) -> list[str]:
-    """The options that load the trained drafter beside its target."""
-    target, kind = config.target, config.drafter["_target_"]
-    words = [f"target.path={target.path}", f"target.weights={target.weights}"]
-    files = {"adapter": target.adapter, "calibration": target.calibration}
-    words += [f"target.{name}={path}" for name, path in files.items() if path]
-    if name := drafter_name(kind):
-        reads = config.drafter.get("prompt_tokens")
-        words += [f"drafter={name}", f"drafter.path={folder}"]
-        return [*words, f"drafter.prompt_tokens={reads}"] if reads else words
-    return [*words, f"drafter._target_={kind}", f"+drafter.path={folder}"]
+    """The options that load the trained drafter as it was made, beside the same target."""
+    drafter = config.drafter | {"path": str(folder)}
+    name, usual = find_drafter(kind := drafter.pop("_target_"))
+    target = replace(config.target, mtp_head=None, small_model=None)  # which only fill in a path
+    return [
+        *changed_options("target", asdict(target), asdict(TargetConfig())),
+        *changed_options("chat", asdict(config.chat), asdict(ChatConfig())),
+        f"drafter={name}" if name else f"drafter._target_={kind}",
+        *changed_options("drafter", drafter, usual),
+    ]
