@@ -15,9 +15,11 @@ from specdec.checkpoints.checkpoint import check_whole, fingerprint
 from specdec.checkpoints.hub import download
 from specdec.errors import SpecdecError, check_integer, first_line
 from specdec.learned.head import TOP_CHOICES
+from specdec.store.checksums import check_unchanged
 from specdec.store.files import replacing, write_json, write_text
 from specdec.store.formats import FileFormat
 from specdec.store.hashes import digest_of
+from specdec.store.kinds import EXPORT_RECORD, TRAINING_RECORD
 from specdec.store.sources import short_hash
 from specdec.target import Target
 
@@ -84,6 +86,8 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
     else:
         folder = folder if folder.is_dir() else _download(name, sidecars, prefix)
         files = _tensor_files(folder, sidecars, prefix)
+    if any((folder / record).exists() for record in (TRAINING_RECORD, EXPORT_RECORD)):
+        check_unchanged(folder, "Copy it again, or repeat the command that made it.")
     if (folder / MASK_EMBEDDING).exists():
         raise SpecdecError(
             f"{name} has {MASK_EMBEDDING}, a pickle with which vLLM replaces the mask token's "

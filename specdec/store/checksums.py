@@ -34,3 +34,13 @@ def changed_files(folder: Path, checksums: Mapping[str, str]) -> list[Path]:
     """The listed files that are missing, or no longer match their checksums."""
     files = {folder / name: checksum for name, checksum in checksums.items()}
     return [f for f, checksum in files.items() if not f.is_file() or digest_of([f]) != checksum]
+
+
+def check_unchanged(folder: Path, advice: str) -> None:
+    """Refuses a folder whose files are not as its job listed them. One with no list passes."""
+    listing = folder / CHECKSUMS
+    if listing.exists() and (changed := changed_files(folder, read_checksums(listing))):
+        raise SpecdecError(
+            f"{changed[0]} is missing or damaged. {advice} "
+            f"If you changed it yourself, delete {CHECKSUMS}."
+        )

@@ -99,6 +99,7 @@ KINDS = (
     EXPORT := JobKind(
         "an export",
         (EXPORT_RECORD, "decoder.*", "model.safetensors", "config.json"),
+        results=("decoder.*", "model.safetensors", "config.json", "tokenizer.json"),
         starts_empty=True,
     ),
     TUNING := JobKind("a tuning", (COSTS,)),

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.checkpoints.checkpoint import check_whole
 from specdec.errors import SpecdecError
 from specdec.learned.stored import VOCABULARY, read_json
-from specdec.store.files import replacing, write_text
+from specdec.store.files import write_text
 from specdec.store.formats import FileFormat
 from specdec.store.job import JobFolder
 from specdec.store.kinds import CHECKPOINT, TRAINING
+from specdec.store.snapshots import read_snapshot, write_snapshot
 from specdec.training.shards import with_digest
 
 FORMAT = FileFormat(1)  # of training.json and checkpoint.safetensors
@@ -82,19 +84,16 @@ class TrainingFolder(JobFolder):
 
     def save_checkpoint(self, record: TrainingRecord, arrays: dict[str, mx.array]) -> None:
         text = json.dumps(FORMAT.versioned(asdict(record)))
-        with replacing(self._checkpoint) as scratch, scratch.open("wb") as file:
-            mx.save_safetensors(file, arrays, {"report": text})
+        as_numpy = {name: np.asarray(mx.contiguous(x)) for name, x in arrays.items()}
+        write_snapshot(self._checkpoint, as_numpy, {"report": text})
         self.write_record(record)
 
     def load_checkpoint(self) -> tuple[TrainingRecord, dict[str, mx.array]] | None:
         if not self._checkpoint.is_file():
             return None
-        check_whole(self._checkpoint, "Delete it to start the training again.")
-        loaded: Any = mx.load(str(self._checkpoint), return_metadata=True)
-        arrays, metadata = loaded
-        mx.eval(arrays)
-        fields = FORMAT.parse(json.loads(metadata.get("report", "{}")), self._checkpoint, ADVICE)
-        return _as_record(fields, self._checkpoint), arrays
+        arrays, texts = read_snapshot(self._checkpoint, "Delete it to start the training again.")
+        fields = FORMAT.parse(json.loads(texts.get("report", "{}")), self._checkpoint, ADVICE)
+        return _as_record(fields, self._checkpoint), {n: mx.array(x) for n, x in arrays.items()}
 
     def finish_with(self, record: TrainingRecord) -> None:
         record.finished = True

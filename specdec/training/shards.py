@@ -15,13 +15,7 @@ import safetensors.numpy
 
 from specdec.errors import SpecdecError, first_line
 from specdec.learned.batch import Example
-from specdec.store.checksums import (
-    CHECKSUMS,
-    changed_files,
-    checksums_of,
-    read_checksums,
-    write_checksums,
-)
+from specdec.store.checksums import CHECKSUMS, checksums_of, read_checksums, write_checksums
 from specdec.store.files import write_bytes
 from specdec.store.formats import FileFormat
 from specdec.store.job import JobFolder
@@ -143,15 +137,17 @@ class AnswersFolder(JobFolder):
         return [Shard(self.path / f"{number:05}") for number in range(count)]
 
     def prepare(self) -> None:
-        """A file that has changed is removed, to be made again."""
-        listing = self.path / CHECKSUMS
+        """Removes each file that has changed, or that a crash left unlisted, to be made again."""
+        listing, files = self.path / CHECKSUMS, sorted(self.path.glob("[0-9]*/[!.]*.safetensors"))
         if not self.first_file.is_file():
             FORMAT.write(self.first_file, self.options)
+        if not files:
             write_checksums(listing, {})
-        for file in changed_files(self.path, read_checksums(listing) if listing.exists() else {}):
-            if file.suffix == ".safetensors" and file.is_file():
-                log.info("%s is damaged, so it is made again.", file)
-                file.unlink()
+        elif listing.exists():
+            listed, actual = read_checksums(listing), checksums_of(self.path, files)
+            for name, _ in sorted(actual.items() - listed.items()):
+                log.info("%s is damaged or unfinished, so it is made again.", self.path / name)
+                (self.path / name).unlink()
 
     def record(self, shard: Shard) -> None:
         """Updates a shard's checksums after a write. Answers from release 0.1 have none."""

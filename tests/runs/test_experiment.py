@@ -14,6 +14,7 @@ from specdec import Arm, FixedGate, Request, run_experiment
 from specdec.analysis import read_summary
 from specdec.analysis.speedups import with_timed_groups
 from specdec.prompts import Conversation
+from specdec.runs import learned_state
 from specdec.runs.writer import RunWriter
 
 PROMPTS = ["aaa", "bbb"]
@@ -167,3 +168,17 @@ def test_learners_resume_as_if_the_run_had_never_stopped(
     engine = specdec.Engine(model, SuffixDrafter(), specdec.BanditGate(), COSTS, batch_size=1)
     (first,) = engine.generate([Request(prompts[0].turns[0], 12)])
     assert batch_size > 1 or counters(first.rounds) == [r[3:7] for r in whole[0] if r[0] == "0"]
+
+
+def test_learned_state_is_saved_ever_less_often(model, tmp_path, monkeypatch):
+    engine, saves = specdec.Engine(model, RecyclingDrafter(), FixedGate(1)), []
+    monkeypatch.setattr(learned_state, "write_snapshot", lambda *given: saves.append(outputs))
+    monkeypatch.setattr(learned_state, "monotonic", lambda: 0.0)
+    learned = learned_state.LearnedState({tmp_path: engine})
+    for outputs in range(1, 10_001):
+        learned.save(outputs)
+    assert sum(saves) < 20 * 10_000  # so a state that grows with the outputs costs as they do
+    assert all(later <= 1.07 * earlier + 1 for earlier, later in itertools.pairwise(saves))
+    monkeypatch.setattr(learned_state, "monotonic", lambda: 61.0)
+    learned.save(outputs)
+    assert saves[-1] == 10_000

@@ -10,6 +10,7 @@ from specdec.checkpoints.checkpoint import GRAPH, Checkpoint, check_whole
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, LayerCache, Matrix
 from specdec.kernels.stock.layout import StockSpan
+from specdec.store.checksums import check_unchanged
 from specdec.store.formats import FileFormat
 from specdec.target.graphs import find_runtime
 from specdec.target.network import Packed, Result, Share, Tap, by_sequence, feed
@@ -62,6 +63,7 @@ class GraphNetwork:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         folder, self.kernels = checkpoint.folder, kernels
         about = FORMAT.parse(checkpoint.read_config()[GRAPH], folder / "config.json")
+        check_unchanged(folder, "Export it again.")
         check_whole(folder / TABLES)
         tables: Any = mx.load(str(folder / TABLES))
         try:
