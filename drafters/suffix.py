@@ -1,10 +1,10 @@
 """Suffix decoding (Oliaro et al., 2024): drafts what most often followed the end of the text."""
 
-from collections import Counter
+from array import array
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any
 
@@ -20,11 +20,8 @@ LATEST = 64  # of a match's occurrences, only so many are counted
 @dataclass
 class State:
     context: DraftContext
-    outputs: list[list[int]]  # the earlier ones, and then its own, for later sequences to search
-
-    @cached_property
-    def earlier(self) -> np.ndarray:
-        return np.array([t for output in self.outputs[:-1] for t in (*output, END)], np.int32)
+    earlier: np.ndarray  # the outputs before its own, end to end
+    output: "array[int]"  # its own, for later sequences to search
 
 
 class SuffixDrafter(Drafter):
@@ -38,27 +35,31 @@ class SuffixDrafter(Drafter):
         if not isinstance(max_tokens, int) or max_tokens < 0:
             raise SpecdecError(f"drafter.max_tokens must be 0 or more, not {max_tokens!r}.")
         self._max_tokens = max_tokens
-        self._outputs: list[list[int]] = []
+        # Each ends with END, so that joining their buffers gives the text to search.
+        self._outputs: deque[array[int]] = deque()
 
     @property
     def name(self) -> str:
         return "suffix"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"outputs": [np.array(output, np.int32) for output in self._outputs]}
+        return {"outputs": [self._joined()[:-1]] if self._outputs else []}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._outputs = [output.tolist() for output in saved["outputs"]]
+        """One of its arrays may hold several outputs, with END between them."""
+        text = [token for outputs in saved["outputs"] for token in (*outputs.tolist(), END)]
+        ends = [place + 1 for place, token in enumerate(text) if token == END]
+        self._outputs = deque(array("i", text[first:end]) for first, end in pairwise([0, *ends]))
 
     def start(self, context: DraftContext) -> State:
-        excess = sum(map(len, self._outputs)) - self._max_tokens
-        while excess > 0:
-            excess -= len(self._outputs.pop(0))
-        self._outputs.append([])
-        return State(context, list(self._outputs))
+        earlier = self._joined()
+        while len(earlier) - len(self._outputs) > self._max_tokens:
+            earlier = earlier[len(self._outputs.popleft()) :]
+        self._outputs.append(output := array("i", [END]))
+        return State(context, earlier, output)
 
     def on_verify(self, state: State, verification: Verification) -> None:
-        state.outputs[-1] += state.context.tokens[-len(verification.path) :]
+        state.output[-1:-1] = array("i", state.context.tokens[-len(verification.path) :])
 
     def propose(self, state: State, width: int) -> Draft:
         tokens = np.array(state.context.tokens, np.int32)
@@ -68,6 +69,9 @@ class SuffixDrafter(Drafter):
             for length, ends in _matches(text, tokens)
         )
         return max(chains, key=_expected_tokens, default=Draft())
+
+    def _joined(self) -> np.ndarray:
+        return np.frombuffer(b"".join(self._outputs), np.int32)
 
 
 def _matches(text: np.ndarray, pattern: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -117,3 +117,11 @@ def test_drafters_and_the_bandit_use_only_public_names():
                 allowed = public.get("specdec" if file == bandit else node.module, ())
                 private += [name.name for name in node.names if name.name not in allowed]
     assert private == []
+
+
+def test_suffix_saves_any_number_of_outputs_as_one_array(target):
+    drafter, restored = SuffixDrafter(), SuffixDrafter()
+    outputs = [decode(target, [5, i], drafter, max_tokens=3).tokens for i in range(1, 6)]
+    restored.load_state_dict(drafter.state_dict())
+    (text,) = restored.state_dict()["outputs"]
+    assert text.tolist() == [token for output in outputs for token in (-1, *output)][1:]
