@@ -24,6 +24,22 @@ class Speller:
 
     def __init__(self, model: Target) -> None:
         self._tokenizer, self._size = model.tokenizer, model.vocab_size
+        self._names = model.tokenizer.get_vocab()
+        marked, bare = (model.tokenizer.encode("a", add_special_tokens=x) for x in (True, False))
+        self.start = marked[: marked.index(bare[0])]  # what the tokenizer puts before a text
+
+    def read_prompt(self, writer: "Speller", prompt: Sequence[int]) -> list[int]:
+        """Another's prompt, with this model's start token in place of the writer's."""
+        # One that only a chat template writes may be a marker of turns, which both models know.
+        if writer.start or writer._tokenizer.bos_token not in self._names:
+            prompt = prompt[prompt[0] == writer._tokenizer.bos_token_id :]
+        tokens = self.encode(self.renamed(writer, writer.decode(prompt)))
+        return tokens if tokens[: len(self.start)] == self.start else self.start + tokens
+
+    def renamed(self, writer: "Speller", text: str) -> str:
+        """Another's text, with this model's end token in place of one that it lacks."""
+        theirs, ours = writer._tokenizer.eos_token, self._tokenizer.eos_token
+        return text.replace(theirs, ours) if theirs and ours and theirs not in self._names else text
 
     def encode(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -67,7 +83,7 @@ class Translator:
         self._theirs, self._ours, self._decoder = Speller(target), Speller(model), decoder
 
     def start(self, context: DraftContext) -> TranslatedState:
-        tokens = self._ours.encode(self._theirs.decode(context.tokens[: context.prompt_length]))
+        tokens = self._ours.read_prompt(self._theirs, context.tokens[: context.prompt_length])
         settled = max(0, len(tokens) - SEAM)
         inner = replace(
             context,
@@ -99,7 +115,8 @@ class Translator:
         (text,) = self._theirs.text_after(theirs[: state.read], [theirs[state.read :]])
         if text.endswith(BROKEN):
             return False
-        kept, state.read = self._ours.extend(state.tokens, text), len(theirs)
+        kept = self._ours.extend(state.tokens, self._ours.renamed(self._theirs, text))
+        state.read = len(theirs)
         if len(state.tokens) <= state.inner.context.prompt_length:
             return False
         self._decoder.rewind(state.inner, min(kept, len(state.tokens) - 1))
@@ -118,7 +135,8 @@ class Translator:
             ends[parent] -= path_probs[node]
         del paths[-1]
         texts = [
-            text.rstrip(BROKEN) for text in self._ours.text_after(state.tokens, [*paths.values()])
+            self._theirs.renamed(self._ours, text.rstrip(BROKEN))
+            for text in self._ours.text_after(state.tokens, [*paths.values()])
         ]
         probs = defaultdict[Tokens, float](float)
         for node, tokens in enumerate(self._theirs.tokens_after(state.context.tokens, texts)):

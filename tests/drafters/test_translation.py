@@ -1,10 +1,11 @@
+import json
 import random
 
 import mlx.core as mx
 import pytest
 from support.doubles import decode
 from support.tiny import LETTERS, random_tokens, write_checkpoint, write_tokenizer
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter
@@ -112,3 +113,38 @@ def test_it_passes_the_drafters_check(target, shuffled):
 def test_training_needs_the_same_tokenizer(target, shuffled, tmp_path):
     with pytest.raises(SpecdecError, match="their token 1 differs"):
         specdec.train(ModelDrafter(shuffled), target, [random_tokens(4)] * 2, tmp_path)
+
+
+def with_marks(folder, start, end, adds_start=True):
+    """The tiny model, with these names for its tokens 63 and 0."""
+    write_checkpoint(folder)
+    names = [end, *LETTERS[:62], start]
+    tokenizer = Tokenizer(models.BPE({name: id for id, name in enumerate(names)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens([end, start])
+    if adds_start:
+        marks = [(start, 63)]
+        tokenizer.post_processor = processors.TemplateProcessing(
+            f"{start} $A", special_tokens=marks
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": start, "eos_token": end}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return load_target(folder, weights="f32")
+
+
+@pytest.mark.parametrize("drafter_adds", [True, False])
+@pytest.mark.parametrize("prompt", [[63, 1, 2, 0, 3], [1, 2, 0, 3]], ids=["marked", "bare"])
+def test_it_reads_its_own_start_and_end_tokens(tmp_path, prompt, drafter_adds):
+    target = with_marks(tmp_path / "target", "<s>", "</s>")
+    small = with_marks(tmp_path / "small", "<bos>", "<eos>", drafter_adds)
+    (drafter := ModelDrafter(small)).attach(target)
+    state = TeacherForcing(drafter, target, [*prompt, 4, 5], len(prompt), {}).cursor.catch_up()
+    assert state.tokens == [63] * drafter_adds + [1, 2, 0, 3]
+
+
+def test_a_twin_with_other_marks_is_always_right(tmp_path):
+    target = with_marks(tmp_path / "target", "<s>", "</s>")
+    drafter = ModelDrafter(with_marks(tmp_path / "twin", "<bos>", "<eos>"))
+    rounds = decode(target, "Hello", drafter, gate=FixedGate(3), max_tokens=13).rounds
+    assert [round.accepted for round in rounds] == [3, 3, 3]
