@@ -157,7 +157,14 @@ class DSparkDrafter(DFlashDrafter):
 
     def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
         assert isinstance(self.model, DSparkBody)
-        return super().export(target, tensors) | self.model.heads
+        heads = self.model.heads
+        if heads["markov_head_type"] != "vanilla" or not heads["markov_rank"]:
+            bias = f"the {heads['markov_head_type']} bias" if heads["markov_rank"] else "no bias"
+            raise self.model.config.settings.error(
+                f"has {bias} from the previous token, and vLLM loads only the vanilla one",
+                "Train one with that, which is the default.",
+            )
+        return super().export(target, tensors) | heads
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
         return DSparkBody(weights, config)

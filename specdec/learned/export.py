@@ -5,13 +5,15 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from specdec.checkpoints.checkpoint import ROTATION, find_checkpoint
+from specdec.checkpoints.checkpoint import GRAPH, ROTATION, find_checkpoint
+from specdec.checkpoints.saved_model import MARK
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
 from specdec.learned.drafter import LearnedDrafter
 from specdec.learned.loading import StoredWeights
 from specdec.learned.pretrained import Pretrained
 from specdec.learned.stored import Stored
+from specdec.store.home import short_path
 from specdec.store.job import hold
 from specdec.store.record import ExportFolder
 from specdec.target import Target
@@ -37,12 +39,14 @@ class Collector(StoredWeights):
         return matrix
 
 
-def export_drafter(drafter: LearnedDrafter, target: Target, folder: Path) -> Stored:
-    """The tensors are bfloat16, unless the checkpoint's own are all float32."""
-    if (find_checkpoint(target.name).folder / ROTATION).exists():
-        raise SpecdecError(
-            f"vLLM would feed it rotated states from {target.name}. Use the original."
-        )
+def export_drafter(
+    drafter: LearnedDrafter, target: Target, folder: Path, verifier: str | None = None
+) -> Stored:
+    """The tensors are bfloat16, unless the checkpoint's own are all float32.
+
+    `verifier` is the model that vLLM is to load, if that is not the target's own checkpoint.
+    """
+    _check_target(target, verifier)
     drafter.attach(target)
     stored = drafter.loader.open(target, drafter.name)
     stored = drafter.loader.with_options(stored, target, drafter.follows_text)
@@ -66,7 +70,7 @@ def export_drafter(drafter: LearnedDrafter, target: Target, folder: Path) -> Sto
             "default_proposal_method": "greedy",
             "proposal_methods": [proposal],
             "verifier": {
-                "name_or_path": target.name,
+                "name_or_path": verifier or short_path(target.name),
                 "architectures": target.config.get("architectures") or [],
             },
         },
@@ -82,6 +86,19 @@ def export_drafter(drafter: LearnedDrafter, target: Target, folder: Path) -> Sto
         exported.save(folder, "model.safetensors")
         job.finish()
     return exported
+
+
+def _check_target(target: Target, verifier: str | None) -> None:
+    checkpoint = find_checkpoint(target.name)
+    if (checkpoint.folder / ROTATION).exists():
+        raise SpecdecError(
+            f"vLLM would feed it rotated states from {target.name}. Use the original."
+        )
+    if verifier is None and checkpoint.read_config().keys() & {"quantization", MARK, GRAPH}:
+        raise SpecdecError(
+            f"vLLM cannot load {target.name}, which is a converted copy. "
+            "Name the original model as export.verifier=."
+        )
 
 
 def _cut_vocabulary(tensors: dict[str, mx.array], wanted: list[int] | None, target: Target) -> int:

@@ -142,6 +142,7 @@ class RecommendConfig:
 @dataclass
 class ExportConfig:
     format: str = option("speculators", "for a drafter, or ncnn for a target")
+    verifier: str | None = option(None, "the model that vLLM is to load", kind="path")
 
 
 @dataclass

@@ -49,6 +49,8 @@ def test_the_command_takes_the_head_from_the_checkpoint(cli, deep_llama, any_dee
         (["drafter=mtp"], "no layout for the drafter mtp"),
         (["drafter=ngram"], "no layout for the drafter ngram"),
         (["drafter=dflash", "drafter.path=scaled"], "a multiplier or a soft cap"),
+        (["drafter=dspark", "drafter.path=gated"], "gated bias from the previous token, and vLLM"),
+        (["drafter=dspark", "drafter.path=rnn"], "rnn bias from the previous token, and vLLM"),
         (["drafter=dspark", "drafter.path=own"], "embed_tokens that is not its target's"),
         (["drafter=dflash", "export.format=gguf"], "Choose: speculators"),
     ],
@@ -56,6 +58,25 @@ def test_the_command_takes_the_head_from_the_checkpoint(cli, deep_llama, any_dee
 def test_what_cannot_be_exported_is_refused(cli, deep_llama, tmp_path, words, cause):
     load_case("dflash-scaled", tmp_path / "scaled")
     load_case("dspark-deepspec", tmp_path / "own")
+    load_case("dspark-gated", tmp_path / "gated")
+    load_case("dspark-rnn", tmp_path / "rnn")
     done = cli("export", f"target.path={deep_llama}", *words, "output_dir=out")
     assert (done.status, done.err.count("\n"), cause in done.err) == (1, 1, True)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_verifier_is_one_that_vllm_loads(cli, deep_llama, any_deep, tmp_path, monkeypatch):
+    def verifier_in(folder):
+        config = json.loads((tmp_path / folder / "config.json").read_text())
+        return config["speculators_config"]["verifier"]["name_or_path"]
+
+    drafter_of("dflash", any_deep, tmp_path / "ours")
+    words = ["drafter=dflash", "drafter.path=ours"]
+    source = [f"target.path={deep_llama}", "target.weights=q4"]
+    assert cli("quantize", *source, "output_dir=q4", defaults=False).status == 0
+    assert "export.verifier=" in cli("export", "target.path=q4", *words, "output_dir=a").err
+    cli("export", "target.path=q4", *words, "export.verifier=org/original", "output_dir=a")
+    assert verifier_in("a") == "org/original"
+    monkeypatch.setenv("HOME", str(deep_llama.parent))
+    cli("export", *source, *words, "output_dir=b")
+    assert verifier_in("b") == f"~/{deep_llama.name}"

@@ -22,10 +22,10 @@ TRAINED = {
     "dflash": ("dflash", BLOCK),
     "dflash-no-window": ("dflash", BLOCK | {"window": 0}),
     "dflash2": ("dflash2", BLOCK),
-    "dspark": ("dspark", BLOCK | {"markov_head_type": "gated"}),
+    "dspark": ("dspark", BLOCK),
     "eagle3": ("eagle3", {}),
 }
-EXPORTS = [*TRAINED, "eagle3-original", "dspark-rnn"]
+EXPORTS = [*TRAINED, "eagle3-original"]
 
 
 def drafter_of(case, target, folder):

@@ -3,6 +3,7 @@
 import shlex
 
 from specdec.cli import build
+from specdec.cli.hints import option_word
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
 from specdec.learned.drafter import LearnedDrafter, no_layout
@@ -19,7 +20,7 @@ def main(config: Config, job: Job) -> None:
     elif kind in RUNTIMES:
         export_graph(model_source(config.target), kind, job.folder, config.target.adapter)
         print(f"\nWrote {config.target.path} for {kind}, in float32.")
-        print(f"Use it with target.path={shlex.quote(str(job.folder))}")
+        print(f"Use it with {shlex.quote(option_word('target.path', str(job.folder)))}")
     else:
         known = ", ".join(["speculators", *RUNTIMES])
         raise SpecdecError(f"Unknown export.format {kind!r}. Choose: {known}.")
@@ -30,8 +31,11 @@ def _export_drafter(config: Config, job: Job) -> None:
     if not isinstance(drafter, LearnedDrafter) or type(drafter).export is LearnedDrafter.export:
         raise no_layout(drafter)
     target = loaded(build.lazy_target(config))
-    scored = export_drafter(drafter, target, job.folder).config["draft_vocab_size"]
-    print(f"\nWrote {drafter.name} to {job.folder}, with {target.name} as its verifier.")
+    verifier = config.export.verifier
+    scored = export_drafter(drafter, target, job.folder, verifier).config["draft_vocab_size"]
+    print(
+        f"\nWrote {drafter.name} to {job.folder}, with {verifier or target.name} as its verifier."
+    )
     if drafter.top_choices or (drafter.model.head.ids is not None and scored == target.vocab_size):
         print(
             f"There it scores a fixed {scored:,} tokens, unlike here. To measure "
