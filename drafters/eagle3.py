@@ -191,7 +191,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
         for name in [name for name in tensors if name.startswith("midlayer.")]:
             tensors[name.replace("midlayer", "layers.0")] = tensors.pop(name)
         # speculators leaves these two as uninitialised memory if the file lacks them.
-        theirs = Pretrained(target.name)
+        theirs = Pretrained(target.source)
         for name, path in {"embed_tokens": theirs.embedding, "lm_head": theirs.head}.items():
             tensors.setdefault(f"{name}.weight", theirs.tensor(f"{path}.weight"))
         return {

@@ -89,7 +89,7 @@ def export_drafter(
 
 
 def _check_target(target: Target, verifier: str | None) -> None:
-    checkpoint = find_checkpoint(target.name)
+    checkpoint = find_checkpoint(target.source)
     if (checkpoint.folder / ROTATION).exists():
         raise SpecdecError(
             f"vLLM would feed it rotated states from {target.name}. Use the original."
@@ -113,7 +113,7 @@ def _cut_vocabulary(tensors: dict[str, mx.array], wanted: list[int] | None, targ
     for name in tensors.keys() & BY_DRAFT_ID:
         tensors[name] = tensors[name][picks]
     if "lm_head.weight" not in tensors:  # from the checkpoint, since the loaded head is rounded
-        model = Pretrained(target.name)
+        model = Pretrained(target.source)
         tensors["lm_head.weight"] = model.matrix(model.head).take(picks).dense().astype(mx.float32)
     tensors["d2t"] = mx.array(ids[rows] - np.arange(len(rows)), mx.int64)
     tensors["t2d"] = mx.array(np.isin(np.arange(size), ids[rows]).tolist())
