@@ -38,7 +38,7 @@ def download(source: str, files: list[str], is_whole: Callable[[Path], bool]) ->
         try:
             return Path(fetch(revision=revision or None))
         except Exception as error:  # the hub's client lets its HTTP library's errors through
-            raise SpecdecError(_advice(name, revision, error)) from error
+            raise SpecdecError(_advice(name, revision, error)) from None
     if not _is_listed(name, cached.name):
         _complete(name, cached, tuple(files))
     return cached
@@ -58,7 +58,7 @@ def _complete(name: str, folder: Path, files: tuple[str, ...]) -> None:
         hub.snapshot_download(name, allow_patterns=list(files), revision=folder.name)
     except Exception as error:
         if _is_listed(name, folder.name):  # so a file is known to be missing
-            raise SpecdecError(_advice(name, folder.name, error)) from error
+            raise SpecdecError(_advice(name, folder.name, error)) from None
     if not _is_listed(name, folder.name):
         log.warning("The hub cannot be asked whether the downloaded %s has all its files.", name)
 

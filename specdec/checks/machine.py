@@ -17,7 +17,7 @@ from specdec.errors import SpecdecError
 from specdec.kernels import available_kernels
 from specdec.kernels.metal.trial import metal_fault
 from specdec.report.tables import format_curves
-from specdec.store.home import home_folders
+from specdec.store.home import without_home
 from specdec.system.machine import PACKAGES
 from specdec.target import Rows, Target
 
@@ -34,8 +34,7 @@ class MachineCheck:
     failures: list[str] = field(default_factory=list)
 
     def say(self, text: str) -> None:
-        for home in home_folders():  # the path would reveal the user's name
-            text = text.replace(home + "/", "~/")
+        text = without_home(text)
         print(text, flush=True)
         self.lines += text.split("\n")
 

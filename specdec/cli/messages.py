@@ -1,6 +1,7 @@
 """Words an error as one line that names its cause and the fix."""
 
 import difflib
+import errno
 import sys
 
 import yaml
@@ -20,6 +21,8 @@ def fail(message: str, status: int = 1) -> int:
 
 def describe(error: Exception, command: str) -> str | None:
     """The one-line message for bad input, or None for a bug, which keeps its traceback."""
+    if cause := _lack_of_space(error):
+        return f"{first_line(cause)}. Free some space, and give the same command again."
     if isinstance(error, SpecdecError):
         return str(error)
     if isinstance(error, HydraException | OmegaConfBaseException):
@@ -33,6 +36,15 @@ def describe(error: Exception, command: str) -> str | None:
             f"The launcher failed: {first_line(error)} See .submitit in the sweep's folder. "
             "The same command resumes the jobs."
         )
+    return None
+
+
+def _lack_of_space(error: BaseException | None) -> OSError | None:
+    """A library that fails to write may then fail to clean up, and raise something else."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
     return None
 
 

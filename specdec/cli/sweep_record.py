@@ -1,6 +1,5 @@
 """Looks after what Hydra and its launchers leave in a sweep's folder."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from specdec.store.files import keep_out_of_git, write_bytes, write_text
-from specdec.store.home import home_folders
+from specdec.store.home import without_home
 
 
 @contextmanager
@@ -43,7 +42,4 @@ def _without_places(record: bytes) -> str:
     config = yaml.safe_load(record) or {}
     for name in ("cwd", "config_sources"):
         config.get("hydra", {}).get("runtime", {}).pop(name, None)
-    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=1 << 30)
-    for home in home_folders():
-        text = re.sub(rf"(?<![\w./-]){re.escape(home)}(?![\w.-])", "~", text)
-    return text
+    return without_home(yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=1 << 30))

@@ -1,6 +1,7 @@
 """Writes the home folder as ~ in records, since its path names the user."""
 
 import os
+import re
 from pathlib import Path
 
 
@@ -16,6 +17,13 @@ def short_path(path: str) -> str:
         if path == home or path.startswith(home + os.sep):
             return "~" + path[len(home) :]
     return path
+
+
+def without_home(text: str) -> str:
+    """For text that may hold paths anywhere, such as a command line."""
+    for home in home_folders():
+        text = re.sub(rf"(?<![\w/.-]){re.escape(home)}(?![\w.-])", "~", text)
+    return text
 
 
 def full_path(path: str) -> str:

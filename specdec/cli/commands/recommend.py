@@ -21,6 +21,7 @@ from specdec.report.tables import format_table
 from specdec.runs.compare import LiveArm, check_lengths
 from specdec.runs.inputs import pinned_options
 from specdec.runs.race import measure, race
+from specdec.store.home import without_home
 from specdec.store.job import hold
 from specdec.store.kinds import CONFIG, RECOMMENDATION
 from specdec.store.record import RecordFolder
@@ -72,8 +73,8 @@ def main(config: Config, job: Job) -> None:
         words, chosen = choices[best] if pays else _choice(job, ["drafter=none"])
         kept = _other_words(job, r"data|prompt|image|recommend|output_dir|drafter")
         command = shlex.join(["specdec", "generate", *kept, *words])
-        tried = {shlex.join(choices[arm].words): share for arm, share in shares.items()}
-        folder.save({"command": command, "tried": tried, "best": summary})
+        tried = {without_home(shlex.join(choices[a].words)): share for a, share in shares.items()}
+        folder.save({"command": without_home(command), "tried": tried, "best": summary})
         write_config(job.folder, pinned_options(chosen))
 
     names = [[_name(arm), f"{share:.0%}"] for arm, share in shares.items()]
