@@ -2,7 +2,7 @@ import logging
 
 import numpy as np
 import pytest
-from support.architectures import TUNED
+from support.architectures import GENERIC, TUNED
 from support.doubles import decode
 from support.drafter_files import load_case, write_target
 from support.tiny import random_tokens, write_checkpoint
@@ -122,11 +122,26 @@ def test_batches_of_trees_give_each_prompts_own_text(target, relative):
     assert [r.tokens for r in results] == [decode(target, p, **options).tokens for p in prompts]
 
 
+@pytest.mark.slow_on_stock
+@pytest.mark.parametrize("rows", [None, [1, 4]], ids=str)
+def test_a_recurrent_model_drafts_and_verifies_trees(tmp_path, path, rows):
+    folder = write_checkpoint(tmp_path / "target", TUNED["qwen3_5"])
+    target = specdec.load_target(folder, weights="f32", kernels=path, rows=rows)
+    drafter = ModelDrafter(write_checkpoint(tmp_path / "kin", TUNED["qwen3_5"], noise=0.05), "f32")
+    plain = decode(target, PROMPT, logprobs=1)
+    chain, tree = (
+        decode(target, PROMPT, drafter, gate=gate, logprobs=1) for gate in (FixedGate(4), TREE)
+    )
+    assert tree.tokens == plain.tokens
+    assert tree.logprobs == plain.logprobs or not target.exact
+    assert len(tree.rounds) < len(chain.rounds)
+
+
 def test_a_target_that_takes_no_trees_says_so_and_gets_chains(tmp_path, caplog):
-    target = specdec.load_target(write_checkpoint(tmp_path, TUNED["qwen3_5"]), weights="f32")
+    target = specdec.load_target(write_checkpoint(tmp_path, GENERIC["mamba"]), weights="f32")
     with caplog.at_level(logging.WARNING):
         result = decode(target, PROMPT, ModelDrafter(tmp_path, "f32"), gate=TREE)
-    assert caplog.text.count("verifies no trees") == 1
+    assert caplog.text.count("verifies no trees, so") == 1
     assert all(r.rows == r.drafted + 1 for r in result.rounds)
 
 

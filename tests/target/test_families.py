@@ -7,7 +7,7 @@ from support.rollback import check_rollback
 from support.tiny import oracle_greedy, oracle_logits, random_tokens, write_checkpoint
 
 from drafters import ModelDrafter, SyntheticDrafter
-from specdec import FixedGate, Rows, SpecdecError, load_target
+from specdec import FixedGate, Rows, load_target
 from specdec.engine import Engine, Request
 
 pytestmark = [pytest.mark.slow_on_stock, pytest.mark.slow_on_older_isas]
@@ -113,14 +113,12 @@ def test_a_long_prompt_in_chunks_gives_the_same_taps_and_tokens(target):
         )
 
 
-def test_trees_work_or_are_refused_by_name(target):
+def test_a_trees_rows_and_its_kept_path_equal_chains(target):
     cache = target.new_cache()
     tree = Rows(cache, [1, 2, 3, 4], parents=[-1, 0, 0, 2])
-    if not target.takes_trees:
-        with pytest.raises(SpecdecError, match="chains only"):
-            target.forward([tree])
-        return
-    target.forward([tree])
+    logits = target.forward([tree])[0].logits
+    chains = [target.logits([1, 2]), target.logits([1, 3, 4], 2)]
+    np.testing.assert_allclose(logits, np.vstack(chains), atol=tolerance(target), rtol=0)
     cache.commit([0, 2, 3])
     (output,) = target.forward([Rows(cache, [5])])
     np.testing.assert_allclose(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layout.h"
+#include "walk.h"
 
 namespace specdec {
 
@@ -16,7 +17,8 @@ struct DeltaOptions {
 class DeltaNet;
 
 // One layer's state for one sequence. A pass leaves the committed state alone and writes a second
-// one. Keeping every pending row swaps the two; keeping some replays their saved inputs.
+// one, which is the state after one of its rows: the tip. Keeping the path to the tip swaps the
+// two, and keeping any other replays its saved inputs.
 // As in KVCache, `last` orders the kernels that touch the states.
 class DeltaCache {
  public:
@@ -33,13 +35,20 @@ class DeltaCache {
   friend class DeltaNet;
   struct Saved {
     mx::array x;
-    int first_row, count;
+    int row;
   };
+  struct Run;
+
+  // The work of a pass. It adds the arrays that it reads to `inputs`, of which x is the first.
+  Run extend(const mx::array& x, const Span& span, std::vector<mx::array>& inputs);
+  // Walks over some pending `rows`, whose `parents` count among those.
+  Run run_over(const std::vector<int>& rows, std::vector<int> parents,
+               std::vector<mx::array>& inputs) const;
 
   std::shared_ptr<const DeltaNet> layer_;
   std::shared_ptr<Bytes> committed_, working_;
-  std::vector<Saved> saved_;  // the inputs of the pending rows
-  int pending_ = 0;
+  std::vector<Saved> saved_;  // each pending row's input
+  int tip_ = -1;              // none, if `working_` is of no use
 };
 
 class DeltaNet : public std::enable_shared_from_this<DeltaNet> {
@@ -53,16 +62,12 @@ class DeltaNet : public std::enable_shared_from_this<DeltaNet> {
 
  private:
   friend class DeltaCache;
-  // Advances a state over some rows of x. A state is [tap][channel] inputs, then each head's
-  // matrix.
-  struct Run {
-    std::shared_ptr<Bytes> from, to;
-    int first_row, count;
-  };
+  using Run = DeltaCache::Run;
+  using Rows = std::vector<const float*>;  // the input of each of a run's nodes
 
-  void advance(const Run& run, const float* x, float* out) const;
-  void convolve(const Run& run, int head, const float* x, float* mixed) const;
-  void recur(const Run& run, int head, const float* x, const float* mixed, float* out) const;
+  void advance(const Run& run, const Inputs& in, float* out) const;
+  void convolve(const Run& run, int head, const Rows& x, float* mixed) const;
+  void recur(const Run& run, int head, const Rows& x, const float* mixed, float* out) const;
 
   int outputs() const { return o_.value_heads * o_.value_dim; }
   size_t channels() const { return 2 * o_.key_heads * o_.key_dim + outputs(); }

@@ -69,9 +69,18 @@ class DeltaNetByRow(StockDeltaNet):
         super().__init__(spec)
         self._padding = padding
 
+    def recur_tree(self, x: mx.array, span: StockSpan, state: DeltaState) -> mx.array:
+        if not self._padding.is_on:
+            return super().recur_tree(x, span, state)
+        rows, states = [], {-1: state}
+        for row, parent in enumerate(span.parents):
+            out, states[row] = self.recur(x[None, row : row + 1], states[parent])
+            rows.append(out)
+        return mx.concatenate(rows[-span.rows :])
+
     def recur(self, x: mx.array, state: DeltaState) -> tuple[mx.array, DeltaState]:
         rows = []
-        for piece in mx.split(x, len(x) if self._padding.is_on else 1):
+        for piece in mx.split(x, x.shape[1] if self._padding.is_on else 1, axis=1):
             out, state = super().recur(piece, state)
             rows.append(out)
         return mx.concatenate(rows), state

@@ -44,17 +44,27 @@ class StockSpan:
         """For each row of the pass, the pending rows from its first ancestor to itself, padded
         to one length, and how many they are."""
         sees = self.ancestry()[-self.rows :]
-        depths = sees.sum(axis=1)
-        paths = np.argsort(~sees, axis=1, kind="stable")[:, : depths.max()]
-        return mx.array(paths, mx.int32), mx.array(depths, mx.int32)
+        return _paths(sees), mx.array(sees.sum(axis=1), mx.int32)
+
+    @cached_property
+    def branches(self) -> tuple[mx.array, mx.array]:
+        """The padded paths to the pass's leaves, and each row's place in them, once flattened."""
+        rows = np.arange(len(self.parents))[-self.rows :]
+        sees = self.ancestry()[np.setdiff1d(rows, self.parents)]
+        paths, depths = _paths(sees), self.positions()[rows] - self.committed
+        return paths, mx.array(sees[:, rows].argmax(axis=0) * paths.shape[1] + depths, mx.int32)
 
     def mask(self, window: int, bidirectional: bool) -> mx.array | str | None:
+        """`sees`, or the short form that MLX has for it."""
+        if self.is_chain and (not window or self.end - self.oldest(window) <= window):
+            return "causal" if self.rows > 1 and not bidirectional else None
+        return self.sees(window, bidirectional)
+
+    def sees(self, window: int, bidirectional: bool) -> mx.array:
         """The attention mask of this pass's rows, over the slots from `oldest(window)` on."""
         if bidirectional and not self.is_chain:
             raise ValueError("a block must be a chain")
         oldest, kind = self.oldest(window), (window, bidirectional)
-        if self.is_chain and (not window or self.end - oldest <= window):
-            return "causal" if self.rows > 1 and not bidirectional else None
         if kind not in self._masks:
             past = np.arange(oldest, self.committed)
             pending = self.ancestry() | bidirectional
@@ -64,6 +74,11 @@ class StockSpan:
                 sees &= positions[:, None] - np.concatenate([past, positions]) < window
             self._masks[kind] = mx.array(sees[-self.rows :])
         return self._masks[kind]
+
+
+def _paths(sees: np.ndarray) -> mx.array:
+    """Each row's ancestors in rising order, and then other rows as padding."""
+    return mx.array(np.argsort(~sees, axis=1, kind="stable")[:, : sees.sum(axis=1).max()], mx.int32)
 
 
 def by_sequence(

@@ -38,4 +38,4 @@ def build_qwen3_5(model: nn.Module, builder: Builder) -> PreNormStack:
 
     embedding, head = builder.take_embedding_and_head(model)
     layers, norm = builder.take_layers(model.model, layer), builder.norm(model.model.norm)
-    return PreNormStack(kernels, embedding, layers, norm, head, args.vocab_size, takes_trees=False)
+    return PreNormStack(kernels, embedding, layers, norm, head, args.vocab_size)

@@ -43,7 +43,8 @@ UNSCALED = Scales()
 class Stack(ABC, Generic[L]):
     """Embedding, layers, final norm and head."""
 
-    tuned, path, packs, takes_embeddings = True, "", True, False
+    tuned = packs = takes_trees = True
+    path, takes_embeddings = "", False
 
     def __init__(
         self,
@@ -53,11 +54,10 @@ class Stack(ABC, Generic[L]):
         norm: Norm,
         head: Projection,  # the embedding itself, if they are tied
         vocab_size: int,
-        takes_trees: bool = True,
         scales: Scales = UNSCALED,
     ) -> None:
         self.kernels, self.embedding, self.layers, self.norm = kernels, embedding, layers, norm
-        self.head, self.vocab_size, self.takes_trees = head, vocab_size, takes_trees
+        self.head, self.vocab_size = head, vocab_size
         self.hidden_size, self.depth, self.scales = norm.gain.size, len(layers), scales
         halves = (getattr(layer, "feed_forward", None) for layer in layers)
         self.has_experts = any(isinstance(half, MixtureOfExperts) for half in halves)
