@@ -9,6 +9,7 @@ from specdec.kernels.interface import (
     Experts,
     Filters,
     Kernels,
+    KeyCache,
     LayerCache,
     LayerFunction,
     LayerParts,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import mlx.core as mx
+import numpy as np
 
 Activation = Literal["silu", "gelu", "sigmoid"]
 NVFP4_RANGE = 448 * 6  # the largest scale times the largest code, which a global scale stands for
@@ -215,6 +216,22 @@ class LayerCache(Protocol):
         """An independent cache of the first `length` tokens. No rows may be pending."""
 
 
+class KeyCache(LayerCache, Protocol):
+    """The cache of an attention layer."""
+
+    @property
+    def kv_heads(self) -> int: ...
+
+    def set_view(self, visible: np.ndarray | None) -> None:
+        """(kv_heads, committed) booleans: what later passes see. None lifts the view."""
+
+    def track_attention(self, chunk: int, tokens: int) -> None:
+        """Starts to note where the last `tokens` committed rows attended."""
+
+    def attention(self, length: int) -> mx.array:
+        """(kv_heads, chunks of the `length` committed tokens): those rows' mean weights."""
+
+
 class Layout(Protocol):
     """Each row's sequence, position and parent: from `Kernels.layout`, or `Places` in training.
 
@@ -295,7 +312,7 @@ class Kernels(Protocol):
         """RoPE, the cache write and attention, on (rows, [queries | keys | values])."""
 
     def delta_net(self, spec: DeltaSpec) -> Attention:
-        """Convolution and recurrence, on chains of (rows, [qkv | output gates | b | a])."""
+        """Convolution and recurrence, on (rows, [qkv | output gates | b | a])."""
 
     def fuse(self, parts: LayerParts | MixtureParts) -> LayerFunction:
         """Computes what `parts.run` does, in as few nodes of the graph as it can."""

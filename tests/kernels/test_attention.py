@@ -27,7 +27,12 @@ def through_cache(x, bits):
     return np.concatenate(groups, axis=-1) if bits else x
 
 
-def reference(spec, x):
+def reference(spec, x, visible=True):
+    weights, v = weights_and_values(spec, x, visible)
+    return np.einsum("hqk,khd->qhd", weights, v).reshape(len(x), -1)
+
+
+def weights_and_values(spec, x, visible=True):
     """Causal attention over a chain, with RoPE as a complex rotation."""
     count, pairs = len(x), len(spec.rope.frequencies)
     heads = x.astype(np.float64).reshape(count, -1, spec.head_dim)
@@ -42,9 +47,8 @@ def reference(spec, x):
     k, v = (np.repeat(part, spec.heads // spec.kv_heads, axis=1) for part in (k, v))
     age = np.subtract.outer(range(count), range(count))
     weights = np.exp(np.einsum("qhd,khd->hqk", q, k) * spec.scale)
-    weights *= (age >= 0) & (age < (spec.window or count))
-    weights /= weights.sum(axis=-1, keepdims=True)
-    return np.einsum("hqk,khd->qhd", weights, v).reshape(count, -1)
+    weights *= (age >= 0) & (age < (spec.window or count)) & (visible | (age == 0))
+    return weights / weights.sum(axis=-1, keepdims=True), v
 
 
 class Runner:
@@ -217,3 +221,89 @@ def test_misuse_is_refused_before_memory_is_touched(native):
         native.layout([Span(0, [-1, 1], 2)])
     with pytest.raises(ValueError, match="multiple of kv_heads"):
         native.attention(make_spec(heads=3))
+
+
+VIEWED = [
+    make_spec(),
+    make_spec(heads=3, kv_heads=3, dim=70),
+    make_spec(heads=20, kv_heads=1, window=150),
+    make_spec(dim=64, cache_bits=8),
+]
+
+
+def tolerance_of(kernels, spec):
+    """Stock MLX rounds a quantised cache in its own way."""
+    return 2e-4 if not spec.cache_bits else 2e-3 if kernels.native else 5e-2
+
+
+@pytest.mark.parametrize("spec", VIEWED)
+@pytest.mark.parametrize("count", [0, 5, 200])
+def test_in_a_view_each_head_sees_its_own_positions_and_no_trace_stays(kernels, spec, count):
+    x, runner, rng = make_rows(spec, 305), Runner(kernels, spec), np.random.default_rng(count)
+    runner.feed(x[:301], 100)
+    positions, other = rng.integers(0, 301, (spec.kv_heads, count)), make_rows(spec, 4, seed=1)
+    with runner.cache.view([positions]):
+        first = runner.pend(other[:1])
+        tree = runner.pend(other[1:], parents=[0, 0, 2])
+    visible = np.array([np.isin(range(304), [*seen, 301, 302, 303]) for seen in positions])
+    visible = visible.repeat(spec.heads // spec.kv_heads, axis=0)[:, None]
+    expected = reference(spec, np.vstack([x[:301], other[[0, 2, 3]]]), visible)[301:]
+    actual = mx.concatenate([first, tree[1:]])
+    np.testing.assert_allclose(actual, expected, atol=tolerance_of(kernels, spec))
+    assert_same(kernels, runner.feed(x[301:]), Runner(kernels, spec).feed(x, 301)[301:])
+
+
+@pytest.mark.parametrize("spec", VIEWED)
+def test_a_view_of_everything_changes_no_bit(native, spec):
+    x, runner = make_rows(spec, 140), Runner(native, spec)
+    runner.feed(x[:135])
+    with runner.cache.view(range(135)):
+        viewed = runner.pend(x[135:])
+    np.testing.assert_array_equal(viewed, runner.feed(x[135:]))
+
+
+@pytest.mark.parametrize("spec", [*VIEWED, make_spec(window=3)])
+@pytest.mark.parametrize(("chunk", "tokens"), [(1, 1), (32, 2), (23, 6)])
+def test_tracked_attention_is_that_of_the_latest_kept_rows(kernels, spec, chunk, tokens):
+    x, wrong, runner = make_rows(spec, 290), make_rows(spec, 2, seed=1), Runner(kernels, spec)
+    runner.feed(x[:30])
+    runner.cache.track_attention(chunk, tokens)
+    np.testing.assert_array_equal(
+        runner.cache.attention()[0], np.zeros((spec.kv_heads, -(-30 // chunk)))
+    )
+    outs = runner.feed(x[30:287], 100)
+    with runner.cache.view([0]):
+        runner.pend(wrong)
+    runner.pend(np.vstack([wrong[:1], x[287:288]]), parents=[-1, -1])
+    runner.pend(np.vstack([wrong[1:], x[288:]]), parents=[1, 1, 3])
+    runner.cache.commit([1, 3, 4])
+
+    weights = weights_and_values(spec, x)[0][:, -tokens:].reshape(spec.kv_heads, -1, 290)
+    expected = np.add.reduceat(weights.mean(axis=1), range(0, 290, chunk), axis=1)
+    (actual,) = runner.cache.attention()
+    np.testing.assert_allclose(actual, expected, atol=tolerance_of(kernels, spec) / 10)
+    assert_same(kernels, outs, Runner(kernels, spec).feed(x[:287])[30:])
+
+
+def test_a_view_that_is_misused_says_so_and_leaves_the_cache_whole(kernels):
+    spec = make_spec()
+    x, runner = make_rows(spec, 12), Runner(kernels, spec)
+    runner.feed(x[:10])
+    cache = runner.cache
+    for positions, message in [
+        ([10], "from 0 to 9"),
+        ([-1], "from 0 to 9"),
+        ([0.5], "integers"),
+        ([[0], [1]], "for 1 layers, not 2"),
+        ([[[0], [1], [2]]], r"\(2, count\)"),
+    ]:
+        with pytest.raises(ValueError, match=message), cache.view(positions):
+            pass
+    with pytest.raises(ValueError, match="no other view"), cache.view([0]), cache.view([1]):
+        pass
+    with pytest.raises(ValueError, match="cannot be committed"), cache.view([0]):
+        runner.pend(x[:1])
+        cache.commit()
+    with pytest.raises(ValueError, match="track_attention"):
+        cache.attention()
+    np.testing.assert_allclose(runner.feed(x[10:]), reference(spec, x)[10:], atol=2e-4)

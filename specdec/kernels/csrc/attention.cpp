@@ -5,10 +5,18 @@
 
 namespace specdec {
 
+// A span's cache, as it was when the kernel joined the graph.
+struct Attention::Opened {
+  KVPages pages;
+  std::shared_ptr<const View> view;
+  int chunk = 0;  // of `logged`, which is empty unless the cache has a log
+  AttentionLog::Rows logged = {};
+};
+
 // One evaluation: first every new key and value is stored, then the queries attend.
 class Attention::Pass {
  public:
-  Pass(const Attention& layer, const Layout& layout, const std::vector<KVPages>& caches,
+  Pass(const Attention& layer, const Layout& layout, const std::vector<Opened>& caches,
        const float* x, float* out)
       : o_(layer.o_),
         isa_(layer.backend_->isa),
@@ -99,7 +107,7 @@ class Attention::Pass {
   void store(int span_index, int head) const {
     if (o_.shared) return;
     const Span& span = layout_.spans[span_index];
-    const HeadCache cache = caches_[span_index].head(head);
+    const HeadCache cache = caches_[span_index].pages.head(head);
     float *key = scratch<struct Key>(o_.dim), *normed = scratch<struct Value>(o_.dim);
     for (int i = 0; i < span.count; ++i) {
       const int row = span.first_row + i;
@@ -113,7 +121,8 @@ class Attention::Pass {
 
   void attend(const Task& task) const {
     const Span& span = layout_.spans[task.span];
-    const HeadCache cache = caches_[task.span].head(task.kv_head);
+    const Opened& opened = caches_[task.span];
+    const HeadCache cache = opened.pages.head(task.kv_head);
     auto row_of = [&](int i) { return span.first_row + (task.first + i) / group(); };
     auto head_of = [&](int i) { return task.kv_head * group() + (task.first + i) % group(); };
     auto raw_of = [&](int i) { return x_ + row_of(i) * columns_ + head_of(i) * query_stride_; };
@@ -129,12 +138,16 @@ class Attention::Pass {
                     scratch<struct Scores>(task.count * stride),
                     stride,
                     scratch<struct Results>(task.count * cache.padded_dim),
-                    scratch<struct Expanded>(kMostExpanded * cache.padded_dim)};
+                    scratch<struct Expanded>(kMostExpanded * cache.padded_dim),
+                    opened.view ? opened.view->data() + task.kv_head * span.committed : nullptr,
+                    opened.chunk};
     for (int i = 0; i < task.count; ++i) {
       float* query = vectors + i * cache.padded_dim;
       prepare(row_of(i), raw_of(i), o_.query_gain, query);
       for (int d = 0; d < o_.dim; ++d) query[d] *= o_.scale;
       queries.slots[i] = span.first_slot() + row_of(i) - span.first_row;
+      if (opened.chunk)
+        queries.shares[i] = opened.logged[row_of(i) - span.first_row]->of(head_of(i));
     }
     isa_.attend(cache, span.ancestry(), queries);
     for (int i = 0; i < task.count; ++i) {
@@ -148,7 +161,7 @@ class Attention::Pass {
   const Isa& isa_;
   Pool& pool_;
   const Layout& layout_;
-  const std::vector<KVPages>& caches_;
+  const std::vector<Opened>& caches_;
   const float* x_;
   size_t columns_, query_stride_, query_columns_, pairs_;
   float* turns_;
@@ -187,7 +200,7 @@ mx::array Attention::apply(const mx::array& x, std::shared_ptr<const Layout> lay
 Attention::Attend Attention::open(std::shared_ptr<const Layout> layout,
                                   const std::vector<KVCache*>& caches) const {
   require(caches.size() == layout->spans.size(), "attention needs a cache for each span");
-  std::vector<KVPages> pages;
+  std::vector<Opened> opened;
   for (size_t i = 0; i < caches.size(); ++i) {
     require(caches[i] && caches[i]->shape() == shape_, "the cache was made for another layer");
     require(std::ranges::count(caches, caches[i]) == 1, "two spans cannot share a cache");
@@ -195,12 +208,19 @@ Attention::Attend Attention::open(std::shared_ptr<const Layout> layout,
     require(!o_.bidirectional || span.straight == span.end_slot(), "a block must be a chain");
     const int oldest = o_.window ? std::max(0, span.committed - o_.window + 1) : 0;
     const int first_written = o_.shared ? span.end_slot() : span.first_slot();
-    pages.push_back(caches[i]->open(oldest, first_written, span.end_slot()));
-    caches[i]->forget(oldest);
+    KVCache& cache = *caches[i];
+    require(!cache.view || cache.view->size() == size_t(o_.kv_heads) * span.committed,
+            "a view needs a flag for each head and each committed token");
+    opened.push_back({cache.open(oldest, first_written, span.end_slot()), cache.view});
+    cache.forget(oldest);
+    if (cache.log && !cache.view && !o_.shared) {
+      const int earlier = span.first_slot() - span.committed;
+      opened.back().chunk = cache.log->chunk();
+      opened.back().logged = cache.log->add(earlier, span.count, o_.heads, span.end_slot());
+    }
   }
-  return [self = shared_from_this(), layout, pages = std::move(pages)](const float* x, float* out) {
-    Pass(*self, *layout, pages, x, out).run();
-  };
+  return [self = shared_from_this(), layout, opened = std::move(opened)](
+             const float* x, float* out) { Pass(*self, *layout, opened, x, out).run(); };
 }
 
 mx::array launch_on_caches(const char* name, const mx::array& x, int out_columns,

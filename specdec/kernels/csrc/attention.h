@@ -44,6 +44,7 @@ class Attention : public std::enable_shared_from_this<Attention> {
   int outputs() const { return o_.writes_only ? 1 : o_.heads * o_.dim; }
 
  private:
+  struct Opened;
   class Pass;
 
   int query_stride() const { return o_.gated ? 2 * o_.dim : o_.dim; }

@@ -1,5 +1,6 @@
 // The module specdec.kernels._native. Only specdec.kernels uses it.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -71,10 +72,9 @@ void bind_backend(nb::module_& m) {
   bind_function(m, "overflowed", overflowed);
   bind_function(m, "top_k", top_k);
   bind_function(m, "convolve", convolve);
-  m.def("probs", [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k,
-                    float top_p, float min_p) {
-    return probs(b.it, logits, {temperature, top_k, top_p, min_p});
-  });
+  m.def("probs",
+        [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k, float top_p,
+           float min_p) { return probs(b.it, logits, {temperature, top_k, top_p, min_p}); });
   m.def("sample", [](Handle<Backend>& b, const mx::array& logits, std::vector<uint64_t> keys,
                      float temperature, int top_k, float top_p, float min_p) {
     return sample(b.it, logits, std::move(keys), {temperature, top_k, top_p, min_p});
@@ -130,12 +130,29 @@ void bind_tuning(nb::module_& m) {
 
 void bind_attention(nb::module_& m) {
   using Self = Handle<Attention>;
+  using Flags = nb::ndarray<const bool, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Handle<Layout>>(m, "Layout");
   m.def("layout", &make<Layout, const std::vector<Layout::Entry>&>);
   nb::class_<KVCache>(m, "KVCache")
       .def("keep", &KVCache::keep)
       .def("fill", &KVCache::fill)
       .def("fork", &KVCache::fork)
+      .def_prop_ro("kv_heads", [](KVCache& cache) { return cache.shape().heads; })
+      .def(
+          "set_view",
+          [](KVCache& cache, const std::optional<Flags>& visible) {
+            const bool* first = visible ? visible->data() : nullptr;
+            cache.view = visible ? std::make_shared<View>(first, first + visible->size()) : nullptr;
+          },
+          "visible"_a.none())
+      .def("track_attention",
+           [](KVCache& cache, int chunk, int tokens) { cache.log.emplace(chunk, tokens); })
+      .def("attention",
+           [](KVCache& cache, int length) {
+             require(cache.log.has_value(), "the cache's attention is not tracked");
+             if (cache.last) cache.last->eval();
+             return cache.log->mean(cache.shape().heads, length);
+           })
       .def_prop_ro("is_trimmable", &KVCache::is_trimmable)
       .def_prop_ro("state", [](KVCache& cache) { return cache.last; })
       .def_prop_ro("nbytes", &KVCache::nbytes);
@@ -216,11 +233,10 @@ void bind_experts(nb::module_& m) {
 void bind_layer(nb::module_& m) {
   using Matmul = Handle<Projection>;
   nb::class_<Handle<Layer>>(m, "Layer")
-      .def("__call__",
-           [](Handle<Layer>& l, const mx::array& x, Handle<Layout>& layout,
-              const std::vector<KVCache*>& caches) {
-             return Layer::apply({l.it}, x, layout.it, {caches});
-           });
+      .def("__call__", [](Handle<Layer>& l, const mx::array& x, Handle<Layout>& layout,
+                          const std::vector<KVCache*>& caches) {
+        return Layer::apply({l.it}, x, layout.it, {caches});
+      });
   m.def("run_layers", [](const std::vector<Handle<Layer>>& handles, const mx::array& x,
                          Handle<Layout>& layout, const std::vector<std::vector<KVCache*>>& caches) {
     std::vector<std::shared_ptr<const Layer>> layers;
@@ -230,10 +246,10 @@ void bind_layer(nb::module_& m) {
   m.def("layer", [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Handle<Mixture>& mix) {
     return make<Layer>(qkv.it, attention.it, out.it, mix.it);
   });
-  m.def("layer", [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Matmul& gate_up,
-                    Matmul& down) {
-    return make<Layer>(qkv.it, attention.it, out.it, make<GatedMlp>(gate_up.it, down.it).it);
-  });
+  m.def("layer",
+        [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Matmul& gate_up, Matmul& down) {
+          return make<Layer>(qkv.it, attention.it, out.it, make<GatedMlp>(gate_up.it, down.it).it);
+        });
 }
 
 void bind_training(nb::module_& m) {

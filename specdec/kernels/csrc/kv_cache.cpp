@@ -23,6 +23,7 @@ void KVCache::forget(int slot) {
 }
 
 void KVCache::keep(int committed, const std::vector<int>& path) {
+  if (log) log->keep(path);
   if (path.empty()) return;
   require(committed >= 0 && path.front() >= 0 && path.back() < written_ - committed &&
               std::ranges::adjacent_find(path, std::greater_equal()) == path.end(),

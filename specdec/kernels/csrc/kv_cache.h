@@ -4,6 +4,7 @@
 // cache takes the previous one's output as an input, and leaves its own in `last`.
 #pragma once
 
+#include "attention_log.h"
 #include "backend.h"
 
 namespace specdec {
@@ -34,6 +35,8 @@ struct KVPages {
   }
 };
 
+using View = std::vector<uint8_t>;  // [head][committed slot]: 1 if it is seen, or else 0
+
 class KVCache {
  public:
   KVCache(std::shared_ptr<Backend> backend, KVShape shape, bool sliding)
@@ -57,6 +60,8 @@ class KVCache {
   size_t nbytes() const;
 
   std::optional<mx::array> last;
+  std::shared_ptr<const View> view;  // null if kernels see every slot
+  std::optional<AttentionLog> log;
 
  private:
   void add_page(std::shared_ptr<Bytes> page);

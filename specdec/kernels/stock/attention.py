@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
 from specdec.kernels.interface import AttentionSpec, Norm, Rope
+from specdec.kernels.stock.attention_log import AttentionLog
 from specdec.kernels.stock.layout import StockSpan, by_sequence
 
 GROWTH = 256  # spare slots that a cache adds when it grows
@@ -20,11 +22,13 @@ class StockCache:
     If they are quantised, each is three arrays: codes, scales and biases.
     """
 
-    def __init__(self, sliding: bool) -> None:
+    def __init__(self, spec: AttentionSpec) -> None:
         self.state: list[mx.array] = []
-        self.is_trimmable = not sliding
+        self.is_trimmable, self.kv_heads = not spec.window, spec.kv_heads
         self.start = 0
-        self._filled = 0
+        self.view: mx.array | None = None  # (kv_heads, committed) booleans
+        self.log: AttentionLog | None = None
+        self._spec, self._filled = spec, 0
 
     @property
     def nbytes(self) -> int:
@@ -34,7 +38,8 @@ class StockCache:
         if not self.state:  # the model's type is known only now
             self.state = [_zeros_like(array, self._filled) for array in new]
         if end - self.start > self.state[0].shape[2]:
-            # The slots behind the window are dropped in the same copy.
+            # The slots behind the window are dropped in the same copy, unless a log needs them.
+            oldest = max(self.start, oldest - self.log.tokens) if self.log else oldest
             held = slice(oldest - self.start, first - self.start)
             self.state = [
                 mx.concatenate([old[:, :, held], _zeros_like(old, end - first + GROWTH)], axis=2)
@@ -48,6 +53,8 @@ class StockCache:
         return [array[:, :, oldest - self.start : end - self.start] for array in self.state]
 
     def keep(self, committed: int, path: list[int]) -> None:
+        if self.log:
+            self.log.keep(path)
         if path and path[-1] != len(path) - 1:
             base = committed - self.start
             for array in self.state:
@@ -60,7 +67,35 @@ class StockCache:
         """Copies nothing yet: MLX copies a shared buffer at the first write to it."""
         forked = copy.copy(self)
         forked.state = [mx.array(array) for array in self.state]
+        forked.log = None
         return forked
+
+    def set_view(self, visible: np.ndarray | None) -> None:
+        self.view = None if visible is None else mx.array(visible)
+
+    def track_attention(self, chunk: int, tokens: int) -> None:
+        self.log = AttentionLog(self._spec, chunk, tokens)
+
+    def attention(self, length: int) -> mx.array:
+        assert self.log
+        return self.log.mean(self._scores, self.start, length)
+
+    def _scores(self, queries: mx.array, length: int) -> mx.array:
+        """From (1, kv_heads, count, dim) to their products with the keys that it still holds."""
+        spec, held = self._spec, self.read(self.start, length)
+        if not spec.cache_bits:
+            return queries @ held[0].swapaxes(2, 3)
+        group, padding = _grouping(spec)
+        codes, scales, biases = held[:3]
+        return mx.quantized_matmul(
+            mx.pad(queries, padding), codes, scales, biases, group_size=group, bits=spec.cache_bits
+        )
+
+
+def _grouping(spec: AttentionSpec) -> tuple[int, list[tuple[int, int]]]:
+    """A quantised cache's group size, and the padding that makes a head whole groups."""
+    group = 64 if spec.head_dim > 32 else 32
+    return group, [(0, 0), (0, 0), (0, 0), (0, -spec.head_dim % group)]
 
 
 def _zeros_like(array: mx.array, slots: int) -> mx.array:
@@ -69,13 +104,13 @@ def _zeros_like(array: mx.array, slots: int) -> mx.array:
 
 class StockAttention:
     def __init__(self, spec: AttentionSpec) -> None:
-        self._spec, self._group = spec, 64 if spec.head_dim > 32 else 32
-        self._padding = [(0, 0), (0, 0), (0, 0), (0, -spec.head_dim % self._group)]
+        self._spec = spec
+        self._group, self._padding = _grouping(spec)
         # MLX takes the inverse of each frequency.
         self._periods = mx.array([1 / f if f else math.inf for f in spec.rope.frequencies])
 
     def new_cache(self) -> StockCache:
-        return StockCache(sliding=self._spec.window > 0)
+        return StockCache(self._spec)
 
     def __call__(self, x: mx.array, layout: list[StockSpan], caches: list[StockCache]) -> mx.array:
         return by_sequence(self._attend, x, layout, caches)
@@ -93,7 +128,15 @@ class StockAttention:
             cache.write([*self._stored(keys), *self._stored(values)], oldest, span.first, span.end)
         if spec.writes_only:
             return x[:, :1]
-        out = self._read(self._prepare(queries, spec.query_norm, span), span, cache)
+        queries = self._prepare(queries, spec.query_norm, span)
+        if cache.view is not None:
+            out = self._mix(
+                queries, cache.read(oldest, span.end), self._view_mask(span, cache.view)
+            )
+        else:
+            out = self._read(queries, span, cache)
+            if cache.log and not spec.shared:
+                cache.log.add(len(span.parents) - span.rows, queries)
         if spec.gated:
             out = out * mx.sigmoid(heads[:, 1:first_key:2])
         return out.transpose(0, 2, 1, 3).reshape(span.rows, -1)
@@ -103,6 +146,15 @@ class StockAttention:
         spec = self._spec
         held = cache.read(span.oldest(spec.window), span.end)
         return self._mix(queries, held, span.mask(spec.window, spec.bidirectional))
+
+    def _view_mask(self, span: StockSpan, view: mx.array) -> mx.array:
+        """(1, heads, rows, slots). On Metal, a pass of a few rows never reads a masked slot."""
+        spec = self._spec
+        seen = view[:, span.oldest(spec.window) :]
+        seen = mx.pad(seen, [(0, 0), (0, len(span.parents))], constant_values=True)
+        if not spec.cache_bits:  # mlx-lm's quantised attention takes a mask for each KV head
+            seen = mx.repeat(seen, spec.heads // spec.kv_heads, axis=0)
+        return seen[None, :, None] & span.sees(spec.window, spec.bidirectional)
 
     def _stored(self, x: mx.array) -> list[mx.array]:
         """MLX quantises whole groups, so an odd head is padded with its own last value."""

@@ -90,6 +90,22 @@ void mask(const Ancestry& rows, const Queries& q, int slot, int begin, int end, 
   hide(begin, smaller(oldest, slot + 1));
 }
 
+// The first slot from `slot` on that a view does not hide.
+inline int next_visible(const Ancestry& rows, const Queries& q, int slot) {
+  if (!q.visible || slot >= rows.committed) return slot;
+  const void* next = std::memchr(q.visible + slot, 1, rows.committed - slot);
+  return next ? static_cast<const uint8_t*>(next) - q.visible : rows.committed;
+}
+
+// The scores of a panel that was skipped are stale, and are replaced too.
+void mask_view(const uint8_t* visible, int begin, int end, float* scores) {
+#pragma omp simd
+  for (int slot = begin; slot < end; ++slot) {
+    const float score = scores[slot];
+    scores[slot] = visible[slot] ? score : -kInfinity;
+  }
+}
+
 // Turns scores into weights in place, and returns their sum.
 float softmax(const Ancestry& rows, int begin, int last, int end, float* scores) {
   const float top = row_max(scores + begin, end - begin);
@@ -108,6 +124,21 @@ float softmax(const Ancestry& rows, int begin, int last, int end, float* scores)
   return lane_sum(sum);
 }
 
+// shares[position / chunk] += weight / total
+void tally(const Ancestry& rows, int begin, int last, const float* weights, float total, int chunk,
+           float* shares) {
+  const int straight = smaller(rows.straight, last + 1);
+  for (int slot = begin, i = begin / chunk, end; slot < straight; slot = end, ++i) {
+    end = smaller((i + 1) * chunk, straight);
+    Floats sum{};
+    for (int at = slot; at < end; at += kLanes) sum += load_some(weights + at, end - at);
+    shares[i] = lane_sum(sum) / total;
+  }
+  for (int slot = straight; slot <= last; ++slot) {
+    shares[position_of(rows, slot) / chunk] += weights[slot] / total;
+  }
+}
+
 inline void prefetch(const uint8_t* from, size_t bytes) {
   for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
 }
@@ -124,10 +155,11 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   }
   const int begin = oldest / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
 
-  for (int slot = begin; slot < end; slot += kPanel) {
-    const uint8_t* next =
-        slot + kPanel < end ? key_panel(cache, slot + kPanel) : value_row(cache, oldest);
-    prefetch(next, kPanel * cache.key_bytes);
+  const int first = next_visible(rows, q, oldest);
+  for (int slot = first / kPanel * kPanel, next; slot < end; slot = next) {
+    next = next_visible(rows, q, slot + kPanel) / kPanel * kPanel;
+    prefetch(next < end ? key_panel(cache, next) : value_row(cache, first),
+             kPanel * cache.key_bytes);
     if constexpr (Bits) expand_keys<Bits>(key_panel(cache, slot), cache.dim, q.expanded);
     multiply<F, false>(q.count, q.vectors, cache.padded_dim,
                        Bits ? expanded : key_panel(cache, slot), kPanel * kBytes, cache.dim,
@@ -138,17 +170,20 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   for (int i = 0; i < q.count; ++i) {
     float* scores = q.scores + i * q.score_stride;
     mask(rows, q, q.slots[i], begin, end, scores);
+    if (q.visible) mask_view(q.visible, begin, rows.committed, scores);
     totals[i] = softmax(rows, begin, last, end, scores);
+    if (q.chunk) tally(rows, begin, last, scores, totals[i], q.chunk, q.shares[i]);
   }
 
   // Values go in short runs, each of which stays in L1 while its columns are visited.
   constexpr int kRun = 16;
   const size_t row_bytes = cache.padded_dim * kBytes;
   std::memset(q.out, 0, sizeof(float) * q.count * cache.padded_dim);
-  for (int slot = oldest, run; slot <= last; slot += run) {
-    run = smaller(kRun - slot % kRun, last + 1 - slot);
+  for (int slot = first, next; slot <= last; slot = next) {
+    const int run = smaller(kRun - slot % kRun, last + 1 - slot);
+    next = next_visible(rows, q, slot + run);
     const uint8_t* values = Bits ? expanded : value_row(cache, slot);
-    if (slot + run <= last) prefetch(value_row(cache, slot + run), kRun * cache.value_bytes);
+    if (next <= last) prefetch(value_row(cache, next), kRun * cache.value_bytes);
     if constexpr (Bits) expand_values<Bits>(cache, value_row(cache, slot), run, q.expanded);
     for (int column = 0; column < cache.padded_dim; column += kPanel) {
       multiply<F, true>(q.count, q.scores + slot, q.score_stride, values + column * kBytes,

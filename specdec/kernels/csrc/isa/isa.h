@@ -153,8 +153,12 @@ struct Queries {
   int horizon;    // in a chain, the slots below this are seen even by earlier ones
   float* scores;  // scratch: [count][score_stride]
   size_t score_stride;
-  float* out;       // [count][padded_dim]
-  float* expanded;  // scratch for a coded cache: [kMostExpanded][padded_dim]
+  float* out;                        // [count][padded_dim]
+  float* expanded;                   // scratch for a coded cache: [kMostExpanded][padded_dim]
+  const uint8_t* visible = nullptr;  // a view: 1 for each committed slot that is seen, or else 0
+  // If `chunk` is set, each query's weights are summed over so many positions at a time.
+  int chunk = 0;
+  float* shares[kMaxQueries] = {};  // [chunk], zeroed
 };
 
 // ---- The gated delta rule ----
