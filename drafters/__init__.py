@@ -8,7 +8,9 @@ from drafters.model import ModelDrafter
 from drafters.mtp import MtpDrafter
 from drafters.ngram import NgramDrafter
 from drafters.recycling import RecyclingDrafter
+from drafters.rest import RestDrafter
 from drafters.skip import SkipDrafter
+from drafters.sparse import SparseDrafter
 from drafters.suffix import SuffixDrafter
 from drafters.synthetic import SyntheticDrafter
 
@@ -23,7 +25,9 @@ __all__ = [
     "MtpDrafter",
     "NgramDrafter",
     "RecyclingDrafter",
+    "RestDrafter",
     "SkipDrafter",
+    "SparseDrafter",
     "SuffixDrafter",
     "SyntheticDrafter",
 ]

@@ -308,6 +308,7 @@ CLASS_GROUPS = [name for name, found in FIELDS.items() if found.kind == "class" 
 # The arguments of a drafter, at any depth, that may name a file.
 DRAFTER_FILES: dict[str, Kind] = {
     "path": "path",
+    "corpus": "path",
     "draft_vocab": "path_or_value",
     "calibration": "path_or_value",
 }

@@ -5,11 +5,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support.architectures import TUNED
-from support.doubles import decode
+from support.doubles import decode, trace
 from support.tiny import random_tokens, write_checkpoint
 
 import specdec
-from drafters import ModelDrafter
+from drafters import ModelDrafter, SparseDrafter
 from specdec import FixedGate
 from specdec.checks import metal as metal_check
 from specdec.kernels import Matrix, available_kernels, select, select_kernels
@@ -51,7 +51,9 @@ def test_a_packed_product_is_that_of_the_decoded_weights(metal, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "weights"), [("sliding llama", "lut4"), ("gemma4", "f32")])
+@pytest.mark.parametrize(
+    ("family", "weights"), [("sliding llama", "lut4"), ("gemma4", "f32"), ("qwen3_5", "f32")]
+)
 def test_with_exact_a_tree_gives_plain_decodings_bits(
     metal, tmp_path, monkeypatch, family, weights
 ):
@@ -65,6 +67,17 @@ def test_with_exact_a_tree_gives_plain_decodings_bits(
     tree = decode(ours, prompt, ModelDrafter(stock), gate=FixedGate(3, nodes=7), **options)
     assert tree.logprobs == decode(ours, prompt, **options).logprobs
     assert any(round.rows > round.drafted + 1 for round in tree.rounds)
+
+
+@pytest.mark.slow
+def test_a_view_hides_keys_from_our_attention_too(metal, llama):
+    runs, prompt = [], random_tokens(140)
+    for name in ("metal", "stock"):
+        target = specdec.load_target(llama, weights="f32", kernels=name)
+        runs.append(decode(target, prompt, SparseDrafter(96), width=3, max_tokens=8))
+    assert runs[0].tokens == runs[1].tokens
+    assert trace(runs[0]) == trace(runs[1])
+    assert any(round.accepted < round.drafted for round in runs[0].rounds)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,2 @@
+_target_: drafters.SparseDrafter
+budget: 512 # tokens that each head sees
