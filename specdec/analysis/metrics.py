@@ -112,8 +112,12 @@ def width_zero_share(rounds: pd.DataFrame) -> float | None:
 
 
 def departure(rounds: pd.DataFrame) -> float | None:
-    """The mean total variation from the target's distribution. Only lossy rules record it."""
-    return _ratio(sum(rounds.departure.dropna()), rounds.emitted.sum())
+    """The mean total variation from the target's distribution, if the rule measured it in every
+    round that had a draft. The other rounds ask no rule."""
+    measured = rounds.departure[rounds.drafted > 0]
+    if measured.empty or measured.isna().any():
+        return None
+    return _ratio(measured.sum(), rounds.emitted.sum())
 
 
 def acceptance_by_position(rounds: pd.DataFrame) -> list[dict[str, Any]]:

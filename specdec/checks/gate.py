@@ -7,33 +7,41 @@ seeded runs, and each round is then enumerated exactly, on a toy model.
 
 import copy
 import functools
-import itertools
-import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from specdec.checks.rule import (
+    DEPTH,
+    DRAFTER,
+    TARGET,
+    TOLERANCE,
+    TOY_SIZE,
+    Case,
+    check_rule,
+    departure,
+    toy_probs,
+    verify,
+)
 from specdec.errors import SpecdecError
 from specdec.sampling import AcceptRule, Draws, Rng, find_rule
 from specdec.sampling.outcomes import outcomes
-from specdec.sampling.verdicts import KeyedRng, apply_rule
+from specdec.sampling.rejection import is_proved
+from specdec.sampling.verdicts import KeyedRng
 from specdec.speculation import DraftTree, Gate, Speculator, restoring
 from specdec.speculation.protocols import GoesOn
 from specdec.speculation.speculator import NO_DRAFT, DraftSize
 from specdec.speculation.state import pack_state, unpack_state
 
-VOCABULARY, DEPTH = 3, 3
 WARM_UPS = (0, 1, 4, 12, 40)  # rounds before each state that is checked
-TOLERANCE = 1e-9
-TARGET, DRAFTER, FILTERED = range(3)  # the toy's models
 
-Tokens = tuple[int, ...]
+_target, _drafter = (functools.partial(toy_probs, model) for model in (TARGET, DRAFTER))
 
 
 def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = ("match", "ratio", "block")) -> None:
     """Raises SpecdecError unless each rule stays exactly lossless under `gate`, to a depth of 3.
 
+    A rule of your own is also tried on distributions over 50,000 tokens.
     The engine's way of asking a gate keeps any that follows the interface safe. This also catches
     one that is not repeatable, as one is that reads the clock, or keeps on `self` what its
     `state_dict` leaves out. The gate keeps nothing that it learns here.
@@ -53,11 +61,8 @@ def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = ("match", "ratio"
                 f"The gate {gate.name} chose differently after a resume. "
                 "Load all that `state_dict` gives. Its dicts come back as plain ones."
             )
-        if (error := _rule_error(rule)) > TOLERANCE:
-            advice = "" if rule.lossy else " Correct it, or give it `lossy = True`."
-            raise SpecdecError(
-                f"accept={rule.name} moves the chance of a text by {error:.2g}.{advice}"
-            )
+        if not is_proved(rule):
+            check_rule(rule)
         for rounds in WARM_UPS:
             with restoring(gate):
                 (toy := ToySequence(gate, rule)).run(rounds)
@@ -67,11 +72,6 @@ def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = ("match", "ratio"
                     f"Under accept={rule.name}, the gate {gate.name} moves the chance of a text by "
                     f"{error:.2g}. Use only what the gate's methods are given."
                 )
-        if rule.when_greedy and not _keeps_greedy_text(rule):
-            raise SpecdecError(
-                f"The rule {rule.name} changes the text at temperature 0. Set its `lossy`, or "
-                "leave out `when_greedy`."
-            )
 
 
 class ToyPrices:
@@ -97,7 +97,7 @@ class ToySequence:
 
     def __init__(self, gate: Gate, rule: AcceptRule) -> None:
         self.gate, self.rule, self._entropy = gate, rule, 1.0
-        self._tokens = [position % VOCABULARY for position in range(self.cache_length + 1)]
+        self._tokens = [position % TOY_SIZE for position in range(self.cache_length + 1)]
         self._speculator = Speculator(gate, _toy_drafts, "toy", ToyPrices())
         self._goes_on: GoesOn | None = self._speculator.start(self)
 
@@ -114,25 +114,25 @@ class ToySequence:
         history: list[object] = []
         for position in range(rounds):
             rng = KeyedRng(Draws(0, "proof"), position)
-            emitted = _verify(self.rule, draft := self.draft(rng), rng)
-            history.append((self._speculator.width(self), draft))
+            emitted = verify(self.rule, _target, draft := self.draft(rng), rng)
+            history.append((self._speculator.width(self), draft.tokens, draft.parents))
             self._speculator.settle(self, emitted)
             self._tokens = [*self._tokens[len(emitted) :], *emitted]
-            self._entropy = _entropy(_probs(TARGET, emitted[:-1]))
+            self._entropy = _entropy(_target(emitted[:-1]))
         return history
 
-    def draft(self, rng: Rng) -> Tokens:
+    def draft(self, rng: Rng) -> DraftTree:
         """What is to be verified."""
         self.rng = rng
         self._speculator.plan([self])
-        return tuple(self._speculator.draft([self]).get(self, NO_DRAFT).tokens)
+        return self._speculator.draft([self]).get(self, NO_DRAFT)
 
     def propose(self, width: int) -> DraftTree:
         draft = DraftTree([], {name: [] for name in ("confidence", *self.gate.needs_features)})
         while len(draft.tokens) < width:
             if draft.tokens and self._goes_on and not self._goes_on(copy.deepcopy(draft.features)):
                 break
-            q = _probs(DRAFTER, tuple(draft.tokens))
+            q = _drafter(tuple(draft.tokens))
             draft.tokens.append(token := self.rng.pick(q))
             for name, values in draft.features.items():  # all but the entropy give the token away
                 values.append(_entropy(q) if name == "entropy" else float(q[token]))
@@ -145,29 +145,8 @@ def _toy_drafts(sizes: Mapping[ToySequence, DraftSize]) -> dict[ToySequence, Dra
     return {toy: toy.propose(size.width) for toy, size in sizes.items()}
 
 
-@functools.cache
-def _probs(model: int, text: Tokens) -> np.ndarray:
-    """The drafter is like the target. The filtered target lacks a token, as under top-k."""
-    probs = np.random.default_rng([model, len(text), *text]).dirichlet(np.ones(VOCABULARY))
-    if model == FILTERED:
-        probs[probs.argmin()] = 0
-    return (probs + _probs(TARGET, text)) / 2 if model == DRAFTER else probs / probs.sum()
-
-
 def _entropy(p: np.ndarray) -> float:
     return float(-p @ np.log(p))
-
-
-def _verify(
-    rule: AcceptRule, draft: Tokens, rng: Rng, target: int = TARGET, certain: bool = False
-) -> Tokens:
-    """A `certain` draft is one that was not sampled, as a lookup's is."""
-    texts = [draft[:i] for i in range(len(draft) + 1)]
-    p, q = (np.array([_probs(model, text) for text in texts]) for model in (target, DRAFTER))
-    if not draft:  # the engine asks no rule
-        return (rng.pick(p[0]),)
-    q = np.eye(VOCABULARY)[list(draft)] if certain else q[:-1]
-    return tuple(apply_rule(rule, p, q, draft, rng))
 
 
 def _choices(gate: Gate, rule: AcceptRule, stored: bool) -> list[object]:
@@ -180,56 +159,8 @@ def _choices(gate: Gate, rule: AcceptRule, stored: bool) -> list[object]:
 
 
 def _gate_error(toy: ToySequence) -> float:
-    def draft(rng: Rng) -> Tokens:
+    def draft(rng: Rng) -> DraftTree:
         with restoring(toy.gate):
             return copy.deepcopy(toy, {id(toy.gate): toy.gate, id(toy.rule): toy.rule}).draft(rng)
 
-    drafts: dict[Tokens, float] = defaultdict(float)
-    for prob, kept in outcomes(draft):
-        drafts[kept] += prob
-    return _error(toy.rule, drafts)
-
-
-def _rule_error(rule: AcceptRule) -> float:
-    """The worst error over sampled and certain drafts, on targets with and without zeros."""
-    drafts = list(itertools.product(range(VOCABULARY), repeat=DEPTH))
-    sampled = {draft: _chance(DRAFTER, draft) for draft in drafts}
-    cases = [(sampled, False), *(({draft: 1.0}, True) for draft in drafts)]
-    return max(
-        _error(rule, draft_probs, t, certain)
-        for draft_probs, certain in cases
-        for t in (TARGET, FILTERED)
-    )
-
-
-def _error(
-    rule: AcceptRule, drafts: Mapping[Tokens, float], target: int = TARGET, certain: bool = False
-) -> float:
-    """The largest error in the probability of any text of `DEPTH + 1` tokens."""
-    emitted: dict[Tokens, float] = defaultdict(float)
-    for draft, drafting in drafts.items():
-        verify = functools.partial(_verify, rule, draft, target=target, certain=certain)
-        for prob, tokens in outcomes(verify):
-            emitted[tokens] += drafting * prob
-
-    def error(text: Tokens) -> float:
-        ends = range(1, len(text) + 1)
-        found = sum(emitted[text[:end]] * _chance(target, text, end) for end in ends)
-        return abs(found - _chance(target, text))
-
-    return max(map(error, itertools.product(range(VOCABULARY), repeat=DEPTH + 1)))
-
-
-@functools.cache
-def _chance(model: int, text: Tokens, given: int = 0) -> float:
-    """The model's probability of `text`, given its first `given` tokens."""
-    return math.prod(float(_probs(model, text[:i])[text[i]]) for i in range(given, len(text)))
-
-
-def _keeps_greedy_text(rule: AcceptRule) -> bool:
-    return all(
-        token == _probs(TARGET, emitted[:i]).argmax()
-        for draft in itertools.product(range(VOCABULARY), repeat=DEPTH)
-        for _, emitted in outcomes(functools.partial(_verify, rule, draft, certain=True), True)
-        for i, token in enumerate(emitted)
-    )
+    return departure(toy.rule, Case(_target, list(outcomes(draft))))

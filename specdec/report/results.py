@@ -129,7 +129,7 @@ def overview_table(methods: list[Method], pooled: pd.DataFrame, baseline: Method
         f"{m.label}: each token's distribution is {departure(m.rounds):.3f} from the target's "
         "in total variation."
         for m in methods
-        if "departure" in m.rounds and m.rounds.departure.notna().any()
+        if "departure" in m.rounds and departure(m.rounds) is not None
     ]
     return Table(
         "overview", f"Each method over all its prompts, against {against}.", header, rows, 1, notes

@@ -18,7 +18,7 @@ from specdec.options.schema import Config, DataConfig, GrammarConfig, SamplingCo
 from specdec.prompts.reading import source_of
 from specdec.runs.inputs import LazyTarget, pinned_options
 from specdec.sampling import AcceptRule, Sampling, find_rule
-from specdec.sampling.rejection import RULES
+from specdec.sampling.rejection import is_proved
 from specdec.speculation import Constraint, Drafter, Gate
 from specdec.target import Target
 
@@ -109,9 +109,9 @@ def request_of(config: Config) -> Request:
 
 
 def proved_rule(accept: str | AcceptRule) -> AcceptRule:
-    """Records will call a user's rule lossless if it says so, so that is proved first."""
+    """Records will call a user's rule lossless if it says so, so that is checked first."""
     rule = find_rule(accept)
-    if not rule.lossy and rule not in RULES.values():
+    if not (rule.lossy or is_proved(rule)):
         check_gate(FixedGate(), [rule])
     return rule
 

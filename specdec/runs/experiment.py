@@ -38,6 +38,7 @@ from specdec.runs.inputs import (
 from specdec.runs.learned_state import LearnedState
 from specdec.runs.manifest import make_manifest
 from specdec.runs.writer import RunWriter
+from specdec.sampling.rejection import is_proved
 from specdec.speculation import gate_traits_of, restoring, traits_of
 from specdec.store.job import hold
 from specdec.store.kinds import COSTS
@@ -157,8 +158,8 @@ def _run(
                 writer.start(tables[planned])
         peak_memory = _measure(writers, arms, conversations, earlier)
         explain_sample(writers, arms, conversations, explain)
-    for writer in writers:
-        writer.finish(peak_memory_mb=peak_memory / 1e6)
+    for planned, writer in zip(folders, writers, strict=True):
+        writer.finish(is_proved(planned.rule), peak_memory_mb=peak_memory / 1e6)
     for folder in folders.values():  # last, since resuming needs every arm's journal
         folder.finish()
 

@@ -179,14 +179,13 @@ class RunWriter:
     def write_rounds(self) -> None:
         write_rounds(self._path / ROUNDS, self._rounds)
 
-    def finish(self, **extra: object) -> None:
+    def finish(self, is_proved: bool, **extra: object) -> None:
+        """`is_proved` says that the rule is known to be lossless, with no need to measure."""
         names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
         summary = {name: self._manifest[name] for name in names}
-        rounds = self._rounds
-        summary |= summarise(self._generations, rounds, self._manifest["batch_size"]) | extra
-        departs = summary["lossy"] and summary["identical"] is None
-        if departs and not any("departure" in round for round in rounds):
-            summary["departure"] = None  # a rule of the user's, which does not measure it
+        summary |= summarise(self._generations, self._rounds, self._manifest["batch_size"]) | extra
+        if is_proved or summary["identical"] is not None:  # the second means no rule was asked
+            summary["departure"] = 0.0
         write_json(self._path / SUMMARY, summary)
 
     def _keep_only(self, kept: Answers, name: str) -> list[dict[str, Any]]:

@@ -129,6 +129,11 @@ def find_rule(rule: str | AcceptRule) -> AcceptRule:
     return RULES[rule]
 
 
+def is_proved(rule: AcceptRule) -> bool:
+    """Whether it is one of ours that its paper proves lossless. A user's can only be tried."""
+    return rule in RULES.values() and not rule.lossy
+
+
 def _floor(p: np.ndarray) -> float:
     likely = p[p > 0]
     return min(TYPICAL_CEILING, TYPICAL_SHARE * float(np.exp(likely @ np.log(likely))))

@@ -105,9 +105,7 @@ class Sampler:
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int], parents: Sequence[int]
     ) -> mx.array:
         """As `draw`, for the anchor's row and then a row for each node of a tree."""
-        paths: list[list[int]] = [[]]
-        for token, parent in zip(draft, parents, strict=True):
-            paths.append([*paths[parent + 1], token])
+        paths = tree_paths(draft, parents)
         if self._penalties:
             rows = [self._penalise(logits[i : i + 1], tokens, p) for i, p in enumerate(paths)]
             logits = mx.concatenate(rows)
@@ -154,6 +152,14 @@ class Sampler:
         for penalty in self._penalties:
             logits = penalty(logits, tokens, draft)
         return logits
+
+
+def tree_paths(draft: Sequence[int], parents: Sequence[int]) -> list[tuple[int, ...]]:
+    """The tokens from the anchor down to each row: the anchor's own, and then each node's."""
+    paths: list[tuple[int, ...]] = [()]
+    for token, parent in zip(draft, parents, strict=True):
+        paths.append((*paths[parent + 1], token))
+    return paths
 
 
 class DraftSampler(Sampler):

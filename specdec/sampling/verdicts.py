@@ -1,6 +1,7 @@
 """Which tokens a pass emits. A verdict is made lazily, and read once its `work` is evaluated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from numbers import Integral
 from typing import Any, Protocol
 
@@ -62,7 +63,7 @@ class MatchVerdict:
 
 
 class RuleVerdict:
-    """Applies a rule to a chain. A draft token with no known distribution counts as certain."""
+    """Applies a rule that compares probabilities."""
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class RuleVerdict:
     ) -> None:
         self._rule, self._draft = rule, draft
         self._rng = KeyedRng(sampler.draws, len(tokens), sampler.is_greedy)
-        self.work: Any = sampler.probs(logits, tokens, draft), draft_probs or [None] * len(draft)
+        self.work: Any = sampler.probs(logits, tokens, draft), draft_probs
         self.notes: dict[str, float] = {}
 
     def __iter__(self) -> Iterator[int]:
@@ -83,21 +84,27 @@ class RuleVerdict:
         # No token is taken from a row that has overflowed, so any distribution can stand for it.
         if (overflowed := np.isnan(p[:, :1])).any():
             p = np.where(overflowed, np.float32(1 / p.shape[1]), p)
-        q = np.zeros_like(p[1:])
-        for row, token, probs in zip(q, self._draft, self.work[1], strict=True):
-            # From NaNs, a drafter draws the same token whatever the noise.
-            if probs is None or np.isnan((drafted := np.asarray(probs))[token]):
-                row[token] = 1
-            else:
-                row[: len(drafted)] = drafted  # a drafter's vocabulary may be the shorter
-        emitted = apply_rule(self._rule, p, q, self._draft, self._rng)
-        self.notes = {name: float(value) for name, value in self._rule.notes(p, q, emitted).items()}
+        emitted, notes = apply_rule(self._rule, p, self._draft, None, self.work[1], self._rng)
+        self.notes = {name: float(value) for name, value in notes.items()}
         return iter(emitted)
 
 
 def apply_rule(
-    rule: AcceptRule, p: np.ndarray, q: np.ndarray, draft: Sequence[int], rng: Rng
-) -> list[int]:
+    rule: AcceptRule,
+    p: np.ndarray,
+    draft: Sequence[int],
+    parents: Sequence[int] | None,
+    draft_probs: Sequence[Any],
+    rng: Rng,
+) -> tuple[list[int], Mapping[str, float]]:
+    """The tokens to emit, and the rule's notes. A token with no `draft_probs` counts as certain."""
+    q = np.zeros_like(p[1:])
+    for row, token, probs in zip_longest(q, draft, draft_probs):
+        # From NaNs, a drafter draws the same token whatever the noise.
+        if probs is None or np.isnan((drafted := np.asarray(probs))[token]):
+            row[token] = 1
+        else:
+            row[: len(drafted)] = drafted  # a drafter's vocabulary may be the shorter
     emitted = list(rule.accept(p, q, list(draft), rng))
     is_token = emitted and isinstance(emitted[-1], Integral) and 0 <= emitted[-1] < p.shape[1]
     if not is_token or emitted[:-1] != list(draft[: len(emitted) - 1]):
@@ -105,7 +112,8 @@ def apply_rule(
             f"The rule {rule.name} gave {emitted} for the draft {list(draft)}. "
             "Return a start of the draft, and then one more token."
         )
-    return list(map(int, emitted))
+    emitted = list(map(int, emitted))
+    return emitted, rule.notes(p, q, emitted)
 
 
 class KeyedRng:

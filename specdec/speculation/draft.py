@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from specdec.errors import SpecdecError
+from specdec.sampling.sampler import tree_paths
 from specdec.speculation.protocols import MAX_WIDTH, Draft
 
 NEGLIGIBLE = 0.005  # a node of a lower path probability is left out of a tree
@@ -110,6 +111,10 @@ class DraftTree:
         for parent in self.parent_nodes:
             depths.append(1 if parent < 0 else depths[parent] + 1)
         return depths
+
+    def paths(self) -> list[tuple[int, ...]]:
+        """For each node, the tokens from the anchor down to it."""
+        return tree_paths(self.tokens, self.parent_nodes)[1:]
 
     def path(self, emitted: Sequence[int]) -> list[int]:
         """The nodes that spell the start of `emitted`."""

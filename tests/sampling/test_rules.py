@@ -58,7 +58,7 @@ def test_enumeration_fails_a_wrong_rule(rule):
 @pytest.mark.parametrize("rule", ["ratio", "block"])
 def test_a_gate_that_could_drop_a_token_for_its_value_would_be_biased(rule, monkeypatch):
     def all_at_once(self, state, draft, nodes, keep=Speculator._keep):
-        return keep(self, state, replace(draft, probs=[]), nodes)
+        return draft.head(len(keep(self, state, replace(draft, probs=[]), nodes).tokens))
 
     monkeypatch.setattr(Speculator, "_keep", all_at_once)
     with pytest.raises(SpecdecError, match="moves the chance"):
