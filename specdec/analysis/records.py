@@ -20,6 +20,7 @@ from specdec.analysis.metrics import OUTPUT, ROUND_FIELDS, generation_frame
 from specdec.analysis.speedups import over_plain
 from specdec.errors import SpecdecError, first_line
 from specdec.options.saved import REPLAY_OPTIONS, read_saved_config
+from specdec.store.checksums import check_unchanged
 from specdec.store.kinds import (
     CONFIG,
     GENERATIONS,
@@ -84,6 +85,7 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
                 config = {key: config[key] for key in REPLAY_OPTIONS if key in config}
             row = {"run": name, "folder": str(place), **_flat(summary), **_flat(config, "config.")}
             if summary.get("replayed"):
+                check_unchanged(place, ADVICE)
                 replays.append(row)
                 continue
             manifest = MANIFEST_FORMAT.read(place / MANIFEST, ADVICE)
@@ -91,6 +93,7 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
             g = _read_generations(place, manifest, rounds[-1], outputs)
             if len(g) != summary["outputs"]:
                 raise ValueError(f"generations.jsonl should have {summary['outputs']} lines")
+            check_unchanged(place, ADVICE)
             row |= _new_interval(summary, g) | _flat(manifest)
             runs.append(row | {key: manifest[key] for key in MANIFEST_FIELDS})
             generations.append(g.assign(task=_tasks(g, config["data"]["tasks"] or {}), run=name))

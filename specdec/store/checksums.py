@@ -1,11 +1,14 @@
 """A list of the files that a job wrote, by which a later one knows them to be unchanged."""
 
+import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from specdec.errors import SpecdecError
+from specdec.store.files import json_text
 from specdec.store.formats import FileFormat
-from specdec.store.hashes import digest_of
+from specdec.store.hashes import digest_of, digest_of_text
 
 CHECKSUMS, FORMAT = "checksums.json", FileFormat(1)
 
@@ -33,7 +36,7 @@ def read_checksums(path: Path) -> dict[str, str]:
 def changed_files(folder: Path, checksums: Mapping[str, str]) -> list[Path]:
     """The listed files that are missing, or no longer match their checksums."""
     files = {folder / name: checksum for name, checksum in checksums.items()}
-    return [f for f, checksum in files.items() if not f.is_file() or digest_of([f]) != checksum]
+    return [f for f, checksum in files.items() if not _holds(f, checksum)]
 
 
 def check_unchanged(folder: Path, advice: str) -> None:
@@ -44,3 +47,23 @@ def check_unchanged(folder: Path, advice: str) -> None:
             f"{changed[0]} is missing or damaged. {advice} "
             f"If you changed it yourself, delete {CHECKSUMS}."
         )
+
+
+def _holds(file: Path, checksum: str) -> bool:
+    """JSON that git or an editor has only laid out anew, as with other line ends, is unchanged."""
+    if file.is_file() and digest_of([file]) == checksum:
+        return True
+    with suppress(OSError, ValueError, RecursionError):
+        return any(digest_of_text(file.name, text) == checksum for text in _as_written(file))
+    return False
+
+
+def _as_written(file: Path) -> list[str]:
+    """The file's data, in each layout that a job may have given it."""
+    if file.suffix == ".json":
+        data = json.loads(file.read_bytes())
+        return [json_text(data), json.dumps(data) + "\n"]
+    if file.suffix == ".jsonl":
+        lines = filter(bytes.strip, file.read_bytes().splitlines())
+        return ["".join(json.dumps(json.loads(line)) + "\n" for line in lines)]
+    return []

@@ -19,10 +19,17 @@ SETTLED_NS = 3 * 10**9
 
 def digest_of(files: Iterable[Path]) -> str:
     """One hash of the files' names and contents. It does not depend on their folder."""
-    digest = xxhash.xxh3_128()
-    for file in files:
-        digest.update(os.fsencode(f"{file.name}\0{_file_digest(file)}\0"))
-    return digest.hexdigest()
+    return _joined((file.name, _file_digest(file)) for file in files)
+
+
+def digest_of_text(name: str, text: str) -> str:
+    """What `digest_of` gives for one file with this name and text."""
+    return _joined([(name, xxhash.xxh3_128_hexdigest(text.encode()))])
+
+
+def _joined(digests: Iterable[tuple[str, str]]) -> str:
+    joined = "".join(f"{name}\0{digest}\0" for name, digest in digests)
+    return xxhash.xxh3_128_hexdigest(os.fsencode(joined))
 
 
 def _file_digest(file: Path) -> str:

@@ -73,7 +73,11 @@ KINDS = (
         results=(INPUTS, TRACE_DRAFTS, COSTS, TRACE_INDEX),
     ),
     REPLAY := JobKind(
-        "a replay", (CONFIG, COSTS, ROUNDS, RECEIPT, SUMMARY), markers=(SUMMARY,), takes_turn=False
+        "a replay",
+        (CONFIG, COSTS, ROUNDS, RECEIPT, SUMMARY),
+        markers=(SUMMARY,),
+        results=(COSTS, ROUNDS, SUMMARY),
+        takes_turn=False,
     ),
     TRAFFIC := JobKind(
         "served traffic", (CONFIG, "start-*"), markers=(f"*/{SERVED}",), takes_turn=False

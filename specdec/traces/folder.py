@@ -56,7 +56,7 @@ class ReplayFolder(ConfiguredFolder):
         return saved and {**self.options, **{name: saved.get(name) for name in REPLAY_OPTIONS}}
 
     def save(self, result: Replay) -> None:
-        for name in (SUMMARY, RECEIPT):  # these must never stand beside another replay's rounds
+        for name in (SUMMARY, RECEIPT, CHECKSUMS):  # none may stand beside another replay's rounds
             (self.path / name).unlink(missing_ok=True)
         write_config(self.path, self._given)  # afresh, since the trace may have been made again
         result.costs.save(self.path / COSTS)

@@ -17,6 +17,7 @@ from specdec.costs import CostTable
 from specdec.errors import SpecdecError, first_line
 from specdec.report.replays import REFUSED
 from specdec.speculation.draft import DraftTree, first_choices
+from specdec.store.checksums import check_unchanged
 from specdec.store.files import replacing, write_text
 from specdec.store.formats import FileFormat, filling
 from specdec.store.kinds import COSTS, TRACE_DRAFTS, TRACE_INDEX
@@ -138,6 +139,7 @@ def load_trace(folder: str | os.PathLike[str]) -> Trace:
         raise SpecdecError(
             f"Cannot read the trace {folder}: {first_line(error)}. Make it again."
         ) from error
+    check_unchanged(folder, "Make the trace again.")
     return Trace(about, outputs, costs)
 
 

@@ -31,7 +31,7 @@ def test_the_page_stands_alone_and_text_stays_text(tmp_path):
     new, old = map(json.loads, file.read_text().splitlines())
     new["pieces"] = [["A", "plain"], [AWKWARD, "accepted"], ["!", "corrected", AWKWARD]]
     file.write_text(f"{json.dumps(new)}\n{json.dumps(old | {'text': 'an older answer'})}\n")
-    _, drawn = write_report(specdec.load_runs(tmp_path / "r"), tmp_path)
+    ((_, _, drawn),) = write_report(tmp_path / "r", tmp_path)
 
     page = Page((tmp_path / "index.html").read_text())
     assert f"A{AWKWARD}!" in page.text and "an older answer" in page.text

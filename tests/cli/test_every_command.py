@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+import specdec
 from specdec.cli.help import COMMANDS
 
 MODEL = "'target.path={home}/my model' max_tokens=6 drafter=ngram"
@@ -86,6 +87,26 @@ def test_no_file_names_the_home_folder_and_what_is_advised_works(job, cli, home)
         shorter = [] if line.startswith("train") else ["max_tokens=2", "data.limit=1"]
         again = cli(*shlex.split(line), *shorter, defaults=False)
         assert again.status == 0, (line, again.err)
+
+
+@pytest.mark.parametrize(
+    ("job", "folder", "name"),
+    [
+        *(("report", "0", name) for name in ("generations.jsonl", "summary.json", "costs.json")),
+        ("report replays", "1", "summary.json"),
+        ("replay", "0", "trace.json"),
+    ],
+    indirect=["job"],
+)
+def test_a_changed_digit_is_noticed_but_other_line_ends_are_no_damage(job, home, folder, name):
+    file = home / folder / name
+    whole = file.read_bytes()
+    digit = [*re.finditer(rb"(?<=[ .\[])[1-8]", whole)][-1]
+    file.write_bytes(whole[: digit.start()] + b"9" + whole[digit.end() :])
+    done = job("out")
+    assert done.status == 1 and f"{name} is missing or damaged" in done.err, done.err
+    file.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n"))
+    (specdec.load_trace if name == "trace.json" else specdec.load_runs)(file.parent)
 
 
 @pytest.mark.slow

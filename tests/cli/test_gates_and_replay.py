@@ -105,6 +105,7 @@ def test_a_replay_records_its_traces_options_or_none(cli, llama, native_path):
     assert bare["config.gate.width"] == whole["config.gate.width"] == 2
 
     # As the first release left them: the default options, and a beam that was not replayed.
+    Path("r/t/checksums.json").unlink()
     config = Path("r/t/config.yaml")
     config.write_text(config.read_text().replace("max_tokens: 7", "max_tokens: 128"))
     doubts = {"exact": False, "doubts": ["the trace continues only the first choices"]}

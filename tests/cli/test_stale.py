@@ -97,6 +97,7 @@ def test_a_report_keeps_other_code_and_commits_apart(fresh):
         fresh("run", *QUICK, *MINE, f"repeat={repeat}", f"output_dir=runs/{repeat}")
         if repeat == 1:
             edit("helper.py")
+    Path("runs/3/checksums.json").unlink()
     manifest = json.loads(Path("runs/3/manifest.json").read_text())
     Path("runs/3/manifest.json").write_text(json.dumps(manifest | {"commit": "abcdef012"}))
     methods = find_methods(specdec.load_runs("runs"))
@@ -125,7 +126,7 @@ def test_training_and_what_it_makes(fresh, cli):
     assert "skipped" in fresh(*run).out
 
     edit("head/mtp.safetensors"), edit(str(tap))
-    assert "skipped" not in fresh(*run).out
+    assert "mtp.safetensors is missing or damaged" in cli(*run).err
     fresh(*words)
     assert Path("head/mtp.safetensors").read_bytes() == weights
     np.testing.assert_array_equal(safetensors.numpy.load_file(tap)["bfloat16"], states["bfloat16"])
