@@ -44,6 +44,8 @@ class Round:
     notes: dict[str, float] = field(default_factory=dict, hash=False)  # the gate's and the rule's
     # The draft's first choices from the place where it went wrong, if it did.
     rejected: tuple[int, ...] = field(default=(), compare=False)
+    # The drafter's, in each accepted token and in the first rejected one, if it gave any.
+    confidences: tuple[float, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def total_ms(self) -> float:
@@ -52,7 +54,7 @@ class Round:
     @property
     def kinds(self) -> list[str]:
         """Where each emitted token came from, in the words of `Piece.kind`."""
-        last = "corrected" if self.accepted < self.drafted else "plain"
+        last = "corrected" if self.rejected else "plain"  # a tree's branch may end above its depth
         return ["accepted"] * self.accepted + [last] * (self.emitted - self.accepted)
 
 

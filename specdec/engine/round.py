@@ -175,6 +175,7 @@ class Runner:
                 other_ms=1000 * (other * share + launched.idle / decoding),
                 notes=part.notes | gate_notes.get(sequence, {}),
                 rejected=part.rejected,
+                confidences=part.confidences,
             )
             times.add_round(round)
 

@@ -114,6 +114,15 @@ class Accepted(NamedTuple):
         nodes = first_choices(draft.parent_nodes, self.path[-1] - 1)
         return tuple(draft.tokens[node] for node in nodes)
 
+    @property
+    def confidences(self) -> tuple[float, ...]:
+        """The drafter's, in each node that was emitted and in its first choice after them."""
+        draft = self.drafted.draft
+        if not (given := draft.features.get("confidence")):
+            return ()
+        following = first_choices(draft.parent_nodes, self.nodes[-1] if self.nodes else -1)
+        return tuple(given[node] for node in self.nodes + following[:1])
+
     def verification(self, sequence: Sequence) -> Verification:
         plan, _, _, fed = self.drafted
         anchor = sequence.text.tokens[-1 - len(self.emitted)]

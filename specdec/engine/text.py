@@ -1,7 +1,7 @@
 """Turns tokens into text as they come, and watches for stop strings."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
@@ -56,7 +56,10 @@ class TextStream:
             start = self._taken
             token = bisect_right(ends, start, hi=len(ends) - 1)  # a stop string cuts the last short
             self._taken = end if token == len(ends) - 1 else min(end, ends[token])
-            pieces.append(Piece(self.text[start : self._taken], self.kinds[token]))
+            # A character may take several tokens, and a correction of any of them must show.
+            first = bisect_left(ends, start, hi=token) + bool(start)
+            kind = "corrected" if "corrected" in self.kinds[first:token] else self.kinds[token]
+            pieces.append(Piece(self.text[start : self._taken], kind))
         self.pieces += pieces
         return pieces
 

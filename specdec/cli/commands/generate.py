@@ -60,6 +60,8 @@ def _generate(config: Config) -> dict[str, Any]:
     write_raw("\n")
     print(_footer(result, _labels(drafter, coloured, rule.lossy)), file=sys.stderr)
     fields = {name: value for name, value in asdict(result).items() if name not in PYTHON_ONLY}
+    for round in fields["rounds"]:
+        del round["confidences"]  # JSON cannot hold a NaN, which a drafter may give
     return {"lossy": rule.lossy, **fields}
 
 
