@@ -84,7 +84,7 @@ class Task:
             with guarded_output():  # again, for a launcher's process
                 return self._run_in_sweep(composed)
         try:
-            self._run(composed, None)
+            self._run(composed, None, [])
         except Exception as error:
             self.error = error
 
@@ -92,10 +92,12 @@ class Task:
         settings, is_away = HydraConfig.get(), os.getpid() != self.home
         if is_away:
             _set_up_logging()
-        varied = [word for word in settings.overrides.task if word not in self.arguments.overrides]
-        print(f"\nJob {settings.job.num}: {' '.join(w.lstrip('+') for w in varied)}", flush=True)
+        varied = [
+            w.lstrip("+") for w in settings.overrides.task if w not in self.arguments.overrides
+        ]
+        print(f"\nJob {settings.job.num}: {' '.join(varied)}", flush=True)
         try:
-            self._run(composed, Path(settings.runtime.output_dir))
+            self._run(composed, Path(settings.runtime.output_dir), varied)
         except Exception as error:  # even a bug must not stop the other jobs
             if (message := describe(error, self.command)) is None:
                 print(visible(traceback.format_exc()), end="", file=sys.stderr)
@@ -107,11 +109,11 @@ class Task:
                     f"The first job to fail was {self.failed[0]}: {message}"
                 ) from None
 
-    def _run(self, composed: DictConfig, sweep_job: Path | None) -> None:
+    def _run(self, composed: DictConfig, sweep_job: Path | None, varied: list[str]) -> None:
         config = self._read(composed)
         home = Path(config.output_dir or self.default_folder)
         check_is_folder(folder := sweep_job or home)
-        with tracking(config, self.command, folder, home) as tracker:
+        with tracking(config, self.command, folder, home, varied) as tracker:
             # Imported late, so that bad options are refused before MLX has to load.
             module = importlib.import_module(f"specdec.cli.commands.{self.command}")
             in_sweep = sweep_job is not None

@@ -51,10 +51,12 @@ class _Dumper(yaml.SafeDumper):
 
 
 def write_config(folder: Path, options: Mapping[str, Any]) -> None:
+    write_text(folder / CONFIG, config_text(options))
+
+
+def config_text(options: Mapping[str, Any]) -> str:
     escaped = escape_interpolation(options)
-    write_text(
-        folder / CONFIG, yaml.dump(escaped, None, _Dumper, sort_keys=False, allow_unicode=True)
-    )
+    return yaml.dump(escaped, None, _Dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_saved_config(folder: Path) -> dict[str, Any]:

@@ -54,13 +54,13 @@ def main(config: Config, job: Job) -> None:
             trainer.finish(config.batch_size)
         return
     with trainer.holding_folder():
-        if not trainer.record.finished:
+        if not (was_finished := trainer.record.finished):
             write_config(folder, pinned_options(config, training=True))
             saved = os.path.join(os.curdir, folder, CONFIG)  # a bare name could start with -
             resume = shlex.join([saved, option_word("output_dir", str(folder))])
             log.info("If this stops, resume it with: specdec train %s", resume)
         record = trainer.finish(config.batch_size, job.tracker.log)
-    job.tracker.publish(folder)
+    job.tracker.publish(folder, skipped=was_finished)
 
     rate = record.anchors / max(record.seconds, 1e-9)
     print(
