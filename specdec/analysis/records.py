@@ -4,9 +4,10 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,12 @@ from specdec.store.kinds import (
     GENERATIONS,
     MANIFEST,
     MANIFEST_FORMAT,
+    PROMPTS,
+    REJECTIONS,
     ROUNDS,
     SUMMARY,
     SUMMARY_FORMAT,
+    TOKENS,
 )
 
 log = logging.getLogger(__name__)
@@ -55,6 +59,48 @@ class Runs:
         frames = {k: v for k, v in vars(self).items() if isinstance(v, pd.DataFrame)}
         sizes = (f"{len(frame):,} {name}" for name, frame in frames.items())
         return f"Runs({', '.join(sizes)})"
+
+    @cached_property
+    def prompts(self) -> pd.DataFrame:
+        """A row for each prompt and turn, with the user's message as `prompt`."""
+
+        def read(file: Path) -> pd.DataFrame:
+            rows = [
+                (line["prompt_id"], turn, text)
+                for line in json_lines(file)
+                for turn, text in enumerate(line["turns"])
+            ]
+            return pd.DataFrame(rows, columns=[*OUTPUT, "prompt"], dtype=object).astype(
+                {"turn": int}
+            )
+
+        return self._gathered(
+            PROMPTS, read, "They are from release 0.2 or before, or it was removed."
+        )
+
+    @cached_property
+    def tokens(self) -> pd.DataFrame:
+        """A row for each token, with its draft, its confidence and the target's entropy."""
+        return self._gathered(TOKENS, pd.read_parquet, "Run again with record_tokens=true.")
+
+    @cached_property
+    def rejections(self) -> pd.DataFrame:
+        """A row for each rejection that was looked into."""
+        frame = self._gathered(REJECTIONS, pd.read_parquet, "No rejection was looked into.")
+        return frame.rename(columns={"entropy": "target_entropy"})
+
+    def _gathered(
+        self, name: str, read: Callable[[Path], pd.DataFrame], cause: str
+    ) -> pd.DataFrame:
+        """One frame from the runs that have this file."""
+        frames = []
+        for run in self.runs.to_dict("records"):
+            if (file := Path(run["folder"], name)).exists():
+                with naming_damage(file.parent):
+                    frames.append(read(file).assign(run=run["run"]))
+        if not frames:
+            raise SpecdecError(f"None of the runs in {self.folder} has a {name}. {cause}")
+        return pd.concat(frames, ignore_index=True)
 
 
 def load_runs(folder: str | os.PathLike[str], *, outputs: bool = True) -> Runs:

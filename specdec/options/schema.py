@@ -263,6 +263,9 @@ class Config:
     explain: int = option(
         32, "outputs to look for causes in", effect="none", commands=("run",), limits=at_least(0)
     )
+    record_tokens: bool = option(
+        False, "keep each token's draft, confidence and entropy", effect="none", commands=("run",)
+    )
     skip_finished: bool | None = option(None, effect="none", commands=("run", "trace"))
     logger: str | None = option(
         None, "wandb also logs there", effect="none", commands=LOGGING, choices=("wandb", "none")

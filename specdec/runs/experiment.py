@@ -25,7 +25,7 @@ from specdec.prompts.reading import as_conversations
 from specdec.prompts.rows import Conversation
 from specdec.runs.arms import Arm, PlannedArm, RunOptions, plan_arm
 from specdec.runs.compare import Answers, LiveArm, check_lengths, compare
-from specdec.runs.explaining import explain_sample
+from specdec.runs.explaining import describe_tokens, explain_sample
 from specdec.runs.folder import RunFolder
 from specdec.runs.inputs import (
     LazyTarget,
@@ -41,7 +41,7 @@ from specdec.runs.writer import RunWriter
 from specdec.sampling.rejection import is_proved
 from specdec.speculation import gate_traits_of, restoring, traits_of
 from specdec.store.job import hold
-from specdec.store.kinds import COSTS
+from specdec.store.kinds import COSTS, TOKENS
 from specdec.target import Target
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ def run_experiment(
     *,
     skip_finished: bool = False,
     explain: int = FIELDS["explain"].default,
+    record_tokens: bool = False,
     **options: Unpack[RunOptions],
 ) -> Experiment:
     """Times each arm against plain decoding, and returns the records as `load_runs` would.
@@ -73,6 +74,7 @@ def run_experiment(
         arms: by their names in tables, or as a list.
         skip_finished: otherwise a finished run is set aside, and measured again.
         explain: how many outputs to look for the causes of rejections in.
+        record_tokens: also keeps each token's draft, confidence and entropy, as `records.tokens`.
         options: `max_tokens` (128 by default), `batch_size` and the others of `RunOptions`.
     """
     check_integer("explain", explain, 0)
@@ -94,11 +96,12 @@ def run_experiment(
     with hold(*folders.values(), threads=kernels.cpu_threads):
         skipped = skip_finished and all(
             folder.is_finished
+            and (not record_tokens or (folder.path / TOKENS).exists())
             and folder.is_current(_inputs(arm, arm.target, conversations, folder))
             for arm, folder in folders.items()
         )
         if not skipped:
-            _run(folders, conversations, explain)
+            _run(folders, conversations, explain, record_tokens)
         runs = read_runs(root, outputs=True, places=[folder.path for folder in folders.values()])
     return Experiment(**vars(runs), skipped=skipped)
 
@@ -131,7 +134,10 @@ def _inputs(
 
 
 def _run(
-    folders: Mapping[PlannedArm, RunFolder], conversations: Sequence[Conversation], explain: int
+    folders: Mapping[PlannedArm, RunFolder],
+    conversations: Sequence[Conversation],
+    explain: int,
+    record_tokens: bool,
 ) -> None:
     tables, job = _cost_tables(list(folders)), uuid.uuid4().hex
     arms, writers = [_start(arm, tables[arm]) for arm in folders], []
@@ -156,8 +162,11 @@ def _run(
                 writer.resume(earlier)
             else:
                 writer.start(tables[planned])
+            writer.write_prompts(conversations)
         peak_memory = _measure(writers, arms, conversations, earlier)
         explain_sample(writers, arms, conversations, explain)
+        if record_tokens:
+            describe_tokens(writers, arms, conversations)
     for planned, writer in zip(folders, writers, strict=True):
         writer.finish(is_proved(planned.rule), peak_memory_mb=peak_memory / 1e6)
     for folder in folders.values():  # last, since resuming needs every arm's journal

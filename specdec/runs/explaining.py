@@ -1,14 +1,17 @@
-"""Chooses the outputs of a run whose rejections are looked into."""
+"""The passes that follow a run, off the clock: over some rejections, and over every token."""
 
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from specdec.chat.images import IMAGES_KEY
 from specdec.prompts.rows import Conversation
 from specdec.runs.compare import LiveArm, prompt_of
 from specdec.runs.rejections import can_ask_again, explain
+from specdec.runs.tokens import token_rows
 from specdec.runs.writer import RunWriter
 from specdec.system.progress import progress_bar
 
@@ -50,3 +53,27 @@ def explain_sample(
             progress(done, len(chosen))
     for writer, explained in zip(writers, rows, strict=True):
         writer.write_rejections(explained)
+
+
+def describe_tokens(
+    writers: Sequence[RunWriter], arms: Sequence[LiveArm], conversations: Sequence[Conversation]
+) -> None:
+    """Writes each arm's tokens.parquet. Arms with the same target and tokens share its passes."""
+    by_id = {conversation.prompt_id: conversation for conversation in conversations}
+    answers, outputs = writers[0].answers, [writer.origins for writer in writers]
+    tables: list[list[pa.Table]] = [[] for _ in writers]
+    with progress_bar("Recording tokens", "outputs") as progress:
+        for i, (id, turn) in enumerate(answers):
+            alike = defaultdict(list)
+            for index, arm in enumerate(arms):
+                line, _ = outputs[index][i]
+                alike[arm.engine.target, tuple(line["tokens"])].append(index)
+            history = [answers[id, earlier] for earlier in range(turn)]
+            for (target, _), indices in alike.items():
+                prompt = prompt_of(by_id[id], history, target.encode)
+                described = token_rows(target, prompt, [outputs[index][i] for index in indices])
+                for index, table in zip(indices, described, strict=True):
+                    tables[index].append(table)
+            progress(i + 1, len(answers))
+    for writer, parts in zip(writers, tables, strict=True):
+        writer.write_tokens(pa.concat_tables(parts))

@@ -10,14 +10,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.analysis import summarise
+from specdec.chat.images import IMAGES_KEY
 from specdec.costs import CostTable
 from specdec.engine import Generation, Round
 from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError
+from specdec.prompts.rows import Conversation
 from specdec.prompts.scoring import matches
 from specdec.runs.compare import Answers, Pair
 from specdec.runs.folder import RunFolder
 from specdec.runs.rejections import REJECTION_COLUMNS, Output, Rejection, find_rejections
+from specdec.runs.tokens import Origin, find_origins, spell
 from specdec.store.checksums import CHECKSUMS
 from specdec.store.files import append_line, read_lines, replacing, write_json, write_text
 from specdec.store.kinds import (
@@ -26,9 +29,11 @@ from specdec.store.kinds import (
     JOURNAL,
     LEARNED,
     MANIFEST,
+    PROMPTS,
     REJECTIONS,
     ROUNDS,
     SUMMARY,
+    TOKENS,
 )
 
 # The manifest's fields that may differ when a run resumes. `source_digest` still pins the code.
@@ -63,6 +68,17 @@ def generation_line(pair: Pair) -> dict[str, Any]:
     }
 
 
+def prompt_line(conversation: Conversation) -> dict[str, Any]:
+    """Its text alone: an image is only counted."""
+    chat = conversation.messages()
+    return {
+        "prompt_id": conversation.prompt_id,
+        "turns": conversation.turns,
+        "opening": [{"role": m["role"], "content": m.get("content")} for m in conversation.opening],
+        "images": sum(len(message.get(IMAGES_KEY, ())) for message in chat),
+    }
+
+
 def token_pieces(tokenizer: Any, result: Generation) -> list[list[str]]:
     """[text, kind] for each token. With these a report needs no tokenizer.
 
@@ -74,9 +90,7 @@ def token_pieces(tokenizer: Any, result: Generation) -> list[list[str]]:
         taken = stream.take([kind], final=number == len(result.tokens))
         pieces.append(["".join(piece.text for piece in taken), kind])
     for position, _, rejected in find_rejections(result):
-        before = result.tokens[position - 1 : position]  # or a leading space would be lost
-        whole, start = tokenizer.decode([*before, *rejected]), tokenizer.decode(before)
-        pieces[position].append(whole.removeprefix(start))
+        pieces[position].append(spell(tokenizer, result.tokens[position - 1 : position], rejected))
     return pieces
 
 
@@ -126,6 +140,14 @@ class RunWriter:
         ]
 
     @property
+    def origins(self) -> list[tuple[dict[str, Any], list[Origin]]]:
+        """Each output's line of generations.jsonl, and where each of its tokens came from."""
+        return [
+            (line, [Origin(*saved) for saved in entry["origins"]])
+            for line, entry in zip(self._generations, self._journal, strict=True)
+        ]
+
+    @property
     def _rounds(self) -> list[dict[str, Any]]:
         return [row for entry in self._journal for row in entry["rounds"]]
 
@@ -145,7 +167,7 @@ class RunWriter:
         """Any outputs that an earlier attempt measured are set aside."""
         if (self._path / SUMMARY).exists() or any(read_lines(self._path / GENERATIONS)):
             self.folder.set_aside()
-        for name in (GENERATIONS, JOURNAL, LEARNED, REJECTIONS, CHECKSUMS):
+        for name in (GENERATIONS, JOURNAL, LEARNED, REJECTIONS, TOKENS, CHECKSUMS):
             (self._path / name).unlink(missing_ok=True)
         self.folder.save_options()
         write_json(self._path / MANIFEST, self._manifest)
@@ -154,7 +176,10 @@ class RunWriter:
     def resume(self, kept: Answers) -> None:
         """Keeps only these turns, dropping any that was cut short or that another arm lacks."""
         self._generations = self._keep_only(kept, GENERATIONS)
-        self._journal = [{"rejections": []} | entry for entry in self._keep_only(kept, JOURNAL)]
+        self._journal = [
+            {"rejections": [], "origins": [Origin()] * len(line["tokens"])} | entry
+            for line, entry in zip(self._generations, self._keep_only(kept, JOURNAL), strict=True)
+        ]
 
     def add(self, pair: Pair) -> None:
         plain, drafted, generation = pair.plain, pair.drafted, generation_line(pair)
@@ -166,10 +191,19 @@ class RunWriter:
             generation["baseline_correct"] = matches(plain.text, references)
         rounds = round_rows(pair.conversation.prompt_id, pair.turn, drafted.rounds)
         entry = name | {"answer": plain.text, "rounds": rounds, "rejections": rejections}
+        entry["origins"] = find_origins(drafted)
         append_line(self._path / JOURNAL, entry)
         append_line(self._path / GENERATIONS, generation)
         self._generations.append(generation)
         self._journal.append(entry)
+
+    def write_prompts(self, conversations: Sequence[Conversation]) -> None:
+        lines = (json.dumps(prompt_line(conversation)) + "\n" for conversation in conversations)
+        write_text(self._path / PROMPTS, "".join(lines))
+
+    def write_tokens(self, table: pa.Table) -> None:
+        with replacing(self._path / TOKENS) as scratch:
+            pq.write_table(table, scratch, compression="zstd")
 
     def write_rejections(self, rows: list[dict[str, Any]]) -> None:
         if rows:

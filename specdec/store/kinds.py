@@ -9,6 +9,8 @@ COSTS = "costs.json"
 INPUTS = "inputs.json"
 MANIFEST = "manifest.json"
 GENERATIONS = "generations.jsonl"
+PROMPTS = "prompt_texts.jsonl"  # users' own files are often called prompts.jsonl
+TOKENS = "tokens.parquet"  # with record_tokens=true
 ROUNDS = "rounds.parquet"
 REJECTIONS = "rejections.parquet"  # if any were explained
 SUMMARY = "summary.json"
@@ -61,9 +63,21 @@ class JobKind:
 KINDS = (
     RUN := JobKind(
         "a run",
-        (CONFIG, MANIFEST, COSTS, GENERATIONS, ROUNDS, REJECTIONS, SUMMARY, RECEIPT),
+        (
+            CONFIG,
+            MANIFEST,
+            COSTS,
+            PROMPTS,
+            GENERATIONS,
+            ROUNDS,
+            REJECTIONS,
+            TOKENS,
+            SUMMARY,
+            RECEIPT,
+        ),
         markers=(MANIFEST, GENERATIONS),
-        results=(MANIFEST, COSTS, GENERATIONS, ROUNDS, REJECTIONS, SUMMARY),
+        # A user may delete the prompts before sharing a run, so they are no result.
+        results=(MANIFEST, COSTS, GENERATIONS, ROUNDS, REJECTIONS, TOKENS, SUMMARY),
         temporary=(JOURNAL, LEARNED),
     ),
     TRACE := JobKind(

@@ -83,8 +83,19 @@ class Trace:
     skipped: bool = field(default=False, compare=False)  # `record_trace` found it finished
 
     def frame(self) -> pd.DataFrame:
-        """A row for each drafted token, with its features and whether it would be accepted."""
-        return self._table().to_pandas()
+        """A row for each drafted token, with its features and whether it would be accepted.
+
+        A feature is the drafter's, and so is `entropy`. `target_entropy` is known where `reached`.
+        """
+        frame = self._table().to_pandas()
+        entropies = {
+            (output.prompt_id, output.turn, position): entropy
+            for output in self.outputs
+            for position, entropy in enumerate(output.entropy or ())
+        }
+        places = zip(frame.prompt_id, frame.turn, frame.anchor + frame.depth, strict=True)
+        on_the_output = pd.Series(map(entropies.get, places), frame.index, dtype=float)
+        return frame.assign(target_entropy=on_the_output.where(frame.reached))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """trace.json comes last, and marks a whole trace."""

@@ -5,12 +5,16 @@ import os
 import struct
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import wandb
 from omegaconf import OmegaConf
 from wandb.proto.wandb_internal_pb2 import Record
+
+from specdec.runs.writer import RunWriter
 
 BLOCK = 32768  # wandb writes LevelDB's log format, after a header of 7 bytes
 
@@ -80,22 +84,50 @@ def test_a_sweep_whose_last_job_fails(cli):
     words = "-m", "drafter=synthetic", "drafter.acceptance=0.5,1,7", "gate=fixed", "data.limit=2"
     assert cli("run", *words, "logger=wandb", "output_dir=a").status == 1
     runs = logged("a")
-    assert [(run["name"], run["exit"]) for run in runs] == [("a/0", 0), ("a/1", 0), ("a/2", 1)]
+    names = [f"drafter.acceptance={value}" for value in ("0.5", "1", "7")]
+    assert [(run["name"], run["exit"]) for run in runs] == list(zip(names, (0, 0, 1), strict=True))
     assert (len({run["id"] for run in runs}), len({run["group"] for run in runs})) == (3, 1)
 
-    for run in runs[:2]:
-        summary = json.loads(Path(run["name"], "summary.json").read_text())
+    for folder, run in zip(("a/0", "a/1"), runs, strict=False):
+        summary = json.loads(Path(folder, "summary.json").read_text())
         assert float(run["history"][0]["speedup"]) == summary["speedup"]
         assert "acceptance_by_position" in run["history"][0]
         assert {"generations.jsonl", "rounds.parquet"} < run["files"]
         run["config"].pop("_wandb", None)
-        assert run["config"] == OmegaConf.to_object(OmegaConf.load(f"{run['name']}/config.yaml"))
+        assert run["config"] == OmegaConf.to_object(OmegaConf.load(f"{folder}/config.yaml"))
         assert not any(mark in json.dumps(run["config"]) for mark in ("${", "???", "wandb"))
         assert (run["host"], run["git"], run["environment"], run["saved"]) == ("", "", [], [])
     assert Path("a/wandb/.gitignore").read_text() == "*\n"
 
     cli("run", *words, "logger=wandb", "output_dir=a")  # the finished jobs are not logged twice
-    assert [run["name"] for run in logged("a")] == ["a/0", "a/1", "a/2", "a/2"]
+    assert [run["id"] for run in logged("a")] == [run["id"] for run in (*runs, runs[2])]
+
+
+def test_a_resume_continues_its_run_and_another_job_does_not(cli, monkeypatch):
+    words = "run", "data.limit=2", "name=Lookup", "logger=wandb", "output_dir=a"
+    with monkeypatch.context() as patch:
+        patch.setattr(RunWriter, "finish", Mock(side_effect=KeyboardInterrupt))
+        assert cli(*words).status == 130
+    assert cli(*words, "max_tokens=5").status == 1  # the folder is refused
+    assert "Resuming" in cli(*words).err
+    assert "Starting again" in cli(*words).err
+    exits = defaultdict(list)
+    for run in logged("a"):
+        assert run["name"] == "Lookup"
+        exits[run["id"]].append(run["exit"])
+    assert sorted(map(sorted, exits.values())) == [[0], [0, 1], [1]]
+
+
+@pytest.mark.parametrize("given", ["prompt=xyzzy plugh", "data.path=p.txt"])
+def test_no_prompt_is_uploaded(cli, tmp_path, given):
+    Path("p.txt").write_text("xyzzy plugh")
+    assert cli("run", given, "record_tokens=true", "logger=wandb", "output_dir=a").status == 0
+    assert "xyzzy" in Path("a/prompt_texts.jsonl").read_text()
+    (run,) = logged("a")
+    staged = [*Path("a/wandb").rglob("*"), *(tmp_path / "WANDB_DATA_DIR").rglob("*")]
+    contents = [file.read_bytes() for file in staged if file.is_file()]
+    assert "config.yaml" in run["files"] and any(b"\nmax_tokens: 12" in data for data in contents)
+    assert not any(b"xyzzy" in data for data in contents)
 
 
 def test_a_replay_logs_what_ran(cli):
@@ -115,6 +147,8 @@ def test_training_logs_its_loss(cli):
     assert sum("loss" in row for row in run["history"]) == steps
     assert "tokens_per_round" in run["history"][-1]
     assert "training.json" in run["files"]
+    assert cli("train", *words, "logger=wandb", "output_dir=a").status == 0
+    assert len(logged("a")) == 1
 
 
 @pytest.mark.parametrize("part", ["init", "Artifact"])
@@ -124,7 +158,7 @@ def test_a_fault_in_wandb_loses_nothing(cli, monkeypatch, part):
         patch.setattr(wandb, part, lambda *args, **options: 1 / 0)
         done = cli(*words)
     assert (done.status, done.err.count("wandb failed")) == (0, 1)
-    assert len(list(Path("a/0").iterdir())) == 7
+    assert len(list(Path("a/0").iterdir())) == 8
     assert "skipped" in cli(*words).out
     assert any("summary.json" in run["files"] for run in logged("a"))
 
@@ -144,8 +178,10 @@ def test_it_is_online_if_logged_in_to_its_own_host(cli, tmp_path, monkeypatch, s
     asked = {}
     monkeypatch.setattr(wandb, "init", lambda **options: asked.update(options) or 1 / 0)
     monkeypatch.setattr(wandb, "setup", wandb.sdk.wandb_setup.singleton)  # starts no service
+    # Its greeting would ask the host for the user's name.
+    monkeypatch.setattr("wandb.sdk.wandb_login._print_logged_in_message", Mock())
     cli("run", "drafter.min_n=0", "logger=wandb", "output_dir=a")
-    assert asked["mode"] == mode
+    assert (asked["mode"], asked["resume"]) == (mode, "allow" if mode == "online" else None)
 
 
 def test_wandb_is_not_even_imported_unless_asked_for(llama, tmp_path):

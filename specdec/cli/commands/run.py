@@ -36,6 +36,7 @@ def main(config: Config, job: Job) -> None:
         job.folder,
         skip_finished=job.skips_finished(config),
         explain=config.explain,
+        record_tokens=config.record_tokens,
     )
     folders = [job.folder / place for place in configs]
     for folder in folders:
