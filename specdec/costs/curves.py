@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 Curves = dict[int, dict[int, float]]  # {context length: {rows or width: milliseconds}}
+ANY_DRAFTER = "any"  # prices under this name are for every drafter
 MAX_SIZE = 1 << 30  # rows, widths and context lengths go up to this
 
 

@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from specdec.costs.csv_table import from_csv
-from specdec.costs.curves import Curves, read_curve, read_curves
-from specdec.costs.roofline import roofline
+from specdec.costs.curves import ANY_DRAFTER, read_curve, read_curves
+from specdec.costs.estimates import estimated_fields
 from specdec.errors import SpecdecError, first_line
 from specdec.store.formats import Fields, FileFormat, filling
 from specdec.text.encodings import read_text
 from specdec.text.parsers import parse_json, parse_yaml
 
-ANY_DRAFTER = "any"
 KINDS = ("measured", "foreign", "published", "estimate", "written")
 FLAGS = ("buckets", "whole_rounds", "relative")
 DEFAULTS = {"key": {}, "draft_ms": {}, "draft_batch_factor": {}, "catch_up_ms": {}, "note": ""}
-KEYS = {"verify_ms", "roofline", "kind", *DEFAULTS, *FLAGS}
+KEYS = {"verify_ms", "roofline", "model", "kind", *DEFAULTS, *FLAGS}
 MAX_BYTES, MAX_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
 SHIPPED = Path(__file__).with_name("tables")
 
@@ -71,16 +70,18 @@ def _checked(data: Fields) -> Fields:
     if "roofline" in data and "verify_ms" in data:
         raise ValueError("it has both verify_ms and a roofline. Keep one")
     if "roofline" in data:
-        kind, verify = "estimate", _estimate(**data["roofline"])
-    else:
-        verify = read_curves(data["verify_ms"])
+        estimated = estimated_fields(data["roofline"])
+        if data["draft_ms"] and "draft_ms" in estimated:
+            raise ValueError("it has both draft_ms and a roofline's drafter. Keep one")
+        data, kind = data | estimated, estimated["kind"]
+    verify = read_curves(data["verify_ms"])
     if kind != "measured" and not flags["buckets"] and any(1 not in c for c in verify.values()):
         raise ValueError("it has no time for 1 row, which is a plain step")
     drafts = _by_drafter(data["draft_ms"])
     if drafts and flags["whole_rounds"]:
         raise ValueError("whole rounds include their drafting, so draft_ms would count it twice")
     return {
-        "key": dict(data["key"]),
+        "key": dict(data["key"]) | ({"model": str(data["model"])} if "model" in data else {}),
         "verify_ms": verify,
         "draft_ms": {str(name): read_curves(c, allows_zero=True) for name, c in drafts.items()},
         "draft_batch_factor": {
@@ -102,16 +103,3 @@ def _by_drafter(curves: Any) -> dict[Any, Any]:
     if not isinstance(curves, dict):
         raise ValueError("draft_ms and catch_up_ms must map sizes to times, as in {1: 2, 8: 16}")
     return {ANY_DRAFTER: curves} if curves and all(str(n).isdigit() for n in curves) else curves
-
-
-def _estimate(model: Any, bandwidth_gb_s: float, tflops: float, bits: float = 16) -> Curves:
-    """`model` is a config, its file, its folder or its hub name."""
-    if not isinstance(model, dict):
-        place = Path(model).expanduser()
-        if not place.exists():
-            from specdec.checkpoints.hub import download  # which loads MLX
-
-            place = download(model, ["config.json"], lambda f: (f / "config.json").is_file())
-        file = place if place.is_file() else place / "config.json"
-        model = parse_json(read_text(file, MAX_BYTES))
-    return roofline(model, bandwidth_gb_s, tflops, bits)

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specdec.costs.curves import Curves
-from specdec.costs.reading import ANY_DRAFTER, FORMAT, read_fields
+from specdec.costs.curves import ANY_DRAFTER, Curves
+from specdec.costs.reading import FORMAT, read_fields
 from specdec.errors import SpecdecError
 
 log = logging.getLogger(__name__)

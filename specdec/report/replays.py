@@ -15,6 +15,11 @@ OTHER_FEATURES = "the drafter stops by other features than it reports"
 NO_BEAM = "the trace continues only the first choices"
 STATIC = "the drafter's drafts are static"
 REFUSED = (BY_WIDTH, OTHER_FEATURES, NO_BEAM, STATIC)
+SOURCES = {
+    "acceptance": "Acceptance",
+    "target": "The target's time",
+    "drafter": "The drafter's time",
+}
 
 
 def replay_table(replays: pd.DataFrame) -> Table:
@@ -60,4 +65,15 @@ def replay_table(replays: pd.DataFrame) -> Table:
     header = ["Drafter", "Costs", "Oracle", *(["Best fixed"] if is_fixed.any() else []), *others]
     caption = "Replayed, not timed: each gate's speed-up, with its share of the oracle's."
     note = "The oracle drafts chains, so a gate with trees can beat it."
-    return Table("replays", caption, header, rows, 2, [note])
+    return Table("replays", caption, header, rows, 2, [note, *_hypotheses(replays)])
+
+
+def _hypotheses(replays: pd.DataFrame) -> list[str]:
+    """For each hypothetical table, which parts were measured. Older replays do not say."""
+    notes = []
+    for r in replays[replays.costs != "measured"].to_dict("records"):
+        if pd.notna(r.get("sources.target")):
+            parts = [f"{heading}: {r[f'sources.{part}']}." for part, heading in SOURCES.items()]
+            parts += [r["mismatch"]] if pd.notna(r["mismatch"]) else []
+            notes.append(" ".join([f"{r['table']}.", *parts]))
+    return list(dict.fromkeys(notes))

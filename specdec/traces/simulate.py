@@ -20,6 +20,7 @@ from specdec.speculation import Gate, Speculator, restoring
 from specdec.speculation.speculator import NO_DRAFT
 from specdec.traces.oracle import oracle_ms
 from specdec.traces.sequence import TOO_OLD, TracedSequence, traced_drafts
+from specdec.traces.sources import find_sources, model_mismatch
 from specdec.traces.store import Trace, TracedOutput
 
 
@@ -55,6 +56,8 @@ class Replay:
         about, traced = self.trace.about, self.trace.costs
         if self.costs.key != traced.key:
             self.costs = self.costs.as_foreign()
+        self.sources = find_sources(self.trace, self.costs)  # which parts were measured
+        self.mismatch = model_mismatch(self.trace, self.costs)
         self.costs = costs = self.costs.with_drafter(about.drafter_key, lambda: traced)
         self._prices, scale = costs.prices(about.drafter_key), costs.step_ms / traced.step_ms
         self._row_ms = 0.0 if costs.whole_rounds else about.catch_up_ms * scale
@@ -99,6 +102,8 @@ class Replay:
             "tree_share": float((rounds.rows > rounds.drafted + 1).mean()),
             "gate": self.gate.name,
             "costs": self.costs.kind,
+            "sources": self.sources,
+            "mismatch": self.mismatch,
             "exact": not self.doubts,
             "doubts": self.doubts,
             "speedup": self.speedup,

@@ -67,6 +67,7 @@ class TraceInfo:
     round_ms: float = 0.0  # the engine's overhead in a round with a draft; a plain step hides it
     doubts: list[str] = field(default_factory=list)  # why a replay may differ from a live run
     features: list[str] = field(default_factory=list)  # that the drafter was asked for
+    model: str = ""  # the target's name, without its owner or its folder
 
     @property
     def refusal(self) -> str | None:

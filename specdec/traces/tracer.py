@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 
@@ -40,6 +41,7 @@ def make_trace(
     about = TraceInfo(
         drafter.name, drafter.cost_key, drafter.needs_continuation, width, target.takes_trees
     )
+    about.model = Path(target.name).name
     about.features = sorted({"entropy", *features})
     if not _drafts_repeat(target):
         about.doubts.append(NEAR_TIES)

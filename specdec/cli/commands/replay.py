@@ -9,6 +9,7 @@ from specdec.errors import SpecdecError
 from specdec.options.config import saved_options
 from specdec.options.saved import replay_options
 from specdec.options.schema import Config
+from specdec.report.replays import SOURCES
 from specdec.report.tables import drafter_label, format_table
 from specdec.store.job import hold
 from specdec.store.kinds import TRACE_INDEX
@@ -53,6 +54,10 @@ def _show(result: Replay, costs: str | None) -> None:
     }
     header, row = list(cells), list(cells.values())
     print(f"\nReplayed, not timed:\n\n{format_table([header, row], labels=3)}\n")
+    for part, heading in SOURCES.items():
+        print(f"{heading}: {result.sources[part]}.")
+    if result.mismatch:
+        print(result.mismatch)
     if result.costs.note:
         print(result.costs.note)
     for caveat in summary["doubts"]:

@@ -1,4 +1,5 @@
 kind: published
+model: Qwen3.8-27B
 note: >-
   Whole DFlash2 rounds of Qwen3.8-27B on an M4 Pro, in plain steps, as published by mlx-bun.
   Use it to compare gates, never to rank drafters.
