@@ -23,6 +23,7 @@ PAGES = {
         r"^OneLayerDrafter is trained",
     ],
     "tutorial": [r"^\d+ tokens in \d+ rounds", r"EchoDrafter .* 10/10", "Arms that took turns"],
+    "hardware": [r"^Acceptance: measured, on SmolLM2-360M", r"^The drafter's time: estimated"],
     "gates": [r"TopThree is lossy"],
 }
 
@@ -36,7 +37,9 @@ def test_a_pages_examples(page, cli, tmp_path, capsys, monkeypatch):
     Path("prompts.jsonl").write_text("".join(f'{{"prompt": "Count to {n}."}}\n' for n in range(8)))
     names = {}
     exec(f"import specdec; target = specdec.load_target({TARGET!r})", names)
-    for saved_as, kind, code in re.findall(r"(?:`(\w+\.py)`\.\n\n)?```(\w+)\n(.*?)```", text, re.S):
+    for saved_as, kind, code in re.findall(
+        r"(?:`(\w+\.(?:py|yaml))`\.\n\n)?```(\w+)\n(.*?)```", text, re.S
+    ):
         if code in FROZEN and not saved_as:
             continue
         if saved_as:

@@ -17,6 +17,7 @@ FLAGS = ("buckets", "whole_rounds", "relative")
 DEFAULTS = {"key": {}, "draft_ms": {}, "draft_batch_factor": {}, "catch_up_ms": {}, "note": ""}
 KEYS = {"verify_ms", "roofline", "model", "kind", *DEFAULTS, *FLAGS}
 MAX_BYTES, MAX_YAML_BYTES = 16 << 20, 256 << 10  # PyYAML reads under a megabyte a second
+HOPEFUL = "A roofline tends to overstate a speed-up. docs/hardware.md says by how much."
 SHIPPED = Path(__file__).with_name("tables")
 
 
@@ -73,7 +74,7 @@ def _checked(data: Fields) -> Fields:
         estimated = estimated_fields(data["roofline"])
         if data["draft_ms"] and "draft_ms" in estimated:
             raise ValueError("it has both draft_ms and a roofline's drafter. Keep one")
-        data, kind = data | estimated, estimated["kind"]
+        data, kind = data | estimated | {"note": data["note"] or HOPEFUL}, estimated["kind"]
     verify = read_curves(data["verify_ms"])
     if kind != "measured" and not flags["buckets"] and any(1 not in c for c in verify.values()):
         raise ValueError("it has no time for 1 row, which is a plain step")

@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 from specdec.analysis.records import DAMAGE
 from specdec.costs import CostTable
 from specdec.errors import SpecdecError, first_line
+from specdec.options.saved import UNREADABLE, read_saved_config
 from specdec.report.replays import REFUSED
 from specdec.speculation.draft import DraftTree, first_choices
 from specdec.store.checksums import check_unchanged
@@ -152,6 +154,8 @@ def load_trace(folder: str | os.PathLike[str]) -> Trace:
             f"Cannot read the trace {folder}: {first_line(error)}. Make it again."
         ) from error
     check_unchanged(folder, "Make the trace again.")
+    with suppress(*UNREADABLE):  # an older trace names its model only among its options
+        about.model = about.model or Path(read_saved_config(folder)["target"]["path"]).name
     return Trace(about, outputs, costs)
 
 
