@@ -1,4 +1,3 @@
-from .analysis import load_runs
 from .analysis.records import Runs
 from .api import generate, generate_batch, stream
 from .checks.drafter import check_drafter
@@ -20,6 +19,7 @@ from .gates import (
 from .learned import LearnedDrafter, Loss
 from .loading.load import load_target
 from .prompts import read_prompts
+from .report.records import Records, load_runs
 from .report.write import write_report
 from .runs.arms import Arm
 from .runs.experiment import run_experiment
@@ -72,6 +72,7 @@ __all__ = [
     "Loss",
     "PrefixCache",
     "Prices",
+    "Records",
     "ReferenceGate",
     "Replay",
     "Request",

@@ -14,34 +14,39 @@ from experiments.peers.results import peer_tables
 from specdec.analysis.methods import find_methods
 from specdec.analysis.metrics import measure
 from specdec.analysis.speedups import over_arm, over_plain
-from specdec.report import figures
-from specdec.report.markup import Table, latex_document
+from specdec.report import canvas
+from specdec.report.contents import Contents, ReportOptions
+from specdec.report.figures import CAPTIONS
+from specdec.report.latex import latex_document
+from specdec.report.markup import Table
 from specdec.report.replays import replay_table
-from specdec.report.results import find_results, run_tables
-from specdec.report.write import FURTHER_TABLES
+from specdec.report.styles import DEFAULT, STYLES
+from specdec.report.write import save_tables
 from specdec.store.files import write_text
 
 EXPERIMENTS = Path(__file__).parents[1]
 RECORDS = EXPERIMENTS / "records"
+STYLE = STYLES[DEFAULT]
 # Of each report: the tasks that resemble a drafter's training data, then its tables and figures.
 REPORTS = {
-    "headline": ([], ["speedup", "overview", "rejections", "headroom"], ["verify_cost"]),
-    "headline-avx2": ([], ["speedup", "overview"], ["verify_cost"]),
-    "headline-maths-code": (["maths", "code"], ["speedup"], []),
+    "headline": ([], ["main", "overview", "rejections", "headroom"], ["verify_cost"]),
+    "headline-avx2": ([], ["main", "overview"], ["verify_cost"]),
+    "headline-maths-code": (["maths", "code"], ["main"], []),
     "headline-long": ([], ["overview"], []),
     "load": ([], ["load"], ["gain_by_load"]),
     "drafters": (
         ["Maths"],
-        ["speedup", "tokens_per_round", "definitions"],
+        ["main", "definitions"],
         ["round_time", "gate_width"],
     ),
-    "trained": (["maths", "code"], ["speedup", "overview"], []),
+    "trained": (["maths", "code"], ["main", "overview"], []),
     "trained-width-4": (["maths", "code"], ["tokens_per_round"], ["acceptance_by_position"]),
     "depth": ([], [], ["depth_by_acceptance", "speedup_by_depth"]),
     "rules": ([], ["overview"], []),
     "trees": ([], ["overview"], []),
     "never-right": ([], ["overview"], []),
 }
+ORDERS = {"drafters": ["Small model", "N-gram", "DFlash2", "MTP"]}
 CHOICES = {
     "q8": "The trained 135M at 8 bits",
     "q6": "At 6 bits",
@@ -59,17 +64,17 @@ LEVERS = {
 }
 
 
-def report_parts(name: str, folder: Path, draws: bool) -> tuple[list[Table], list[str]]:
+def report_parts(name: str, folder: Path, draws: bool) -> tuple[list[Table], dict[str, str]]:
+    """Its tables, and the captions of its figures."""
     seen, wanted, drawn = REPORTS[name]
-    methods = find_methods(specdec.load_runs(RECORDS / name, outputs=False))
-    results = find_results(methods, None)
-    further = filter(None, (make(methods) for make in FURTHER_TABLES))
-    tables = {table.name: table for table in (*run_tables(methods, results, None, seen), *further)}
-    for kind in drawn if draws else ():
-        figure = getattr(figures, kind)(methods, results[results.pooled].set_index("method"))
-        figures.save(figure, folder, f"{name}-{kind}")
+    options = ReportOptions(seen=seen, order=ORDERS.get(name, []))
+    contents = Contents(specdec.load_runs(RECORDS / name, outputs=False), options)
+    tables = {table.name: table for table in contents.tables()}
+    for kind in drawn:
+        if draws and (figure := contents.figure(kind)):
+            canvas.save(figure, folder, f"{name}-{kind}")
     chosen = [replace(tables[kind], name=f"{name}-{kind}") for kind in wanted]
-    return chosen, [f"{name}-{kind}" for kind in drawn]
+    return chosen, {f"{name}-{kind}": CAPTIONS[kind] for kind in drawn}
 
 
 def format_table(name: str, key: str, sizes: dict[str, tuple[str, str]], caption: str) -> Table:
@@ -121,13 +126,13 @@ def _read(name: str) -> Any:
 def build(folder: Path, draws: bool = True) -> None:
     """Fills `folder`, and writes beside it paper.md: the text with each table in its place."""
     peers = _read("peers.json")
-    tables, drawn = peer_tables(peers), ["peers"]
-    with figures.style():
-        if draws:
-            figures.save(peers_figure(peers), folder, "peers")
-        for name in REPORTS:
-            own_tables, own_figures = report_parts(name, folder, draws)
-            tables, drawn = tables + own_tables, drawn + own_figures
+    tables, drawn = peer_tables(peers), {"peers": "Speed against KL from float32."}
+    if draws:
+        with canvas.styled(STYLE):
+            canvas.save(peers_figure(peers, STYLE), folder, "peers")
+    for name in REPORTS:
+        more_tables, captions = report_parts(name, folder, draws)
+        tables, drawn = tables + more_tables, drawn | captions
     sizes = {"Bits": ("bits", ".2f"), "MLP error": ("mlp_error", ".2g")}
     tables += [
         replace(replay_table(pd.read_csv(RECORDS / "gates/replays.csv")), name="gates"),
@@ -144,12 +149,12 @@ def build(folder: Path, draws: bool = True) -> None:
         ),
     ]
     parts = {f"figure {name}": f"![{name}]({folder.name}/{name}.png)" for name in drawn}
+    save_tables(folder, tables, STYLE)
     for table in tables:
-        table.save(folder)
         parts[f"table {table.name}"] = table.markdown().rstrip()
     text = Path(__file__).with_name("text.md").read_text(encoding="utf-8")
     write_text(folder.parent / "paper.md", text.format_map(parts))
-    write_text(folder / "paper.tex", latex_document(tables, drawn))
+    write_text(folder / "paper.tex", latex_document(tables, drawn, STYLE))
 
 
 if __name__ == "__main__":

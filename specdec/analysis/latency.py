@@ -32,8 +32,12 @@ def latencies(g: pd.DataFrame, arm: str = "") -> dict[str, Any]:
     }
 
 
+def is_under_load(g: pd.DataFrame) -> bool:
+    return "arrival_seconds" in g and bool(g.arrival_seconds.notna().all())
+
+
 def load_summary(g: pd.DataFrame) -> dict[str, Any]:
-    if "arrival_seconds" not in g:
+    if not is_under_load(g):
         return {}
     return {"load": latencies(g), "baseline_load": latencies(g, "baseline_")}
 

@@ -4,65 +4,53 @@ A method is a drafter, a gate and a rule with all their settings. Its runs diffe
 seed, their repeat or their prompts, and are pooled.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from specdec.analysis import names as naming
 from specdec.analysis.records import Runs
+from specdec.analysis.settings import Settings, as_run, asked_settings, changes_plain
 from specdec.costs.table import CostTable, TablePrices
 from specdec.errors import SpecdecError
-from specdec.options.schema import CLASS_GROUPS, FIELDS, find_option
 from specdec.store.kinds import COSTS
 
-MUST_AGREE = ("hardware", "device", "mlx", "kernel_version", "model_revision")
-# What else a method's runs must share. A label shows one only if nothing else tells it apart.
-MADE_FROM = {
-    "commit": "commit",
-    "source_digest": "source",
-    "code_digest": "code",
-    "model_digest": "model",
-    "data_digest": "data",
-    "costs_digest": "table",
-}
-# The options that tell methods apart. Each is read from the manifest, if that records its outcome.
-SETTINGS = {name: found for name, found in FIELDS.items() if found.effect in ("method", "decoding")}
-FROM_MANIFEST = [found.recorded_as for found in SETTINGS.values() if found.recorded_as]
-FLAGS = {
-    "synthetic": "not a real drafter",
-    "lossy": "lossy",
-    "weights_expanded": "expanded weights",
-}
-SHORT_NAMES = {
-    "sampling.": "",
-    "target.": "",
-    "chat.template_kwargs.": "",
-    "drafter.acceptance": "acceptance",
-}
+MUST_AGREE = ("hardware", "device", "mlx", "kernel_version")
 OTHER = "other"  # the task of prompts with no category, beside some that have one
-
-Settings = dict[str, Any]
+MAX_CHOICES = 12  # that a refusal lists
 
 
 @dataclass(frozen=True)
 class Method:
-    label: str
     settings: Settings
     runs: pd.DataFrame
     generations: pd.DataFrame
     rounds: pd.DataFrame
+    label: str = ""  # its name and its group, which no other method of the report has
+    name: str = ""  # as in "MTP, fixed 3", which no other method of its group has
+    group: str = ""  # what sets its plain decoding apart, as in "SmolLM2-360M, T=0.7"
+    setup: str = ""  # the details that its name leaves out
+    aliases: tuple[str, ...] = ()  # what a user may call it, from the most to the least specific
+    task_order: Sequence[str] = ()
 
-    @property
+    @cached_property
     def first(self) -> pd.Series:
         return self.runs.iloc[0]
 
     @property
     def plain_settings(self) -> Settings:
         """The settings on which the speed of plain decoding depends."""
-        return {key: value for key, value in self.settings.items() if _changes_plain(key)}
+        return {key: value for key, value in self.settings.items() if changes_plain(key)}
+
+    @property
+    def is_batched(self) -> bool:
+        return self.first.get("batch_size", 1) > 1
 
     @cached_property
     def costs(self) -> CostTable:
@@ -72,132 +60,161 @@ class Method:
     def prices(self) -> TablePrices | None:
         """Prices for its rounds. None if it was batched, had a grammar or lacks measured costs."""
         table, key = self.costs, self.first.get("drafter_key")
-        is_simple = self.settings.get("batch_size", 1) == 1 and "grammar" not in self.settings
+        is_simple = not self.is_batched and not {"grammar", "load.rate"} & self.settings.keys()
         is_priced = table.kind == "measured" and key in table.draft_ms
         return table.prices(key) if is_simple and is_priced and len(self.rounds) else None
 
+    @cached_property
+    def jobs(self) -> frozenset[str]:
+        """The jobs that it was an arm of. It is empty if any run did not record one."""
+        jobs = self.runs.reindex(columns=["job"]).job
+        return frozenset(jobs if jobs.notna().all() else ())
+
     def took_turns_with(self, other: "Method") -> bool:
         """Whether the two were arms of the same runs, and so felt the same drift."""
-        ours, theirs = (method.runs.reindex(columns=["job"]).job for method in (self, other))
-        return bool(ours.notna().all()) and set(ours) == set(theirs)
+        return bool(self.jobs) and self.jobs == other.jobs
+
+    def has_load_of(self, other: "Method") -> bool:
+        """If not, their waits differ by the load, and a ratio of the two would say nothing."""
+        return self.settings.get("load.rate") == other.settings.get("load.rate")
 
     @cached_property
     def tasks(self) -> dict[str, pd.DataFrame]:
-        """Its generations by task, in the order in which they first appear."""
-        return {str(task): rows for task, rows in self.generations.groupby("task", sort=False)}
+        """Its generations by task, in the report's order."""
+        by_task = dict(list(self.generations.groupby("task")))
+        return {task: by_task[task] for task in self.task_order if task in by_task}
 
 
-def find_methods(runs: Runs) -> list[Method]:
-    rows = runs.runs.to_dict("records")
-    _check_machines(rows)
-    for row, name in zip(rows, short_names([row.get("config.costs") for row in rows]), strict=True):
-        row["config.costs"] = name
-    groups: dict[frozenset[Any], list[int]] = {}
+def find_methods(
+    runs: Runs, names: Mapping[str, str] | None = None, order: Sequence[str] = ()
+) -> list[Method]:
+    """`names` renames methods, tasks and targets. Those in `order` come first, in that order."""
+    rows, names = _rows(runs), names or {}
+    indices = defaultdict(list)
     for index, row in enumerate(rows):
-        groups.setdefault(frozenset(_settings(row).items()), []).append(index)
-    settings = [_settings(rows[indices[0]]) for indices in groups.values()]
+        indices[frozenset(asked_settings(row).items())].append(index)
+    asked = [dict(settings) for settings in indices]
 
     generations = _with_tasks(runs)
-    methods = []
-    for label, shared, indices in zip(labels(settings), settings, groups.values(), strict=True):
-        chosen = runs.runs.iloc[indices]
-        frames = (frame[frame.run.isin(chosen.run)] for frame in (generations, runs.rounds))
-        methods.append(Method(label, shared, chosen, *frames))
-    _check_prompts(methods, generations)
-    return methods
+    _check_tasks(generations)
+    old_tasks = list(generations.task.unique())
+    generations["task"] = generations.task.map(lambda task: names.get(task, task))
+    chosen = [runs.runs.iloc[places] for places in indices.values()]
+    frames = (_split(frame, chosen) for frame in (generations, runs.rounds))
+    methods = [
+        Method(as_run(settings, outputs, rounds), its_runs, outputs, rounds)
+        for settings, its_runs, outputs, rounds in zip(asked, chosen, *frames, strict=True)
+    ]
+    _check_prompts(methods)
+    methods = _named(methods, naming.setups(asked))
+    if names:
+        _check_known("report.names", names, methods, old_tasks)
+        methods = _named([_renamed(method, names) for method in methods])
+    _check_known("report.order", order, methods, [*old_tasks, *names.values()])
 
+    def rank(aliases: Iterable[str]) -> int:
+        return next((order.index(alias) for alias in aliases if alias in order), len(order))
 
-def fixed_depth(row: Mapping[Any, Any]) -> int | None:
-    """The depth of a run or a replay whose gate drafts chains of one depth, or else None."""
-    width, nodes = row.get("config.gate.width"), row.get("config.gate.nodes")
-    is_fixed = str(row["gate"]).partition(" ")[0] == "fixed"
-    is_chain = pd.isna(nodes) or nodes == 0
-    return int(row["config.gate.width"]) if is_fixed and is_chain and pd.notna(width) else None
-
-
-def short_names(paths: list[Any]) -> list[str]:
-    """The shortest suffixes that tell the paths apart. A missing path gets an empty name."""
-    parts = [Path(path).parts if isinstance(path, str) else () for path in paths]
-
-    def end(path: tuple[str, ...]) -> str:
-        sizes = range(1, len(path) + 1)
-        fit = (n for n in sizes if all(other == path or other[-n:] != path[-n:] for other in parts))
-        return str(Path(*path[-next(fit, 0) :])) if path else ""
-
-    return list(map(end, parts))
+    old_tasks.sort(key=lambda task: rank([task, names.get(task, task)]))
+    tasks = list(dict.fromkeys(names.get(task, task) for task in old_tasks))
+    methods.sort(key=lambda method: (rank(_group_aliases(method)), rank(method.aliases)))
+    return [replace(method, task_order=tasks) for method in methods]
 
 
 def comparable_groups(runs: Runs) -> list[Runs]:
     """The runs, grouped by machine, model and prompts. Any replays go with the first."""
-    keys = runs.runs.reindex(columns=[*MUST_AGREE, "prompt_hash"]).map(str)
+    keys = runs.runs.reindex(columns=[*MUST_AGREE, "model_revision", "prompt_hash"]).map(str)
+    groups = [runs.runs.loc[group.index] for _, group in keys.groupby(list(keys), sort=False)]
+    frames = (_split(frame, groups) for frame in (runs.generations, runs.rounds))
     return [
-        replace(
-            runs,
-            runs=(chosen := runs.runs.loc[group.index]),
-            generations=runs.generations[runs.generations.run.isin(chosen.run)],
-            rounds=runs.rounds[runs.rounds.run.isin(chosen.run)],
-            replays=runs.replays[: 0 if number else None],
-        )
-        for number, (_, group) in enumerate(keys.groupby(list(keys), sort=False))
+        Runs(runs.folder, group, outputs, rounds, runs.replays[: 0 if number else None])
+        for number, (group, outputs, rounds) in enumerate(zip(groups, *frames, strict=True))
     ]
 
 
 def find_baseline(methods: list[Method], name: str) -> Method:
-    """By a run's name, its path, or its method's label."""
-    path = Path(name).expanduser().resolve()
+    """By a run's name or its path, or by any name that only one method has."""
+    path, run = Path(name).expanduser().resolve(), Path(name).as_posix()
     for method in methods:
         folders = (Path(folder).resolve() for folder in method.runs.folder)
-        if name == method.label or Path(name).as_posix() in set(method.runs.run) or path in folders:
+        if name == method.label or run in set(method.runs.run) or path in folders:
             return method
-    known = ", ".join(method.first.run for method in methods[:12])
-    raise SpecdecError(f"baseline={name} names none of these runs. Choose one, such as: {known}.")
+    called = [method for method in methods if name in method.aliases]
+    if len(called) == 1:
+        return called[0]
+    known = ", ".join(method.first.run for method in (called or methods)[:MAX_CHOICES])
+    how_many = "several" if called else "none"
+    raise SpecdecError(
+        f"baseline={name} names {how_many} of these runs. Choose one, such as: {known}."
+    )
 
 
-def labels(settings: list[Settings], without: Iterable[str] = ()) -> list[str]:
-    """Each has its name, or else its drafter and gate, and whatever else tells it from the rest."""
-    found = []
-    for method in settings:
-        namesakes = [other for other in settings if other.get("name") == method.get("name")]
-        found.append(_label(method, namesakes, set(without)))
-    for key, name in MADE_FROM.items():
-        values = [method.get(key) for method in settings]
-        pairs = set(zip(found, values, strict=True))
-        mixed = {text for text, value in pairs if any(t == text and v != value for t, v in pairs)}
-        found = [
-            f"{text}, {name} {str(value or 'unknown')[:7]}" if text in mixed else text
-            for text, value in zip(found, values, strict=True)
-        ]
-    if without:
-        return found
+def known_names(methods: Iterable[Method]) -> set[str]:
+    """All that `names` and `order` may call these methods, their groups and their tasks."""
+    return {name for m in methods for name in (*m.aliases, *_group_aliases(m), *m.task_order)}
+
+
+def _rows(runs: Runs) -> list[dict[Any, Any]]:
+    """The runs, with short names for their models and cost tables. A model may have been moved."""
+    rows = runs.runs.to_dict("records")
+    first_of: dict[Any, dict[Any, Any]] = {}  # by model
+    for row in rows:
+        _check_agree(rows[0], row, MUST_AGREE)
+        _check_agree(first_of.setdefault(str(row.get("model")), row), row, ["model_revision"])
+    path_of = {row["model_revision"]: row.get("model") for row in reversed(rows)}
+    models = naming.short_paths([path_of[row["model_revision"]] for row in rows])
+    tables = naming.short_paths([row.get("config.costs") for row in rows])
     return [
-        f"{text} #{found[: i + 1].count(text)}" if found.count(text) > 1 else text
-        for i, text in enumerate(found)
+        row | {"model": model, "config.costs": table}
+        for row, model, table in zip(rows, models, tables, strict=True)
     ]
 
 
-def _label(method: Settings, peers: list[Settings], without: set[str]) -> str:
-    def differs(key: str, others: list[Settings]) -> bool:
-        return any(other.get(key) != method[key] for other in others)
-
-    classes = [key for key in CLASS_GROUPS if method[key] and key not in without]
-    if "name" in method:
-        parts = [method["name"], *(method[key] for key in classes if differs(key, peers))]
-    else:
-        parts = [method[key] for key in classes if (key, method[key]) != ("accept", "match")]
-    hidden = {"name", "flags", "revision", *CLASS_GROUPS, *MADE_FROM, *without}
-    for key in sorted(method.keys() - hidden):
-        # The options of a drafter, a gate or a rule count only against the same one's.
-        group = key.partition(".")[0]
-        alike = [p for p in peers if group not in CLASS_GROUPS or p[group] == method[group]]
-        if differs(key, alike):
-            parts.append(f"{_short(key)}={method[key]}")
-    return ", ".join(map(str, parts)) + method["flags"]
+def _split(frame: pd.DataFrame, parts: Sequence[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """The frame's rows for each of these sets of runs."""
+    places = frame.groupby("run", observed=True).indices
+    for runs in parts:
+        yield frame.iloc[np.concatenate([places.get(run, np.zeros(0, int)) for run in runs.run])]
 
 
-def _changes_plain(setting: str) -> bool:
-    recorded = [found for found in SETTINGS.values() if found.recorded_as == setting]
-    found = recorded[0] if recorded else find_option(setting)
-    return setting in ("commit", "source_digest") or bool(found and found.effect == "decoding")
+def _named(methods: Sequence[Method], also: Sequence[str] = ()) -> list[Method]:
+    """Gives each its names, and keeps any that it had as aliases. `also` has one more for each."""
+    settings = [method.settings for method in methods]
+    groups, setups = naming.group_titles(settings), naming.setups(settings)
+    names = naming.method_names(settings, groups)
+    labels, named = naming.labels(settings, names, groups), []
+    for i, method in enumerate(methods):
+        aliases = labels[i], setups[i], *also[i : i + 1], *method.runs.run, names[i]
+        aliases += method.settings.get("name", names[i]), *method.aliases
+        aliases += naming.drafter_title(method.settings), method.settings["drafter"]
+        aliases += (method.settings["gate"] or "none",)
+        titled = replace(method, label=labels[i], name=names[i], group=groups[i])
+        named.append(replace(titled, setup=setups[i], aliases=aliases))
+    return named
+
+
+def _renamed(method: Method, names: Mapping[str, str]) -> Method:
+    model = method.settings["model"]
+    settings = method.settings | {"model": names.get(model, model)}
+    if name := next((names[alias] for alias in method.aliases if alias in names), None):
+        settings["name"] = name
+    return replace(method, settings=settings)
+
+
+def _group_aliases(method: Method) -> list[str]:
+    return [method.group, *method.group.split(", "), method.settings["model"]]
+
+
+def _check_known(
+    option: str, asked: Collection[str], methods: Sequence[Method], tasks: Sequence[str]
+) -> None:
+    if unknown := set(asked) - known_names(methods) - set(tasks):
+        choices = [*dict.fromkeys(method.name for method in methods)][:MAX_CHOICES]
+        choices += [task for task in tasks if task][:MAX_CHOICES]
+        raise SpecdecError(
+            f"{option} has {min(unknown)!r}, which is no method, task or target of these runs. "
+            f"Choose from: {'; '.join(choices)}."
+        )
 
 
 def _with_tasks(runs: Runs) -> pd.DataFrame:
@@ -211,69 +228,36 @@ def _with_tasks(runs: Runs) -> pd.DataFrame:
     task = named.transform("first").fillna(g.category)
     if g.prompt_hash[task == ""].nunique() > 1:
         sources = by_run.reindex(columns=["config.data.path", "config.data.name"])
-        names = short_names([next(iter(row.dropna()), None) for _, row in sources.iterrows()])
-        of_hash = dict(zip(by_run.prompt_hash, names, strict=True))
+        files = [next(iter(row.dropna()), None) for _, row in sources.iterrows()]
+        of_hash = dict(zip(by_run.prompt_hash, naming.short_paths(files), strict=True))
         task = task.mask(task == "", g.prompt_hash.map(of_hash))
     return g.assign(task=task.replace("", OTHER) if (task != "").any() else task)
 
 
-def _settings(row: Mapping[Any, Any]) -> Settings:
-    given = {key: value for key, value in row.items() if isinstance(value, list) or pd.notna(value)}
-    drafter = given.get("drafter", "none")
-    flags = [text for key, text in FLAGS.items() if given[key]]
-    settings: Settings = {
-        "drafter": drafter,
-        "gate": given.get("gate"),
-        "accept": given["accept"],
-        "flags": f" ({', '.join(flags)})" if flags else "",
-        "revision": given.get("drafter_key"),  # differs once a drafter is retrained
-    }
-    settings |= {key: _plain(given[key]) for key in (*FROM_MANIFEST, *MADE_FROM) if key in given}
-    for key, value in given.items():
-        name = key.removeprefix("config.")
-        found = find_option(name) if name != key else None
-        unused = ".recipe." in name or (drafter == "none" and name.startswith("gate."))
-        if found and found.effect in ("method", "decoding") and not (found.recorded_as or unused):
-            settings[name] = _plain(value)
-    if settings["costs"] != "measured":
-        settings["costs"] = f"{given['config.costs']} (hypothetical)"
-    return settings
+def _check_agree(first: Mapping[Any, Any], row: Mapping[Any, Any], keys: Iterable[str]) -> None:
+    for key in keys:
+        if row.get(key) != first.get(key):
+            cause = f"{key} is {first.get(key)!r} in one and {row.get(key)!r} in the other"
+            raise _not_comparable(first["run"], row["run"], cause)
 
 
-def _plain(value: Any) -> Hashable:
-    """A hashable value. Whole numbers become ints again, since pandas makes floats beside NaN."""
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return str(value) if isinstance(value, list) else value
-
-
-def _short(key: str) -> str:
-    for long, short in SHORT_NAMES.items():
-        key = key.replace(long, short)
-    return key
-
-
-def _check_machines(rows: list[dict[Any, Any]]) -> None:
-    first = rows[0]
-    for row in rows:
-        for key in MUST_AGREE:
-            if row.get(key) != first.get(key):
-                cause = f"{key} is {first.get(key)!r} in one and {row.get(key)!r} in the other"
-                raise _not_comparable(first["run"], row["run"], cause)
-
-
-def _check_prompts(methods: list[Method], generations: pd.DataFrame) -> None:
-    """Each task must stand for one set of prompts, and every method must have met them all."""
-    cause = "their prompts differ (prompt_hash)"
+def _check_tasks(generations: pd.DataFrame) -> None:
+    """Each task must stand for one set of prompts."""
     for _, files in generations.drop_duplicates(["task", "prompt_hash"]).groupby("task"):
         if len(files) > 1:
-            raise _not_comparable(files.run.iloc[0], files.run.iloc[1], cause)
+            raise _not_comparable(files.run.iloc[0], files.run.iloc[1])
+
+
+def _check_prompts(methods: list[Method]) -> None:
+    """Every method must have met them all."""
     for method in methods:
         if set(method.runs.prompt_hash) != set(methods[0].runs.prompt_hash):
-            raise _not_comparable(methods[0].first.run, method.first.run, cause)
+            raise _not_comparable(methods[0].first.run, method.first.run)
 
 
-def _not_comparable(one: str, other: str, cause: str) -> SpecdecError:
+def _not_comparable(
+    one: str, other: str, cause: str = "their prompts differ (prompt_hash)"
+) -> SpecdecError:
     return SpecdecError(
         f"The baselines of the runs {one} and {other} are not comparable: {cause}. "
         "Report them apart, or set report.split=true."

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
-from specdec.analysis.latency import load_summary
-from specdec.analysis.speedups import over_plain, with_timed_groups
-from specdec.analysis.statistics import share_interval
+from specdec.analysis.latency import is_under_load, load_summary
+from specdec.analysis.speedups import count_prompts, over_plain, with_timed_groups
+from specdec.analysis.statistics import clustered_share_interval, share_interval
 from specdec.store.kinds import migrate_generation
 from specdec.text.loops import ends_in_loop
 
@@ -85,7 +84,7 @@ def note(rounds: pd.DataFrame, name: str) -> np.ndarray:
 def measure(g: pd.DataFrame, speedup: Mapping[str, Any]) -> dict[str, Any]:
     """`speedup` is from `over_plain` or `over_method`."""
     return {
-        "prompts": len(g.filter(["prompt_hash", "prompt_id"]).drop_duplicates()),
+        "prompts": count_prompts(g),
         "outputs": len(g),
         **speedup,
         "tokens_per_round": tokens_per_round(g),
@@ -104,7 +103,16 @@ def tokens_per_round(counts: pd.DataFrame) -> float | None:
 
 
 def time_to_first_token(g: pd.DataFrame, arm: str = "") -> float:
+    """Under load it counts from the request's arrival, and otherwise from its admission."""
+    if is_under_load(g):
+        return fmean([times[0] for times in g[f"{arm}token_seconds"] if len(times)] or [0])
     return fmean(g[f"{arm}first_token_seconds"])
+
+
+def tree_nodes(rounds: pd.DataFrame) -> pd.Series:
+    """The nodes of each round's draft if it branched, and 0 for a chain."""
+    nodes = rounds.rows - 1 - note(rounds, "scratch")
+    return nodes.where(nodes > rounds.drafted, 0)
 
 
 def width_zero_share(rounds: pd.DataFrame) -> float | None:
@@ -129,19 +137,30 @@ def acceptance_by_position(rounds: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def acceptance_counts(rounds: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """For each position from 1: the rounds that tried it, and those that accepted it.
+    """For each position from 1: the rounds that tried it, and those that accepted it."""
+    tried, right = _counts_by_cluster(rounds, np.zeros(len(rounds), int))
+    return tried[0], right[0]
 
-    A token that a grammar forced has no position, and one that it forbade is a miss.
-    """
 
-    def at_least(depths: ArrayLike, length: int = 0) -> np.ndarray:
-        return np.bincount(np.asarray(depths, int), minlength=length + 1)[::-1].cumsum()[::-1][1:]
+def acceptance_intervals(rounds: pd.DataFrame) -> np.ndarray:
+    """(positions, 2): 95% intervals over conversations, since the rounds of one are alike."""
+    tried, right = _counts_by_cluster(rounds, pd.factorize(rounds.prompt_id)[0])
+    return np.reshape(list(map(clustered_share_interval, right.T, tried.T)), (-1, 2))
 
-    right = rounds.accepted - note(rounds, "forced")
+
+def _counts_by_cluster(rounds: pd.DataFrame, clusters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each is (clusters, positions). A forced token has no position. A forbidden one is a miss."""
+    right = np.asarray(rounds.accepted - note(rounds, "forced"), int)
     has_more = (rounds.drafted > rounds.accepted) | (note(rounds, "forbidden") > 0)
     # A round that ended its sequence on a draft token never tried the next position.
-    tried = at_least(right + (has_more & (rounds.emitted > rounds.accepted)))
-    return tried, at_least(right, len(tried))
+    tried = right + np.asarray(has_more & (rounds.emitted > rounds.accepted), int)
+
+    def at_least(depths: np.ndarray) -> np.ndarray:
+        counts = np.zeros((clusters.max(initial=0) + 1, tried.max(initial=0) + 1), int)
+        np.add.at(counts, (clusters, depths), 1)
+        return counts[:, ::-1].cumsum(axis=1)[:, ::-1][:, 1:]
+
+    return at_least(tried), at_least(right)
 
 
 def scores(g: pd.DataFrame) -> pd.DataFrame:

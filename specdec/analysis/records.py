@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from specdec.analysis.metrics import OUTPUT, ROUND_FIELDS, generation_frame
+from specdec.analysis.metrics import OUTPUT, ROUND_FIELDS, generation_frame, measure
+from specdec.analysis.settings import gate_as_run
 from specdec.analysis.speedups import over_plain
 from specdec.errors import SpecdecError, first_line
 from specdec.options.saved import REPLAY_OPTIONS, read_saved_config
@@ -140,8 +141,11 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
             if len(g) != summary["outputs"]:
                 raise ValueError(f"generations.jsonl should have {summary['outputs']} lines")
             check_unchanged(place, ADVICE)
-            row |= _new_interval(summary, g) | _flat(manifest)
-            runs.append(row | {key: manifest[key] for key in MANIFEST_FIELDS})
+            row |= _revised(summary, g) | _flat(manifest)
+            row |= {key: manifest[key] for key in MANIFEST_FIELDS}
+            if nodes := row.get("config.gate.nodes"):
+                row["gate"] = gate_as_run(row["gate"], nodes, rounds[-1].to_pandas())
+            runs.append(row)
             generations.append(g.assign(task=_tasks(g, config["data"]["tasks"] or {}), run=name))
     return Runs(
         root,
@@ -153,22 +157,28 @@ def read_runs(folder: str | os.PathLike[str], outputs: bool, places: Iterable[Pa
 
 
 def read_summary(place: Path) -> dict[str, Any]:
-    """The summary of a run or a replay. An outdated interval is recomputed, so always use this."""
+    """The summary of a run or a replay. Outdated figures are recomputed, so always use this."""
     summary = SUMMARY_FORMAT.versioned(SUMMARY_FORMAT.read(place / SUMMARY, ADVICE))
-    if summary.get("replayed") or "timed_units" in summary:
+    if summary.get("replayed") or _is_current(summary):
         return summary
     with naming_damage(place):
         manifest = MANIFEST_FORMAT.read(place / MANIFEST, ADVICE)
         g = _read_generations(place, manifest, _read_rounds(place, ""), outputs=False)
-    return summary | _new_interval(summary, g)
+    return summary | _revised(summary, g)
 
 
-def _new_interval(summary: Mapping[str, Any], g: pd.DataFrame) -> dict[str, Any]:
-    """Recomputes the interval of a summary without `timed_units`, whose bootstrap is too narrow."""
-    if "timed_units" in summary:
+def _is_current(summary: Mapping[str, Any]) -> bool:
+    """Release 0.1's intervals were too narrow, and 0.2's rates under load left out the waits."""
+    return ("prompts_needed" if "load" in summary else "timed_units") in summary
+
+
+def _revised(summary: Mapping[str, Any], g: pd.DataFrame) -> dict[str, Any]:
+    if _is_current(summary):
         return {}
-    found = over_plain(g)
-    return {key: found[key] for key in ("speedup_ci", "speedup_p", "timed_units")}
+    speedup = over_plain(g)
+    if "load" in summary:
+        return measure(g, speedup)
+    return {key: speedup[key] for key in ("speedup_ci", "speedup_p", "timed_units")}
 
 
 @contextmanager

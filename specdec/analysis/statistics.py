@@ -8,10 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import sparse, stats
+from scipy import sparse, special, stats
 
 MIN_UNITS = 4  # on real prompts, an interval from fewer can cover under 90%
 NO_SPREAD = 1e-12  # of a log ratio: rounding, and no measurement
+# Half-widths of an interval on a log ratio. One within TIE that holds 1 settles that there is no
+# difference to speak of. One beyond VAGUE, whose ends are a factor of 2 apart, settles nothing.
+TIE, VAGUE = np.log(1.05), np.log(2) / 2
+GROWTHS = np.geomspace(1.02, 1e4, 400)  # of the sample, to try
 
 
 class Inference(NamedTuple):
@@ -20,6 +24,7 @@ class Inference(NamedTuple):
     low: float
     high: float
     p: float
+    growth: float | None = None  # by which the sample must grow to settle it, if it is not settled
 
 
 def infer_ratio(totals: np.ndarray, powers: ArrayLike = (1, -1)) -> Inference | None:
@@ -43,11 +48,22 @@ def infer_ratio(totals: np.ndarray, powers: ArrayLike = (1, -1)) -> Inference | 
     # Satterthwaite's count, from each unit's share of the time.
     weights = (totals / sums)[1::2].sum(axis=0) ** 2
     freedom = max(1.0, weights.sum() ** 2 / (weights**2).sum() - 1)
-    centre, half_width = log_ratio(sums).item(), error * stats.t.ppf(0.975, freedom)
-    p = 2 * stats.t.sf(abs(centre) / error, freedom)
-    return Inference(
-        float(np.exp(centre - half_width)), float(np.exp(centre + half_width)), float(p)
-    )
+    centre, half_width = log_ratio(sums).item(), error * special.stdtrit(freedom, 0.975)
+    low, high = np.exp([centre - half_width, centre + half_width]).tolist()
+    p = float(2 * special.stdtr(freedom, -abs(centre) / error))
+    is_settled = half_width <= max(TIE, min(abs(centre), VAGUE))
+    return Inference(low, high, p, None if is_settled else _growth(centre, error, freedom))
+
+
+def _growth(centre: float, error: float, freedom: float) -> float:
+    """How many times the units would settle a ratio, if it and its spread are as measured.
+
+    That is to leave 1 out four times in five, or else to hold the ratio within TIE.
+    """
+    errors, freedoms = error / np.sqrt(GROWTHS), (freedom + 1) * GROWTHS - 1
+    half_widths, luck = (errors * special.stdtrit(freedoms, level) for level in (0.975, 0.8))
+    settles = (half_widths <= TIE) | ((half_widths + luck <= abs(centre)) & (half_widths <= VAGUE))
+    return float(GROWTHS[settles].min(initial=GROWTHS[-1]))
 
 
 def either(one: Inference | None, other: Inference | None) -> Inference | None:
@@ -61,7 +77,26 @@ def either(one: Inference | None, other: Inference | None) -> Inference | None:
 
 def share_interval(shares: pd.Series) -> list[float]:
     """Clopper and Pearson's, which covers at least 95% however few the prompts are."""
-    right, wrong = shares.sum(), (1 - shares).sum()
+    return _beta_interval(shares.sum(), (1 - shares).sum())
+
+
+def clustered_share_interval(right: np.ndarray, tried: np.ndarray) -> list[float]:
+    """Of right.sum() / tried.sum(), where the trials within a cluster are alike.
+
+    It is Korn and Graubard's: Clopper and Pearson's on as many independent trials as would spread
+    as much. With too few clusters it is NaN.
+    """
+    clusters, trials = np.count_nonzero(tried), tried.sum()
+    if clusters < MIN_UNITS:
+        return [np.nan, np.nan]
+    share = right.sum() / trials
+    variance = clusters / (clusters - 1) * ((right - share * tried) ** 2).sum() / trials**2
+    worth = min(trials, share * (1 - share) / variance) if variance else trials
+    worth *= (special.stdtrit(trials - 1, 0.975) / special.stdtrit(clusters - 1, 0.975)) ** 2
+    return _beta_interval(share * worth, (1 - share) * worth)
+
+
+def _beta_interval(right: float, wrong: float) -> list[float]:
     low = stats.beta.ppf(0.025, right, wrong + 1) if right else 0
     high = stats.beta.ppf(0.975, right + 1, wrong) if wrong else 1
     return [float(low), float(high)]

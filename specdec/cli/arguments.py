@@ -179,7 +179,7 @@ def _may_add(key: str, saved: bool) -> bool:
     """Whether an option is to be set if the config has it, and added if not."""
     name = key.lstrip("+")
     *within, last = name.split(".")
-    if name.startswith(("chat.template_kwargs", "train.loss.")):
+    if name.startswith(("chat.template_kwargs", "train.loss.", "report.names.")):
         return True
     if within and within[0] in (*CLASS_GROUPS, "also"):
         is_newer = any(last in arguments for arguments in NEWER_ARGUMENTS.values())

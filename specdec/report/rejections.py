@@ -42,7 +42,9 @@ def cause_table(methods: Sequence[Method]) -> Table | None:
                 "unsure": r.entropy > HIGH_ENTROPY,
             }
         )
-        shares = [*(causes[name].mean() for name in causes), 1 - causes.any(axis=1).mean()]
+        # A rejection at which a cause could not be looked for is no evidence that it had none.
+        known = causes.dropna(axis=1, how="all").dropna()
+        shares = [*(causes[name].mean() for name in causes), 1 - known.any(axis=1).mean()]
         rows.append([method.label, f"{len(r):,}", *(number(share, ".0%") for share in shares)])
     header = ["Method", "Rejections", "Outside the vocabulary", "Second choice", "Near-tie"]
     header += ["High entropy", "None of these"]
@@ -104,7 +106,8 @@ def _rates(
     column_of: Callable[[int, str], int],
 ) -> Table | None:
     counts = {}
-    for method in methods:
+    # A piece does not say whether it was drafted, or forced by a grammar.
+    for method in (method for method in methods if not method.generations.forced.any()):
         tried, rejected = Counter[int](), Counter[int]()
         for line in lines_of(method):
             for position, (text, kind, *proposed) in enumerate(line.get("pieces", ())):

@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from specdec.analysis.methods import fixed_depth, short_names
+from specdec.analysis.names import short_paths
+from specdec.analysis.settings import chain_width
 from specdec.report.markup import Table
 from specdec.report.tables import drafter_label
 
@@ -20,51 +21,41 @@ SOURCES = {
     "target": "The target's time",
     "drafter": "The drafter's time",
 }
+TRACED_WIDTH = 8  # of a trace's drafts, unless its gate may go wider
 
 
 def replay_table(replays: pd.DataFrame) -> Table:
     """Each gate's speed-up, and the best of the fixed widths, for each trace and cost table."""
-    names = short_names(list(replays["config.costs"]))
+    names = short_paths(list(replays["config.costs"]))
     tables = [
         f"measured {name}".strip() if kind == "measured" else f"{name} (hypothetical)"
         for kind, name in zip(replays.costs, names, strict=True)
     ]
-    options = replays.filter(regex=r"^config\.gate\.").astype(str).fillna("")
-    depths = pd.Series(map(fixed_depth, replays.to_dict("records")), replays.index, dtype=float)
-    gates, is_fixed = replays.gate.copy(), depths.notna()
-    for _, same_name in options.groupby(replays.gate):  # one name may stand for several settings
-        for column in same_name.columns[same_name.nunique() > 1]:
-            gates[same_name.index] += (
-                f", {column.removeprefix('config.gate.')}=" + same_name[column]
-            )
-    traces = pd.Series(short_names(list(replays["config.trace"])), replays.index)
+    widths = replays.reindex(columns=["config.gate.width"]).iloc[:, 0]
+    depths = pd.Series(map(chain_width, replays.gate, widths), replays.index, dtype=float)
+    traces = pd.Series(short_paths(list(replays["config.trace"])), replays.index)
     several = traces.groupby(replays.drafter).transform("nunique") > 1
     drafters = replays.drafter.mask(several, replays.drafter + ", " + traces)
     # Older versions replayed what is now refused.
     void = [any(d in str(caveats) for d in REFUSED) for caveats in replays.doubts]
-    replays = replays.assign(table=tables, gate=gates, drafter=drafters, void=void)
-    others = list(replays.gate[~is_fixed].unique())
-
-    def cell(of_gate: pd.DataFrame) -> str:
-        if of_gate.empty:
-            return "-"
-        if of_gate.void.any():
-            return "not replayable"
-        inexact = "" if of_gate.exact.all() else ", inexact"
-        return f"{of_gate.speedup.mean():.2f} ({of_gate.share_of_oracle.mean():.0%}{inexact})"
+    replays = replays.assign(table=tables, gate=_gates(replays), drafter=drafters)
+    replays = replays.assign(void=void, depth=depths)
+    groups = [group for _, group in replays.groupby(["config.trace", "table"], sort=False)]
+    best = list(map(_best_fixed, groups))
+    # A sweep over every width is summed up by its best.
+    is_swept = all(map(_tries_every_width, groups))
+    gates = list((replays.gate[depths.isna()] if is_swept else replays.gate).unique())
 
     rows = []
-    for _, of_table in replays.groupby(["config.trace", "table"], sort=False):
-        first, fixed = of_table.iloc[0], of_table[is_fixed[of_table.index]]
-        best = fixed[~fixed.void].nlargest(1, "speedup")
-        cells = [cell(of_table[of_table.gate == gate]) for gate in others]
-        if is_fixed.any():
-            cells.insert(0, cell(best) + "".join(f" at {d:.0f}" for d in depths[best.index]))
+    for group, best_fixed in zip(groups, best, strict=True):
+        first = group.iloc[0]
+        cells = [best_fixed or "-"] if any(best) else []
+        cells += [_cell(group[group.gate == gate]) for gate in gates]
         drafter = drafter_label(first.drafter, first.synthetic)
         rows.append([drafter, first.table, f"{first.oracle_speedup:.2f}", *cells])
-    header = ["Drafter", "Costs", "Oracle", *(["Best fixed"] if is_fixed.any() else []), *others]
+    header = ["Drafter", "Costs", "Oracle", *(["Best fixed"] if any(best) else []), *gates]
     caption = "Replayed, not timed: each gate's speed-up, with its share of the oracle's."
-    note = "The oracle drafts chains, so a gate with trees can beat it."
+    note = "The oracle and the fixed widths draft chains, so a gate with trees can beat both."
     return Table("replays", caption, header, rows, 2, [note, *_hypotheses(replays)])
 
 
@@ -77,3 +68,43 @@ def _hypotheses(replays: pd.DataFrame) -> list[str]:
             parts += [r["mismatch"]] if pd.notna(r["mismatch"]) else []
             notes.append(" ".join([f"{r['table']}.", *parts]))
     return list(dict.fromkeys(notes))
+
+
+def _gates(replays: pd.DataFrame) -> pd.Series:
+    """One name may stand for several settings."""
+    options = replays.filter(regex=r"^config\.gate\.").astype(str).fillna("")
+    gates = replays.gate.copy()
+    for _, same_name in options.groupby(replays.gate):
+        for column in same_name.columns[same_name.nunique() > 1]:
+            option = column.removeprefix("config.gate.")
+            gates[same_name.index] += f", {option}=" + same_name[column]
+    return gates
+
+
+def _best_fixed(replays: pd.DataFrame) -> str | None:
+    """Over every width. An older replay did not try them, so it needs a sweep that did."""
+    replays = replays[~replays.void]
+    tried = replays.reindex(columns=["best_fixed_speedup", "best_fixed_width"]).dropna()
+    if tried.empty and not _tries_every_width(replays):
+        return None
+    recorded = replays.loc[tried.index].assign(
+        speedup=tried.best_fixed_speedup, depth=tried.best_fixed_width
+    )
+    candidates = pd.concat([recorded, replays[replays.depth.notna()]])
+    best = candidates.astype({"speedup": float}).nlargest(1, "speedup")
+    best = best.assign(share_of_oracle=best.speedup / best.oracle_speedup)
+    return f"{_cell(best)} at {best.depth.iloc[0]:.0f}"
+
+
+def _tries_every_width(replays: pd.DataFrame) -> bool:
+    widest = int(max(TRACED_WIDTH, replays.depth.max()))
+    return set(replays.depth[~replays.void]) >= set(range(1, widest + 1))
+
+
+def _cell(replays: pd.DataFrame) -> str:
+    if replays.empty:
+        return "-"
+    if replays.void.any():
+        return "not replayable"
+    inexact = "" if replays.exact.all() else ", inexact"
+    return f"{replays.speedup.mean():.2f} ({replays.share_of_oracle.mean():.0%}{inexact})"

@@ -1,8 +1,9 @@
-"""The tables of a report."""
+"""Each method's figures, and the tables that are made of them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import combinations
-from pathlib import Path
+from math import comb
 from typing import Any
 
 import numpy as np
@@ -18,18 +19,20 @@ from specdec.analysis.metrics import (
     width_zero_share,
 )
 from specdec.analysis.speedups import over_arm, over_method, over_plain
-from specdec.analysis.statistics import MIN_UNITS, adjust
-from specdec.errors import SpecdecError
+from specdec.analysis.statistics import adjust
+from specdec.report.main_table import main_table
 from specdec.report.markup import Table
-from specdec.report.tables import UNDER_LOAD, number
+from specdec.report.notes import how_compared, setting
+from specdec.report.tables import UNDER_LOAD, number, with_interval
 
 ALL = "All"
 MAX_POSITIONS, MAX_PAIRS = 8, 15
 COLUMNS = (  # of results.csv
     *("conversations", "outputs", "tokens_per_second", "baseline_tokens_per_second"),
     *("speedup", "speedup_low", "speedup_high", "p", "tokens_per_round", "identical"),
-    *("cut_off", "looped", "timed_units"),
+    *("cut_off", "looped", "timed_units", "prompts_needed"),
 )
+NO_RATIO = dict.fromkeys(["speedup", "speedup_ci", "speedup_p", "prompts_needed"])
 
 
 def find_results(methods: list[Method], baseline: Method | None) -> pd.DataFrame:
@@ -53,6 +56,8 @@ def _result(method: Method, baseline: Method | None, task: str | None) -> dict[s
 
     if baseline is None:
         speedup = over_plain(part(method))
+    elif not method.has_load_of(baseline):
+        speedup = over_arm(part(method), part(baseline)) | NO_RATIO
     elif method.took_turns_with(baseline):
         speedup = over_arm(part(method), part(baseline))
     else:
@@ -65,35 +70,34 @@ def _result(method: Method, baseline: Method | None, task: str | None) -> dict[s
 
 
 def run_tables(
-    methods: list[Method], results: pd.DataFrame, baseline: Method | None, seen: Collection[str]
-) -> list[Table]:
-    if unknown := set(seen) - set(results.task):
-        tasks = ", ".join(results.task.unique())
-        raise SpecdecError(f"report.seen names no task {min(unknown)!r}. Choose from: {tasks}.")
-    results = results.assign(task=[f"{task}†" if task in seen else task for task in results.task])
-    against = "plain decoding" if baseline is None else baseline.label
+    methods: list[Method],
+    plain: pd.DataFrame,
+    results: pd.DataFrame,
+    baseline: Method | None,
+    seen: Collection[str],
+) -> Iterator[Table]:
+    """`results` are against the baseline, and `plain` against plain decoding."""
+    plain, results = (
+        frame.assign(task=[f"{task}†" if task in seen else task for task in frame.task])
+        for frame in (plain, results)
+    )
     marks = ["† resembles a drafter's training data."] if seen else []
-    how = _how_compared(methods, results, baseline)
-    return [
-        _by_task(
-            "speedup",
-            f"Speed-up over {against}, with its paired 95% interval.",
-            results,
-            _speedup,
-            [_setting(methods), *marks, *how, *_warnings(methods)],
-        ),
-        _by_task(
-            "tokens_per_round",
-            "Tokens a round, and the outputs that are identical to plain decoding's.",
-            results,
-            lambda r: f"{number(r.tokens_per_round)} ({_identical(r)})",
-            marks,
-        ),
-        overview_table(methods, results[results.pooled], baseline),
-        _tests(results, against, [*marks, *how]),
-        acceptance_table({method.label: method.rounds for method in methods}),
-        _definitions(methods),
-    ]
+    about, how = [*setting(methods), *marks], how_compared(methods, results, baseline)
+    yield main_table(methods, plain, [*about, *how_compared(methods, plain, None)])
+    what = "Speed-up over plain decoding" if baseline is None else f"Ratio to {baseline.label}"
+    caption = f"{what}, with its paired 95% interval."
+    yield _by_task("speedup", caption, results, with_interval, [*about, *how])
+    yield _by_task(
+        "tokens_per_round",
+        "Tokens a round, and the outputs that are identical to plain decoding's.",
+        results,
+        lambda r: f"{number(r.tokens_per_round)} ({_identical(r)})",
+        marks,
+    )
+    yield overview_table(methods, results[results.pooled], baseline)
+    yield _tests(results, baseline, [*marks, *how])
+    yield acceptance_table({method.label: method.rounds for method in methods})
+    yield _definitions(methods)
 
 
 def _by_task(
@@ -106,16 +110,15 @@ def _by_task(
 
 
 def overview_table(methods: list[Method], pooled: pd.DataFrame, baseline: Method | None) -> Table:
-    against = "plain decoding" if baseline is None else baseline.label
-    header = ["Method", "Runs", "Tokens/s", "Baseline", "Speed-up", "Tokens/round", "Identical"]
-    header += ["Width 0", "Cut off", "Looped", "First token, s"]
+    header = ["Method", "Runs", "Tokens/s", "Baseline", "Ratio" if baseline else "Speed-up"]
+    header += ["Tokens/round", "Identical", "Width 0", "Cut off", "Looped", "First token, s"]
     rows = [
         [
             method.label,
             str(len(method.runs)),
             number(r.tokens_per_second, ".1f"),
             number(r.baseline_tokens_per_second, ".1f"),
-            _speedup(r),
+            with_interval(r),
             number(r.tokens_per_round),
             _identical(r),
             number(width_zero_share(method.rounds), ".0%"),
@@ -125,46 +128,64 @@ def overview_table(methods: list[Method], pooled: pd.DataFrame, baseline: Method
         ]
         for method, r in zip(methods, pooled.itertuples(), strict=True)
     ]
-    notes = _how_compared(methods, pooled, baseline) + [
+    notes = how_compared(methods, pooled, baseline) + [
         f"{m.label}: each token's distribution is {departure(m.rounds):.3f} from the target's "
         "in total variation."
         for m in methods
         if "departure" in m.rounds and departure(m.rounds) is not None
     ]
-    return Table(
-        "overview", f"Each method over all its prompts, against {against}.", header, rows, 1, notes
-    )
+    caption = f"Each method over all its prompts, against {_against(baseline)}."
+    return Table("overview", caption, header, rows, 1, notes)
 
 
-def _tests(results: pd.DataFrame, against: str, notes: list[str]) -> Table:
+def _tests(results: pd.DataFrame, baseline: Method | None, notes: list[str]) -> Table:
     header = ["Method", "Task", "Conversations", "Units", "Ratio", "p", "Adjusted p"]
     rows = [
-        [str(r.method), str(r.task), str(r.conversations), str(r.timed_units), _speedup(r)]
+        [str(r.method), str(r.task), str(r.conversations), str(r.timed_units), with_interval(r)]
         + [number(p, ".2g") for p in (r.p, r.adjusted_p)]
+        + [number(r.prompts_needed, ",.0f")]
         for r in results.itertuples()
     ]
-    caption = f"Paired ratios against {against}, and the t test of each over its timed units."
+    caption = (
+        f"Paired ratios against {_against(baseline)}, and the t test of each over its timed units."
+    )
     note = "The adjustment is Benjamini and Hochberg's, over all the rows."
-    return Table("significance", caption, header, rows, 2, [note, *notes])
+    return Table("significance", caption, [*header, "Prompts needed"], rows, 2, [note, *notes])
 
 
 def pairs_table(methods: list[Method]) -> Table | None:
-    """Every two arms of a run. Of many, each against the first."""
-    pairs = [(b, a) for a, b in combinations(methods, 2) if a.took_turns_with(b)]
-    if len(pairs) > MAX_PAIRS:
-        later = {method.label for method, _ in pairs}
-        pairs = [(method, other) for method, other in pairs if other.label not in later]
+    """Every two arms of a run that met the same load. Of many, each against the fastest."""
+    arms = defaultdict(list)
+    for method in (method for method in methods if method.jobs):
+        arms[method.jobs, method.settings.get("load.rate")].append(method)
+    pairs = []
+    are_many = sum(comb(len(rivals), 2) for rivals in arms.values()) > MAX_PAIRS
+    for rivals in (rivals for rivals in arms.values() if len(rivals) > 1):
+        if are_many:
+            best = max(rivals, key=lambda m: over_plain(m.generations)["tokens_per_second"] or 0)
+            pairs += [(method, best) for method in rivals if method is not best]
+        else:
+            pairs += [(later, earlier) for earlier, later in combinations(rivals, 2)]
     if not pairs:
         return None
-    found = pd.DataFrame([_result(method, other, None) for method, other in pairs])
+    ratios = pd.DataFrame([_result(method, other, None) for method, other in pairs])
     rows = [
-        [method.label, other.label, str(r.timed_units), _speedup(r), number(p, ".2g")]
-        for (method, other), r, p in zip(pairs, found.itertuples(), adjust(found.p), strict=True)
+        [
+            method.label,
+            other.label,
+            str(r.timed_units),
+            with_interval(r),
+            number(p, ".2g"),
+            number(r.prompts_needed, ",.0f"),
+        ]
+        for (method, other), r, p in zip(pairs, ratios.itertuples(), adjust(ratios.p), strict=True)
     ]
     caption = (
         "Arms that took turns: the ratio of their tokens a second, with its paired 95% interval."
     )
-    return Table("pairs", caption, ["Method", "Against", "Units", "Ratio", "Adjusted p"], rows, 2)
+    header = ["Method", "Against", "Units", "Ratio", "Adjusted p", "Prompts needed"]
+    notes = [UNDER_LOAD] if any("load.rate" in method.settings for method, _ in pairs) else []
+    return Table("pairs", caption, header, rows, 2, notes)
 
 
 def acceptance_table(rounds: Mapping[str, pd.DataFrame], name: str = "acceptance") -> Table:
@@ -181,61 +202,20 @@ def acceptance_table(rounds: Mapping[str, pd.DataFrame], name: str = "acceptance
 
 
 def _definitions(methods: list[Method]) -> Table:
-    found = [peers_definitions(method.generations) for method in methods]
-    rows = [
-        [m.label, *map(number, figures.values())] for m, figures in zip(methods, found, strict=True)
-    ]
+    """Those papers time one request at a time, and a batch's times are not a request's."""
+    rows = []
+    for method in methods:
+        figures = peers_definitions(method.generations)
+        timed = [name for name in figures if "speed-up" in name and method.is_batched]
+        rows.append([method.label, *map(number, (figures | dict.fromkeys(timed)).values())])
     caption = "Against plain decoding, as Spec-Bench and DFlash define their figures."
-    return Table("definitions", caption, ["Method", *found[0]], rows)
+    note = "They define no speed-up for a batch."
+    notes = [note] if any(method.is_batched for method in methods) else []
+    return Table("definitions", caption, ["Method", *figures], rows, notes=notes)
 
 
-def _setting(methods: list[Method]) -> str:
-    """What all the methods share."""
-    first = methods[0].first
-    shared = [
-        f"{key.rpartition('.')[2]}={methods[0].settings[key]}"
-        for key in (
-            "weights",
-            "kernels",
-            "threads",
-            "batch_size",
-            "max_tokens",
-            "sampling.temperature",
-        )
-        if key in methods[0].settings and len({m.settings.get(key) for m in methods}) == 1
-    ]
-    return f"{Path(first.get('model', '')).name} on {first.hardware}; {', '.join(shared)}."
-
-
-def _how_compared(
-    methods: list[Method], results: pd.DataFrame, baseline: Method | None
-) -> list[str]:
-    """What a ratio is of, and why one has no interval."""
-    notes = []
-    if (results.timed_units < MIN_UNITS).any():
-        notes.append(f"An interval needs {MIN_UNITS} conversations, or groups of batches.")
-    if any("load.rate" in method.settings for method in methods):
-        notes.append(UNDER_LOAD)
-    if baseline and (apart := [m for m in methods if not m.took_turns_with(baseline)]):
-        notes.append("A ratio is of the two speed-ups, each over its own plain decoding.")
-        if unlike := [m.label for m in apart if m.plain_settings != baseline.plain_settings]:
-            notes.append(
-                "Where plain decoding differs too, it is of tokens a second, and has no interval, "
-                f"since nothing measured the machine's drift: {'; '.join(unlike)}."
-            )
-    return notes
-
-
-def _warnings(methods: list[Method]) -> list[str]:
-    crowded = [method.label for method in methods if method.generations.shared_cores.any()]
-    return [f"Timed while another job shared the cores: {'; '.join(crowded)}."] if crowded else []
-
-
-def _speedup(r: Any) -> str:
-    interval = (
-        "" if pd.isna(r.speedup_low) else f" ({r.speedup_low:.2f}\N{EN DASH}{r.speedup_high:.2f})"
-    )
-    return number(r.speedup) + interval
+def _against(baseline: Method | None) -> str:
+    return "plain decoding" if baseline is None else baseline.label
 
 
 def _identical(r: Any) -> str:

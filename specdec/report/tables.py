@@ -6,27 +6,32 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
+from specdec.analysis.speedups import BATCHES_IN_A_GROUP
 from specdec.analysis.statistics import MIN_UNITS
 
-UNDER_LOAD = "Under load, this speed-up is of the engine's time for each token, without the waits."
+UNDER_LOAD = "Under load, rates and speed-ups are a client's: from its arrival to its last token."
 
 
-def format_summaries(summaries: Sequence[Mapping[str, Any]]) -> str:
+def format_summaries(summaries: Sequence[Mapping[str, Any]], batch_size: int = 1) -> str:
     """Plain decoding, then a row for each summary. They must share their baseline."""
     first = summaries[0]
     header = ["drafter", "gate", "tokens/s", "speed-up", "95% interval", "tokens/round"]
     header += ["identical", "width 0", "first token"]
     plain = ["plain", "", number(first["baseline_tokens_per_second"], ".1f"), "1.00x", "", "1.00"]
     plain += ["", "", f"{first['baseline_time_to_first_token']:.2f} s"]
+    endings = {(summary["cut_off"], summary["looped"]) for summary in summaries}
     notes = [
-        f"Of {first['outputs']} outputs, {first['cut_off']} reached the token limit "
-        f"and {first['looped']} ended in a loop."
+        f"Of {s['outputs']} outputs{' with ' + str(s['drafter']) if len(endings) > 1 else ''}, "
+        f"{s['cut_off']} reached the token limit and {s['looped']} ended in a loop."
+        for s in summaries[: None if len(endings) > 1 else 1]
     ]
     if (units := first["timed_units"]) < MIN_UNITS:
-        notes.append(
-            f"An interval needs {MIN_UNITS} prompts, or groups of batches, that were timed "
-            f"apart. This run has {units}."
-        )
+        notes.append(f"{too_few_units(batch_size)} This run has {units}.")
+    notes += [
+        f"The speed-up of {s['drafter']} is not settled. That needs roughly {needed:,} prompts."
+        for s in summaries
+        if s["drafter"] and (needed := s.get("prompts_needed"))
+    ]
     if first.get("costs", "measured") != "measured":
         notes.append(f"The gate's cost table is hypothetical ({first['costs']}). Times are real.")
     if "load" in first:
@@ -84,6 +89,20 @@ def _row(s: Mapping[str, Any]) -> list[str]:
         number(s["width_zero_share"], ".0%"),
         f"{s['time_to_first_token']:.2f} s",
     ]
+
+
+def too_few_units(batch_size: int) -> str:
+    if batch_size == 1:
+        return f"An interval needs {MIN_UNITS} prompts."
+    prompts = (MIN_UNITS - 1) * BATCHES_IN_A_GROUP * batch_size + 1
+    return f"An interval needs {prompts} prompts, to make {MIN_UNITS} groups of batches."
+
+
+def with_interval(r: Any) -> str:
+    """The speed-up of a row of results."""
+    if pd.isna(r.speedup_low):
+        return number(r.speedup)
+    return f"{r.speedup:.2f} ({r.speedup_low:.2f}\N{EN DASH}{r.speedup_high:.2f})"
 
 
 def number(value: Any, style: str = ".2f", unit: str = "") -> str:

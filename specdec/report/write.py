@@ -1,38 +1,27 @@
 """From records to a folder of tables and figures."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import pandas as pd
 
-from specdec.analysis.methods import comparable_groups, find_baseline, find_methods
+from specdec.analysis.methods import comparable_groups, find_methods, known_names
 from specdec.analysis.records import Runs, load_runs, read_runs
 from specdec.errors import SpecdecError
-from specdec.report import figures
-from specdec.report.accuracy import accuracy_table
+from specdec.report import canvas
+from specdec.report.contents import Contents, ReportOptions, as_texts, names_of
+from specdec.report.figures import CAPTIONS
 from specdec.report.folder import ReportFolder
-from specdec.report.headroom import headroom_table
 from specdec.report.index import write_index
-from specdec.report.markup import Table, csv_text, latex_document
-from specdec.report.rejections import cause_table, class_table, position_table
-from specdec.report.replays import replay_table
-from specdec.report.results import find_results, pairs_table, run_tables
-from specdec.report.traffic import load_table, traffic_tables
+from specdec.report.latex import latex_document, latex_table
+from specdec.report.markup import Table, csv_text
+from specdec.report.styles import Style
+from specdec.report.traffic import traffic_tables
 from specdec.store.files import write_text
 
-# Each gives None if the runs hold nothing for it.
-FURTHER_TABLES = (
-    pairs_table,
-    load_table,
-    accuracy_table,
-    cause_table,
-    class_table,
-    position_table,
-    headroom_table,
-)
-FIGURE_NAMES = [draw.__name__ for draw in figures.FIGURES]
+FIGURE_NAMES = list(CAPTIONS)
 
 
 class Report(NamedTuple):
@@ -48,71 +37,83 @@ def write_report(
     runs: Runs | str | os.PathLike[str],
     output_dir: str | os.PathLike[str] | None = None,
     *,
-    baseline: str | None = None,
-    seen: str | Collection[str] = (),
     split: bool = False,
+    **options: Unpack[ReportOptions],
 ) -> list[Report]:
     """Writes tables, figures and index.html, in place of any earlier report.
 
     Args:
         runs: the folder of a run, a sweep or a server, or what `load_runs` gives.
         output_dir: by default `report`, within the runs' folder.
-        baseline: the run to compare the others with, in place of plain decoding.
-        seen: the tasks that a drafter was trained on, which the tables set apart.
         split: makes a report for each group of comparable runs.
+        options: `baseline`, `names`, `order`, `style` and `seen`.
     """
     served: list[Table] = []
     if not isinstance(runs, Runs):
         served = traffic_tables(Path(runs).expanduser())
         runs = read_runs(runs, outputs=False) if served else load_runs(runs, outputs=False)
     folder = runs.folder / "report" if output_dir is None else Path(output_dir).expanduser()
-    seen = [seen] if isinstance(seen, str) else seen
     with ReportFolder(folder, FIGURE_NAMES).drafting() as draft:
         if not split or runs.runs.empty:
-            return [Report(folder, *_write(runs, draft, baseline, seen, served))]
-        if baseline is not None:
+            return [Report(folder, *_write(Contents(runs, options), draft, served))]
+        if options.get("baseline") is not None:
             raise SpecdecError("A baseline fits only one group of runs. Leave out report.split.")
         reports = []
         for number, group in enumerate(comparable_groups(runs)):
-            name, tasks = f"group-{number}", set(group.generations.task) & set(seen)
-            made = _write(group, draft / name, None, sorted(tasks), [] if number else served)
+            name, contents = f"group-{number}", Contents(group, _options_for(group, options))
+            made = _write(contents, draft / name, [] if number else served)
             reports.append(Report(folder / name, *made))
         return reports
 
 
+def _options_for(group: Runs, options: ReportOptions) -> ReportOptions:
+    """Without the methods and tasks that only other groups have."""
+    known = known_names(find_methods(group))
+    names = {old: new for old, new in names_of(options).items() if old in known}
+    known |= set(names.values())
+    order = [name for name in as_texts(options.get("order")) if name in known]
+    seen = [task for task in as_texts(options.get("seen")) if task in known]
+    return options | {"names": names, "order": order, "seen": seen}
+
+
 def _write(
-    runs: Runs, folder: Path, baseline: str | None, seen: Collection[str], others: Sequence[Table]
+    contents: Contents, folder: Path, others: Sequence[Table]
 ) -> tuple[list[Table], list[str]]:
     """Returns the tables, `others` too, and the names of the figures that could be drawn."""
-    tables, drawn = list(others), []
-    if len(runs.replays):
-        tables.insert(0, replay_table(runs.replays))
-    methods = find_methods(runs) if len(runs.runs) else []
-    if methods:
-        other = None if baseline in (None, "plain") else find_baseline(methods, str(baseline))
-        results = find_results(methods, other)
-        further = filter(None, (make(methods) for make in FURTHER_TABLES))
-        tables = [*run_tables(methods, results, other, seen), *further, *tables]
-        write_text(folder / "results.csv", _as_csv(results))
-
-        plain = results if other is None else find_results(methods, None)
-        with figures.style():
-            for draw in figures.FIGURES:
-                if figure := draw(methods, plain[plain.pooled].set_index("method")):
-                    figures.save(figure, folder, draw.__name__)
-                    drawn.append(draw.__name__)
-    write_pages(folder, tables, drawn)
-    write_index(folder, tables, drawn, methods)
+    tables, drawn = [*contents.tables(), *others], []
+    if contents.methods:
+        write_text(folder / "results.csv", _as_csv(_results_with_options(contents)))
+    for name in FIGURE_NAMES:
+        if figure := contents.figure(name):
+            canvas.save(figure, folder, name)
+            drawn.append(name)
+    write_pages(folder, tables, {name: CAPTIONS[name] for name in drawn}, contents.style)
+    write_index(folder, tables, drawn, contents.methods)
     return tables, drawn
 
 
-def write_pages(folder: Path, tables: list[Table], drawn: list[str]) -> None:
+def write_pages(
+    folder: Path, tables: Sequence[Table], captions: Mapping[str, str], style: Style
+) -> None:
     """Each table, and a page in Markdown and in LaTeX that shows them all with the figures."""
-    for table in tables:
-        table.save(folder)
-    images = [f"![{name.replace('_', ' ')}]({name}.png)\n" for name in drawn]
+    save_tables(folder, tables, style)
+    images = [f"![{name.replace('_', ' ')}]({name}.png)\n\n{c}\n" for name, c in captions.items()]
     write_text(folder / "report.md", "\n".join([*(table.markdown() for table in tables), *images]))
-    write_text(folder / "report.tex", latex_document(tables, drawn))
+    write_text(folder / "report.tex", latex_document(tables, captions, style))
+
+
+def save_tables(folder: Path, tables: Collection[Table], style: Style) -> None:
+    for table in tables:
+        write_text(folder / f"{table.name}.tex", latex_table(table, style))
+        write_text(folder / f"{table.name}.md", table.markdown())
+        write_text(folder / f"{table.name}.csv", csv_text([table.header, *table.rows]))
+
+
+def _results_with_options(contents: Contents) -> pd.DataFrame:
+    """Scripts find a row by `method`, so it spells the set-up out unless the user named it."""
+    results = contents.results.join(contents.options(), on="method")
+    keys = {m.label: m.label if "name" in m.settings else m.setup for m in contents.methods}
+    return results.assign(method=results.method.map(keys))
 
 
 def _as_csv(results: pd.DataFrame) -> str:

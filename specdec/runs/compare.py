@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from specdec.analysis.speedups import BATCHES_IN_A_GROUP
 from specdec.chat.encoding import Encoder
 from specdec.chat.template import FIXED_DAY
 from specdec.checks.machine import find_divergence
@@ -20,7 +21,6 @@ from specdec.target import Target
 log = logging.getLogger(__name__)
 
 WARM_UP_TOKENS = 8
-BATCHES_IN_A_GROUP = 4
 
 Answers = Mapping[tuple[str, int], str]  # plain decoding's text, by prompt id and turn
 

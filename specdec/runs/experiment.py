@@ -14,7 +14,7 @@ from typing import Any, Unpack
 
 import mlx.core as mx
 
-from specdec.analysis.records import Runs, read_runs
+from specdec.analysis.records import read_runs
 from specdec.costs import CostTable
 from specdec.engine import Engine
 from specdec.errors import SpecdecError, check_integer
@@ -23,6 +23,7 @@ from specdec.options.config import check_shared
 from specdec.options.schema import FIELDS
 from specdec.prompts.reading import as_conversations
 from specdec.prompts.rows import Conversation
+from specdec.report.records import Records
 from specdec.runs.arms import Arm, PlannedArm, RunOptions, plan_arm
 from specdec.runs.compare import Answers, LiveArm, check_lengths, compare
 from specdec.runs.explaining import describe_tokens, explain_sample
@@ -48,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, repr=False)
-class Experiment(Runs):
+class Experiment(Records):
     skipped: bool  # whether every arm had finished before
 
 

@@ -6,10 +6,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specdec.analysis import summarise
+from specdec.analysis.settings import gate_as_run
 from specdec.chat.images import IMAGES_KEY
 from specdec.costs import CostTable
 from specdec.engine import Generation, Round
@@ -218,6 +220,9 @@ class RunWriter:
         names = "format_version", "drafter", "gate", "synthetic", "accept", "lossy", "costs"
         summary = {name: self._manifest[name] for name in names}
         summary |= summarise(self._generations, self._rounds, self._manifest["batch_size"]) | extra
+        rounds = pd.DataFrame(self._rounds, columns=["rows", "drafted", "scratch"])
+        nodes = self.folder.options["gate"].get("nodes")
+        summary["gate"] = gate_as_run(summary["gate"], nodes, rounds)
         if is_proved or summary["identical"] is not None:  # the second means no rule was asked
             summary["departure"] = 0.0
         write_json(self._path / SUMMARY, summary)

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 from specdec.errors import SpecdecError, check_integer
 from specdec.prompts.reading import as_conversations
+from specdec.report.replays import TRACED_WIDTH
 from specdec.runs.arms import Arm, PlannedArm, RunOptions, plan_arm
 from specdec.runs.compare import check_lengths
 from specdec.runs.inputs import (
@@ -25,7 +26,6 @@ from specdec.traces.folder import TraceFolder
 from specdec.traces.store import Trace, load_trace
 from specdec.traces.tracer import make_trace
 
-WIDTH = 8  # unless the gate may go wider
 NO_GRAMMAR = "A grammar changes each draft, so it cannot be replayed. Use `run`."
 
 
@@ -48,7 +48,7 @@ def record_trace(
     given = drafter if isinstance(drafter, Arm) else Arm(drafter)
     arm = plan_arm(given, None, target, prompts, options)
     drafter, features = _traced_drafter(arm), list(arm.gate.needs_features)
-    width = max(WIDTH, arm.gate.width)
+    width = max(TRACED_WIDTH, arm.gate.width)
     conversations = as_conversations(prompts, arm.config.chat.template_kwargs)
     check_lengths(conversations, encoder_of(arm.target))
 

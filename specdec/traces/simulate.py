@@ -11,10 +11,12 @@ from typing import Any
 
 import pandas as pd
 
-from specdec.analysis.metrics import output_counts, tokens_per_round, width_zero_share
+from specdec.analysis.metrics import output_counts, tokens_per_round, tree_nodes, width_zero_share
+from specdec.analysis.settings import gate_as_run
 from specdec.costs import CostTable
 from specdec.engine import Round
 from specdec.errors import SpecdecError
+from specdec.gates import FixedGate
 from specdec.runs.writer import round_rows
 from specdec.speculation import Gate, Speculator, restoring
 from specdec.speculation.speculator import NO_DRAFT
@@ -87,6 +89,17 @@ class Replay:
         """Of the best possible widths, up to the trace's. Trees can beat it."""
         return self.plain_ms / sum(map(self._oracle_ms, self.trace.outputs))
 
+    @property
+    def best_fixed(self) -> tuple[float, int]:
+        """The speed-up and the width of the best fixed chain, of every width that the trace has."""
+        trace = self.trace
+        known, key = trace.best_fixed, repr([self.costs, trace.about, *map(id, trace.outputs)])
+        if key not in known:
+            gates = map(FixedGate, range(trace.about.width + 1))
+            speedups = [Replay(trace, gate, self.costs).speedup for gate in gates]
+            known[key] = max(speedups), speedups.index(max(speedups))
+        return known[key]
+
     @cached_property
     def round_rows(self) -> list[dict[str, Any]]:
         """As in rounds.parquet."""
@@ -95,12 +108,13 @@ class Replay:
 
     def summary(self) -> dict[str, Any]:
         about, rounds = self.trace.about, pd.DataFrame(self.round_rows)
+        best_speedup, best_width = self.best_fixed
         return {
             "replayed": True,
             "drafter": about.drafter,
             "synthetic": about.synthetic,
-            "tree_share": float((rounds.rows > rounds.drafted + 1).mean()),
-            "gate": self.gate.name,
+            "tree_share": float((tree_nodes(rounds) > 0).mean()),
+            "gate": gate_as_run(self.gate.name, self.gate.tree(self.gate.start())[0], rounds),
             "costs": self.costs.kind,
             "sources": self.sources,
             "mismatch": self.mismatch,
@@ -109,6 +123,8 @@ class Replay:
             "speedup": self.speedup,
             "tokens_per_round": tokens_per_round(output_counts(rounds)),
             "width_zero_share": width_zero_share(rounds),
+            "best_fixed_speedup": best_speedup,
+            "best_fixed_width": best_width,
             "oracle_speedup": self.oracle_speedup,
             "share_of_oracle": self.speedup / self.oracle_speedup,
             "regret": 1 - self.speedup / self.oracle_speedup,
@@ -153,6 +169,9 @@ class Replay:
         chains = output.main_paths
         runs = [len(chains[i].path(output.tokens[i + 1 : i + 1 + width])) for i in anchors]
         limits = [min(width, output.max_width(anchor)) for anchor in anchors]
-        plain = oracle_ms(runs, [0] * len(runs), output.prompt_length, self._prices)
-        drafting = oracle_ms(runs, limits, output.prompt_length, self._prices)
-        return min(plain, drafting + self._catch_up_ms(output.prompt_length))
+        # A mix that spared its last part has paid neither for drafting nor for the prompt.
+        spared = {anchor for anchor in anchors if chains[anchor].is_spared}
+        free = [limit if anchor in spared else 0 for anchor, limit in enumerate(limits)]
+        idle = oracle_ms(runs, free, output.prompt_length, self._prices, spared)
+        drafting = oracle_ms(runs, limits, output.prompt_length, self._prices, spared)
+        return min(idle, drafting + self._catch_up_ms(output.prompt_length))

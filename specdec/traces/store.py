@@ -84,6 +84,10 @@ class Trace:
     outputs: list[TracedOutput]
     costs: CostTable  # of the machine that it was made on
     skipped: bool = field(default=False, compare=False)  # `record_trace` found it finished
+    # By cost table, so that a sweep's replays try the fixed widths once.
+    best_fixed: dict[str, tuple[float, int]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def frame(self) -> pd.DataFrame:
         """A row for each drafted token, with its features and whether it would be accepted.

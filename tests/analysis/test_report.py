@@ -17,8 +17,9 @@ from specdec.analysis.metrics import peers_definitions
 from specdec.analysis.statistics import infer_ratio
 from specdec.cli.main import main
 from specdec.report import figures
+from specdec.report.latex import latex_table
 from specdec.report.markup import Table
-from specdec.report.results import find_results
+from specdec.report.styles import STYLES
 
 TWICE = [(1, 2)] * 4
 AWKWARD = r"=SUM(A1) a_b 5% & $\x$ #{y} ~^ <i>|*z* [w] -- é"
@@ -133,7 +134,7 @@ def test_other_cost_tables_and_retrained_drafters_are_not_pooled(tmp_path):
     for job, (table, key) in enumerate(["ad", "bd", "be"]):
         options = {"costs": "foreign", "config": {"costs": f"t/{table}/costs.json"}}
         write_run(tmp_path / str(job), TWICE, drafter_key=key, **options)
-    assert [m.label[18:] for m in find_methods(specdec.load_runs(tmp_path))] == [
+    assert [m.setup[18:] for m in find_methods(specdec.load_runs(tmp_path))] == [
         "a/costs.json (hypothetical)",
         "b/costs.json (hypothetical) #1",
         "b/costs.json (hypothetical) #2",
@@ -145,7 +146,7 @@ def test_unlike_settings_get_rows_of_their_own(tmp_path):
     write_run(tmp_path / "0", TWICE, config={"sampling": {"temperature": 0.0}})
     write_run(tmp_path / "1", TWICE, config=hot, accept="typical", lossy=True)
     write_run(tmp_path / "2", TWICE, config=hot, weights="q4", drafter="s", synthetic=True)
-    assert [method.label for method in find_methods(specdec.load_runs(tmp_path))] == [
+    assert [method.setup for method in find_methods(specdec.load_runs(tmp_path))] == [
         "d, fixed 2, temperature=0, weights=q8",
         "d, fixed 2, typical, temperature=0.7, weights=q8 (lossy)",
         "s, fixed 2, temperature=0.7, weights=q4 (not a real drafter)",
@@ -174,8 +175,9 @@ def test_a_label_stays_text():
     table = Table("t", "c", ["Method", "x"], [[AWKWARD, "-0.5"], ["[b]", "-"]])
     cells = [t for t in MarkdownIt().enable("table").parse(table.markdown()) if t.type == "inline"]
     assert [(part.type, part.content) for part in cells[3].children] == [("text", AWKWARD)]
-    assert r"a\_b 5\% \& \$\textbackslash{}x\$ \#\{y\}" in table.latex()
-    assert "{[}b{]} & - \\\\ \\bottomrule" in " ".join(table.latex().split())
+    latex = latex_table(table, STYLES["acl"])
+    assert r"a\_b 5\% \& \$\textbackslash{}x\$ \#\{y\}" in latex
+    assert "{[}b{]} & - \\\\ \\bottomrule" in " ".join(latex.split())
 
 
 def test_a_whole_report(tmp_path, report):
@@ -189,14 +191,9 @@ def test_a_whole_report(tmp_path, report):
     assert header == ["Method", "a_1", "b&c†", "All"]
     assert first[0] == f"'{AWKWARD}, fixed 1, acceptance=0.5 (not a real drafter)"
 
-    methods = find_methods(specdec.load_runs(tmp_path / "runs"))
-    results = find_results(methods, None).query("pooled").set_index("method")
-    lines = figures.speedup_by_depth(methods, results).axes[0].lines
+    lines = specdec.load_runs(tmp_path / "runs").figure("speedup_by_depth").axes[0].lines
     _, perfect = (line.get_ydata() for line in lines if line.get_linestyle() == "--")
     assert list(perfect) == pytest.approx([20 / 12, 30 / 14, 40 / 16])
-
-    if shutil.which("pdflatex"):
-        subprocess.run(["pdflatex", "-halt-on-error", "report"], cwd=folder, check=True, input=b"")
 
 
 def test_report_does_not_load_mlx(tmp_path):

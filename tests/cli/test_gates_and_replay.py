@@ -110,7 +110,8 @@ def test_a_replay_records_its_traces_options_or_none(cli, llama, native_path):
     config.write_text(config.read_text().replace("max_tokens: 7", "max_tokens: 128"))
     doubts = {"exact": False, "doubts": ["the trace continues only the first choices"]}
     Path("r/t/summary.json").write_text(json.dumps(summary(Path("r/t")) | doubts))
-    assert [row[-1] == "-" for row in replay_table(specdec.load_runs("r").replays).rows] == [0, 1]
+    sound, void = replay_table(specdec.load_runs("r").replays).rows
+    assert (" at " in sound[-2], void[-2:]) == (True, ["-", "not replayable"])
     assert cli("replay", str(config), "output_dir=r/t", defaults=False).status == 0
     assert "max_tokens: 7" in config.read_text()
 

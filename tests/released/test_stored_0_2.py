@@ -34,8 +34,11 @@ def drafting(target, drafter):
 
 
 def assert_same_figures(report, name):
+    """Printed tables now have short names, while results.csv keeps the released ones."""
     stored = pd.read_csv(STORED / "report" / name)
     found = pd.read_csv(Path(report, name))
+    assert set(stored) <= set(found)
+    stored = stored.drop(columns="Method", errors="ignore")
     pd.testing.assert_frame_equal(found[list(stored)], stored, rtol=1e-4)
 
 

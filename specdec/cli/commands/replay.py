@@ -49,8 +49,9 @@ def _show(result: Replay, costs: str | None) -> None:
         "speed-up": f"{summary['speedup']:.2f}x",
         "tokens/round": f"{summary['tokens_per_round']:.2f}",
         "width 0": f"{summary['width_zero_share']:.0%}",
+        "best fixed": f"{summary['best_fixed_speedup']:.2f}x at {summary['best_fixed_width']}",
         "oracle": f"{summary['oracle_speedup']:.2f}x",
-        "share": f"{summary['share_of_oracle']:.0%}",
+        "of oracle": f"{summary['share_of_oracle']:.0%}",
     }
     header, row = list(cells), list(cells.values())
     print(f"\nReplayed, not timed:\n\n{format_table([header, row], labels=3)}\n")

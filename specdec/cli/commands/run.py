@@ -9,6 +9,7 @@ from pathlib import Path
 
 from specdec.analysis.methods import Method, find_methods
 from specdec.analysis.records import Runs, read_summary
+from specdec.analysis.settings import FLAGS
 from specdec.cli import build
 from specdec.cli.job import Job
 from specdec.errors import SpecdecError
@@ -65,11 +66,17 @@ def _with_others(config: Config, place: str) -> dict[str, Config]:
 
 def _summaries(folders: Sequence[Path], records: Runs) -> str:
     summaries = [read_summary(folder) for folder in folders]
+    methods = find_methods(records)
+    method_of = {Path(folder): method for method in methods for folder in method.runs.folder}
+    for folder, summary in zip(folders, summaries, strict=True):
+        ran = method_of[folder].settings
+        summary |= {"gate": ran["gate"], "accept": ran["accept"]}
+        summary["lossy"] = FLAGS["lossy"] in ran["flags"]
     counts = Counter(summary["drafter"] for summary in summaries)
     for folder, summary in zip(folders[1:], summaries[1:], strict=True):
         if summary["drafter"] and counts[summary["drafter"]] > 1:
             summary["drafter"] += f" (also.{folder.name})"
-    return _joined(format_summaries(summaries), find_methods(records))
+    return _joined(format_summaries(summaries, methods[0].first.batch_size), methods)
 
 
 def _comparison(records: Runs) -> str:

@@ -1,0 +1,63 @@
+"""The sentences under a report's tables."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from specdec.analysis.methods import Method
+from specdec.analysis.statistics import MIN_UNITS
+from specdec.report.tables import UNDER_LOAD, too_few_units
+
+SHARED = ("weights", "kernels", "threads", "batch_size", "max_tokens", "sampling.temperature")
+MAX_DESCRIBED = 16  # methods
+
+
+def setting(methods: Sequence[Method]) -> list[str]:
+    """What all the methods share, and then the details that their names leave out."""
+    first = methods[0]
+    models = " and ".join(dict.fromkeys(method.settings["model"] for method in methods))
+    shared = [
+        f"{key.rpartition('.')[2]}={first.settings[key]}"
+        for key in SHARED
+        if key in first.settings and len({method.settings.get(key) for method in methods}) == 1
+    ]
+    details = " ".join(f"{method.label}: {method.setup}." for method in methods)
+    notes = [
+        f"{models} on {first.first.hardware}; {', '.join(shared)}.",
+        details if len(methods) <= MAX_DESCRIBED else "results.csv has each method's options.",
+    ]
+    if crowded := [method.label for method in methods if method.generations.shared_cores.any()]:
+        notes.append(f"Timed while another job shared the cores: {'; '.join(crowded)}.")
+    return notes
+
+
+def how_compared(
+    methods: Sequence[Method], results: pd.DataFrame, baseline: Method | None
+) -> list[str]:
+    """What a ratio is of, why one has no interval, and what would settle those that are open."""
+    notes = []
+    too_few = set(results.method[results.timed_units < MIN_UNITS])
+    if sizes := [m.first.get("batch_size", 1) for m in methods if m.label in too_few]:
+        notes.append(too_few_units(int(max(sizes))))
+    by_task = results.groupby("task", sort=False)[["prompts_needed", "conversations"]].max()
+    if counts := [
+        f"{r.Index} needs {r.prompts_needed:,.0f} and has {r.conversations}"
+        for r in by_task.dropna().itertuples()
+    ]:
+        notes.append(
+            f"To settle every interval would take more prompts. Roughly: {'; '.join(counts)}."
+        )
+    if any("load.rate" in method.settings for method in methods):
+        notes.append(UNDER_LOAD)
+    if baseline is None:
+        return notes
+    if not all(map(baseline.has_load_of, methods)):
+        notes.append("A method under another load than the baseline's has no ratio.")
+    if apart := [m for m in methods if baseline.has_load_of(m) and not m.took_turns_with(baseline)]:
+        notes.append("A ratio is of the two speed-ups, each over its own plain decoding.")
+    if unlike := [m.label for m in apart if m.plain_settings != baseline.plain_settings]:
+        notes.append(
+            "Where plain decoding differs too, it is of tokens a second, and has no interval, "
+            f"since nothing measured the machine's drift: {'; '.join(unlike)}."
+        )
+    return notes

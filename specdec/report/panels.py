@@ -1,0 +1,67 @@
+"""Deals a figure's lines into panels, and keeps count of any that it cannot show."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+
+from specdec.analysis.methods import Method
+from specdec.report.canvas import COLOURS, MAX_LINES, Canvas, look, not_shown
+from specdec.report.styles import Style
+
+MAX_PANELS = 6
+
+
+class Line(NamedTuple):
+    """One or more methods of one group that are drawn as one."""
+
+    methods: Sequence[Method]
+    name: str  # within its group
+    label: str  # within the report
+    kind: str = ""  # lines of different kinds never share a panel
+
+    @classmethod
+    def of(cls, method: Method, kind: str = "") -> "Line":
+        return cls([method], method.name, method.label, kind)
+
+
+# Draws a line in these colours and markers, and returns the artist for the legend.
+Plot = Callable[[Axes, Line, dict[str, Any]], Any]
+
+
+class Panels:
+    """If there are more lines than colours, each group has its own panel."""
+
+    def __init__(self, lines: Sequence[Line], style: Style, x: str, y: str) -> None:
+        by_group = len(lines) > len(COLOURS) and len({line.name for line in lines}) > 1
+        has_kinds = len({line.kind for line in lines}) > 1
+        self._panels: dict[str, dict[str, Line]] = defaultdict(dict)
+        self._numbers: dict[str, int] = {}  # of each entry in the legend
+        self._crowded_out: list[str] = []
+        for line in lines:
+            group = line.methods[0].group
+            title = ": ".join(filter(None, [group * by_group, line.kind * has_kinds]))
+            entry = line.name if by_group else line.label
+            has_panel = title in self._panels or len(self._panels) < MAX_PANELS
+            if has_panel and (entry in self._numbers or len(self._numbers) < MAX_LINES):
+                self._numbers.setdefault(entry, len(self._numbers))
+                self._panels[title][entry] = line
+            else:
+                self._crowded_out += [method.label for method in line.methods]
+        self.lines = [line for panel in self._panels.values() for line in panel.values()]
+        self.figure = Canvas(style, len(self._panels))
+        for title in self._panels:
+            self.figure.add_panel(x, y, title)
+
+    def draw(
+        self, plot: Plot, remarks: Sequence[str] = (), keys: dict[str, Any] | None = None
+    ) -> Canvas:
+        """`keys` are further entries of the legend."""
+        entries = dict.fromkeys(self._numbers)
+        for axes, lines in zip(self.figure.axes, self._panels.values(), strict=True):
+            for entry, line in lines.items():
+                entries[entry] = plot(axes, line, look(self._numbers[entry]))
+        crowded_out = not_shown(self._crowded_out, "for lack of room")
+        self.figure.add_key(entries | (keys or {}), [*remarks, *crowded_out])
+        return self.figure
