@@ -42,7 +42,7 @@ class ModelCalibration:
     ) -> None:
         self._checkpoint, self._adapter, self._kernels = checkpoint, adapter, kernels
         self._file = file
-        self.digest = adapted_digest(checkpoint, adapter)  # of the model and the user's prompts
+        self.digest = adapted_digest(checkpoint, adapter)  # any prompts' hash is added below
         self.digest += "" if file is None else f"+{short_hash(self._prompts)}"
 
     @cached_property

@@ -127,7 +127,7 @@ class Architecture:
         if type(length) is not int or length < 1:
             raise ValueError(f"its context of {length!r} tokens is no whole number above 0")
         rope = self.rope("full_attention")
-        if rope.get("rope_type") == "dynamic":  # whose frequencies change past this length
+        if rope.get("rope_type") == "dynamic":  # its frequencies change past this length
             return int(self.settings.get("max_position_embeddings") or length)
         if rope.get("rope_type") == "yarn":
             original = rope.get("original_max_position_embeddings", 0)

@@ -23,7 +23,7 @@ HEAD = re.compile(r"(.*\.)?lm_head(\.coded)?\.weight")
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings|embed_in)(\.coded)?\.weight")
 # Fields that the tensors or the tokenizer decide, so that no default is needed.
 NOT_FILLED = re.compile(r"_size$|_dim$|_rank$|^first_k_dense|^tie_word|token_id")
-ALSO_FILLED = re.compile(r"softcapping$|multipliers$")  # whose defaults are null, or lists
+ALSO_FILLED = re.compile(r"softcapping$|multipliers$")  # their defaults are null, or lists
 # mlx-lm's key for the period of the layers with full attention, in place of `layer_types`.
 PERIODS = {
     **dict.fromkeys(("gemma3_text", "cohere2"), "sliding_window_pattern"),

@@ -42,7 +42,7 @@ def scaled_rope(
             usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
             scale = settings.get(f"{length}_mscale") or settings.get("attention_factor") or usual
         else:
-            turns = original * frequencies / (2 * math.pi)  # of each pair, over the old context
+            turns = original * frequencies / (2 * math.pi)  # each pair's, over the old context
             slowed = (
                 _llama3_ramp(settings, turns) if kind == "llama3" else _yarn_ramp(settings, dims)
             )

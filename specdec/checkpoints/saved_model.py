@@ -14,8 +14,8 @@ from specdec.store.kinds import QUANTIZE_RECORD
 from specdec.weights.files import checksum, from_tensors
 
 FORMAT = FileFormat(1)
-MARK = "specdec_quantized"  # in config.json, so that a lost record is noticed
-CODED = ".coded."  # in the names of tensors that mlx-lm must not take for its own
+MARK = "specdec_quantized"  # this key of config.json shows that a record is missing
+CODED = ".coded."  # this marks the tensors that mlx-lm must not take for its own
 REPAIR = "Copy it again, or run `specdec quantize` again to repair it."
 
 Expand = Callable[[dict[str, mx.array]], dict[str, mx.array]]

@@ -98,7 +98,7 @@ def build_arm(config: Config, beside: Sequence[Config] = (), folder: str | None 
 
 
 def plan(config: Config) -> PlannedArm:
-    """For a command that drives an engine itself."""
+    """The arm of a command that drives an engine itself."""
     return plan_arm(build_arm(config), None, lazy_target(config), None, {})
 
 

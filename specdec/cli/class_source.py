@@ -11,7 +11,7 @@ from pathlib import Path
 from specdec.store.sources import imported_names
 
 OUR_PACKAGES = ("specdec", "drafters")
-MAX_NAMES = 200  # to follow, since imports may run in a circle
+MAX_NAMES = 200  # no more are followed, since imports may run in a circle
 
 
 def is_declared(name: str) -> bool:
@@ -55,7 +55,7 @@ def _origins(name: str) -> Iterator[tuple[str, bool]]:
 
 def _find_source(parts: list[str]) -> tuple[str, Path | None, list[str]]:
     """The module that a dotted name starts with, its file, and the rest of the name."""
-    spec = importlib.util.find_spec(parts[0])  # which imports nothing, for a name with no dot
+    spec = importlib.util.find_spec(parts[0])  # this imports nothing, for a name with no dot
     if spec is None:
         return parts[0], None, []
     file = Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 OUTPUTS = Path("outputs")
 RESUMABLE = ("run", "quantize")
-MARKER = ".unfinished."  # and the command's digest
-OLDER_MARKER = ".unfinished[-_]"  # whose digest covers the configs of release 0.1 or 0.2
+MARKER = ".unfinished."  # the command's digest follows
+OLDER_MARKER = ".unfinished[-_]"  # its digest covers the configs of release 0.1 or 0.2
 
 
 @contextmanager

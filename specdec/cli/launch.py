@@ -68,9 +68,9 @@ class Task:
     arguments: Arguments
     default_folder: Path
     arms: list[list[str]]
-    home: int = field(default_factory=os.getpid)  # to tell if a launcher's process runs the job
-    error: Exception | None = None  # of a lone job
-    failed: list[int] = field(default_factory=list)  # of a sweep's jobs
+    pid: int = field(default_factory=os.getpid)  # a launcher runs its jobs in other processes
+    error: Exception | None = None  # a lone job's
+    failed: list[int] = field(default_factory=list)  # the numbers of a sweep's failed jobs
     warned: bool = False
 
     @property
@@ -89,7 +89,7 @@ class Task:
             self.error = error
 
     def _run_in_sweep(self, composed: DictConfig) -> None:
-        settings, is_away = HydraConfig.get(), os.getpid() != self.home
+        settings, is_away = HydraConfig.get(), os.getpid() != self.pid
         if is_away:
             _set_up_logging()
         varied = [
@@ -192,7 +192,7 @@ def _call_hydra(job: Callable[[DictConfig], None]) -> None:
             hydra.main("pkg://specdec.configs", "config", version_base="1.3")(job)()
     except BadSweep as error:
         raise SpecdecError(str(error)) from None
-    except RecursionError:  # from Hydra itself, since `Task` catches a job's errors
+    except RecursionError:  # Hydra raised it, since `Task` catches a job's errors
         raise SpecdecError(
             "The options are nested too deeply, or a config includes itself. Flatten them."
         ) from None

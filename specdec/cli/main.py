@@ -15,7 +15,7 @@ def main(argv: list[str] | None = None) -> int:
     if words == ["--version"]:
         print(importlib.metadata.version("specdec"))
         return 0
-    from specdec.cli import launch  # and with it Hydra, which the help need not wait for
+    from specdec.cli import launch  # it loads Hydra, which the help need not wait for
 
     if words[0] not in COMMANDS:
         close = difflib.get_close_matches(words[0], COMMANDS, n=1)

@@ -172,7 +172,7 @@ class WandbTracker(Tracker):
     def _publish(self, run: Any, folder: Path) -> None:
         import wandb
 
-        from specdec.analysis import read_summary  # which loads pandas
+        from specdec.analysis import read_summary  # it loads pandas
 
         part = "" if folder == self._folder else folder.name  # a drafter under `also`
         if (folder / SUMMARY).exists():

@@ -9,8 +9,8 @@ from specdec.speculation import Drafter
 from specdec.target import Target
 
 TOLERANCE = 1.5  # two times disagree if one is this many times the other
-NEGLIGIBLE = 0.25  # of a plain step; a smaller difference changes few of a gate's choices
-MIN_ROUNDS = 8  # of one row count, to say anything of its price
+NEGLIGIBLE = 0.25  # a difference under this share of a plain step changes few of a gate's choices
+MIN_ROUNDS = 8  # fewer rounds of one row count say nothing of its price
 
 
 def verify_holds(table: CostTable, target: Target) -> bool:

@@ -99,7 +99,7 @@ class VerifyTimer(Timer):
 
     @cached_property
     def _text(self) -> list[int]:
-        from specdec.prompts import read_prompts  # which loads Arrow, and so only now
+        from specdec.prompts import read_prompts  # it loads Arrow, which is slow
 
         text = "\n\n".join(prompt.turns[0] for prompt in read_prompts())
         tokens = self._target.tokenizer.encode(text, verbose=False)

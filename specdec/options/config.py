@@ -28,7 +28,7 @@ def store_defaults(command: str = "") -> None:
 
 def read_config(composed: DictConfig, command: str = "") -> Config:
     """Resolves and checks the options. Those that a config file leaves out take their defaults."""
-    OmegaConf.to_container(composed, throw_on_missing=True)  # or the merge would fill in a default
+    OmegaConf.to_container(composed, throw_on_missing=True)  # the merge would fill in a default
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, defaults(command), composed)))
     _settle(config)
     check_values(config)

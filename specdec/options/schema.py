@@ -51,8 +51,8 @@ class TargetConfig:
         False, "bit-identical output on a GPU", commands=LOADING, recorded_as="kernels"
     )
     rows: Any = option(None, "the row counts to pad every pass to", commands=LOADING)
-    mtp_head: str | None = option(None, kind="path", effect="input")  # for drafter=mtp
-    small_model: str | None = option(None, kind="path", effect="input")  # for drafter=model
+    mtp_head: str | None = option(None, kind="path", effect="input")  # drafter=mtp loads it
+    small_model: str | None = option(None, kind="path", effect="input")  # drafter=model loads it
 
 
 @dataclass

@@ -35,7 +35,7 @@ def data_set_rows(
 
 
 def _open(name: str, subset: str | None, split: str | None) -> Any:
-    import datasets  # which takes a second, and most runs read a file
+    import datasets  # this takes a second, and most runs read a file
 
     logging.getLogger("datasets").setLevel(logging.CRITICAL)
     if any((Path(name) / file).is_file() for file in ("dataset_dict.json", "state.json")):

@@ -230,7 +230,7 @@ def _variables(fields: Fields, where: str) -> Fields:
 def _prompt_id(
     names: list[Any], conversation: Conversation, placed: dict[str, str], where: str
 ) -> str:
-    if not names:  # from the text, so that it survives a reordering of the file
+    if not names:  # an id made from the text survives a reordering of the file
         turns, *history = conversation.contents()
         text = _as_json([*history, *turns, *placed.values()], where)
         return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -9,7 +9,7 @@ from specdec.prompts.rows import ANSWER_FIELDS, Conversation
 
 MAX_WORDS = 8  # past this it is a model answer, which no text would equal
 MAX_CHARACTERS = 200
-MIN_EXACT_SHARE = 0.9  # of the rows that have an answer
+MIN_EXACT_SHARE = 0.9  # so many of the rows with an answer must have an exact one
 # A word, which a LaTeX command is not. In Chinese and Japanese, any two characters count as one.
 WORD = re.compile(r"[\u3040-\u9fff]{2}|(?<![\\\w])[^\W\d]{2,}")
 NUMBER = re.compile(r"-?\d+")

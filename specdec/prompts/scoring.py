@@ -5,7 +5,7 @@ import threading
 import unicodedata
 from collections.abc import Sequence
 
-TIMEOUT_SECONDS = 5  # for sympy, on each answer
+TIMEOUT_SECONDS = 5  # sympy gets this long for each answer
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
 DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")  # with three digits after it, it marks thousands
 # It has a LaTeX command, or else no word and some sign of mathematics.
@@ -53,7 +53,7 @@ def _chosen(conclusion: str, question: str) -> str | None:
 def _has_value(answer: str, reference: str, question: str) -> bool:
     """math-verify takes the stated answer, or else the last expression. But a last sentence may end
     on a number from the question, so its only new number after any equals sign counts too."""
-    import math_verify  # which loads sympy, in about a second
+    import math_verify  # it loads sympy, in about a second
 
     value = reference.strip("$€£% ")
     if DECIMAL_COMMA.fullmatch(value):

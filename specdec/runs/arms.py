@@ -24,7 +24,7 @@ from specdec.target import Target
 
 
 class RunOptions(TypedDict, total=False):
-    """As `specdec.stream` has them, with `batch_size`, and `rate` for `load.rate`."""
+    """The options of `specdec.stream`, with `batch_size`, and `rate` for `load.rate`."""
 
     max_tokens: int
     temperature: float

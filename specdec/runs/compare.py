@@ -61,7 +61,7 @@ class Pair:
     plain: Generation
     drafted: Generation
     divergence: dict[str, float] | None  # where the two first differ, if they do
-    comparable: bool  # as `LiveArm.is_comparable`
+    comparable: bool  # see `LiveArm.is_comparable`
     ends_batch: bool  # whether it is the last of those decoded together, so state can be saved
     timed_group: int  # numbers the conversations that were decoded together, and so share noise
     timeline: Mapping[str, object]  # under load: its arrival, and when each arm's tokens came

@@ -62,7 +62,7 @@ def _decode(
     prompt, timed = prompt_of(conversation, [], arms[0].engine.target.encode), {}
     for arm in arms:
         chunks: Any = arm.engine.stream([replace(arm.settings, prompt=prompt)])
-        with closing(chunks):  # which cancels it
+        with closing(chunks):  # closing it cancels the request
             for chunk in chunks:
                 if monotonic() > deadline:
                     return {}

@@ -13,7 +13,7 @@ from specdec.speculation.cursor import Taps, propose
 from specdec.speculation.forcing import TeacherForcing
 from specdec.target import Target
 
-MAX_TOKENS = 256  # of an answer, which bounds the memory for its logits
+MAX_TOKENS = 256  # only so much of an answer is explained, to bound its logits' memory
 REJECTION_COLUMNS = pa.schema(
     {"prompt_id": pa.string(), "turn": pa.int32(), "position": pa.int32()}
     | {"logit_gap": pa.float32(), "entropy": pa.float32()}
@@ -22,7 +22,7 @@ REJECTION_COLUMNS = pa.schema(
 
 
 class Rejection(NamedTuple):
-    position: int  # in the answer, of the token that the target gave instead
+    position: int  # where in the answer the target gave another token
     accepted: int  # tokens of the same draft before it
     tokens: Sequence[int]  # the rest of the draft
 

@@ -28,7 +28,7 @@ QUANTIZE_RECORD = "quantize.json"
 EXPORT_RECORD = "export.json"
 REPORT_LISTING = "report.checksums.json"
 
-RUN_VERSION = 1  # of all a run's files but costs.json, which has its own
+RUN_VERSION = 1  # all a run's files share it, but for costs.json
 _LABELS = filling(accept="match", lossy=False, costs="measured")
 MANIFEST_FORMAT = FileFormat(
     RUN_VERSION, [_LABELS, filling(weights_expanded=False, kv_bits=None, grammar=None)]
@@ -41,7 +41,7 @@ migrate_generation = filling(text="", comparable=True, shared_cores=False)
 
 @dataclass(frozen=True)
 class JobKind:
-    holds: str  # for messages
+    holds: str  # what messages call its contents
     # Names or globs, in the order of writing. The first claims the folder. The last ends the job.
     files: tuple[str, ...]
     markers: tuple[str, ...] = ()  # files that show a folder to be of this kind

@@ -6,7 +6,7 @@ import platform
 import subprocess
 from pathlib import Path
 
-PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")  # whose versions records name
+PACKAGES = ("specdec", "mlx", "mlx-lm", "transformers", "numpy")  # records name their versions
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from yaml.constructor import SafeConstructor
 
-MAX_VALUES, MAX_CHARACTERS, MAX_LEVELS = 100_000, 4 << 20, 32  # of YAML, with aliases expanded
+MAX_VALUES, MAX_CHARACTERS, MAX_LEVELS = 100_000, 4 << 20, 32  # YAML's, with aliases expanded
 MAX_SOURCE = 8 * MAX_CHARACTERS  # PyYAML is slow, and reads a whole value before it can be counted
 TAG = "tag:yaml.org,2002:"
 OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[\d_]+|.*:.*")  # YAML reads 010 as 8, and 1:30 as 90

@@ -23,7 +23,7 @@ from specdec.weights.formats import find_format
 from specdec.weights.formats.floats import Floats
 
 MATRIX_MODULES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
-STACK_MODULES = (SwitchLinear, QuantizedSwitchLinear)  # of experts
+STACK_MODULES = (SwitchLinear, QuantizedSwitchLinear)  # these hold experts
 ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "router.layer")  # small, and hurt by few bits
 
 
