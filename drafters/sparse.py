@@ -34,11 +34,11 @@ class SparseDrafter(BuildsDrafts):
         smallest = (1 + RECENT) * CHUNK
         if not isinstance(budget, int) or budget < smallest:
             raise SpecdecError(f"drafter.budget must be {smallest} tokens or more, not {budget!r}.")
-        self._budget = budget
+        self.budget = budget
 
     @property
     def name(self) -> str:
-        return f"sparse {self._budget}"
+        return f"sparse {self.budget}"
 
     def attach(self, target: Target) -> None:
         if not target.new_cache().kv_heads:
@@ -71,7 +71,7 @@ class SparseDrafter(BuildsDrafts):
         for weights in map(np.array, cache.attention()):  # (KV heads, chunks)
             weights[:, 0] = weights[:, -RECENT:] = np.inf
             # Of equal chunks the latest win, so the first round has StreamingLLM's choice.
-            chunks = np.argsort(weights, kind="stable")[:, -(self._budget // CHUNK) :]
+            chunks = np.argsort(weights, kind="stable")[:, -(self.budget // CHUNK) :]
             positions = (CHUNK * chunks[..., None] + np.arange(CHUNK)).reshape(len(chunks), -1)
             chosen.append(np.minimum(positions, cache.length - 1))
         return chosen

@@ -153,7 +153,7 @@ void check_dense() {
   }
 }
 
-void check_attention(Format format, int bits, double tolerance) {
+void check_attention(Format format, int bits, double tolerance, bool viewed) {
   constexpr int kDim = 96, kSlots = 100, kCount = 9;
   const HeadCache sizes{nullptr,
                         0,
@@ -174,29 +174,44 @@ void check_attention(Format format, int bits, double tolerance) {
     isa.store_kv(cache, slot + 3, &keys[slot * kDim], &values[slot * kDim]);
     isa.move_kv(cache, slot + 3, slot);
   }
+  // A view hides a long run and some single slots, and the queries' own rows are pending.
+  constexpr int kCommitted = kSlots - kCount, kChunk = 20, kChunks = kSlots / kChunk + 1;
+  std::vector<uint8_t> visible(kSlots, 1);
+  for (int slot = 0; viewed && slot < kCommitted; ++slot) visible[slot] = slot > 40 && slot % 7;
+  Floats shares, expected_shares(kCount * kChunks);
   auto attend = [&](int together) {
     Floats out(kCount * kDim), scores(kCount * 160), expanded(kMostExpanded * kDim);
+    shares.assign(kCount * kChunks, 0);
     for (int first = 0; first < kCount; first += together) {
       Queries q{together,           &queries[first * kDim], {}, 0, 0, scores.data(), 160,
                 &out[first * kDim], expanded.data()};
-      for (int i = 0; i < together; ++i) q.slots[i] = kSlots - kCount + first + i;
-      isa.attend(cache, {kSlots, kSlots, nullptr, nullptr}, q);
+      q.visible = viewed ? visible.data() : nullptr;
+      q.chunk = kChunk;
+      for (int i = 0; i < together; ++i) {
+        q.slots[i] = kCommitted + first + i;
+        q.shares[i] = &shares[(first + i) * kChunks];
+      }
+      isa.attend(cache, {kCommitted, kSlots, nullptr, nullptr}, q);
     }
     return out;
   };
   for (int i = 0; i < kCount; ++i) {
     double total = 0;
-    for (int slot = 0; slot <= kSlots - kCount + i; ++slot) {
+    for (int slot = 0; slot <= kCommitted + i; ++slot) {
+      if (!visible[slot]) continue;
       double score = 0;
       for (int d = 0; d < kDim; ++d) score += queries[i * kDim + d] * keys[slot * kDim + d];
       for (int d = 0; d < kDim; ++d)
         expected[i * kDim + d] += std::exp(score) * values[slot * kDim + d];
       total += std::exp(score);
+      expected_shares[i * kChunks + slot / kChunk] += std::exp(score);
     }
+    for (int chunk = 0; chunk < kChunks; ++chunk) expected_shares[i * kChunks + chunk] /= total;
     for (int d = 0; d < kDim; ++d) expected[i * kDim + d] /= total;
   }
   const std::string name = "attention with a tolerance of " + std::to_string(tolerance);
   expect(distance(attend(1), expected) < tolerance, name);
+  expect(distance(shares, expected_shares) < tolerance, name + " sums its weights by chunk");
   expect(attend(kCount) == attend(1), name + " is the same for any count of queries");
 }
 
@@ -225,10 +240,12 @@ void check_rows() {
 int main() {
   for (const Codec& codec : isa.codecs) check_codec(codec);
   check_dense();
-  check_attention(Format::f32, 0, 1e-5);
-  check_attention(Format::f16, 0, 2e-3);
-  check_attention(Format::f16, 8, 0.02);
-  check_attention(Format::f16, 4, 0.25);
+  for (bool viewed : {false, true}) {
+    check_attention(Format::f32, 0, 1e-5, viewed);
+    check_attention(Format::f16, 0, 2e-3, viewed);
+    check_attention(Format::f16, 8, 0.02, viewed);
+    check_attention(Format::f16, 4, 0.25, viewed);
+  }
   check_rows();
   std::printf("%s: %d of %d checks passed\n", isa.name, checks - failures, checks);
   return failures > 0;
