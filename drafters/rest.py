@@ -2,8 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from pydivsufsort import divsufsort, sa_search
@@ -16,7 +18,7 @@ MAX_MATCHES = 5000  # of a commoner suffix, an even sample is taken
 
 
 class RestDrafter(Drafter):
-    """`corpus` is a prompt file, and `column` the field that has its text, if not the prompt.
+    """`corpus` is a prompt file, and `data` has any other arguments of `read_prompts` for it.
 
     A tree is the `nodes` commonest starts, of up to `depth` tokens, of what follows a match.
     """
@@ -24,17 +26,21 @@ class RestDrafter(Drafter):
     def __init__(
         self,
         corpus: str | os.PathLike[str] | None = None,
-        column: str | None = None,
+        data: Mapping[str, Any] | None = None,
         nodes: int = 64,
         depth: int = 10,
     ) -> None:
-        if not isinstance(corpus, str | os.PathLike):
+        if not (corpus and isinstance(corpus, str | os.PathLike)):
             raise SpecdecError("drafter=rest needs a corpus. Set drafter.corpus to a prompt file.")
         if not all(isinstance(size, int) and 1 <= size <= 255 for size in (nodes, depth)):
             raise SpecdecError(f"nodes and depth must be from 1 to 255, not {nodes!r}, {depth!r}.")
-        rows = read_prompts(corpus, column=column)
+        try:
+            rows = read_prompts(corpus, **data or {})
+        except SpecdecError as error:
+            names = "data.path is drafter.corpus, and data.NAME is drafter.data.NAME"
+            raise SpecdecError(f"{error} For the corpus, {names}.") from error
         messages = chain.from_iterable(row.messages([""] * len(row.turns)) for row in rows)
-        self._texts = [message["content"] for message in messages if message["content"]]
+        self._texts = [message["content"] for message in messages]
         self._nodes, self._depth, self._tokenizer = nodes, depth, None
 
     @property
@@ -44,7 +50,9 @@ class RestDrafter(Drafter):
     def attach(self, target: Target) -> None:
         if self._tokenizer is target.tokenizer:
             return
-        self._corpus = np.concatenate(list(self._encode(target)))
+        encode = partial(target.tokenizer.encode, add_special_tokens=False, verbose=False)
+        tokens = chain.from_iterable([*encode(text), END] for text in self._texts)
+        self._corpus = np.fromiter(tokens, np.int32)
         self._suffixes = divsufsort(self._corpus)
         self.checkpoint_digest = hashlib.sha256(self._corpus.data).hexdigest()
         self._tokenizer = target.tokenizer
@@ -61,13 +69,6 @@ class RestDrafter(Drafter):
         self, states: Sequence[DraftContext], depths: Sequence[int], beams: Sequence[int]
     ) -> list[Draft]:
         return [self._tree(state.tokens) for state in states]
-
-    def _encode(self, target: Target) -> Iterator[np.ndarray]:
-        for text in self._texts:
-            yield np.array(
-                [*target.tokenizer.encode(text, add_special_tokens=False, verbose=False), END],
-                np.int32,
-            )
 
     def _tree(self, tokens: Sequence[int]) -> Draft:
         """From the longest suffix of `tokens` that occurs with a token after it."""

@@ -333,6 +333,8 @@ def kind_of(name: str) -> Kind:
     first, *rest = name.split(".")
     if first in ("drafter", "also") and rest and rest[-1] in DRAFTER_FILES:
         return DRAFTER_FILES[rest[-1]]
+    if first in ("drafter", "also") and rest[-2:-1] == ["data"]:  # how a corpus is read
+        return kind_of(f"data.{rest[-1]}")
     return found.kind if (found := find_option(name)) else "value"
 
 

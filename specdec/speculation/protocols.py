@@ -67,7 +67,8 @@ class DraftContext:
     reuses_prefixes: bool = False  # the engine has a prefix cache, so a drafter may keep one too
     # For each token of the output, the target's `top_choices` best ids there, in rising order.
     choices: Sequence[Sequence[int]] = ()
-    # If `reads_cache`: the target's own, which holds every token but the anchor. Never change it.
+    # If `reads_cache`: the target's own, which holds every token but the anchor. Feed it rows only
+    # inside `Cache.view`.
     cache: Cache | None = None
     prefix_scope: str = ""  # a drafter must reuse no cache from a sequence of another scope
 

@@ -74,7 +74,7 @@ def test_it_conforms_and_drafts_the_targets_earlier_answers(target, tmp_path):
     prompts = ["Count to ten", "What is a cat"]
     answers = [decode(target, prompt) for prompt in prompts]
     rows = [{"prompt": "unread", "text": answer.text} for answer in answers]
-    drafter = RestDrafter(write(tmp_path / "corpus.jsonl", rows), column="text")
+    drafter = RestDrafter(write(tmp_path / "corpus.jsonl", rows), {"column": "text"})
     check_drafter(drafter, target, prompts)
     result = decode(target, prompts[0], drafter, gate=FixedGate(4, nodes=8))
     assert result.tokens == answers[0].tokens
@@ -93,10 +93,11 @@ def test_every_message_of_a_chat_is_in_the_corpus(target, tmp_path):
 
 @pytest.mark.slow
 def test_a_runs_manifest_tells_one_corpus_from_another(cli, tmp_path):
-    words = "drafter=rest", "drafter.corpus=my, corpus.jsonl", "gate=fixed", "data.limit=1"
+    words = ["drafter=rest", "drafter.corpus=my, corpus.jsonl", "gate=fixed", "data.limit=1"]
+    words.append("drafter.data.template={prompt}, {row.reply}")
     digests = []
     for text in ("abc", "abd"):
-        write(tmp_path / "my, corpus.jsonl", [{"prompt": text}])
+        write(tmp_path / "my, corpus.jsonl", [{"prompt": "Hi", "reply": text}])
         assert cli("run", *words, f"output_dir={text}").status == 0
         digests.append(json.loads((tmp_path / text / "manifest.json").read_text())["data_digest"])
     assert digests[0] != digests[1]
@@ -108,7 +109,7 @@ def test_bad_options_are_refused_by_name(tmp_path):
         ({}, r"Set drafter\.corpus"),
         ({"corpus": tmp_path / "absent.jsonl"}, r"absent\.jsonl"),
         ({"corpus": corpus, "nodes": 0}, "from 1 to 255"),
-        ({"corpus": corpus, "column": "answer"}, "answer"),
+        ({"corpus": corpus, "data": {"column": "answer"}}, r"'answer'.*drafter\.data\.NAME"),
     ]:
         with pytest.raises(SpecdecError, match=message):
             RestDrafter(**options)
