@@ -1,8 +1,8 @@
 """A sparse cache: the target drafts for itself, over a few of its own keys.
 
 At a long context a step spends most of its time reading the cache, and most of the attention goes
-to a small part of it. As in MagicDec (Sadhukhan et al., 2024), each head drafts over the latest
-tokens, and over those to which the latest queries attended most.
+to a small part of it. So, as in MagicDec (arXiv 2408.11049), each head drafts over the latest
+tokens and a chosen few. As in Vegas (arXiv 2602.07223), the last verify pass's attention chooses.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,6 @@ from specdec.learned import BuildsDrafts, DraftBuilder, Head
 
 CHUNK = 32  # keys are chosen so many at a time, which is how they lie in memory
 RECENT = 2  # the last chunks, which are always chosen, as is the first
-QUERIES = 4  # the latest tokens, whose attention chooses the rest
 
 
 @dataclass
@@ -50,7 +49,7 @@ class SparseDrafter(BuildsDrafts):
 
     def start(self, context: DraftContext) -> State:
         assert context.cache
-        context.cache.track_attention(CHUNK, QUERIES)
+        context.cache.track_attention(CHUNK)
         return State(context, context.cache)
 
     def build_drafts(self, states: Sequence[State], builders: Sequence[DraftBuilder]) -> None:

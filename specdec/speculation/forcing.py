@@ -40,6 +40,8 @@ class TeacherForcing:
         self._choices: list[list[int]] = []
         self._target = target
         self._cache = target.new_cache() if drafter.reads_cache else None
+        if self._cache:  # as in the engine, it has the prompt before the drafter starts
+            target.prefill(self._cache, tokens[:prompt_length])
         context = DraftContext(
             self._tokens, prompt_length, sampler, answer, choices=self._choices, cache=self._cache
         )
@@ -79,7 +81,7 @@ class TeacherForcing:
         self._choices += self._all_choices[len(self._choices) : self._known - self._prompt_length]
         end, taps = self._known - 1, self.cursor.drafter.taps
         if self._cache:
-            self._target.prefill(self._cache, self._whole[first:end])
+            self._target.prefill(self._cache, self._whole[self._cache.length : end])
         self.cursor.keep(self._whole[first:end], {t: self._taps[t][first:end] for t in taps})
         if self._logits is not None:
             unscored = self._prompt_length - 1

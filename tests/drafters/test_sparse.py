@@ -11,6 +11,7 @@ from drafters import MixDrafter, NgramDrafter, SparseDrafter
 from specdec import DraftContext, FixedGate, Rows, SpecdecError, check_drafter, load_target
 
 PROMPT, TREE = random_tokens(230), FixedGate(3, nodes=7, beam=2)
+GATE = FixedGate(4)
 FAMILIES = {"llama": LLAMA} | {name: TUNED[name] for name in ("qwen3_5", "gemma4")}
 
 
@@ -43,6 +44,16 @@ def test_in_a_mix_and_a_batch_sampling_gives_plain_decodings_text(llama, native_
     for drafter in (SparseDrafter(128), MixDrafter([NgramDrafter(), SparseDrafter(128)])):
         drafted = specdec.generate_batch(target, prompts, drafter=drafter, gate=TREE, **given)
         assert [result.tokens for result in drafted] == [result.tokens for result in plain]
+
+
+@pytest.mark.slow
+def test_a_trace_has_the_drafts_of_a_live_run(llama, native_path, tmp_path):
+    target, text = load_target(llama, kernels=native_path), "the cat sat on a mat and " * 9
+    specdec.record_trace(target, [text], SparseDrafter(192), tmp_path / "trace", max_tokens=24)
+    live = specdec.generate(target, text, drafter=SparseDrafter(192), gate=GATE, max_tokens=24)
+    (replayed,) = specdec.replay(specdec.load_trace(tmp_path / "trace"), GATE).rounds
+    assert [r.accepted for r in replayed] == [r.accepted for r in live.rounds]
+    assert len({r.accepted for r in replayed}) > 1
 
 
 def test_each_head_gets_the_first_chunk_the_latest_and_those_it_attended_to(target):

@@ -306,4 +306,6 @@ def test_a_view_that_is_misused_says_so_and_leaves_the_cache_whole(kernels):
         cache.commit()
     with pytest.raises(ValueError, match="track_attention"):
         cache.attention()
+    with cache.view([0]):
+        runner.cache = cache.fork()  # which sees everything
     np.testing.assert_allclose(runner.feed(x[10:]), reference(spec, x)[10:], atol=2e-4)

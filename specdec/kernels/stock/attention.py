@@ -67,7 +67,7 @@ class StockCache:
         """Copies nothing yet: MLX copies a shared buffer at the first write to it."""
         forked = copy.copy(self)
         forked.state = [mx.array(array) for array in self.state]
-        forked.log = None
+        forked.view = forked.log = None
         return forked
 
     def set_view(self, visible: np.ndarray | None) -> None:
