@@ -48,7 +48,8 @@ def test_in_a_mix_and_a_batch_sampling_gives_plain_decodings_text(llama, native_
 
 @pytest.mark.slow
 def test_a_trace_has_the_drafts_of_a_live_run(llama, native_path, tmp_path):
-    target, text = load_target(llama, kernels=native_path), "the cat sat on a mat and " * 9
+    target = load_target(llama, kernels=native_path)
+    text = target.tokenizer.decode(PROMPT)
     specdec.record_trace(target, [text], SparseDrafter(192), tmp_path / "trace", max_tokens=24)
     live = specdec.generate(target, text, drafter=SparseDrafter(192), gate=GATE, max_tokens=24)
     (replayed,) = specdec.replay(specdec.load_trace(tmp_path / "trace"), GATE).rounds
