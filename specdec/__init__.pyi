@@ -11,6 +11,8 @@ from .errors import SpecdecError
 from .gates import (
     BanditGate,
     CostGate,
+    DDTreeGate,
+    Eagle2Gate,
     FixedGate,
     HeuristicGate,
     ReferenceGate,
@@ -23,9 +25,10 @@ from .report.records import Records, load_runs
 from .report.write import write_report
 from .runs.arms import Arm
 from .runs.experiment import run_experiment
-from .sampling import AcceptRule, Sampler, Sampling
+from .sampling import AcceptRule, Node, Sampler, Sampling, TreeRule
 from .sampling.rejection import Rng
 from .speculation import (
+    Branching,
     Candidate,
     CompositeDrafter,
     CompositeState,
@@ -49,6 +52,7 @@ __all__ = [
     "AcceptRule",
     "Arm",
     "BanditGate",
+    "Branching",
     "Cache",
     "Candidate",
     "Chunk",
@@ -57,10 +61,12 @@ __all__ = [
     "Constraint",
     "CostGate",
     "CostTable",
+    "DDTreeGate",
     "Draft",
     "DraftContext",
     "DraftCursor",
     "Drafter",
+    "Eagle2Gate",
     "Engine",
     "Features",
     "FixedGate",
@@ -70,6 +76,7 @@ __all__ = [
     "HeuristicGate",
     "LearnedDrafter",
     "Loss",
+    "Node",
     "PrefixCache",
     "Prices",
     "Records",
@@ -87,6 +94,7 @@ __all__ = [
     "Target",
     "ThresholdGate",
     "Trace",
+    "TreeRule",
     "Verification",
     "check_drafter",
     "check_gate",

@@ -8,6 +8,7 @@ seeded runs, and each round is then enumerated exactly, on a toy model.
 import copy
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,25 +21,28 @@ from specdec.checks.rule import (
     Case,
     check_rule,
     departure,
+    sample_draft,
     toy_probs,
     verify,
 )
 from specdec.errors import SpecdecError
-from specdec.sampling import AcceptRule, Draws, Rng, find_rule
+from specdec.sampling import AcceptRule, Draws, Rng, TreeRule, find_rule
 from specdec.sampling.outcomes import outcomes
-from specdec.sampling.rejection import is_proved
+from specdec.sampling.rules import is_proved
 from specdec.sampling.verdicts import KeyedRng
 from specdec.speculation import DraftTree, Gate, Speculator, restoring
 from specdec.speculation.protocols import GoesOn
 from specdec.speculation.speculator import NO_DRAFT, DraftSize
 from specdec.speculation.state import pack_state, unpack_state
 
+LOSSLESS = ("match", "ratio", "block", "recursive", "traversal")
+TOY_TREE = (-1, 0, -1, 1, 2)  # each node's parent, for a gate that asks for a tree
 WARM_UPS = (0, 1, 4, 12, 40)  # rounds before each state that is checked
 
 _target, _drafter = (functools.partial(toy_probs, model) for model in (TARGET, DRAFTER))
 
 
-def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = ("match", "ratio", "block")) -> None:
+def check_gate(gate: Gate, rules: Sequence[str | AcceptRule] = LOSSLESS) -> None:
     """Raises SpecdecError unless each rule stays exactly lossless under `gate`, to a depth of 3.
 
     A rule of your own is also tried on distributions over 50,000 tokens.
@@ -127,22 +131,31 @@ class ToySequence:
         self._speculator.plan([self])
         return self._speculator.draft([self]).get(self, NO_DRAFT)
 
-    def propose(self, width: int) -> DraftTree:
+    def propose(self, width: int, beam: int | None) -> DraftTree:
         draft = DraftTree([], {name: [] for name in ("confidence", *self.gate.needs_features)})
+        if beam is not None and isinstance(self.rule, TreeRule):
+            tree = sample_draft(_drafter, TOY_TREE, self.rng)
+            for token, q in zip(tree.tokens, tree.probs, strict=True):
+                _add_features(draft, q, token)
+            return replace(tree, features=draft.features).within(width)
         while len(draft.tokens) < width:
             if draft.tokens and self._goes_on and not self._goes_on(copy.deepcopy(draft.features)):
                 break
             q = _drafter(tuple(draft.tokens))
             draft.tokens.append(token := self.rng.pick(q))
-            for name, values in draft.features.items():  # all but the entropy give the token away
-                values.append(_entropy(q) if name == "entropy" else float(q[token]))
+            _add_features(draft, q, token)
             if self.rule.compares_probs(greedy=False):
                 draft.probs.append(q)
         return draft
 
 
 def _toy_drafts(sizes: Mapping[ToySequence, DraftSize]) -> dict[ToySequence, DraftTree]:
-    return {toy: toy.propose(size.width) for toy, size in sizes.items()}
+    return {toy: toy.propose(*size) for toy, size in sizes.items()}
+
+
+def _add_features(draft: DraftTree, q: np.ndarray, token: int) -> None:
+    for name, values in draft.features.items():  # all but the entropy give the token away
+        values.append(_entropy(q) if name == "entropy" else float(q[token]))
 
 
 def _entropy(p: np.ndarray) -> float:

@@ -14,17 +14,25 @@ from typing import NamedTuple
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.sampling import AcceptRule, Rng
+from specdec.sampling import AcceptRule, Rng, TreeRule
 from specdec.sampling.outcomes import LumpingRng, ScriptedRng, outcomes
 from specdec.sampling.verdicts import apply_rule
 from specdec.speculation import DraftTree
 
 TOY_SIZE, DEPTH = 3, 3
 TOLERANCE = 1e-9
+TREES = (  # each node's parent
+    (-1, -1, -1),
+    (-1, -1, 0, 0, 1, 1),
+    (-1, -1, 0, 1, 2, 3),
+    (-1, 0, 0, 1, 2),
+    (-1, 0, 1, 1),
+)
 REAL_SIZE, LONG_DRAFT = 50_000, 12
 REAL_TOLERANCE = 1e-6  # the engine's float32 rounds a real distribution by as much
 SMALL_SIZE = 256  # for a rule whose every pick must be gone through
 OFFERED = 64  # tokens that a drafter of a real size may draw, from all over the vocabulary
+SIBLINGS = 6  # likewise, for a tree
 FALLS = ((50, 1.2), (1, 1.5), (1, 7.0))  # p is (rank + shift) ** -power: flat, usual, and sure
 TARGET, DRAFTER, FILTERED = range(3)  # the toy's models
 
@@ -39,17 +47,19 @@ class Case(NamedTuple):
 
 def check_rule(rule: AcceptRule) -> None:
     """Raises SpecdecError if it moves the target's distribution, or its greedy text."""
-    toy_cases = list(_toy_cases())
+    toy_cases = list(_toy_cases(takes_trees := isinstance(rule, TreeRule)))
     if (error := max(departure(rule, case) for case in toy_cases)) > TOLERANCE:
         raise _lossy(rule, error, TOY_SIZE)
-    real_cases = list(_real_cases(REAL_SIZE))
+    real_cases = list(_real_cases(REAL_SIZE, takes_trees))
     for place, case in enumerate(real_cases):
         if (error := departure(rule, case, heavy=True)) <= REAL_TOLERANCE:
             continue
         if math.isclose(error, departure(rule, case, heavy=False)):
             raise _lossy(rule, error, REAL_SIZE)
         # The rule looks at what it picks, so no token can stand in for others.
-        if (error := departure(rule, list(_real_cases(SMALL_SIZE))[place])) > REAL_TOLERANCE:
+        if (
+            error := departure(rule, list(_real_cases(SMALL_SIZE, takes_trees))[place])
+        ) > REAL_TOLERANCE:
             raise _lossy(rule, error, SMALL_SIZE)
     if rule.when_greedy and not all(_keeps_greedy_text(rule, c) for c in toy_cases + real_cases):
         raise SpecdecError(
@@ -114,16 +124,18 @@ def toy_probs(model: int, text: Tokens) -> np.ndarray:
     return (probs + toy_probs(TARGET, text)) / 2 if model == DRAFTER else probs / probs.sum()
 
 
-def _toy_cases() -> Iterator[Case]:
-    """Sampled drafts, and each of them as a certain one, which is what a lookup gives."""
-    drafts = _all_drafts(functools.partial(toy_probs, DRAFTER), range(-1, DEPTH - 1))
-    for model in (TARGET, FILTERED):
-        target = functools.partial(toy_probs, model)
-        yield Case(target, drafts)
-        yield from (_certain(target, draft.tokens, draft.parents) for _, draft in drafts)
+def _toy_cases(takes_trees: bool) -> Iterator[Case]:
+    """Sampled drafts, and certain ones, as a lookup gives: every chain, and some of each tree."""
+    for parents in [range(-1, DEPTH - 1), *(TREES if takes_trees else ())]:
+        drafts = _all_drafts(functools.partial(toy_probs, DRAFTER), parents)
+        certain = drafts[:: len(drafts) // TOY_SIZE**DEPTH or 1]
+        for model in (TARGET, FILTERED):
+            target = functools.partial(toy_probs, model)
+            yield Case(target, drafts)
+            yield from (_certain(target, draft.tokens, draft.parents) for _, draft in certain)
 
 
-def _real_cases(size: int) -> Iterator[Case]:
+def _real_cases(size: int, takes_trees: bool) -> Iterator[Case]:
     """Each target's tokens are ranked in a random order, which is the same after every text."""
     by_rank = np.random.default_rng(0).permutation(size)
     best = int(by_rank[0])
@@ -134,10 +146,18 @@ def _real_cases(size: int) -> Iterator[Case]:
         yield _certain(target, [best] * LONG_DRAFT)
         for token in by_rank[[1, 10, size // 50, size - 1]].tolist():
             yield _certain(target, [token, best])
-        q = np.zeros(size)
-        offered = by_rank[_spread_ranks(size, OFFERED)]
-        q[offered] = np.sqrt(p[offered]) * np.random.default_rng(1).uniform(0.1, 1, len(offered))
-        yield Case(target, _all_drafts(_always(q), [-1]))
+        yield Case(target, _all_drafts(_drafter_of(p, by_rank[_spread_ranks(size, OFFERED)]), [-1]))
+        if takes_trees:
+            siblings = by_rank[_spread_ranks(size, SIBLINGS)]
+            yield _certain(target, siblings.tolist(), [-1] * SIBLINGS)
+            yield Case(target, _all_drafts(_drafter_of(p, siblings), [-1, -1]))
+
+
+def _drafter_of(p: np.ndarray, offered: np.ndarray) -> Model:
+    """It is flatter than the target, and uneven, on only the `offered` tokens."""
+    q = np.zeros_like(p)
+    q[offered] = np.sqrt(p[offered]) * np.random.default_rng(1).uniform(0.1, 1, len(offered))
+    return _always(q)
 
 
 def _spread_ranks(size: int, count: int) -> np.ndarray:

@@ -33,7 +33,7 @@ class Engine:
         drafter: by default none, which decodes plainly.
         gate: by default `CostGate`.
         costs: by default the cached table, which is measured on first use.
-        accept: `match`, `ratio`, `block`, the lossy `typical`, or an `AcceptRule`.
+        accept: a built-in rule's name, such as `match` or `ratio`, or an `AcceptRule`.
         batch_size: the most sequences in a pass. The rest wait.
         cache_bytes: requests also wait until their caches, at full length, would fit in this.
         prefix_cache: lets a prompt start from the cache of an earlier text.

@@ -131,6 +131,7 @@ class Runner:
             sequence.continuation,
             self._speculator.start(sequence, sequence.memory.cached_tokens),
             self._speculator.features,
+            branching=self._speculator.branching,
             reuses_prefixes=self._prefixes is not None,
             prefix_scope=sequence.request.prefix_scope,
             choices=sequence.text.choices,

@@ -9,7 +9,7 @@ from specdec.engine.outputs import Chunk, Generation, Logprobs
 from specdec.engine.request import Request
 from specdec.engine.timing import Times
 from specdec.engine.transcript import Transcript
-from specdec.sampling import AcceptRule, DraftSampler, Draws, Sampler
+from specdec.sampling import AcceptRule, DraftSampler, Draws, Sampler, TreeRule
 from specdec.speculation.masks import forced_token
 from specdec.target import Tap, Target
 
@@ -39,7 +39,8 @@ class Sequence:
         self.compares_probs = rule.compares_probs(self.sampler.is_greedy)
         self.lossy = rule.lossy
         self.chains_only = "" if target.takes_trees else target.name
-        if self.compares_probs:
+        self._draws_siblings = not isinstance(rule, TreeRule) or rule.draws_siblings
+        if self.compares_probs and not isinstance(rule, TreeRule):
             self.chains_only = f"accept={rule.name}"
         self._kernels, self.context_length = target.kernels, target.context_length
 
@@ -76,8 +77,9 @@ class Sequence:
         return float(self._kernels.entropy(logits[row : row + 1]))
 
     def draft_sampler(self) -> Sampler:
-        draws_apart = self.compares_probs and not self.sampler.is_greedy
-        return DraftSampler(self.sampler, self.text.tokens) if draws_apart else self.sampler
+        if self.sampler.is_greedy or not self.compares_probs:
+            return self.sampler
+        return DraftSampler(self.sampler, self.text.tokens, self._draws_siblings)
 
     def fork(self) -> list["Sequence"]:
         """Starts the request's other samples from this one's prompt, and returns them."""

@@ -104,7 +104,9 @@ class Verifier:
         if masked is not None:
             logits = mx.where(mx.array(masked.masks), logits, -mx.inf)
         if sequence.compares_probs and draft.tokens:  # with no draft, all rules agree
-            return RuleVerdict(self._rule, sampler, logits, text.tokens, draft.tokens, draft.probs)
+            return RuleVerdict(
+                self._rule, sampler, logits, text.tokens, draft.tokens, draft.parents, draft.probs
+            )
         return MatchVerdict(sampler, logits, text.tokens, draft.tokens, draft.parents, text.unread)
 
     def _verify_apart(self, sequence: Sequence, drafted: Drafted) -> Verified:

@@ -4,9 +4,10 @@ from specdec.kernels import AttentionSpec, LayerCache, LayerParts, Layout, Matri
 from specdec.kernels.gradients import Places
 from specdec.kernels.unfused import route
 from specdec.learned.batch import Batch
+from specdec.learned.builds import BuildsDrafts
 from specdec.learned.cached import CachedModel, DraftState, LayerCaches
 from specdec.learned.drafter import LearnedDrafter
-from specdec.learned.drafts import BuildsDrafts, DraftBuilder, TreeBuilder
+from specdec.learned.drafts import DraftBuilder, TreeBuilder
 from specdec.learned.head import Head, cut_head
 from specdec.learned.layers import LayerSpec, Mlp, SelfAttention
 from specdec.learned.loader import Loader

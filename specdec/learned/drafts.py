@@ -3,17 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from specdec.learned.head import Head
-from specdec.speculation import Draft, DraftContext, Drafter
+from specdec.speculation import Draft, DraftContext
 from specdec.speculation.draft import first_choices
-from specdec.speculation.protocols import optional
-
-CHOICES = 4  # children of each node that is continued
 
 
 class DraftBuilder(ABC):
@@ -23,6 +19,7 @@ class DraftBuilder(ABC):
         self.context = context
         self.limit = limit  # the greatest depth, which a drafter may lower
         self.beam = 1  # the tips at each depth, which a drafter may lower too
+        self.children = 1  # of each tip at the next `add`; in a tree, a drafter may change it
         self.depth = 0  # calls of `add` so far
         self.given: Draft | None = None
         self._wants_entropy = "entropy" in context.features
@@ -132,7 +129,7 @@ class TreeBuilder(DraftBuilder):
 
     def __init__(self, context: DraftContext, limit: int, beam: int) -> None:
         super().__init__(context, limit)
-        self.beam = beam
+        self.beam, self.children = beam, context.branching.children
         # For each node:
         self._tokens: list[int] = []
         self._parents: list[int] = []
@@ -165,19 +162,18 @@ class TreeBuilder(DraftBuilder):
         paths = [self._path(tip) for tip in self._tips]
         first = len(self._tokens)
         sources: list[int] = []
-        for source, choices in enumerate(head.best(logits, self.context, paths, CHOICES, ids)):
+        for source, choices in enumerate(
+            head.best(logits, self.context, paths, self.children, ids)
+        ):
             if confidence is not None:
                 choices = _with_first_prob(choices, float(confidence[source]))
             self.branch(self._tips[source], choices)
             sources += [source] * (len(self._tokens) - first - len(sources))
         if self._wants_entropy:
             self.features["entropy"] += np.asarray(head.entropy(logits))[sources].tolist()
-        others = sorted(
-            range(first + 1, len(self._tokens)), key=lambda node: -self._path_probs[node]
-        )
-        self._tips = [first, *others[: self.beam - 1]]
+        self._tips = self._choose_tips(range(first, len(self._tokens)))
         self._sources = [sources[tip - first] for tip in self._tips]
-        self._main_path.append(first)
+        self._main_path.append(self._tips[0])
         self.depth += 1
 
     def branch(self, parent: int, choices: Sequence[tuple[int, float]]) -> None:
@@ -214,6 +210,13 @@ class TreeBuilder(DraftBuilder):
         }
         return Draft([self._tokens[node] for node in nodes], features)
 
+    def _choose_tips(self, nodes: Sequence[int]) -> list[int]:
+        """Which of the newest depth's nodes to continue."""
+        return [nodes[0], *self._likeliest(nodes[1:])[: self.beam - 1]]
+
+    def _likeliest(self, nodes: Sequence[int]) -> list[int]:
+        return sorted(nodes, key=lambda node: -self._path_probs[node])
+
     def _row(self, node: int) -> int:
         return -1 if node < 0 else self._fed.index(node)
 
@@ -226,29 +229,3 @@ def _with_first_prob(choices: list[tuple[int, float]], prob: float) -> list[tupl
     (first, old), *others = choices
     scale = min((1 - prob) / max(1 - old, 1e-6), prob / old)
     return [(first, prob), *((token, p * scale) for token, p in others)]
-
-
-class BuildsDrafts(Drafter):
-    """Write `build_drafts`, and get chains, trees and batches. A state needs a `context`."""
-
-    @abstractmethod
-    def build_drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> None:
-        """Adds to each sequence's builder, as far as it goes."""
-
-    def propose(self, state: Any, width: int) -> Draft:
-        return self.propose_batch([state], [width])[0]
-
-    def propose_batch(self, states: Sequence[Any], widths: Sequence[int]) -> list[Draft]:
-        contexts = [state.context for state in states]
-        return self._drafts(states, list(map(ChainBuilder, contexts, widths)))
-
-    @optional
-    def propose_trees(
-        self, states: Sequence[Any], depths: Sequence[int], beams: Sequence[int]
-    ) -> list[Draft]:
-        contexts = [state.context for state in states]
-        return self._drafts(states, list(map(TreeBuilder, contexts, depths, beams)))
-
-    def _drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> list[Draft]:
-        self.build_drafts(states, builders)
-        return [builder.given or builder.draft() for builder in builders]

@@ -80,11 +80,8 @@ class Head:
         if sampler.takes_argmax:
             column = sampler.draw(logits, context.tokens)
             return (column if ids is None else ids[column]), mx.take(probs, column)
-        if ids is not None:
-            # The noise is keyed by token id, so the logits must stand in the target's columns.
-            spread = mx.full((1, self._vocab_size), -mx.inf, logits.dtype)
-            logits = mx.put_along_axis(spread, ids[None], logits, axis=1)
-        token = sampler.draw(logits, context.tokens, mx.concatenate(list(draft)) if draft else ())
+        before = mx.concatenate(list(draft)) if draft else ()
+        token = sampler.draw(self._spread(logits, ids), context.tokens, before)
         best = mx.take(probs, self._kernels.top_k(probs, 1)[0])
         return token, best if sampler.is_greedy else _shared_noise(best, first=True)
 
@@ -96,33 +93,36 @@ class Head:
         count: int,
         ids: mx.array | None = None,
     ) -> list[list[tuple[int, float]]]:
-        """For each row, which follows that path, `count` tokens with their probabilities.
+        """For each row, which follows that path, up to `count` tokens with their confidences.
 
-        The token that `draw` gives comes first, and is given the highest probability.
+        Under sampling they are drawn without replacement. The confidences go by rank, the highest
+        first, so that none gives its own token away.
         """
-        columns, drawn = self._kernels.top_k(logits, min(count, logits.shape[1])), []
+        ids, sampler = self.ids if ids is None else ids, context.sampler
+        count = min(count, logits.shape[1])
+        columns = self._kernels.top_k(logits, count)
         probs = mx.take_along_axis(self._kernels.softmax(logits), columns, axis=1)
-        listed = self.ids if ids is None else ids
-        tokens = columns if listed is None else listed[columns]
-        for row, path in enumerate([] if context.sampler.takes_argmax else paths):
-            before = [mx.array(list(path), mx.int32)] if path else []
-            drawn.append(self.draw(logits[row : row + 1], context, before, ids)[0])
-        mx.eval(tokens, probs, drawn)
-        choices, arrays = [], (np.asarray(tokens).tolist(), np.asarray(probs).tolist())
-        for row, (candidates, odds) in enumerate(zip(*arrays, strict=True)):
-            ranked = [
-                candidates[i]
-                for i in sorted(range(len(candidates)), key=odds.__getitem__, reverse=True)
-            ]
-            ranked = list(dict.fromkeys([int(drawn[row]), *ranked])) if drawn else ranked
-            odds.sort(reverse=True)
-            if not context.sampler.is_greedy:
-                # In float32, so that a tree's main path has exactly a chain's confidence.
-                odds = [
-                    float(_shared_noise(np.float32(p), first=not i)) for i, p in enumerate(odds)
-                ]
-            choices.append(list(zip(ranked, odds, strict=False)))
-        return choices
+        if sampler.takes_argmax:
+            tokens = columns if ids is None else ids[columns]
+            mx.eval(tokens, probs)
+            order = np.argsort(-np.asarray(probs), axis=1, kind="stable")
+            ranked = np.take_along_axis(np.asarray(tokens), order, axis=1).tolist()
+        else:
+            mx.async_eval(probs)
+            ranked = sampler.draw_siblings(self._spread(logits, ids), context.tokens, paths, count)
+        odds = -np.sort(-np.asarray(probs), axis=1)
+        if not sampler.is_greedy:
+            # In float32, so that a tree's main path has exactly a chain's confidence.
+            odds = _shared_noise(odds, first=np.arange(count) == 0)
+        rows = zip(ranked, odds.tolist(), strict=True)
+        return [list(zip(row, confidences, strict=False)) for row, confidences in rows]
+
+    def _spread(self, logits: mx.array, ids: mx.array | None) -> mx.array:
+        """The noise is keyed by token id, so the logits must stand in the target's columns."""
+        if ids is None:
+            return logits
+        spread = mx.full((len(logits), self._vocab_size), -mx.inf, logits.dtype)
+        return mx.put_along_axis(spread, ids[None], logits, axis=1)
 
 
 class TextHead(Head):
@@ -179,7 +179,7 @@ class TextHead(Head):
         return count
 
 
-def _shared_noise(prob: Any, first: bool) -> Any:
+def _shared_noise(prob: Any, first: Any) -> Any:
     """The confidence under sampling: half of the probability, plus a half for the drawn token.
 
     The target draws with the same noise, so it often agrees even where no token is likely.

@@ -15,9 +15,10 @@ import numpy as np
 from specdec.kernels import Layout
 from specdec.kernels.gradients import Places
 from specdec.learned.batch import Batch
+from specdec.learned.builds import BuildsDrafts
 from specdec.learned.cached import CachedModel, DraftState, LayerCaches
 from specdec.learned.drafter import LearnedDrafter
-from specdec.learned.drafts import BuildsDrafts, DraftBuilder
+from specdec.learned.drafts import DraftBuilder
 from specdec.speculation import DraftContext
 from specdec.target import Tap, Target
 from specdec.target.network import PREFILL_CHUNK

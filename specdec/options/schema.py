@@ -206,7 +206,7 @@ class Config:
     )
     accept: dict[str, Any] = option(
         MISSING,
-        "match (default), ratio, block, or the lossy typical",
+        "match (default), ratio, block, recursive, traversal, or the lossy typical",
         kind="class",
         is_group=True,
         effect="method",

@@ -18,7 +18,7 @@ from specdec.options.schema import Config, DataConfig, GrammarConfig, SamplingCo
 from specdec.prompts.reading import source_of
 from specdec.runs.inputs import LazyTarget, pinned_options
 from specdec.sampling import AcceptRule, Sampling, find_rule
-from specdec.sampling.rejection import is_proved
+from specdec.sampling.rules import is_proved
 from specdec.speculation import Constraint, Drafter, Gate
 from specdec.target import Target
 

@@ -39,7 +39,7 @@ from specdec.runs.inputs import (
 from specdec.runs.learned_state import LearnedState
 from specdec.runs.manifest import make_manifest
 from specdec.runs.writer import RunWriter
-from specdec.sampling.rejection import is_proved
+from specdec.sampling.rules import is_proved
 from specdec.speculation import gate_traits_of, restoring, traits_of
 from specdec.store.job import hold
 from specdec.store.kinds import COSTS, TOKENS

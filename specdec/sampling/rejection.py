@@ -1,4 +1,4 @@
-"""The acceptance rules, as functions of the target's and the drafter's probabilities."""
+"""The base of every acceptance rule, and those for chains, as functions of p and q."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from specdec.errors import SpecdecError
 from specdec.options.plugins import Plugin
-
-TYPICAL_CEILING, TYPICAL_SHARE = 0.09, 0.3  # Medusa's epsilon and delta
 
 
 class Rng(Protocol):
@@ -95,48 +92,6 @@ class Block(AcceptRule):
             if mass and rng.passes(mass / (mass + 1 - weights[i])):
                 return [*draft[:i], rng.pick(residual)]
         return [rng.pick(_residual(p[0], q[0]))]
-
-
-class Typical(AcceptRule):
-    """Medusa's: any token that is likely enough stands."""
-
-    name, lossy = "typical", True
-
-    def accept(self, p: np.ndarray, q: np.ndarray, draft: Sequence[int], rng: Rng) -> list[int]:
-        count = next((i for i, t in enumerate(draft) if p[i][t] <= _floor(p[i])), len(draft))
-        return [*draft[:count], rng.pick(p[count])]
-
-    def notes(self, p: np.ndarray, q: np.ndarray, emitted: Sequence[int]) -> dict[str, float]:
-        """The total variation between p and what is emitted, summed over the tokens."""
-        departure = 0.0
-        for target, drafter in zip(p[: len(emitted)], q, strict=False):
-            standing = np.where(target > _floor(target), drafter, 0)
-            departure += float(np.abs(standing - standing.sum() * target).sum() / 2)
-        return {"departure": departure}
-
-
-RULES = {rule.name: rule for rule in (Match(), Ratio(), Block(), Typical())}
-
-
-def find_rule(rule: str | AcceptRule) -> AcceptRule:
-    if isinstance(rule, AcceptRule):
-        return rule
-    if not isinstance(rule, str) or rule not in RULES:
-        raise SpecdecError(
-            f"Unknown acceptance rule {rule!r}. "
-            f"Choose from {', '.join(RULES)}, or give a specdec.AcceptRule object."
-        )
-    return RULES[rule]
-
-
-def is_proved(rule: AcceptRule) -> bool:
-    """Whether it is one of ours that its paper proves lossless. A user's can only be tried."""
-    return rule in RULES.values() and not rule.lossy
-
-
-def _floor(p: np.ndarray) -> float:
-    likely = p[p > 0]
-    return min(TYPICAL_CEILING, TYPICAL_SHARE * float(np.exp(likely @ np.log(likely))))
 
 
 def _odds(p: np.ndarray, q: np.ndarray, token: int) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.kernels import Filters, Kernels
@@ -12,6 +13,7 @@ from specdec.sampling.penalties import CountPenalty, Penalty, RepetitionPenalty
 
 # As in mlx-lm: (every token so far, logits of shape (1, vocabulary)) -> logits.
 LogitsProcessor = Callable[[mx.array, mx.array], mx.array]
+Paths = Sequence[Sequence[int]]  # for each row of a tree, the draft tokens that lead to it
 
 COUNT_PENALTIES = ("presence_penalty", "frequency_penalty")
 
@@ -106,20 +108,29 @@ class Sampler:
     ) -> mx.array:
         """As `draw`, for the anchor's row and then a row for each node of a tree."""
         paths = tree_paths(draft, parents)
-        if self._penalties:
-            rows = [self._penalise(logits[i : i + 1], tokens, p) for i, p in enumerate(paths)]
-            logits = mx.concatenate(rows)
         keys = [self._key(len(tokens) + len(path)) for path in paths]
-        return self._kernels.sample(logits, keys, self._filters)
+        return self._kernels.sample(
+            self._penalise_paths(logits, tokens, paths), keys, self._filters
+        )
+
+    def draw_siblings(
+        self, logits: mx.array, tokens: Sequence[int], paths: Paths, count: int
+    ) -> list[list[int]]:
+        """For each row, which follows `tokens` and that path: up to `count` tokens, drawn without
+        replacement. They are ranked by the noise of `draw`, so the first is the one that it gives.
+        """
+        keys = [self._key(len(tokens) + len(path)) for path in paths]
+        return self._race(self._penalise_paths(logits, tokens, paths), keys, self._filters, count)
 
     def probs(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
     ) -> mx.array:
         """For each row, the probabilities that `draw` draws from. If greedy, the plain softmax."""
-        logits = self._penalise(logits, tokens, draft)
-        if self.is_greedy:
-            return self._kernels.softmax(logits)
-        return self._kernels.probs(logits, self._filters)
+        return self._filtered(self._penalise(logits, tokens, draft))
+
+    def tree_probs(self, logits: mx.array, tokens: Sequence[int], paths: Paths) -> mx.array:
+        """As `probs`, where each row follows `tokens` and that path."""
+        return self._filtered(self._penalise_paths(logits, tokens, paths))
 
     def draw_processed(self, logits: mx.array, tokens: Sequence[int]) -> int:
         """The token after `tokens`, from (1, vocabulary) logits, with the logits processors."""
@@ -138,6 +149,34 @@ class Sampler:
                 "A logits processor gave NaN, or left no token above -inf. Fix it, or leave it out."
             )
         return int(token)
+
+    def _filtered(self, logits: mx.array) -> mx.array:
+        if self.is_greedy:
+            return self._kernels.softmax(logits)
+        return self._kernels.probs(logits, self._filters)
+
+    def _race(
+        self, logits: mx.array, keys: list[int], filters: Filters, count: int
+    ) -> list[list[int]]:
+        """Draws again and again with the same noise, each time without the winners so far."""
+        winners, scores = list[mx.array](), list[mx.array]()  # (rows, 1) each
+        for _ in range(count):
+            if winners:
+                lowest = mx.array(-mx.inf, logits.dtype)
+                logits = mx.put_along_axis(logits, winners[-1], lowest, axis=1)
+            winners.append(self._kernels.sample(logits, keys, filters)[:, None])
+            scores.append(mx.take_along_axis(logits, winners[-1], axis=1))
+        drawn = mx.concatenate(winners, axis=1)
+        is_possible = mx.concatenate(scores, axis=1) > -mx.inf  # a row may run out of tokens
+        mx.eval(drawn, is_possible)
+        rows = zip(np.asarray(drawn), np.asarray(is_possible), strict=True)
+        return [(row[mask] if mask[0] else row[:1]).tolist() for row, mask in rows]
+
+    def _penalise_paths(self, logits: mx.array, tokens: Sequence[int], paths: Paths) -> mx.array:
+        if not self._penalties:
+            return logits
+        rows = [self._penalise(logits[i : i + 1], tokens, path) for i, path in enumerate(paths)]
+        return mx.concatenate(rows)
 
     def _sample(self, logits: mx.array, last_position: int) -> mx.array:
         positions = range(last_position - len(logits) + 1, last_position + 1)
@@ -160,34 +199,3 @@ def tree_paths(draft: Sequence[int], parents: Sequence[int]) -> list[tuple[int, 
     for token, parent in zip(draft, parents, strict=True):
         paths.append((*paths[parent + 1], token))
     return paths
-
-
-class DraftSampler(Sampler):
-    """A drafter's sampler under a rule that compares probabilities, which it keeps for each draw.
-
-    Its noise is its own, and new in every round: the noise that drew a rejected token would draw
-    that token again more often than its probability says.
-    """
-
-    def __init__(self, sampler: Sampler, tokens: Sequence[int]) -> None:
-        vars(self).update(vars(sampler))
-        self._tokens = tokens
-        self._probs: dict[int, mx.array] = {}  # by position
-
-    def draw(
-        self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array = ()
-    ) -> mx.array:
-        probs, end = self.probs(logits, tokens, draft), len(tokens) + len(draft) + 1
-        self._probs |= {end - len(probs) + row: probs[row] for row in range(len(probs))}
-        return super().draw(logits, tokens, draft)
-
-    def take_probs(self, count: int) -> list[mx.array]:
-        """Removes and returns the distributions of the `count` tokens after the anchor."""
-        probs, self._probs = self._probs, {}
-        positions = range(len(self._tokens), len(self._tokens) + count)
-        if not probs.keys() >= set(positions):
-            raise SpecdecError("A draft says `drawn`, but not all of it was. Leave that out.")
-        return [probs[position] for position in positions]
-
-    def _key(self, position: int) -> int:
-        return self.draws.key(position, f"draft after {len(self._tokens)}")

@@ -11,7 +11,8 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.sampling.keys import Draws
 from specdec.sampling.rejection import AcceptRule, Rng
-from specdec.sampling.sampler import Sampler
+from specdec.sampling.sampler import Sampler, tree_paths
+from specdec.sampling.trees import TreeRule, drawn_from, grow
 
 
 class Verdict(Protocol):
@@ -72,11 +73,16 @@ class RuleVerdict:
         logits: mx.array,
         tokens: Sequence[int],
         draft: Sequence[int],
+        parents: Sequence[int] | None,
         draft_probs: Sequence[mx.array | None],
     ) -> None:
-        self._rule, self._draft = rule, draft
+        self._rule, self._draft, self._parents = rule, draft, parents
         self._rng = KeyedRng(sampler.draws, len(tokens), sampler.is_greedy)
-        self.work: Any = sampler.probs(logits, tokens, draft), draft_probs
+        if parents:
+            p = sampler.tree_probs(logits, tokens, tree_paths(draft, parents))
+        else:
+            p = sampler.probs(logits, tokens, draft)
+        self.work: Any = p, draft_probs
         self.notes: dict[str, float] = {}
 
     def __iter__(self) -> Iterator[int]:
@@ -84,7 +90,9 @@ class RuleVerdict:
         # No token is taken from a row that has overflowed, so any distribution can stand for it.
         if (overflowed := np.isnan(p[:, :1])).any():
             p = np.where(overflowed, np.float32(1 / p.shape[1]), p)
-        emitted, notes = apply_rule(self._rule, p, self._draft, None, self.work[1], self._rng)
+        emitted, notes = apply_rule(
+            self._rule, p, self._draft, self._parents, self.work[1], self._rng
+        )
         self.notes = {name: float(value) for name, value in notes.items()}
         return iter(emitted)
 
@@ -98,22 +106,32 @@ def apply_rule(
     rng: Rng,
 ) -> tuple[list[int], Mapping[str, float]]:
     """The tokens to emit, and the rule's notes. A token with no `draft_probs` counts as certain."""
+    if isinstance(rule, TreeRule):
+        root = grow(p, draft, parents, draft_probs)
+        emitted = list(rule.accept_tree(root, rng))
+        is_path = tuple(emitted[:-1]) in tree_paths(draft, parents or range(-1, len(draft) - 1))
+        emitted = _checked(rule, emitted, is_path, draft, p.shape[1])
+        return emitted, rule.tree_notes(root, emitted)
+    assert parents is None
     q = np.zeros_like(p[1:])
     for row, token, probs in zip_longest(q, draft, draft_probs):
-        # From NaNs, a drafter draws the same token whatever the noise.
-        if probs is None or np.isnan((drafted := np.asarray(probs))[token]):
-            row[token] = 1
-        else:
-            row[: len(drafted)] = drafted  # a drafter's vocabulary may be the shorter
+        drawn_from(row, token, probs)
     emitted = list(rule.accept(p, q, list(draft), rng))
-    is_token = emitted and isinstance(emitted[-1], Integral) and 0 <= emitted[-1] < p.shape[1]
-    if not is_token or emitted[:-1] != list(draft[: len(emitted) - 1]):
+    is_path = emitted[:-1] == list(draft[: len(emitted) - 1])
+    emitted = _checked(rule, emitted, is_path, draft, p.shape[1])
+    return emitted, rule.notes(p, q, emitted)
+
+
+def _checked(
+    rule: AcceptRule, emitted: list[int], is_path: bool, draft: Sequence[int], vocab_size: int
+) -> list[int]:
+    is_token = emitted and isinstance(emitted[-1], Integral) and 0 <= emitted[-1] < vocab_size
+    if not (is_token and is_path):
         raise SpecdecError(
             f"The rule {rule.name} gave {emitted} for the draft {list(draft)}. "
             "Return a start of the draft, and then one more token."
         )
-    emitted = list(map(int, emitted))
-    return emitted, rule.notes(p, q, emitted)
+    return list(map(int, emitted))
 
 
 class KeyedRng:

@@ -6,6 +6,7 @@ from specdec.speculation.draft import DraftTree
 from specdec.speculation.protocols import (
     MAX_BEAM,
     MAX_WIDTH,
+    Branching,
     Candidate,
     Constraint,
     Draft,

@@ -47,8 +47,8 @@ class DraftCursor:
         tree = DraftTree.read(draft, width, vocab_size)
         sampler = self.context.sampler
         if isinstance(sampler, DraftSampler):
-            probs = sampler.take_probs(len(tree.tokens) if draft.drawn and not tree.branches else 0)
-            tree.probs = [] if any(len(row) > vocab_size for row in probs) else probs
+            drawn, parents = tree.tokens if draft.drawn else [], tree.branches and tree.parents
+            tree.probs = sampler.take_probs(drawn, parents or None, vocab_size)
         return tree
 
 

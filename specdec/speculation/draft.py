@@ -22,8 +22,8 @@ class DraftTree:
     tokens: list[int] = field(default_factory=list)
     features: dict[str, list[float]] = field(default_factory=dict)
     parents: list[int] | None = None  # earlier nodes, or -1 for the anchor; None is a chain
-    # For a rule that compares probabilities: the (vocabulary,) distribution that each token of a
-    # chain was drawn from. A token with none counts as certain.
+    # For a rule that compares probabilities: the (vocabulary,) distribution that each token
+    # and its siblings were drawn from. A token with none counts as certain.
     probs: list[Any] = field(default_factory=list)
     static: bool = False
     scratch: "DraftTree | None" = None
@@ -133,7 +133,8 @@ class DraftTree:
         if self.parents is not None:
             places = {node: place for place, node in enumerate(nodes)}
             parents = [places.get(self.parents[i], -1) for i in nodes]
-        return DraftTree([self.tokens[i] for i in nodes], features, parents)
+        probs = self.probs and [self.probs[i] for i in nodes]
+        return DraftTree([self.tokens[i] for i in nodes], features, parents, probs)
 
     def head(self, count: int) -> "DraftTree":
         if count >= len(self.tokens):
@@ -156,14 +157,14 @@ class DraftTree:
             return self.head(bisect.bisect_right(depths, depth))
         return self.take([node for node in range(len(depths)) if depths[node] <= depth])
 
-    def best_first(self, count: int) -> "DraftTree":
+    def best_first(self, count: int, floor: float = NEGLIGIBLE) -> "DraftTree":
         """A tree's `count` likeliest nodes, in that order. Every start of it is a tree too."""
         confidences = self.features.get("confidence") or [0.5] * len(self.tokens)
         path_probs: list[float] = []
         for confidence, parent in zip(confidences, self.parent_nodes, strict=True):
             prob = min(confidence, 1.0) if confidence > 0 else 0.0  # a NaN counts as 0
             path_probs.append(prob if parent < 0 else prob * path_probs[parent])
-        likely = [node for node, prob in enumerate(path_probs) if prob >= NEGLIGIBLE]
+        likely = [node for node, prob in enumerate(path_probs) if prob >= floor]
         return self.take(sorted(likely, key=path_probs.__getitem__, reverse=True)[:count])
 
 

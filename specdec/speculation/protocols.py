@@ -14,8 +14,7 @@ from specdec.options.plugins import Plugin
 from specdec.sampling import Sampler
 from specdec.target import Cache, Tap, Target
 
-MAX_WIDTH = 255
-MAX_BEAM = 64
+MAX_WIDTH = MAX_BEAM = 255
 
 Features = Mapping[str, Sequence[float]]  # named values for each token of a draft
 GoesOn = Callable[[Features], bool]
@@ -51,6 +50,16 @@ class Stateful(Plugin):
 
 
 @dataclass(frozen=True)
+class Branching:
+    """How a gate's trees are to grow."""
+
+    children: int = 4  # of each node that is continued
+    # If set, a tree is the drafter's so many likeliest paths, as EAGLE-2's is. None of it is
+    # sampled, the first choices get no favour, and no path is too unlikely.
+    likeliest: int = 0
+
+
+@dataclass(frozen=True)
 class DraftContext:
     """A drafter's view of one sequence."""
 
@@ -71,6 +80,7 @@ class DraftContext:
     # inside `Cache.view`.
     cache: Cache | None = None
     prefix_scope: str = ""  # a drafter must reuse no cache from a sequence of another scope
+    branching: Branching = Branching()  # the gate's, for `propose_trees`
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,9 @@ class Draft:
     # For a tree: each token's parent, an earlier token or -1. List a first choice first.
     parents: Sequence[int] | None = None
     # Promises that each token is what `context.sampler.draw` gave, and that none was dropped for
-    # its value. `ratio` and `block` can then use its distribution, and accept it more often.
+    # its value. A rule such as `ratio` can then use its distribution, and accept it more often.
+    # A tree's come from `draw_siblings`, and a gate keeps a start of their list. So siblings keep
+    # the order drawn, and a node's place in the list depends only on the tokens before it.
     drawn: bool = False
     # Says that the drafter skipped its costly work, and never asked `goes_on`. A trace records this
     # as the feature "spared", and a replay then charges nothing for the draft.
@@ -253,6 +265,7 @@ class Gate(Stateful, ABC):
 
     needs_prices = False
     needs_features: tuple[str, ...] = ()  # features that come only on request, such as "entropy"
+    branching = Branching()
 
     def __init__(self, width: int = 8) -> None:
         """`width` is the most tokens that a round may draft."""

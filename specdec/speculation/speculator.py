@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from specdec.errors import SpecdecError
-from specdec.speculation.draft import DraftTree
+from specdec.speculation.draft import NEGLIGIBLE, DraftTree
 from specdec.speculation.protocols import (
     MAX_BEAM,
     MAX_WIDTH,
@@ -132,7 +132,7 @@ class Speculator(Generic[S]):
         if not hasattr(gate, "width"):
             raise SpecdecError(f"The gate {gate.name} has no width. Call super().__init__(width).")
         self._gate, self._source, self._drafter, self._prices = gate, source, drafter, prices
-        self.features = tuple(gate.needs_features)
+        self.features, self.branching = tuple(gate.needs_features), gate.branching
         self._stops_drafts = gate_traits_of(gate).stops_drafts
         self._said_chains = False
         self.states: dict[S, Progress] = {}
@@ -218,6 +218,11 @@ class Speculator(Generic[S]):
             )
         if not (nodes and sequence.chains_only):
             return nodes, beam
+        if self.branching.likeliest:
+            raise SpecdecError(
+                f"The gate {self._gate.name} needs trees, but {sequence.chains_only} verifies "
+                "none. Change one of the two."
+            )
         if not self._said_chains:
             log.warning("%s verifies no trees, so the drafts are chains.", sequence.chains_only)
             self._said_chains = True
@@ -250,10 +255,11 @@ class Speculator(Generic[S]):
         if draft.probs:
             # Dropping a sampled token for what it turned out to be would bias the output. So the
             # gate sees the draft incrementally, and the first token that it turns down is verified.
+            draft = draft if draft.parents is None else draft.head(nodes)
             heads = map(draft.head, range(1, len(draft.tokens) + 1))
             return next((head for head in heads if ask(head) < len(head.tokens)), draft)
         if draft.parents is not None:
-            draft = draft.best_first(nodes)
+            draft = draft.best_first(nodes, 0.0 if self.branching.likeliest else NEGLIGIBLE)
         return draft.head(max(0, ask(draft)))
 
     def _review(self, state: Progress, result: tuple[int, int] | None) -> None:

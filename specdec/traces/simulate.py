@@ -18,7 +18,7 @@ from specdec.engine import Round
 from specdec.errors import SpecdecError
 from specdec.gates import FixedGate
 from specdec.runs.writer import round_rows
-from specdec.speculation import Gate, Speculator, restoring
+from specdec.speculation import Branching, Gate, Speculator, restoring
 from specdec.speculation.speculator import NO_DRAFT
 from specdec.traces.oracle import oracle_ms
 from specdec.traces.sequence import TOO_OLD, TracedSequence, traced_drafts
@@ -40,6 +40,8 @@ def replay(
             f"The trace's drafts are {trace.about.width} tokens deep, but the gate may ask for "
             f"{gate.width}. Lower gate.width, or trace again with that gate.width."
         )
+    if gate.branching != Branching() and (trace.about.branches or trace.about.takes_beam):
+        raise SpecdecError(f"The gate {gate.name} grows other trees than a trace has. Use `run`.")
     if refusal := trace.about.refusal:
         raise SpecdecError(refusal)
     if not any(output.drafts for output in trace.outputs):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -17,12 +18,15 @@ from drafters import ModelDrafter, SyntheticDrafter
 from specdec import CostTable, Draft, Drafter, FixedGate, SpecdecError, check_gate
 from specdec.engine import Engine, Request
 from specdec.kernels import Filters
+from specdec.learned import BuildsDrafts, Head
 from specdec.sampling import Sampling, find_rule
 from specdec.sampling.outcomes import outcomes
+from specdec.sampling.trees import grow
 from specdec.speculation import Speculator
 
 GATES = {
     "fixed": specdec.FixedGate(3),
+    "tree": specdec.FixedGate(3, nodes=4),
     "cost": specdec.CostGate(),
     "reference": specdec.ReferenceGate(),
     "bandit": specdec.BanditGate(),
@@ -93,7 +97,7 @@ def test_typicals_departure_is_its_exact_total_variation():
     emitted, typical = np.zeros(4), find_rule("typical")
     for chance, tokens in outcomes(lambda rng: typical.accept([p, p], [q], [rng.pick(q)], rng)):
         emitted[tokens[0]] += chance
-    departure = typical.notes([p, p], [q], [0])["departure"]
+    departure = typical.tree_notes(grow([p, p], [0], None, [q]), [0])["departure"]
     assert departure == pytest.approx(np.abs(emitted - p).sum() / 2)
     assert departure > 0.1
 
@@ -177,9 +181,46 @@ def unlike(toy):
 
 
 @pytest.mark.parametrize("rule", ["match", "ratio", "block"])
-@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("gate", [name for name in GATES if name != "tree"])
 def test_the_engine_samples_the_targets_distribution(toy, gate, rule):
     assert p_value(toy, unlike(toy), GATES[gate], rule) > 1e-3
+
+
+class TableBuilder(BuildsDrafts):
+    """Fills the engine's own builders from `logits(text)`."""
+
+    def __init__(self, logits):
+        self.logits = logits
+
+    def attach(self, target):
+        self.head = Head(target, None)
+
+    def start(self, context):
+        return SimpleNamespace(context=context)
+
+    def build_drafts(self, states, builders):
+        for state, builder in zip(states, builders, strict=True):
+            texts = mx.array([list(state.context.tokens)])
+            while True:
+                logits = np.array([self.logits(tuple(text)) for text in texts.tolist()], np.float32)
+                builder.add(self.head, mx.array(logits))
+                if not builder.goes_on():
+                    break
+                texts = mx.concatenate([builder.carry(texts), builder.tips[:, None]], axis=1)
+
+
+@pytest.mark.parametrize("rule", ["recursive", "traversal"])
+@pytest.mark.parametrize(
+    ("gate", "sampling"),
+    [
+        (GATES["tree"], SAMPLING),
+        pytest.param(GATES["tree"], Sampling(2.0, top_k=2), marks=pytest.mark.slow),
+        pytest.param(GATES["cost"], SAMPLING, marks=pytest.mark.slow),
+        pytest.param(specdec.Eagle2Gate(3, 4, 2), SAMPLING, marks=pytest.mark.slow),
+    ],
+)
+def test_the_engine_samples_the_targets_distribution_through_trees(toy, gate, sampling, rule):
+    assert p_value(toy, TableBuilder(unlike(toy).logits), gate, rule, sampling) > 1e-3
 
 
 @pytest.mark.parametrize("rule", [WRONG, "typical"])
@@ -210,7 +251,7 @@ def test_our_drafters_hand_over_the_probs_that_they_drew_from(target, llama, rul
     assert all(r.accepted == r.drafted for r in result.rounds)
 
 
-@pytest.mark.parametrize("rule", ["ratio", "block", "typical"])
+@pytest.mark.parametrize("rule", ["ratio", "block", "traversal", "typical"])
 def test_greedy_text_is_the_same_under_every_rule(target, relative, rule):
     drafted = decode(target, [1, 2], ModelDrafter(relative), accept=rule)
     assert drafted.tokens == decode(target, [1, 2]).tokens

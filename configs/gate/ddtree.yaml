@@ -1,0 +1,3 @@
+_target_: specdec.DDTreeGate
+width: 15
+nodes: 64
