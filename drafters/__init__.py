@@ -3,6 +3,7 @@
 from drafters.assistant import AssistantDrafter
 from drafters.block import DFlash2Drafter, DFlashDrafter, DSparkDrafter
 from drafters.eagle3 import Eagle3Drafter
+from drafters.lookahead import LookaheadDrafter
 from drafters.mix import MixDrafter
 from drafters.model import ModelDrafter
 from drafters.mtp import MtpDrafter
@@ -20,6 +21,7 @@ __all__ = [
     "DFlashDrafter",
     "DSparkDrafter",
     "Eagle3Drafter",
+    "LookaheadDrafter",
     "MixDrafter",
     "ModelDrafter",
     "MtpDrafter",

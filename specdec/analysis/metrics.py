@@ -27,7 +27,7 @@ OUTPUT = ["prompt_id", "turn"]
 
 def summarise(generations: Records, rounds: Records, batch_size: int = 1) -> dict[str, Any]:
     """A run's summary, from the lines of generations.jsonl and the rows of rounds.parquet."""
-    r = pd.DataFrame(rounds, columns=[*ROUND_FIELDS, *GRAMMAR_NOTES, "departure"])
+    r = pd.DataFrame(rounds, columns=[*ROUND_FIELDS, *GRAMMAR_NOTES, "departure", "static"])
     g = generation_frame(generations, r, batch_size, outputs=False)
     forks = (
         {"prompt_id": line["prompt_id"], "turn": line["turn"], **line["divergence"]}
@@ -41,6 +41,7 @@ def summarise(generations: Records, rounds: Records, batch_size: int = 1) -> dic
         "first_divergence": next(forks, None),
         "acceptance_by_position": acceptance_by_position(r),
         "width_zero_share": width_zero_share(r),
+        **({"static_share": float(note(r, "static").mean())} if r.static.notna().any() else {}),
     }
 
 

@@ -46,12 +46,20 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]], batch_size: int = 1
                 f"{summary['accept']} is lossy: with {summary['drafter']}, each token's "
                 f"distribution is {summary['departure']:.3f} from the target's in total variation."
             )
+        if (share := summary.get("static_share")) is not None:
+            notes.append(_static_note(summary["drafter"], share))
         if fork := summary["first_divergence"]:
             notes.append(
                 f"{summary['drafter']} first differs in {fork['prompt_id']}, at token "
                 f"{fork['position']}, where the two logits are {abs(fork['logit_gap']):.3g} apart."
             )
     return "\n".join([format_table([header, plain, *map(_row, summaries)], labels=2), "", *notes])
+
+
+def _static_note(drafter: str, share: float) -> str:
+    if not share:
+        return f"{drafter} was idle in every round: its static draft could not repay its rows."
+    return f"{drafter}'s static draft ran whole in {share:.0%} of rounds, and the rest were plain."
 
 
 def format_curves(curves: Mapping[int, Mapping[int, float]], unit: str) -> str:
