@@ -26,7 +26,9 @@ def test_tokens_and_rounds(models, release, kernels, setup):
     assert [output["tokens"] for output in found] == [o["tokens"] for o in stored["outputs"]]
 
     # 0.2.0 changed a mix's drafts, and the cost gate's widths beside a prompt's rows.
-    _, drafter, gate, _, prompts = setup.split()
+    family, drafter, gate, sampling, prompts = setup.split()
     changed_since = drafter in ("mix", "enough") or (gate == "cost" and prompts != "1")
-    if not (release is V0_1 and changed_since):
+    # Since 0.2.0, sampling ranks every sibling by its noise, and recurrent layers take trees.
+    has_other_trees = gate == "tree" and (sampling != "greedy" or family == "qwen3_5")
+    if not (has_other_trees or (release is V0_1 and changed_since)):
         assert found == stored["outputs"]
