@@ -112,7 +112,15 @@ class Enumerated:
             probs = np.array(sampler._kernels.probs(logits, sampler._filters), float)
             return mx.array([self.rng.pick(row) for row in probs], mx.int32)
 
+        def race(sampler, logits, keys, filters, count):
+            left, drawn = np.exp(np.array(logits[0], float)), []
+            while len(drawn) < count:
+                drawn.append(self.rng.pick(left))
+                left[drawn[-1]] = 0
+            return [drawn]
+
         monkeypatch.setattr(Sampler, "_sample", sample)
+        monkeypatch.setattr(Sampler, "_race", race)
         monkeypatch.setattr(verdicts, "KeyedRng", lambda *_: self.rng)
 
     def distribution(self, engine, request):
@@ -138,12 +146,26 @@ class Unaware(specdec.Drafter):
         return Draft(tokens, drawn=True)
 
 
-@pytest.mark.parametrize("rule", ["match", "ratio", "block"])
+class UnawareTree(specdec.Drafter):
+    """Likewise, with two siblings and a child for the second, and a scratch row."""
+
+    def propose(self, context, width):
+        def draw(path, count):
+            logits = mx.array(np.roll([[0.5, -0.4, 0.1]], [*context.tokens, *path][-1]))
+            return context.sampler.draw_siblings(logits, context.tokens, [path], count)[0]
+
+        tokens = draw([], 2)
+        tokens += draw(tokens[1:], 1) if width > 1 else []
+        parents = [-1, -1, 1][: len(tokens)]
+        return Draft(tokens, parents=parents, drawn=True, scratch=Draft([1, 1]))
+
+
+@pytest.mark.parametrize("rule", ["match", "ratio", "block", "recursive", "traversal"])
 def test_each_rule_samples_the_masked_distribution_exactly(tmp_path, monkeypatch, rule):
     folder = write_checkpoint(tmp_path, vocab_size=3, num_hidden_layers=1)
     target, length = (
         specdec.load_target(folder, weights="f32", threads=1),
-        4 if rule == "match" else 5,
+        5 if rule in ("ratio", "block") else 4,
     )
     expected = {}
     for text in itertools.product(range(3), repeat=length):
@@ -152,7 +174,8 @@ def test_each_rule_samples_the_masked_distribution_exactly(tmp_path, monkeypatch
             logits = oracle_logits(folder, [0, *text[:-1]]).astype(float)
             p = softmax(np.where(masks, logits / 1.5, -np.inf), axis=1)
             expected[text] = p[range(length), text].prod()
-    engine = Engine(target, Unaware(), FixedGate(3), accept=rule)
+    drafter = UnawareTree() if rule in ("recursive", "traversal") else Unaware()
+    engine = Engine(target, drafter, FixedGate(3), accept=rule)
     request = Request([0], length, Sampling(1.5), end_tokens=[], constraint=Automaton())
     assert Enumerated(monkeypatch).distribution(engine, request) == pytest.approx(
         expected, abs=1e-5
