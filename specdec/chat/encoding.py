@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from specdec.chat.images import IMAGES_KEY, Image, add_images, read_content
+from specdec.chat.markers import tokenize
 from specdec.chat.media import MediaTokens, media_of
-from specdec.chat.template import Message, Variables, uses_template, write_chat
+from specdec.chat.template import Message, Variables, uses_template
+from specdec.chat.writing import write_chat
 from specdec.errors import SpecdecError
 
 # Text (one user message, if the model has a chat template), chat messages, token ids, or a mapping
@@ -92,9 +94,10 @@ def _message(item: object, spare: list[Image]) -> Message:
     content, calls = item.get("content"), item.get("tool_calls") or []
     if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
         raise SpecdecError("A message's tool_calls must be a list, with a dict for each call.")
-    if (found := ("", []) if calls and content is None else read_content(content, spare)) is None:
+    parts = read_content("" if calls and content is None else content, spare)
+    if parts is None:
         raise _not_a_prompt()
-    text, images = found
+    text, images = parts
     return {**item, "content": text} | ({IMAGES_KEY: images} if images else {})
 
 
@@ -117,8 +120,9 @@ def _encode_chat(
         raise SpecdecError("The prompt is not valid Unicode. Give it as UTF-8.") from None
     if images:
         return with_images(text, images, context_length)
-    is_bare = not uses_template(tokenizer, variables)  # a template writes its own special tokens
-    return tokenizer.encode(text, add_special_tokens=is_bare, verbose=False)
+    if uses_template(tokenizer, variables):  # which writes the special tokens itself
+        return tokenize(tokenizer, text)
+    return tokenizer.encode(text, verbose=False)
 
 
 def _check_size(text: str, context_length: int) -> None:

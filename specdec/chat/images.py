@@ -4,7 +4,8 @@ import io
 import os
 import urllib.request
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -54,6 +55,10 @@ class Image:
             digest.update(xxhash.xxh3_128_digest(data))
         return digest.hexdigest()
 
+    @property
+    def pixels(self) -> int:
+        return sum(map(_count_pixels, self.frames))
+
     def open(self) -> list[PIL.Image.Image]:
         return list(map(_decoded, self.frames))
 
@@ -63,7 +68,8 @@ def read_content(
 ) -> tuple[str, list[Image]] | None:
     """A message's text, with a PLACE for each of its images. None if it holds anything else.
 
-    A part that only marks where an image goes takes the first of `spare`.
+    Text parts get a line each. A part that only marks where an image goes takes the first of
+    `spare`.
     """
     if not isinstance(content, list):
         return (content, []) if isinstance(content, str) else None
@@ -80,7 +86,8 @@ def read_content(
             images.append(spare.pop(0) if given is None else Image.of(given, kind, folder))
             texts.append(None)
         elif isinstance(part.get("text"), str):
-            texts.append(part["text"])
+            follows_text = bool(texts and texts[-1] and part["text"])
+            texts.append("\n" * follows_text + part["text"])
         else:
             return None
     if not images:
@@ -128,6 +135,24 @@ def _read(source: Path | bytes) -> bytes:
 
 def _decoded(source: Source) -> PIL.Image.Image:
     """Upright and in RGB, on white where it is transparent."""
+    with _opened(source) as image:
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I;16"):
+            image = image.point(lambda value: value / 257)
+        if image.has_transparency_data:
+            white = PIL.Image.new("RGBA", image.size, "white")
+            image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def _count_pixels(source: Source) -> int:
+    with _opened(source) as image:
+        return image.width * image.height
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[PIL.Image.Image]:
+    """Reads only the header. Any error in the block is put down to the image."""
     too_large = f"{_name(source)} has over {MAX_PIXELS:,} pixels. Scale it down."
     try:
         with warnings.catch_warnings(action="ignore"):  # of a size that is refused here anyway
@@ -137,14 +162,7 @@ def _decoded(source: Source) -> PIL.Image.Image:
                 image = PIL.Image.open(io.BytesIO(_read(source)), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise SpecdecError(too_large)
-            image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):
-            image = image.point(lambda value: value / 257)
-        if image.has_transparency_data:
-            image = PIL.Image.alpha_composite(
-                PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return image.convert("RGB")
+            yield image
     except SpecdecError:
         raise
     except PIL.Image.DecompressionBombError:

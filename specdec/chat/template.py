@@ -1,6 +1,5 @@
-"""A model's chat template: finds it, writes a chat with it, and sees that nothing was left out."""
+"""A model's chat template: finds it, runs it, and checks its variables."""
 
-import copy
 import difflib
 import functools
 import inspect
@@ -29,7 +28,7 @@ Variables = Mapping[str, Any]
 # Recorded work is all done on one day, so that its prompts are the same whenever it is repeated.
 FIXED_DAY = {"now": "2026-01-01"}
 CONTENTS = ("tools", "documents")  # variables that are part of the chat, and no switch
-OURS = ("now", "chat_template")  # variables that are read here, and not by the template
+SETTINGS = ("now", "chat_template")  # variables that are read here, and not by the template
 ARGUMENTS = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
@@ -57,43 +56,39 @@ def uses_template(tokenizer: Any, variables: Variables) -> bool:
     return bool(tokenizer.has_chat_template) and variables.get("chat_template") is not False
 
 
-def write_chat(tokenizer: Any, messages: list[Message], variables: Variables) -> str:
-    """The text that the model goes on from. Without a template, it is the contents alone."""
+def check_variables(variables: Variables) -> None:
     if "chat_template" in variables and variables["chat_template"] is not False:
         raise SpecdecError("chat_template can only be false. Put a template in the model's folder.")
-    if taken := ARGUMENTS.intersection(variables).difference(CONTENTS, OURS):
+    if taken := ARGUMENTS.intersection(variables).difference(CONTENTS, SETTINGS):
         raise SpecdecError(f"{min(taken)!r} is no variable of a chat template. Leave it out.")
-    if messages[-1]["role"] == "assistant":
-        if messages[-1].get("tool_calls"):
-            raise SpecdecError("The chat ends with a call of a tool. Add the tool's result.")
-        if not messages[-1]["content"]:
-            messages = messages[:-1]
-    write = functools.partial(_render, tokenizer)
-    messages = _with_fitting_arguments(write, messages, variables)
-    text = write(messages, variables)
 
-    for name, fewer, others in _without_each_part(messages, variables):
-        if _attempt(write, fewer, others) == text:
-            raise SpecdecError(
-                f"The model has no chat template that writes {name}, so it would not see them. "
-                "Use a model that has, or leave them out (in a file, with data.ignore)."
-            )
-    switches = variables.keys() - {*CONTENTS, *OURS}
-    if switches and (source := _source(tokenizer, variables)) is not None:
+
+def check_switches(tokenizer: Any, variables: Variables) -> None:
+    switches = variables.keys() - {*CONTENTS, *SETTINGS}
+    if switches and (source := template_source(tokenizer, variables)) is not None:
         _check_read(source, frozenset(switches))
-    return text
 
 
-def _source(tokenizer: Any, variables: Variables) -> str | None:
+def reads_variable(tokenizer: Any, variables: Variables, name: str) -> bool:
+    """A template in Python is taken to read any."""
+    source = template_source(tokenizer, variables)
+    return source is None or name in _names_in(source)
+
+
+def template_source(tokenizer: Any, variables: Variables) -> str | None:
     """The template's Jinja source: "" if none is used, and None if it is written in Python."""
     if not uses_template(tokenizer, variables):
         return ""
     if tokenizer._chat_template or tokenizer.chat_template is None:
         return None
-    return str(tokenizer.get_chat_template(tools=variables.get("tools")))
+    try:
+        return str(tokenizer.get_chat_template(tools=variables.get("tools")))
+    except ValueError as error:
+        raise SpecdecError(f"The model has no default chat template: {first_line(error)}") from None
 
 
-def _render(tokenizer: Any, messages: list[Message], variables: Variables) -> str:
+def render(tokenizer: Any, messages: list[Message], variables: Variables) -> str:
+    """Without a template, the text is the contents alone."""
     if not uses_template(tokenizer, variables):
         return "\n\n".join(message["content"] for message in messages)
     continues = messages[-1]["role"] == "assistant"
@@ -101,7 +96,7 @@ def _render(tokenizer: Any, messages: list[Message], variables: Variables) -> st
     options |= {"continue_final_message": True} if continues else {}
     now = _as_time(options["now"]) if "now" in options else None
     try:
-        if (source := _source(tokenizer, variables)) is None:
+        if (source := template_source(tokenizer, variables)) is None:
             options.pop("now", None)
             return str(tokenizer.apply_chat_template(messages, **options))
         if now and "strftime_now" in source:
@@ -118,6 +113,13 @@ def _render(tokenizer: Any, messages: list[Message], variables: Variables) -> st
         raise SpecdecError(
             f"The model's chat template refuses these messages: {first_line(error)}"
         ) from error
+
+
+def try_render(tokenizer: Any, messages: list[Message], variables: Variables) -> str:
+    """Returns "" if the template refuses."""
+    with suppress(SpecdecError):
+        return render(tokenizer, messages, variables)
+    return ""
 
 
 def _needs_parts(apply: Callable[..., str], source: str) -> bool:
@@ -146,12 +148,6 @@ def _parts(message: Message) -> Iterator[dict[str, str]]:
             yield {"type": image.kind}
 
 
-def _attempt(write: Callable[..., str], messages: list[Message], variables: Variables) -> str:
-    with suppress(SpecdecError):
-        return write(messages, variables)
-    return ""
-
-
 def _as_time(now: object) -> datetime:
     try:
         return datetime.fromisoformat(str(now))
@@ -159,53 +155,23 @@ def _as_time(now: object) -> datetime:
         raise SpecdecError(f"now={now} is no date. Write it as in 2026-01-31.") from None
 
 
-def _with_fitting_arguments(
-    write: Callable[..., str], messages: list[Message], variables: Variables
-) -> list[Message]:
-    """OpenAI's calls hold their arguments as JSON text. Some templates write that as it is. The
-    rest expect an object, and would fail on the text or put it in quotes."""
-    texts = [f["arguments"] for f in _functions(messages) if isinstance(f.get("arguments"), str)]
-    if not texts:
-        return messages
-    chat = _attempt(write, messages, variables)
-    if all(text in chat and json.dumps(text) not in chat for text in texts):
-        return messages
-    messages = copy.deepcopy(messages)
-    for function in _functions(messages):
-        if isinstance(text := function.get("arguments"), str):
-            with suppress(ValueError):  # a model may have written a call that is not JSON
-                function["arguments"] = json.loads(text or "{}")
-    return messages
-
-
-def _functions(messages: list[Message]) -> list[dict[str, Any]]:
-    calls = (call for message in messages for call in message.get("tool_calls") or ())
-    return [f for call in calls if isinstance(f := call.get("function", call), dict)]
-
-
-def _without_each_part(
-    messages: list[Message], variables: Variables
-) -> Iterator[tuple[str, list[Message], Variables]]:
-    """Yields the name of each part that a template might silently drop, and the chat without it."""
-    for name in filter(variables.get, CONTENTS):
-        yield name, messages, {k: v for k, v in variables.items() if k != name}
-    if any(message.get("tool_calls") for message in messages):
-        bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
-        yield "tool_calls", bare, variables
-    for role in sorted(
-        {m["role"] for m in messages if m["content"].strip()} - {"user", "assistant"}
-    ):
-        emptied = [m | {"content": ""} if m["role"] == role else m for m in messages]
-        yield f"{role!r} messages", emptied, variables
+@functools.lru_cache(maxsize=16)
+def _names_in(source: str) -> frozenset[str]:
+    plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source)  # transformers' own tag
+    tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    return frozenset(node.name for node in tree.find_all(jinja2.nodes.Name))
 
 
 @functools.lru_cache(maxsize=64)  # so it warns once
 def _check_read(source: str, names: frozenset[str]) -> None:
     """Warns of variables that the template never reads, and raises if one looks like a typo."""
-    plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source)  # transformers' own tag
-    tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
-    read = {node.name for node in tree.find_all(jinja2.nodes.Name)}
-    for name in sorted(names - read):
+    read = _names_in(source)
+    unread = sorted(names - read)
+    for name in unread:
         if meant := difflib.get_close_matches(name, read - names - ARGUMENTS, 1, cutoff=0.69):
             raise SpecdecError(f"The chat template has no variable {name!r}. Try {meant[0]!r}.")
-        log.warning("This model's chat template does not read %r, so that has no effect.", name)
+    if unread:
+        listed = ", ".join(map(repr, unread))
+        log.warning(
+            "This model's chat template does not read %.200s, so that has no effect.", listed
+        )

@@ -13,6 +13,7 @@ import numpy as np
 
 from specdec.chat.encoding import PromptTooLong
 from specdec.chat.images import MAX_FRAMES, Image
+from specdec.chat.markers import drop_breaks
 from specdec.chat.media import Media, MediaTokens
 from specdec.checkpoints.checkpoint import Checkpoint
 from specdec.errors import SpecdecError, first_line
@@ -109,7 +110,9 @@ class Vision:
     def _processor(self) -> Any:
         utils = _mlx_vlm()
         utils.get_model_and_args(self._checkpoint.read_config())  # registers its processor
-        return utils.load_processor(self._checkpoint.folder, False, trust_remote_code=False)
+        processor = utils.load_processor(self._checkpoint.folder, False, trust_remote_code=False)
+        drop_breaks(processor.tokenizer.backend_tokenizer)
+        return processor
 
     @cached_property
     def _model(self) -> Any:
@@ -131,8 +134,8 @@ class Vision:
             raise
         except Exception as error:  # another library's code, on a user's files
             raise SpecdecError(
-                f"The {part} of {self._checkpoint.name} failed ({first_line(error)}). Check that "
-                "the checkpoint has one, and that the prompt's text spells no image marker."
+                f"The {part} of {self._checkpoint.name} failed ({first_line(error)}). "
+                "Check that the checkpoint has one."
             ) from error
 
 

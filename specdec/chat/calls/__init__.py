@@ -1,0 +1,1 @@
+"""The syntaxes in which models call tools: how each is written, read and enforced."""
