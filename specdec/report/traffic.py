@@ -1,6 +1,8 @@
 """Tables of what clients wait: in runs under load, and in what `specdec serve` recorded."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,13 @@ from specdec.analysis.latency import gains, latencies
 from specdec.analysis.methods import Method
 from specdec.analysis.metrics import tokens_per_round, width_zero_share
 from specdec.analysis.records import ADVICE, folders, naming_damage
+from specdec.errors import SpecdecError
 from specdec.report.markup import Table
 from specdec.report.results import acceptance_table
 from specdec.report.tables import drafter_label, number
-from specdec.store.files import read_lines
 from specdec.store.kinds import REQUESTS, SERVED, SERVED_FORMAT
 
+FIELDS = ("arrival_seconds", "token_seconds", "prompt_length", "cached_tokens", "finish_reason")
 HEADER = ("Tokens/s", "First token, s", "Between tokens, ms", "Between chunks, ms", "Answer, s")
 NOTE = (
     "Pairs are the median and the 99th percentile, and the last time is a mean. A round's tokens "
@@ -38,7 +41,7 @@ def traffic_tables(root: Path) -> list[Table]:
     """A row for each start of a server within `root`. One that is still running may be read."""
     if not root.is_dir():
         return []
-    rows, rounds = [], {}
+    rows, rounds, notes = [], {}, [NOTE]
     for place in folders(root):
         if not (place / SERVED).exists():
             continue
@@ -48,19 +51,34 @@ def traffic_tables(root: Path) -> list[Table]:
             rule = f", {manifest['accept']} (lossy)" if manifest["lossy"] else ""
             name = place.name if place == root else place.relative_to(root).as_posix()
             label = f"{name}: {drafter}{rule}"
-            if (g := pd.DataFrame(read_lines(place / REQUESTS))).empty:
+            if (g := pd.DataFrame(_read_answers(place / REQUESTS))).empty:
                 rows.append([label, "0", *["-"] * (4 + len(HEADER))])
                 continue
-            method_rounds = pd.DataFrame(list(g.rounds))
-            method_rounds = rounds[label] = (
-                method_rounds.explode(list(method_rounds)).dropna().astype(int)
-            )
-            rows.append([label, *_cells(g, method_rounds)])
+            lists = pd.DataFrame(list(g.rounds))
+            rounds[label] = lists.explode(list(lists)).dropna().astype(int)
+            rows.append([label, *_cells(g, rounds[label])])
+            if "lost_before" in g:
+                notes.append(f"{name} lacks {g.lost_before.sum():.0f} answers: its disk was full.")
     header = ["Server", "Answers", "Unfinished", *HEADER]
     header += ["Tokens/round", "Width 0", "Reused"]
     caption = "Served traffic. Nothing was decoded plainly beside it, so it has no speed-up."
-    tables = [Table("served", caption, header, rows, notes=[NOTE])] if rows else []
+    tables = [Table("served", caption, header, rows, notes=notes)] if rows else []
     return tables + ([acceptance_table(rounds, "served_acceptance")] if rounds else [])
+
+
+def _read_answers(path: Path) -> Iterator[dict[str, Any]]:
+    """A last line with no end is still being written. Any other must be whole."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for count, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                return
+            try:
+                answer = dict(json.loads(line))
+            except (ValueError, TypeError):
+                answer = {}
+            if not answer.keys() >= {*FIELDS, "rounds"}:
+                raise SpecdecError(f"Line {count} of {path} is damaged. Delete that line.")
+            yield answer
 
 
 def _cells(g: pd.DataFrame, rounds: pd.DataFrame) -> list[str]:
@@ -74,16 +92,16 @@ def _cells(g: pd.DataFrame, rounds: pd.DataFrame) -> list[str]:
     ]
 
 
-def _waits(found: Mapping[str, Any]) -> list[str]:
+def _waits(waits: Mapping[str, Any]) -> list[str]:
     """Of `latencies`, under HEADER."""
 
     def pair(name: str, scale: float, style: str) -> str:
-        return " / ".join(number(x and x * scale, style) for x in found[name].values())
+        return " / ".join(number(x and x * scale, style) for x in waits[name].values())
 
     return [
-        number(found["throughput"], ".1f"),
+        number(waits["throughput"], ".1f"),
         pair("time_to_first_token", 1, ".2f"),
         pair("time_between_tokens", 1000, ".1f"),
         pair("time_between_chunks", 1000, ".1f"),
-        number(found["time_to_last_token"]),
+        number(waits["time_to_last_token"]),
     ]
