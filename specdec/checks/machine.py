@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from specdec.checks.speed import memory_size, plain_speeds
+from specdec.checks.speed import plain_speeds
 from specdec.costs import CostTable
 from specdec.costs.store import cost_key
 from specdec.engine import Engine, Generation, Request
@@ -19,6 +19,7 @@ from specdec.kernels.metal.trial import metal_fault
 from specdec.report.tables import format_curves
 from specdec.store.home import without_home
 from specdec.system.machine import PACKAGES
+from specdec.system.memory import memory_size
 from specdec.target import Rows, Target
 
 log = logging.getLogger(__name__)

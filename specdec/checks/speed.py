@@ -1,11 +1,9 @@
 """Times our plain decoding beside mlx-lm's."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from statistics import median
 from time import perf_counter
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,6 +13,7 @@ from mlx_lm.utils import quantize_model
 from specdec.checkpoints.adapter import open_adapted
 from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.engine import Engine, Request
+from specdec.system.memory import memory_size
 from specdec.target import Target
 from specdec.weights import Converter
 from specdec.weights.formats.floats import Floats
@@ -48,13 +47,6 @@ def plain_speeds(
             our_rates.append(ours())
         their_rates.append(_rate(generate_step(mx.array(prompt), model, max_tokens=max_tokens)))
     return median(our_rates), median(their_rates)
-
-
-def memory_size() -> int:
-    """Bytes that the device can keep resident."""
-    info: Any = mx.device_info()
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return info.get("max_recommended_working_set_size") or info.get("total_memory") or host
 
 
 def _rate(tokens: Iterator[object]) -> float:

@@ -1,14 +1,26 @@
-"""Decides when memory that was freed goes back to the system."""
+"""How much memory there is, and when what was freed goes back to the system."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 DEFAULT_TRIM_THRESHOLD, DEFAULT_MMAP_MAX = 128 << 10, 65536
+
+
+def memory_size() -> int:
+    """Bytes that the device can keep resident."""
+    info: Any = mx.device_info()
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
+        host = min(host, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return info.get("max_recommended_working_set_size") or info.get("total_memory") or host
 
 
 def release_memory() -> None:
