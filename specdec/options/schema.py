@@ -125,7 +125,7 @@ class ServeConfig:
     allow_no_key: bool = option(False, typed_only=True)
     queue: int = option(256, "requests that may wait beyond the batch")
     cache_bytes: int | None = option(None)
-    prefix_bytes: int = option(2**30)
+    prefix_bytes: int | None = option(None)
     grace_seconds: float = option(10.0)
 
 

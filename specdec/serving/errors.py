@@ -5,7 +5,9 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+from specdec.chat.encoding import PromptTooLong
 from specdec.errors import SpecdecError
+from specdec.serving.privacy import without_folders
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +22,32 @@ class Refusal(SpecdecError):
         self.status, self.param = status, param
 
 
-def error_body(error: BaseException) -> dict[str, Any]:
-    """A bug's own words go to the log, and not to the client."""
+def error_body(error: BaseException, model: str = "") -> dict[str, Any]:
+    """A bug's own words go to the log, and not to the client. Nor does the folder of `model`."""
     if not isinstance(error, SpecdecError):
         log.error("A request failed.", exc_info=error)
         error = Refusal(500, "The server failed. Its log has the cause.")
-    status, param = (error.status, error.param) if isinstance(error, Refusal) else (400, None)
+    status = _status(error)
+    if isinstance(error, Refusal):
+        message, param = str(error), error.param
+    else:  # the library's words are meant for the owner
+        message, param = without_folders(str(error), model), None
     kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": str(error), "type": kind, "param": param, "code": status}}
+    fields = {"message": message, "type": kind, "param": param, "code": status}
+    if isinstance(error, PromptTooLong):  # agents look for this code, or for these words
+        fields["code"] = "context_length_exceeded"
+        fields["message"] = (
+            f"This model's maximum context length is {error.context_length} tokens, answer "
+            f"included, but the prompt has {error.size}. Shorten it."
+        )
+    return {"error": fields}
 
 
-def error_response(error: BaseException) -> JSONResponse:
-    body = error_body(error)
-    return JSONResponse(body, body["error"]["code"])
+def error_response(error: BaseException, model: str = "") -> JSONResponse:
+    return JSONResponse(error_body(error, model), _status(error))
+
+
+def _status(error: BaseException) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return 400 if isinstance(error, SpecdecError) else 500

@@ -1,5 +1,8 @@
 """Records of served traffic. Unless the user asks, they hold no text and no token."""
 
+import logging
+import os
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from time import perf_counter
@@ -11,13 +14,9 @@ from specdec.runs.folder import ConfiguredFolder
 from specdec.runs.manifest import make_manifest
 from specdec.serving.worker import Served
 from specdec.store.files import append_line
-from specdec.store.kinds import (
-    COSTS,
-    REQUESTS,
-    SERVED,
-    SERVED_FORMAT,
-    TRAFFIC,
-)
+from specdec.store.kinds import COSTS, REQUESTS, SERVED, SERVED_FORMAT, TRAFFIC
+
+log = logging.getLogger(__name__)
 
 ROUND_FIELDS = ("width", "drafted", "rows", "accepted", "emitted")
 
@@ -42,6 +41,8 @@ class Recorder:
 
     def __init__(self, path: Path, tokenizer: Any) -> None:
         self._path, self._tokenizer, self._started = path, tokenizer, perf_counter()
+        self._whole_bytes = 0  # of the lines that were written in full
+        self._lost = 0  # answers since the last of those
 
     def __call__(self, served: Served) -> None:
         job, result = served.job, served.result
@@ -59,4 +60,16 @@ class Recorder:
         if self._tokenizer is not None:
             prompt = self._tokenizer.decode(list(result.prompt_tokens))
             line |= {"prompt": prompt, "text": result.text, "tokens": result.tokens}
-        append_line(self._path, line)
+        self._append(line | ({"lost_before": self._lost} if self._lost else {}))
+
+    def _append(self, line: dict[str, Any]) -> None:
+        """A full disk loses the line, and leaves no part of it to damage the next."""
+        try:
+            append_line(self._path, line)
+            self._whole_bytes, self._lost = self._path.stat().st_size, 0
+        except OSError as error:
+            if not self._lost:
+                log.warning("Answers go unrecorded: %s. Free some space.", error.strerror)
+            self._lost += 1
+            with suppress(OSError):
+                os.truncate(self._path, self._whole_bytes)

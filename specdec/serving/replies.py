@@ -1,6 +1,8 @@
 """Writes the engine's chunks in OpenAI's forms. A whole answer is treated as one large chunk."""
 
 import codecs
+import secrets
+import string
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -8,16 +10,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
+from specdec.chat.calls.literals import write_json
+from specdec.chat.calls.syntax import Call
 from specdec.engine import Chunk, Generation, Logprobs, Request
 from specdec.engine.grammar import token_bytes
 from specdec.serving.bodies import ChatBody, CompletionBody
-from specdec.serving.messages import MessageParser
-from specdec.serving.requests import chat_requests, completion_requests
+from specdec.serving.chats import Chat
+from specdec.serving.privacy import public_name
+from specdec.serving.requests import completion_requests
 from specdec.target import Target
 
 Json = dict[str, Any]
 FINISH_REASONS = {"end_token": "stop", "stop": "stop", "max_tokens": "length", "context": "length"}
 MIN_LOGPROB = -9999.0  # JSON has no infinity
+UTF8_DECODER = codecs.getincrementaldecoder("utf-8")
+ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 class Reply(ABC):
@@ -32,7 +39,7 @@ class Reply(ABC):
         self.id = f"{self.prefix}-{uuid.uuid4().hex}"
         kind = self.chunk_object if streams else self.whole_object
         self._head = {"id": self.id, "object": kind, "created": int(time.time())}
-        self._head["model"] = target.name
+        self._head["model"] = public_name(target.name)
         self._started: set[int] = set()
         self._tokens = self._cached = 0
         self._spell = None if requests[0].logprobs is None else token_bytes(target)
@@ -42,21 +49,23 @@ class Reply(ABC):
         part = chunk if self.streams or result is None else result
         self._started.add(index)
         self._tokens += len(part.tokens)
-        self._cached += result.cached_tokens if result and not chunk.sample else 0
+        prompt, sample = divmod(index, self.requests[0].n)
+        self._cached += result.cached_tokens if result and not sample else 0
         reason = FINISH_REASONS[result.finish_reason] if result else None
-        request = self.requests[index // self.requests[0].n]
-        own = self._fields(index, request, part, is_first, reason)
-        return {"index": index, "logprobs": None, "finish_reason": reason} | own
+        fields = self._fields(index, self.requests[prompt], part, is_first, result)
+        return {"index": index, "logprobs": None, "finish_reason": reason} | fields
 
     def body(self, choices: list[Json], with_usage: bool) -> Json:
+        return self._head | {"choices": choices} | ({"usage": self._usage()} if with_usage else {})
+
+    def _usage(self) -> Json:
         prompt = sum(len(request.prompt) for request in self.requests)
-        usage = {
+        return {
             "prompt_tokens": prompt,
             "completion_tokens": self._tokens,
             "total_tokens": prompt + self._tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached},
         }
-        return self._head | {"choices": choices} | ({"usage": usage} if with_usage else {})
 
     @abstractmethod
     def _fields(
@@ -65,7 +74,7 @@ class Reply(ABC):
         request: Request,
         part: Chunk | Generation,
         is_first: bool,
-        reason: str | None,
+        result: Generation | None,
     ) -> Json: ...
 
     def _bytes(self, token: int) -> bytes:
@@ -87,8 +96,7 @@ class CompletionReply(Reply):
         super().__init__(target, completion_requests(body, target, defaults), body.stream)
         self._body = body
         self._offsets: dict[int, int] = defaultdict(int)  # characters so far, by choice
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders: dict[int, Any] = defaultdict(lambda: decoder("replace"))
+        self._decoders: dict[int, Any] = defaultdict(lambda: UTF8_DECODER("replace"))
 
     def _fields(
         self,
@@ -96,23 +104,37 @@ class CompletionReply(Reply):
         request: Request,
         part: Chunk | Generation,
         is_first: bool,
-        reason: str | None,
+        result: Generation | None,
     ) -> Json:
-        text, scores, unscored = part.text, part.logprobs, []
+        echo, prompt = "", []
         if is_first and self._body.echo:
-            given, tokens = self._body.prompts[index // request.n], cast(list[int], request.prompt)
-            text = (given if isinstance(given, str) else self._tokenizer.decode(tokens)) + text
-            scores, unscored = [*part.prompt_logprobs, *scores], tokens[:1]
+            given, prompt = self._body.prompts[index // request.n], cast(list[int], request.prompt)
+            echo = given if isinstance(given, str) else self._tokenizer.decode(prompt)
         if request.logprobs is None:
-            return {"text": text}
-        tokens = [*unscored, *(score.token for score in scores)]
+            return {"text": echo + part.text}
+        answer, unscored = [score.token for score in part.logprobs], prompt[:1]
+        scores = [*part.prompt_logprobs, *part.logprobs] if prompt else part.logprobs
+        self._offsets[index] += len(echo)
+        offsets = self._find_in_echo(prompt, echo) + [self._advance(index, t) for t in answer]
         logprobs = {
-            "tokens": list(map(self._name, tokens)),
+            "tokens": [self._name(token) for token in [*prompt, *answer]],
             "token_logprobs": [None] * len(unscored) + [_finite(s.logprob) for s in scores],
             "top_logprobs": [None] * len(unscored) + [self._top(score) for score in scores],
-            "text_offset": [self._advance(index, token) for token in tokens],
+            "text_offset": offsets,
         }
-        return {"text": text, "logprobs": logprobs}
+        return {"text": echo + part.text, "logprobs": logprobs}
+
+    def _find_in_echo(self, prompt: list[int], echo: str) -> list[int]:
+        """A tokenizer may add what the text lacks: a start token, or a space before a word."""
+        decoder, offsets, at = UTF8_DECODER("replace"), [], 0
+        special = set(self._tokenizer.all_special_ids)
+        for token in prompt:
+            offsets.append(at)
+            text = decoder.decode(self._bytes(token))
+            if not echo.startswith(text, at):
+                text = "" if token in special else text.removeprefix(" ")
+            at = min(at + len(text), len(echo))
+        return offsets
 
     def _top(self, score: Logprobs) -> dict[str, float]:
         """With the token itself. Of two tokens that are spelt alike, the likelier stands."""
@@ -131,9 +153,9 @@ class ChatReply(Reply):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, target: Target, defaults: Request) -> None:
-        super().__init__(target, chat_requests(body, target, defaults), body.stream)
-        request, tools = self.requests[0], body.offered_tools
-        self._parsers = [MessageParser(target.tokenizer, request, tools) for _ in range(body.n)]
+        chat = Chat(body, target, defaults)
+        super().__init__(target, [chat.request], body.stream)
+        self._readers = [chat.new_reader() for _ in range(body.n)]
 
     def _fields(
         self,
@@ -141,20 +163,22 @@ class ChatReply(Reply):
         request: Request,
         part: Chunk | Generation,
         is_first: bool,
-        reason: str | None,
+        result: Generation | None,
     ) -> Json:
-        parser = self._parsers[index]
-        message = parser.add(part.text, final=reason is not None)
-        if not self.streams:
-            for call in message.get("tool_calls", ()):
-                del call["index"]
+        reader = self._readers[index]
+        delta = reader.add(part.text, part.tokens, result.finish_reason if result else None)
+        calls = [_as_tool_call(call) for call in delta.calls]
+        if self.streams:  # all the calls come in the last chunk
+            calls = [{"index": number} | call for number, call in enumerate(calls)]
+        parts = {"content": delta.content, "reasoning": delta.reasoning, "tool_calls": calls}
+        message: Json = {name: value for name, value in parts.items() if value}
         if is_first:
-            is_only_calls = parser.calls and not self.streams
+            is_only_calls = calls and not self.streams
             message = {"role": "assistant", "content": None if is_only_calls else ""} | message
         fields: Json = {"delta" if self.streams else "message": message}
         if request.logprobs is not None:
             fields["logprobs"] = {"content": self._logprobs(part.logprobs)}
-        if parser.calls and reason == "stop":
+        if calls and result and FINISH_REASONS[result.finish_reason] == "stop":
             fields["finish_reason"] = "tool_calls"
         return fields
 
@@ -164,9 +188,16 @@ class ChatReply(Reply):
             return spelling | {"logprob": _finite(logprob)}
 
         return [
-            entry(s.token, s.logprob) | {"top_logprobs": [entry(*own) for own in s.top.items()]}
+            entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.top.items()]}
             for s in scores
         ]
+
+
+def _as_tool_call(call: Call) -> Json:
+    """Its id has nine characters, which every template takes."""
+    id = "".join(secrets.choice(ID_CHARACTERS) for _ in range(9))
+    function = {"name": call.name, "arguments": write_json(call.arguments)}
+    return {"id": id, "type": "function", "function": function}
 
 
 def _finite(logprob: float) -> float:

@@ -3,19 +3,23 @@
 import ipaddress
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from threading import Thread
 
 import uvicorn
 
+from specdec.chat.markers import BREAK
 from specdec.engine import Engine, Request
+from specdec.engine.grammar import token_bytes
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.serving.app import Routes
-from specdec.serving.guard import Guard
+from specdec.serving.guard import KEY_VARIABLE, Connection, Guard
 from specdec.serving.metrics import Metrics
+from specdec.serving.privacy import public_name
 from specdec.serving.worker import Served, Worker
+from specdec.target import Target
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
-KEY_VARIABLE = "SPECDEC_API_KEY"
 FLUSH_SECONDS = 3  # for the last replies, after their sequences were cancelled
 
 
@@ -24,7 +28,7 @@ class Address:
 
     def __init__(self, host: str, port: int, key: str | None, allow_no_key: bool) -> None:
         check_integer("port", port, 0, 65535)
-        self.key = key
+        self.key = key or None
         try:
             family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             is_loopback = ipaddress.ip_address(place[0]).is_loopback
@@ -58,13 +62,16 @@ class Server:
     ) -> None:
         check_integer("serve.queue", queue, 0)
         check_number("serve.grace_seconds", grace_seconds, 0, 86400)
-        metrics = Metrics(engine.target.name)
+        metrics = Metrics(public_name(engine.target.name))
         worker = self._worker = Worker(engine, [metrics.observe, *observers])
         metrics.follow("num_requests_running", "Sequences in the batch", lambda: worker.running)
         metrics.follow("num_requests_waiting", "Sequences in the queue", lambda: worker.waiting)
+        metrics.follow("kv_cache_usage_perc", "Of the budget, up to 1", lambda: worker.cache_use)
+        _build_tokenizers(engine.target)
         app = Routes(engine.target, defaults, worker, metrics).app()
         config = uvicorn.Config(
             Guard(app, address.hosts, address.key, engine.batch_size + queue),
+            http=Connection,
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -88,3 +95,11 @@ class Server:
         """Takes no more requests, and lets those in flight finish. A second call cancels them."""
         self._worker.close(0 if self._http.should_exit else self._grace)
         self._http.should_exit = True
+
+
+def _build_tokenizers(target: Target) -> None:
+    """Those for grammars and for typed markers. At first use, each would stall every stream."""
+    with suppress(SpecdecError):
+        token_bytes(target)
+    with suppress(SpecdecError):
+        target.encode(f"Hi{BREAK}")

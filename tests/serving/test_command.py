@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -16,21 +17,26 @@ def test_it_serves_until_sigterm_and_leaves_records_for_a_report(cli, chat_folde
     options = [f"target.path={chat_folder}", "drafter=ngram", "costs=m1-max", "port=0"]
     options += ["output_dir=served", *(["serve.keep_text=true"] if keeps else [])]
     command = [sys.executable, "-m", "specdec", "serve", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    home = str(chat_folder.parent)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"HOME": home}, **pipes) as process:
         try:
             url, body = process.stdout.readline().split()[-1], {"prompt": SECRET, "max_tokens": 9}
             body |= {"ignore_eos": True, "n": 2}
             reply = httpx.post(f"{url}/completions", json=body, trust_env=False, timeout=60)
         finally:
             process.send_signal(signal.SIGTERM)
+        log = process.stderr.read()
     assert (reply.status_code, process.returncode) == (200, 0)
+    files = [file.read_text() for file in Path("served").rglob("*.*")]
+    assert not any(home in text for text in (log, reply.text, *files))
 
     lines = list(map(json.loads, Path("served/start-1/requests.jsonl").read_text().splitlines()))
     assert [len(line["token_seconds"]) for line in lines] == [9, 9]
     assert {"prompt", "text", "tokens"} & lines[0].keys() == (
         {"prompt", "text", "tokens"} if keeps else set()
     )
-    assert any(SECRET in file.read_text() for file in Path("served").rglob("*.*")) == keeps
+    assert any(SECRET in text for text in (log, *files)) == keeps
     assert cli("report", "runs=served", defaults=False).status == 0
     (row,) = pd.read_csv("served/report/served.csv").to_dict("records")
     assert (row["Answers"], row["Unfinished"]) == (2, 0)

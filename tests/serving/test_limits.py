@@ -1,14 +1,20 @@
+import base64
 import copy
+import io
 import json
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import openai
 import pytest
+from PIL import Image
+from pydantic import ValidationError
 from support.servers import Script, metric, serving, wait_for
 
 import specdec
+from specdec.serving.bodies import ChatBody, CompletionBody
 from specdec.serving.guard import MAX_BODY_BYTES
 from specdec.serving.server import Address
 
@@ -25,24 +31,34 @@ def with_part(part):
     return {"messages": [{"role": "user", "content": [part]}]}
 
 
+def scan():
+    Image.new("1", (6000, 6000)).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 REFUSED = {
-    "frequency_penalty: only 0": {"frequency_penalty": 0.5},
-    "reasoning_effort is not supported": {"reasoning_effort": "low"},
-    "tool_choice: only": {"tool_choice": "required"},
+    "frequency_penalty must be": {"frequency_penalty": 2.5},
+    "top_a is not supported": {"top_a": 0.5},
+    "logit_bias: only": {"logit_bias": {"1": 5}},
+    "not in tools": {"tool_choice": "required"},
+    "the limit is 500,000": {"n": 128, "max_tokens": 900, "logprobs": True, "top_logprobs": 20},
+    "64 names": {"chat_template_kwargs": {f"k{i}": 1 for i in range(65)}},
+    "pixels in all": {"messages": [{"role": "user", "content": [scan()] * 3}]},
     "use n:": {"n": 129},
     "use max_tokens:": {"max_tokens": -1},
     "temperature must be": {"temperature": -1},
     "use stop": {"stop": ["x"] * 17},
     "needs logprobs": {"top_logprobs": 2},
-    "context holds 1,024": {"messages": [{"role": "user", "content": "x" * 2000}]},
+    "maximum context length is 1024 tokens": {
+        "messages": [{"role": "user", "content": "x" * 2000}]
+    },
     "under 64 kB": with_schema({"description": "x" * 70_000}),
     "Cannot use the JSON schema": with_schema({"type": "animal"}),
     "messages.0.role": {"messages": [{"role": "king", "content": "hi"}]},
-    "pictures is not supported": {"messages": [{"role": "user", "content": "a", "pictures": [1]}]},
     "images is no variable": {"chat_template_kwargs": {"images": ["cat.png"]}},
     "only be false": {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
     "must be a data: URL": with_part({"type": "image_url", "image_url": {"url": "cat.png"}}),
-    "text.path is not supported": with_part({"type": "text", "text": "a", "path": "cat.png"}),
 }
 
 
@@ -58,6 +74,34 @@ def test_a_request_names_no_other_model_and_no_file(server, llama, tmp_path):
         server.chat(model=str(llama))
     (file := tmp_path / "schema.json").write_text('{"const": 1}')
     assert server.http.post(CHAT, json=HI | with_schema({"$ref": file.as_uri()})).status_code == 400
+
+
+def test_keys_that_the_library_reads_as_files_never_reach_it(server):
+    part = {"type": "text", "text": "hi", "path": "cat.png"}
+    message = {"role": "user", "content": [part], "pictures": ["cat.png"]}
+    assert server.chat(messages=[message]).choices[0] == server.chat("hi").choices[0]
+
+
+def test_a_full_context_has_openais_code(server):
+    with pytest.raises(openai.BadRequestError) as error:
+        server.chat("x" * 2000)
+    assert error.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        (CompletionBody, {"prompt": [1.0] * 999}),
+        (CompletionBody, {"prompt": [[1.0] * 99] * 99, "stop": [1] * 999}),
+        (CompletionBody, {f"k{i}": 1 for i in range(999)}),
+        (ChatBody, {"messages": [{"content": [1] * 99, "tool_calls": [1] * 99}] * 99}),
+        (ChatBody, {"tools": [1] * 200, "modalities": [1] * 999}),
+    ],
+)
+def test_a_bad_body_builds_few_errors(kind, body):
+    with pytest.raises(ValidationError) as error:
+        kind.model_validate(body)
+    assert error.value.error_count() < 40
 
 
 def test_a_page_in_a_browser_cannot_use_it(server):
@@ -80,6 +124,7 @@ def test_a_key_guards_all_but_health(model):
         assert [server.http.get(path).status_code for path in paths] == [200, 401, 401]
         wrong = server.http.post(CHAT, json=HI, headers={"authorization": "Bearer x"})
         assert (wrong.status_code, server.chat().object) == (401, "chat.completion")
+        assert server.chat(extra_headers={"host": "host.docker.internal:8000"}).choices
 
 
 def test_an_open_address_needs_a_key_and_a_taken_port_is_named(server):
@@ -91,7 +136,9 @@ def test_an_open_address_needs_a_key_and_a_taken_port_is_named(server):
 
 def send(server, body, length=None):
     """Leaves the connection open, and the reply unread."""
-    data, connection = json.dumps(body).encode(), socket.create_connection(server.place)
+    data, connection = json.dumps(body).encode(), socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(server.place)
     head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
     return connection
@@ -102,6 +149,54 @@ def test_a_large_body_is_refused_before_it_is_read(server):
         assert b" 413 " in connection.recv(100)
     parts = (b" " * (1 << 20) for _ in range(17))
     assert server.http.post(CHAT, content=parts, headers=JSON).status_code == 413
+    assert server.http.post(CHAT, content=b"[]," * 1_000_001, headers=JSON).status_code == 413
+
+
+def test_many_samples_leave_room_for_others_and_are_still_the_same(model):
+    options = {"max_tokens": 5, "n": 5, "temperature": 1, "seed": 1}
+    expected = specdec.generate(model, model.tokenizer.encode("a"), **options)
+    with serving(model, batch_size=4) as server:
+        assert [c.text for c in server.complete("a", **options).choices] == [
+            e.text for e in expected
+        ]
+        with send(server, LONG | {"n": 128}):
+            wait_for(lambda: metric(server.http, "num_requests_running") == 2)
+            server.chat(max_tokens=1)
+            assert metric(server.http, "num_requests_waiting") > 100
+
+
+def test_a_client_that_stalls_is_dropped(model, monkeypatch):
+    monkeypatch.setattr("specdec.serving.guard.CLIENT_SECONDS", 0.2)
+    large = {"prompt": [5] * 200, "max_tokens": 1, "echo": True, "logprobs": 20, "n": 3}
+    with serving(model, batch_size=1, queue=0) as server:
+        server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with socket.create_connection(server.place, timeout=60) as silent:
+            assert silent.recv(1) == b""
+        with send(server, large | {"stream": True}):
+            wait_for(lambda: metric(server.http, "request_success_total") == 3)
+            wait_for(lambda: server.http.post(CHAT, json=HI).status_code == 200)
+
+
+@pytest.mark.parametrize("waits_for", ["its prompt", "a place"])
+def test_a_stream_that_waits_is_kept_alive(model, monkeypatch, waits_for):
+    monkeypatch.setattr("specdec.serving.app.KEEP_ALIVE_SECONDS", 0.01)
+    is_heard, encode = Event(), model.encode
+
+    def slow_encode(prompt, variables=None):
+        if waits_for == "its prompt" and isinstance(prompt[0], dict):
+            is_heard.wait(60)
+        return encode(prompt, variables)
+
+    monkeypatch.setattr(model, "encode", slow_encode)
+    (script := Script(model)).say("x" * 900, pause=0.05)
+    with serving(model, batch_size=1, processors=[script]) as server:
+        first = send(server, LONG)
+        wait_for(lambda: metric(server.http, "num_requests_running"))
+        with server.http.stream("POST", CHAT, json=HI | {"stream": True, "max_tokens": 1}) as reply:
+            assert next(lines := reply.iter_lines()) == ": keep-alive"
+            is_heard.set()
+            first.close()
+            assert '"finish_reason": "length"' in "".join(lines)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -112,7 +207,7 @@ def test_a_full_queue_gives_429_and_clients_that_leave_free_it(model, stream):
             wait_for(lambda: metric(server.http, "num_requests_waiting") == 1)
             assert server.http.post(CHAT, json=HI).status_code == 429
         ended = "request_success_total"
-        wait_for(lambda: metric(server.http, ended, finished_reason="cancelled") == 2)
+        wait_for(lambda: metric(server.http, ended, finished_reason="abort") == 2)
         wait_for(lambda: server.http.post(CHAT, json=HI | {"max_tokens": 1}).status_code == 200)
 
 

@@ -1,13 +1,11 @@
 import json
-from itertools import pairwise
+import re
+from typing import Literal
 
-import numpy as np
+import openai
+import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
-
-import specdec
-from specdec.serving.messages import MessageParser
-from specdec.serving.reasoning import AfterReasoning
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = '<tool_call>\n{"name": "add", "arguments": {"x": %d}}\n</tool_call>'
@@ -84,23 +82,56 @@ def test_a_schema_starts_after_the_reasoning(scripted):
     assert (message.reasoning, message.content) == ("Hm.", '"<tool_call>"')
 
 
-def test_the_constraint_rolls_back_across_the_marker(model):
-    own = AfterReasoning(specdec.Grammar(regex="ab")).start(model, model.end_tokens)
-    masks = []
-    for token in model.tokenizer.encode("x</think>ab"):
-        masks.append(own.mask().copy())
-        own.advance(token)
-    assert [int(mask.sum()) for mask in masks] == [258, 258, 1, 1]
-    for count, place in [(1, 3), (2, 1)]:
-        own.rollback(count)
-        assert (own.mask() == masks[place]).all()
+def test_a_stop_string_counts_only_in_the_answer(scripted):
+    scripted.say("The Q: is hard.</think>It is 12. Q: next")
+    message = scripted.chat(stop=[" Q:"], **THINKS).choices[0].message
+    assert (message.reasoning, message.content) == ("The Q: is hard.", "It is 12.")
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_where_the_chunks_are_cut_changes_nothing(model, seed):
-    text = f"<think> a < b </think> so <tool {CALL % 7} done <"
-    cuts = [0, *sorted(np.random.default_rng(seed).integers(0, len(text), 12)), len(text)]
-    parser = MessageParser(model.tokenizer, specdec.Request([5]), TOOLS)
-    deltas = [parser.add(text[a:b], i == 12) for i, (a, b) in enumerate(pairwise(cuts))]
-    joined = ["".join(delta.get(name, "") for delta in deltas) for name in ("reasoning", "content")]
-    assert (joined, parser.calls) == (["a < b ", "so <tool done <"], 1)
+def test_a_continued_message_goes_on_where_it_stood(scripted):
+    def go_on(begun, rest, **options):
+        scripted.say(rest)
+        chat = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": begun}]
+        message = scripted.chat(messages=chat, max_tokens=40, **options).choices[0].message
+        return getattr(message, "reasoning", ""), message.content
+
+    assert go_on("<think>Five", " and seven.</think>12") == (" and seven.", "12")
+    assert go_on("It is", " <think>12") == ("", " <think>12")
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": [1, 2]}}}
+    assert go_on("[1", "no", response_format=schema) == ("", ", 2]")
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Oslo"]
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "Weather"}}]
+)
+def test_a_forced_strict_tool_is_called_whatever_the_model_would_say(scripted, choice):
+    scripted.say("No call.")
+    tools = [openai.pydantic_function_tool(Weather)]
+    options = {"tool_choice": choice, "parallel_tool_calls": False, "reasoning_effort": "none"}
+    (made,) = scripted.chat(tools=tools, max_tokens=200, **options).choices
+    assert (made.finish_reason, arguments(made.message)) == ("tool_calls", [{"city": "Oslo"}])
+    assert re.fullmatch("[A-Za-z0-9]{9}", made.message.tool_calls[0].id)
+
+
+def test_reasoning_effort_sets_the_templates_variables(server):
+    def length(**options):
+        return server.chat(max_tokens=1, **options).usage.prompt_tokens
+
+    assert length(reasoning_effort="none") == length()
+    assert length(reasoning_effort="low") == length() + len("low") + len(["<think>", "\n"])
+
+
+def test_fields_that_change_no_token_are_taken(server):
+    part = {"type": "text", "text": "hi"}
+    answer = {"role": "assistant", "content": "Yes"}
+    chat = [{"role": "user", "content": [part]}, answer, {"role": "user", "content": "So"}]
+    expected = server.chat(messages=chat).choices[0].message
+    part["cache_control"] = {"type": "ephemeral"}
+    answer |= {"parsed": {}, "provider_specific_fields": {}, "annotations": [], "tool_calls": []}
+    labels = {"metadata": {"run": "1"}, "service_tier": "auto", "modalities": ["text"]}
+    labels |= {"prompt_cache_key": "a", "safety_identifier": "b", "store": False}
+    assert server.chat(messages=chat, **labels).choices[0].message == expected

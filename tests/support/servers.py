@@ -17,12 +17,12 @@ import specdec
 from specdec.serving.server import Address, Server
 
 MARKERS = ["<think>", "</think>"]
-# mlx-lm chooses its JSON parser by the words in this template.
 TEMPLATE = (
     "{% if tools %}{{ tools|tojson }}{% endif %}{% for m in messages %}{{ m.role[0] }}:"
-    "{{ m.content }}{% for call in m.tool_calls or [] %}{% set tool_call = call.function %}"
-    "<tool_call>{{ tool_call.name }}{{ tool_call.arguments }}</tool_call>{% endfor %} {% endfor %}"
-    "{% if add_generation_prompt %}a:{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls or [] %}<tool_call>\n"
+    "{{ call.function|tojson }}\n</tool_call>{% endfor %} {% endfor %}"
+    "{% if add_generation_prompt %}a:{{ reasoning_effort }}"
+    "{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
 )
 
 
@@ -54,7 +54,9 @@ class Script:
 
 
 @contextmanager
-def serving(target, drafter=None, *, key=None, queue=64, grace=10, processors=(), **options):
+def serving(
+    target, drafter=None, *, key=None, queue=64, grace=10, processors=(), observers=(), **options
+):
     address, made = Address("127.0.0.1", 0, key, False), Future()
     options = {"batch_size": 16, "prefix_cache": specdec.PrefixCache(target)} | options
 
@@ -62,7 +64,7 @@ def serving(target, drafter=None, *, key=None, queue=64, grace=10, processors=()
         try:
             engine = specdec.Engine(target, drafter, specdec.FixedGate(3), **options)
             defaults = specdec.Request([], 12, logits_processors=processors)
-            made.set_result(server := Server(engine, address, defaults, queue, grace))
+            made.set_result(server := Server(engine, address, defaults, queue, grace, observers))
         except Exception as error:
             made.set_exception(error)
         else:
@@ -71,9 +73,9 @@ def serving(target, drafter=None, *, key=None, queue=64, grace=10, processors=()
     (thread := Thread(target=run)).start()
     server = made.result()
     with httpx.Client(base_url=address.url, trust_env=False, timeout=60) as http:
-        own = openai.DefaultHttpxClient(trust_env=False)
+        direct = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(
-            base_url=f"{address.url}/v1", api_key=key or "none", max_retries=0, http_client=own
+            base_url=f"{address.url}/v1", api_key=key or "none", max_retries=0, http_client=direct
         )
         try:
             yield SimpleNamespace(
@@ -88,6 +90,7 @@ def serving(target, drafter=None, *, key=None, queue=64, grace=10, processors=()
                 client=client,
                 stop=server.stop,
                 thread=thread,
+                listener=address.socket,
                 place=address.socket.getsockname(),
             )
         finally:

@@ -1,5 +1,6 @@
 """`specdec serve`: an OpenAI-compatible server."""
 
+import gc
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from specdec.errors import SpecdecError
 from specdec.options.schema import Config
 from specdec.runs.arms import proved_rule, request_of
 from specdec.runs.inputs import fitting_costs, pinned_options
+from specdec.serving.budgets import default_budgets
 from specdec.store.job import hold
 from specdec.target import PrefixCache
 from specdec.target.network import PREFILL_CHUNK
@@ -21,10 +23,12 @@ from specdec.target.network import PREFILL_CHUNK
 log = logging.getLogger(__name__)
 
 CPU_PREFILL_CHUNK = 64  # since every stream waits for the pass that holds it
+PREFIX_BLOCK = 64  # so that no client can guess at another's prompt a token at a time
 
 
 def main(config: Config, job: Job) -> None:
     try:
+        from specdec.serving.privacy import LogFilter, public_name
         from specdec.serving.records import TrafficFolder
         from specdec.serving.server import KEY_VARIABLE, Address, Server
     except ModuleNotFoundError as error:
@@ -38,6 +42,10 @@ def main(config: Config, job: Job) -> None:
         raise SpecdecError("A server has no grammar. Give each request its response_format.")
     defaults = replace(request_of(config), template_kwargs=config.chat.template_kwargs)
     with ExitStack() as stack:
+        outlets = [*logging.getLogger("specdec").handlers, logging.getLogger("uvicorn.error")]
+        for outlet in outlets:
+            outlet.addFilter(log_filter := LogFilter())
+            stack.callback(outlet.removeFilter, log_filter)
         address = Address(config.host, config.port, key, serve.allow_no_key)
         stack.enter_context(address.socket)
         folder = TrafficFolder(job.folder, pinned_options(config))
@@ -49,21 +57,26 @@ def main(config: Config, job: Job) -> None:
         for kind in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, kind, signal.signal(kind, lambda *_: server.stop()))
         log.info("%s\n%s", engine.target.describe(), _set_up(engine, config.max_tokens))
-        print(f"Serving {engine.target.name} at {address.url}/v1", flush=True)
+        gc.freeze()  # a collection that walked the libraries' objects would stall every stream
+        stack.callback(gc.unfreeze)
+        print(f"Serving {public_name(engine.target.name)} at {address.url}/v1", flush=True)
         server.run()
     log.info("Stopped.%s", f" Records are in {job.folder}" if recorders else "")
 
 
 def build_engine(config: Config) -> tuple[Engine, CostTable]:
     drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
-    rule, given, limits = (
-        proved_rule(build.build_rule(config)),
-        build.given_costs(config),
-        config.serve,
-    )
+    rule, given = proved_rule(build.build_rule(config)), build.given_costs(config)
     target = build.build_target(config)
     costs = fitting_costs(given, target, [drafter] if drafter else [])
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if drafter:
+        drafter.attach(target)
+    cache_bytes, prefix_bytes = default_budgets(target)
+    if config.serve.cache_bytes is not None:
+        cache_bytes = config.serve.cache_bytes
+    if config.serve.prefix_bytes is not None:
+        prefix_bytes = config.serve.prefix_bytes
+    log.info("Caches may take %.1f GB, and prefixes %.1f GB", cache_bytes / 1e9, prefix_bytes / 1e9)
     engine = Engine(
         target,
         drafter,
@@ -71,8 +84,8 @@ def build_engine(config: Config) -> tuple[Engine, CostTable]:
         costs,
         accept=rule,
         batch_size=config.batch_size,
-        cache_bytes=memory // 2 if limits.cache_bytes is None else limits.cache_bytes,
-        prefix_cache=PrefixCache(target, limits.prefix_bytes) if limits.prefix_bytes else None,
+        cache_bytes=cache_bytes,
+        prefix_cache=PrefixCache(target, prefix_bytes, PREFIX_BLOCK) if prefix_bytes else None,
         prefill_chunk=CPU_PREFILL_CHUNK if target.kernels.native else PREFILL_CHUNK,
     )
     return engine, costs
