@@ -1,20 +1,26 @@
-"""Starts `specdec serve` with the given options, and holds it against `generate`."""
+"""Starts `specdec serve` with the given options, holds it against `generate`, and times a
+stream's gaps beside heavy requests."""
 
 import argparse
+import base64
+import io
 import json
 import random
+import re
 import socket
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
 import httpx
 import numpy as np
+from PIL import Image
 
 import specdec
 from specdec import read_prompts
@@ -43,14 +49,91 @@ def chat(text: str, max_tokens: int, **more: Any) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens} | more
 
 
+def send(url: httpx.URL, route: str, body: Any) -> socket.socket:
+    """By a bare socket, since a client library would take a share of the server's cores."""
+    data = json.dumps(body, separators=(",", ":")).encode()
+    head = f"POST /v1/{route} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
+    connection = socket.create_connection((url.host, url.port or 80))
+    connection.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + data)
+    return connection
+
+
+def packets(connection: socket.socket) -> Iterator[tuple[float, bytes]]:
+    while data := connection.recv(1 << 20):
+        yield perf_counter(), data
+
+
 def streamed(client: httpx.Client, text: str, max_tokens: int) -> tuple[str, int, float]:
     """The answer, and its tokens and seconds after the first token, as the client sees them."""
     body = chat(text, max_tokens, stream=True, stream_options={"include_usage": True})
-    with client.stream("POST", "/chat/completions", json=body) as reply:
-        lines = [(perf_counter(), line[6:]) for line in reply.iter_lines() if line]
-    *chunks, last = (json.loads(line) for _, line in lines[:-1])
+    with send(client.base_url, "chat/completions", body) as connection:
+        received = list(packets(connection))
+    events = re.findall(rb"^data: (\{.*)$", b"".join(data for _, data in received), re.MULTILINE)
+    *chunks, last = map(json.loads, events)
     answer = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
-    return answer, last["usage"]["completion_tokens"] - 1, lines[-1][0] - lines[0][0]
+    times = [time for time, data in received if b"data: " in data]
+    return answer, last["usage"]["completion_tokens"] - 1, times[-1] - times[0]
+
+
+def heavy_requests(context: int, sees_images: bool) -> Iterator[tuple[str, Any]]:
+    """Each is near one of the server's limits."""
+    fields = {f"p{i}": {"type": "string", "maxLength": 50 + i} for i in range(1200)}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"properties": fields}}}
+    tokens = [100 + i % 999 for i in range(context - 8)]
+    scored = {"logprobs": 20, "echo": True, "max_tokens": 1}
+    yield "A prompt that fills the context", {"prompt": tokens, "max_tokens": 1}
+    yield "128 such prompts", {"prompt": [tokens[:15_000]] * 128, "max_tokens": 1}
+    yield "128 samples", chat("Tell a story.", 16, n=128, temperature=1.0)
+    yield "128 samples under a large schema", chat("Hi", 4, n=128, response_format=schema)
+    yield "The largest reply", {"prompt": tokens[:184], "n": 128, **scored}
+    yield "A body of 2 million floats", {"prompt": [1.0] * 1_990_000}
+    yield "16 MB of text", {"prompt": "a b " * 4_000_000}
+    yield "The longest text that is tokenised", chat("<|im_end|>a" * (5 * context), 1)
+    yield "4,096 messages", {"messages": [{"role": "user", "content": "a"}] * 4096, "max_tokens": 1}
+    if sees_images:
+        Image.new("1", (7000, 7000), 1).save(file := io.BytesIO(), "PNG")
+        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+        parts = [{"type": "image_url", "image_url": {"url": url}}] * 2
+        yield (
+            "98 million pixels",
+            {"messages": [{"role": "user", "content": parts}], "max_tokens": 1},
+        )
+
+
+def longest_gaps(client: httpx.Client, pid: int, seconds: float, sees_images: bool) -> None:
+    """Reads a stream, alone and then beside each heavy request, which gets so many `seconds`."""
+    url, context = client.base_url, client.get("/models").json()["data"][0]["max_model_len"]
+    story = chat("Tell a story.", context, stream=True, ignore_eos=True)
+
+    def ask(body: Any) -> str:
+        deadline, status = perf_counter() + seconds, "unfinished"
+        route = "chat/completions" if "messages" in body else "completions"
+        with send(url, route, body) as connection, suppress(TimeoutError):
+            connection.settimeout(deadline - perf_counter())
+            status = next(reply := packets(connection))[1].split()[1].decode()
+            deque(reply, maxlen=0)
+        return status
+
+    for name, body in heavy_requests(context, sees_images):
+        with send(url, "chat/completions", story) as stream, ThreadPoolExecutor(1) as pool:
+            times = (time for time, data in packets(stream) if b"data: " in data)
+            alone = list(islice(times, 32))
+            asked, beside = pool.submit(ask, body), [alone[-1]]
+            for time in times:
+                beside.append(time)
+                if asked.done():
+                    break
+        usual, longest = np.median(np.diff(alone)), np.diff(beside).max()
+        verdict = "within" if longest <= max(10 * usual, 1) else "PAST"
+        print(
+            f"{name} ({asked.result()}): longest gap {longest:.2f} s, usual {usual:.3f} s, "
+            f"{verdict} the bound; {megabytes(pid):.0f} MB",
+            flush=True,
+        )
+
+
+def megabytes(pid: int) -> float:
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1000
 
 
 def against_generate(client: httpx.Client, options: list[str], max_tokens: int) -> None:
@@ -61,15 +144,13 @@ def against_generate(client: httpx.Client, options: list[str], max_tokens: int) 
     streamed(client, "Hi", 8)
     for text in texts:
         _, tokens, seconds = streamed(client, text, max_tokens)
-        alone.append(
-            result := specdec.generate(target, text, drafter=drafter, max_tokens=max_tokens)
-        )
+        result = specdec.generate(target, text, drafter=drafter, max_tokens=max_tokens)
+        alone.append(result)
         totals.append([tokens, seconds, len(result.tokens) - 1, result.decode_seconds])
     served, direct = (amount / time for amount, time in np.sum(totals, axis=0).reshape(2, 2))
-    found = infer_ratio(np.transpose(totals))
-    print(
-        f"One client: {served:.1f} tokens a second to {direct:.1f}, {served / direct:.3f}; {found}"
-    )
+    interval = infer_ratio(np.transpose(totals))
+    rates = f"{served:.1f} tokens a second to {direct:.1f}"
+    print(f"One client: {rates}, {served / direct:.3f}; {interval}")
     with ThreadPoolExecutor(CLIENTS) as pool:
         together = pool.map(lambda text: streamed(client, text, max_tokens)[0], texts)
         same = sum(answer == result.text for answer, result in zip(together, alone, strict=True))
@@ -97,8 +178,7 @@ def soak(client: httpx.Client, pid: int, count: int) -> None:
     with ThreadPoolExecutor(CLIENTS) as pool:
         for part in np.array_split(np.arange(count), 10):
             outcomes = Counter(pool.map(ask, part.tolist()))
-            kilobytes = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)]))
-            print(f"After {part[-1] + 1}: {kilobytes / 1000:.0f} MB, {dict(outcomes)}", flush=True)
+            print(f"After {part[-1] + 1}: {megabytes(pid):.0f} MB, {dict(outcomes)}", flush=True)
 
 
 def drop(url: httpx.URL, data: str, sent: int, waits: bool) -> None:
@@ -116,12 +196,18 @@ def main() -> None:
     parser.add_argument("options", nargs="*", help="such as target=smollm2-360m drafter=mtp")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--soak", type=int, help="instead, send so many requests and watch memory")
+    parser.add_argument("--seconds", type=float, default=20, help="for each heavy request")
+    parser.add_argument("--images", action="store_true", help="the target takes them")
+    parser.add_argument("--only", choices=["speed", "gaps"])
     args = parser.parse_args()
     with serving(args.options) as (client, pid):
         if args.soak:
             soak(client, pid, args.soak)
-        else:
+            return
+        if args.only != "gaps":
             against_generate(client, args.options, args.max_tokens)
+        if args.only != "speed":
+            longest_gaps(client, pid, args.seconds, args.images)
 
 
 if __name__ == "__main__":
