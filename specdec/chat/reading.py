@@ -16,6 +16,7 @@ from specdec.chat.calls.syntax import Call, Syntax
 from specdec.chat.channels import Channels, Place
 from specdec.chat.dialect import dialect_of
 
+MARKER_TOKENS = 32  # so many of a prompt's last tokens hold any marker and the space after it
 FENCE = re.compile(r"^ {0,3}```", re.MULTILINE)
 
 
@@ -181,6 +182,18 @@ class ReplyReader:
             text = text.lstrip()
             self._follows_marker = not text
         return text
+
+
+def place_after(tokenizer: Any, prompt: Sequence[int]) -> Place:
+    if (channels := dialect_of(tokenizer).channels) is None:
+        return Place.START
+    return channels.place_after(tokenizer.decode(list(prompt[-MARKER_TOKENS:])))
+
+
+def answer_of(tokenizer: Any, prompt: Sequence[int], text: str, tokens: Sequence[int]) -> str:
+    """A whole reply without its reasoning. It is empty if the reasoning never ended."""
+    reader = ReplyReader(tokenizer, place_after(tokenizer, prompt))
+    return reader.add(text, tokens, "end_token").content
 
 
 class MarkerTokens:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from specdec.analysis import summarise
 from specdec.analysis.settings import gate_as_run
 from specdec.chat.images import IMAGES_KEY
+from specdec.chat.reading import answer_of
 from specdec.costs import CostTable
 from specdec.engine import Generation, Round
 from specdec.engine.text import TextStream
@@ -189,8 +190,11 @@ class RunWriter:
         rejections, references = find_rejections(drafted), pair.conversation.references
         generation |= {"pieces": token_pieces(self._tokenizer, drafted), **pair.timeline}
         if references:
-            generation["correct"] = matches(drafted.text, references)
-            generation["baseline_correct"] = matches(plain.text, references)
+            for field, result in [("correct", drafted), ("baseline_correct", plain)]:
+                answer = answer_of(
+                    self._tokenizer, result.prompt_tokens, result.text, result.tokens
+                )
+                generation[field] = matches(answer, references, pair.conversation.turns[0])
         rounds = round_rows(pair.conversation.prompt_id, pair.turn, drafted.rounds)
         entry = name | {"answer": plain.text, "rounds": rounds, "rejections": rejections}
         entry["origins"] = find_origins(drafted)

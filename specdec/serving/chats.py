@@ -8,7 +8,7 @@ from specdec.chat.calls.schemas import Schema
 from specdec.chat.channels import Place
 from specdec.chat.dialect import dialect_of
 from specdec.chat.images import MAX_FRAMES, Image, read_content
-from specdec.chat.reading import ReplyReader
+from specdec.chat.reading import ReplyReader, place_after
 from specdec.chat.template import Variables, reads_variable, uses_template
 from specdec.chat.writing import open_thought
 from specdec.engine import Request
@@ -19,7 +19,6 @@ from specdec.serving.grammars import Wanted, reply_grammar
 from specdec.serving.requests import check_can_end, check_reply_size, settings
 from specdec.target import Target
 
-MARKER_TOKENS = 32  # at a prompt's end, which hold any marker and the space after it
 MAX_TOOL_SCHEMA_BYTES = 256 << 10  # of all the schemas in one grammar
 MAX_PIXELS = 100_000_000  # of all a chat's images, which are decoded together
 ANY_ARGUMENTS = {"type": "object"}
@@ -109,9 +108,7 @@ class Chat:
                 return Place.ANSWER if answer else Place.AFTER_REASONING, answer
             if content:
                 return Place.ANSWER, content
-        if channels is None:
-            return Place.START, ""
-        return channels.place_after(tokenizer.decode(list(prompt[-MARKER_TOKENS:]))), ""
+        return place_after(tokenizer, prompt), ""
 
     def _grammar(self, may_reason: bool) -> Grammar | None:
         schema = self._body.response_format.definition

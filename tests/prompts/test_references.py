@@ -3,10 +3,12 @@ import json
 import pandas as pd
 import pytest
 from scipy import stats
+from support.dialects import speaker
 
 import specdec
 from specdec.analysis.metrics import scores
 from specdec.analysis.statistics import share_interval
+from specdec.chat.reading import answer_of
 from specdec.prompts import read_prompts
 from specdec.prompts.scoring import matches
 
@@ -94,6 +96,22 @@ def test_a_set_of_model_answers_is_not_scored_where_one_happens_to_be_short(tmp_
     rows = [{"prompt": str(i), "reference": answer} for i, answer in enumerate(answers)]
     (file := tmp_path / "p.json").write_text(json.dumps(rows))
     assert [prompt.references for prompt in read_prompts(file)] == [(), ()]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "is_right"),
+    [
+        ("Q", "<think>The answer is 7. No.</think>It is 18.", True),
+        ("Q", "<think>The answer is 18. No.</think>It is 7.", False),
+        ("Q<think>", "The answer is 7. No.</think>It is 18.", True),
+        ("Q<think>", "It may be 18", False),  # cut off before any answer
+        ("Q", "It is 18.", True),
+    ],
+)
+def test_the_answer_is_scored_and_not_the_reasoning(prompt, text, is_right):
+    tokenizer = speaker("hermes").tokenizer
+    answer = answer_of(tokenizer, tokenizer.encode(prompt), text, tokenizer.encode(text))
+    assert matches(answer, ["18"]) == is_right
 
 
 def test_repeats_are_one_prompt_and_the_interval_is_the_exact_one():
