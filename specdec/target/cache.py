@@ -165,10 +165,13 @@ class Cache:
         """For each layer of `kv_heads`, (KV heads, chunks): the weight on each chunk of positions.
 
         It is the mean over the tracked tokens and each KV head's queries, or 0 if there are none.
+        It waits for the passes so far.
         """
         if not self._is_tracked:
             raise ValueError("Call track_attention before the passes whose attention you want.")
-        return [layer.attention(self.length) for layer in self._key_layers]
+        weights = [layer.attention(self.length) for layer in self._key_layers]
+        mx.eval(weights)  # left lazy, they would make the next pass copy a stock cache
+        return weights
 
     def _layers_to_view(self) -> list[KeyCache]:
         if not (layers := self._key_layers):

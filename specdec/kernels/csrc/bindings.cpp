@@ -72,9 +72,10 @@ void bind_backend(nb::module_& m) {
   bind_function(m, "overflowed", overflowed);
   bind_function(m, "top_k", top_k);
   bind_function(m, "convolve", convolve);
-  m.def("probs",
-        [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k, float top_p,
-           float min_p) { return probs(b.it, logits, {temperature, top_k, top_p, min_p}); });
+  m.def("probs", [](Handle<Backend>& b, const mx::array& logits, float temperature, int top_k,
+                    float top_p, float min_p) {
+    return probs(b.it, logits, {temperature, top_k, top_p, min_p});
+  });
   m.def("sample", [](Handle<Backend>& b, const mx::array& logits, std::vector<uint64_t> keys,
                      float temperature, int top_k, float top_p, float min_p) {
     return sample(b.it, logits, std::move(keys), {temperature, top_k, top_p, min_p});
@@ -233,10 +234,11 @@ void bind_experts(nb::module_& m) {
 void bind_layer(nb::module_& m) {
   using Matmul = Handle<Projection>;
   nb::class_<Handle<Layer>>(m, "Layer")
-      .def("__call__", [](Handle<Layer>& l, const mx::array& x, Handle<Layout>& layout,
-                          const std::vector<KVCache*>& caches) {
-        return Layer::apply({l.it}, x, layout.it, {caches});
-      });
+      .def("__call__",
+           [](Handle<Layer>& l, const mx::array& x, Handle<Layout>& layout,
+              const std::vector<KVCache*>& caches) {
+             return Layer::apply({l.it}, x, layout.it, {caches});
+           });
   m.def("run_layers", [](const std::vector<Handle<Layer>>& handles, const mx::array& x,
                          Handle<Layout>& layout, const std::vector<std::vector<KVCache*>>& caches) {
     std::vector<std::shared_ptr<const Layer>> layers;
@@ -246,10 +248,10 @@ void bind_layer(nb::module_& m) {
   m.def("layer", [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Handle<Mixture>& mix) {
     return make<Layer>(qkv.it, attention.it, out.it, mix.it);
   });
-  m.def("layer",
-        [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Matmul& gate_up, Matmul& down) {
-          return make<Layer>(qkv.it, attention.it, out.it, make<GatedMlp>(gate_up.it, down.it).it);
-        });
+  m.def("layer", [](Matmul& qkv, Handle<Attention>& attention, Matmul& out, Matmul& gate_up,
+                    Matmul& down) {
+    return make<Layer>(qkv.it, attention.it, out.it, make<GatedMlp>(gate_up.it, down.it).it);
+  });
 }
 
 void bind_training(nb::module_& m) {
