@@ -17,11 +17,11 @@ from specdec.analysis.speedups import over_arm, over_plain
 from specdec.report import canvas
 from specdec.report.contents import Contents, ReportOptions
 from specdec.report.figures import CAPTIONS
-from specdec.report.latex import latex_document
+from specdec.report.latex import latex_document, latex_table
 from specdec.report.markup import Table
 from specdec.report.replays import replay_table
 from specdec.report.styles import DEFAULT, STYLES
-from specdec.report.write import save_tables
+from specdec.report.write import save_table
 from specdec.store.files import write_text
 
 EXPERIMENTS = Path(__file__).parents[1]
@@ -149,8 +149,8 @@ def build(folder: Path, draws: bool = True) -> None:
         ),
     ]
     parts = {f"figure {name}": f"![{name}]({folder.name}/{name}.png)" for name in drawn}
-    save_tables(folder, tables, STYLE)
     for table in tables:
+        save_table(folder, table, latex_table(table, STYLE))
         parts[f"table {table.name}"] = table.markdown().rstrip()
     text = Path(__file__).with_name("text.md").read_text(encoding="utf-8")
     write_text(folder.parent / "paper.md", text.format_map(parts))

@@ -113,6 +113,15 @@ def setups(methods: Sequence[Settings]) -> list[str]:
     return _numbered(texts, [""] * len(texts))
 
 
+def details(methods: Sequence[Settings]) -> list[str]:
+    """As `setups`, without what sets a group apart, so that namesakes in two groups read alike."""
+    left_out = {"revision", *MADE_FROM, *_group_keys(methods)}
+    keys = [frozenset(item for item in m.items() if item[0] not in left_out) for m in methods]
+    distinct = list(dict.fromkeys(keys))
+    texts = dict(zip(distinct, setups(list(map(dict, distinct))), strict=True))
+    return [texts[key] for key in keys]
+
+
 def short_paths(paths: Sequence[Any]) -> list[str]:
     """The shortest suffixes that tell the paths apart. A missing path gets an empty name."""
     parts = {path: Path(path).parts for path in paths if isinstance(path, str)}

@@ -46,6 +46,7 @@ def asked_settings(row: Mapping[Any, Any]) -> Settings:
         "revision": given.get("drafter_key"),  # differs once a drafter is retrained
     }
     settings |= {k: _hashable(given[k]) for k in ("model", *RECORDED, *MADE_FROM) if k in given}
+    settings.pop("model_revision", None)  # a report has one for each model
     for key, value in given.items():
         name = key.removeprefix("config.")
         option = find_option(name) if name != key else None

@@ -179,7 +179,7 @@ def _may_add(key: str, saved: bool) -> bool:
     """Whether an option is to be set if the config has it, and added if not."""
     name = key.lstrip("+")
     *within, last = name.split(".")
-    if name.startswith(("chat.template_kwargs", "train.loss.", "report.names.")):
+    if name.startswith(("chat.template_kwargs", "train.loss.", "report.names")):
         return True
     if within and within[0] in (*CLASS_GROUPS, "also"):
         is_newer = any(last in arguments for arguments in NEWER_ARGUMENTS.values())
@@ -203,8 +203,9 @@ def _quote(override: str, sweeps: bool) -> str:
         return override
     if kind != "verbatim":
         is_list = found.many and value.startswith("[") and value.endswith("]")
+        is_mapping = isinstance(found.default, dict) and name in OPTIONS
         is_swept = sweeps and found.sweeps and "," in value and _parse(override)
-        if is_list or is_swept or value.startswith(("'", '"')):
+        if is_list or is_mapping or is_swept or value.startswith(("'", '"')):
             return override
     if kind == "path_or_value" and not _is_text(override):
         return override

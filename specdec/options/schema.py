@@ -163,7 +163,9 @@ class ReportConfig:
     style: str = option(
         "acl", "or icml or neurips, for widths and fonts", choices=("acl", "icml", "neurips")
     )
-    names: dict[str, Any] = option({}, "of methods, tasks and targets, as in {mtp:Ours,qa:QA}")
+    names: dict[str, Any] = option(
+        {}, "of methods, tasks and targets, as in {mtp:Ours,qa:QA}", kind="text"
+    )
     order: Any = option([], "the methods, tasks and targets to put first", kind="text", many=True)
     seen: Any = option([], "tasks that a drafter was trained on", kind="text", many=True)
     split: bool = option(False, "make a report for each group of comparable runs")

@@ -14,12 +14,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from tueplots import axes as line_widths
 
+from specdec.report.markup import one_line
 from specdec.report.styles import INCH, TIMES, Style, text_width, wrap
 from specdec.store.files import replacing
 
 # Okabe and Ito's colours, which any colour vision tells apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-MARKERS = "osD^vP*X"
+MARKERS = "osD^v<>p"
 MAX_LINES = 2 * len(COLOURS)  # the second eight have other markers
 PANEL_HEIGHT = 1.75  # inches
 HANDLE = 3.4  # ems that a legend's entry takes beside its text
@@ -77,7 +78,7 @@ class Canvas(Figure):
         """A legend under the panels, below any remarks. The figure grows to hold it."""
         size = matplotlib.rcParams["legend.fontsize"]
         ems = self.points / size
-        texts = ["\n".join(wrap(text, ems - HANDLE)) for text in entries]
+        texts = ["\n".join(wrap(one_line(text), ems - HANDLE)) for text in entries]
         widest = max((text_width(text) for text in entries), default=0)
         columns = max(1, min(len(texts), int(ems / (0.85 * widest + HANDLE))))
         title = self.fill(" ".join(remarks), 1, size) or None
@@ -92,7 +93,7 @@ class Canvas(Figure):
 
     def fill(self, text: str, share: float, size: float) -> str:
         """Breaks it into lines that take at most this share of the figure's width."""
-        return "\n".join(wrap(" ".join(text.split()), share * self.points / size))
+        return "\n".join(wrap(one_line(text), share * self.points / size))
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
         with styled(self._style):

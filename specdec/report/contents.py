@@ -13,6 +13,7 @@ from specdec.report import figures
 from specdec.report.accuracy import accuracy_table
 from specdec.report.canvas import Canvas, styled
 from specdec.report.headroom import headroom_table
+from specdec.report.latex import latex_table
 from specdec.report.markup import Table
 from specdec.report.rejections import cause_table, class_table, position_table
 from specdec.report.replays import replay_table
@@ -76,6 +77,14 @@ class Contents:
             yield from filter(None, (make(self.methods) for make in FURTHER_TABLES))
         if len(self._runs.replays):
             yield replay_table(self._runs.replays)
+
+    def latex(self, table: Table) -> str:
+        """In print, a target's name heads its rows, and is not repeated in each."""
+        names = {method.label: (method.group, method.name) for method in self.methods}
+        has_sections = 1 < len({method.group for method in self.methods}) < len(names)
+        is_by_method = table.header[0] == "Method"
+        shaped = table.in_sections(names) if has_sections and is_by_method else table
+        return latex_table(shaped, self.style)
 
     def figure(self, name: str) -> Canvas | None:
         """None if the runs hold nothing for it."""

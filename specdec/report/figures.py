@@ -61,7 +61,7 @@ def acceptance_by_position(
     widest, remarks = _widest(methods)
     if not widest:
         return None
-    kinds = {True: "fixed widths", False: "positions that a gate picked"}
+    kinds = {True: "Fixed widths", False: "Positions that a gate picked"}
     lines = [Line.of(method, kinds[is_fixed(method.settings["gate"])]) for method in widest]
 
     def plot(axes: Axes, line: Line, look: dict[str, Any]) -> Any:
@@ -77,7 +77,7 @@ def acceptance_by_position(
 
     if {line.kind for line in lines} == {kinds[False]}:
         remarks = ["A gate picked these positions, and picks easy ones.", *remarks]
-    return Panels(lines, style, "Position in the draft", "Acceptance").draw(plot, remarks)
+    return Panels(lines, methods, style, "Position in the draft", "Acceptance").draw(plot, remarks)
 
 
 def gate_width(methods: list[Method], results: pd.DataFrame, style: Style) -> Canvas | None:
@@ -93,7 +93,9 @@ def gate_width(methods: list[Method], results: pd.DataFrame, style: Style) -> Ca
         look |= {"markevery": max(1, len(shown) // 6), "linewidth": 0.7}
         return axes.plot(shown.index + 1, shown["mean"], **look)[0]
 
-    panels = Panels(list(map(Line.of, widest)), style, "Round of the output", "Mean width verified")
+    panels = Panels(
+        list(map(Line.of, widest)), methods, style, "Round of the output", "Mean width verified"
+    )
     figure = panels.draw(plot, remarks)
     figure.axes[0].set_ylim(bottom=0)
     return figure
@@ -114,6 +116,7 @@ def round_time(methods: list[Method], results: pd.DataFrame, style: Style) -> Ca
         entries[phase.title()] = axes.barh(range(len(shown)), times, 0.7, start, color=colour)
         start = start + times
     axes.set_yticks(range(len(shown)), names)
+    axes.tick_params(axis="y", length=0)
     axes.set_ylim(len(shown) - 0.5, -0.5)
     remarks = not_shown([m.label for m in methods if not len(m.rounds)], "having no rounds")
     remarks += not_shown([method.label for method in timed[MAX_BARS:]], "for lack of room")
@@ -141,7 +144,7 @@ def gain_by_load(methods: list[Method], results: pd.DataFrame, style: Style) -> 
         return axes.plot(rates, latency, **look)[0]
 
     panels, rates = (
-        Panels(lines, style, "Requests a second", "Gain"),
+        Panels(lines, methods, style, "Requests a second", "Gain"),
         sorted(set(map(rate, loaded))),
     )
     for axes in panels.figure.axes:
@@ -180,6 +183,6 @@ def _widest(methods: list[Method]) -> tuple[list[Method], list[str]]:
     drafting = [method for method in methods if has_drafts(method)]
     narrower = [m.label for line in width_series(drafting) for m in line.methods[:-1]]
     remarks = not_shown([m.label for m in methods if not has_drafts(m)], NEVER_DRAFTED)
-    remarks += not_shown(narrower, "as a wider one is")
+    remarks += not_shown(narrower, "being narrower than one that is")
     left_out = set(narrower)
     return [method for method in drafting if method.label not in left_out], remarks

@@ -27,8 +27,8 @@ MIN_GAP, MAX_GAP, INNER_GAP = 0.6, 1.3, 0.5  # between columns, and between thos
 MIN_LABEL, INDENT = 8.0, 0.5  # of a label that is wrapped
 SHORT_TITLE, MAX_WORD, MAX_CELL = 4.0, 9.0, 20.0
 BOLD = 1.16  # of the regular width
-INTERVAL_SIZE = 7  # points, for an interval that stands under its span
-PAGE_ROWS = 20  # a longer table may break across the pages of report.tex
+SMALLEST = 7  # points, for an interval under its span and for a table that nothing else fits
+PAGE_ROWS = 10  # a longer table may break across the pages of report.tex
 
 
 class Fit(NamedTuple):
@@ -95,17 +95,29 @@ def _fits(table: Table, style: Style) -> Iterator[Fit]:
         yield from (Fit(column, 9), Fit(page, 9), Fit(page, 8))
     yield from (Fit(page, 9, is_terse=True), Fit(page, 8, is_terse=True))
     for panels in itertools.count(1):
-        yield Fit(page, 8, is_terse=True, wraps_labels=True, panels=panels)
+        for size in (8, SMALLEST):
+            yield Fit(page, size, is_terse=True, wraps_labels=True, panels=panels)
 
 
 def _heading(title: str, width: float) -> list[str]:
-    """Over a narrower column, a long one takes about two lines. It may break after a slash."""
+    """Over a narrower column, a long one takes about two lines. It may break after / or _."""
     if text_width(title) <= max(width, SHORT_TITLE):
         return [title]
-    title = re.sub(r"/(?=\w{3})", "/ ", title)
+    title = re.sub(r"([/_])(?=\w{3})", r"\1 ", title)
     word = max(map(text_width, title.split(" ")))
     lines = wrap(title, max(width, min(MAX_WORD, max(word, 0.6 * text_width(title)))))
-    return [re.sub(r"/ (?=\w{3})", "/", line) for line in lines]
+    return [re.sub(r"([/_]) (?=\w{3})", r"\1", line) for line in lines]
+
+
+def _wrap_name(name: str, width: float) -> list[str]:
+    """Breaks it at its commas where that is enough."""
+    lines: list[str] = []
+    for part in re.split("(?<=,) ", name):
+        if lines and text_width(f"{lines[-1]} {part}") <= width:
+            lines[-1] += f" {part}"
+        else:
+            lines += wrap(part, width)
+    return lines
 
 
 class Layout:
@@ -119,7 +131,7 @@ class Layout:
         spans = [self._span(title, table.labels + i * self._step) for i, title in enumerate(titles)]
         count = max(1, math.ceil(len(spans) / fit.panels))
         self._panels = [spans[i : i + count] for i in range(0, len(spans), count)] or [[]]
-        self.is_narrowest = fit.wraps_labels and count == 1
+        self.is_narrowest = fit.wraps_labels and count == 1 and fit.size == SMALLEST
 
         places = itertools.zip_longest(*self._panels)
         self._widths = [max(span.width for span in place if span) for place in places]
@@ -136,12 +148,14 @@ class Layout:
 
     def lines(self) -> Iterator[str]:
         size = self.fit.size
-        span = rf"@{{\hspace{{{INNER_GAP}em}}}}".join("c" * self._step) if self._subheads else "r"
+        # A figure stands in the middle, over its interval.
+        side = "c" if self._subheads or self.fit.is_terse else "r"
+        span = rf"@{{\hspace{{{INNER_GAP}em}}}}".join(side * self._step)
         columns = "l" * len(self._label_widths) + span * len(self._widths)
         yield rf"\begingroup\fontsize{{{size}}}{{{size + 2}}}\selectfont"
         yield rf"\setlength{{\tabcolsep}}{{{math.floor(50 * self.gap) / 100}em}}%"
         if self._subheads:
-            font = rf"\fontsize{{{INTERVAL_SIZE}}}{{{INTERVAL_SIZE}}}\selectfont"
+            font = rf"\fontsize{{{SMALLEST}}}{{{SMALLEST}}}\selectfont"
             yield rf"\def\interval#1{{{font}#1}}%"
         yield rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}"
         for panel in self._panels:
@@ -160,7 +174,7 @@ class Layout:
         width = sum(widths) + INNER_GAP * (self._step - 1)
         if self._subheads:
             under = (self._interval(number, columns) for number in range(len(self.table.rows)))
-            width = max(width, *(text_width(t) * INTERVAL_SIZE / self.fit.size for t in under))
+            width = max(width, *(text_width(t) * SMALLEST / self.fit.size for t in under))
         heading = _heading(one_line(title), width)
         return Span(heading, columns, max(width, *map(text_width, heading)))
 
@@ -215,7 +229,7 @@ class Layout:
 
     def _label(self, row: Sequence[str], column: int) -> list[str]:
         text, width = one_line(row[column]), self._label_widths[column]
-        first, *rest = [text] if text_width(text) <= width else wrap(text, width - INDENT)
+        first, *rest = [text] if text_width(text) <= width else _wrap_name(text, width - INDENT)
         return [latex_text(first), *(rf"\enspace {latex_text(line)}" for line in rest)]
 
     def _figures(self, number: int, span: Span) -> list[str]:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from specdec.report.tables import format_table
 
@@ -24,6 +24,18 @@ class Table:
     # Titles over groups of columns, and each group's headings, with a symbol for each.
     spans: Sequence[str] = ()
     subheads: Mapping[str, str] = field(default_factory=dict)
+
+    def in_sections(self, names: Mapping[str, tuple[str, str]]) -> "Table":
+        """Heads each group's rows with its title. `names` has each label's group and name."""
+        sections: dict[str, list[list[str]]] = {}
+        group = ""
+        for row in self.rows:
+            group = names[row[0]][0] if row[0] in names else group
+            short = {c: names[c][1] for c in row if c in names and names[c][0] == group}
+            sections.setdefault(group, []).append([group, *(short.get(c, c) for c in row)])
+        rows = [row for section in sections.values() for row in section]
+        header = ["Setting", *self.header]
+        return replace(self, header=header, rows=rows, labels=self.labels + 1, has_sections=True)
 
     def text(self) -> str:
         """For a terminal."""

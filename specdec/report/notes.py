@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from specdec.analysis.methods import Method
+from specdec.analysis.names import details
 from specdec.analysis.statistics import MIN_UNITS
 from specdec.report.tables import UNDER_LOAD, too_few_units
 
@@ -21,10 +22,11 @@ def setting(methods: Sequence[Method]) -> list[str]:
         for key in SHARED
         if key in first.settings and len({method.settings.get(key) for method in methods}) == 1
     ]
-    details = " ".join(f"{method.label}: {method.setup}." for method in methods)
+    texts = details([method.settings for method in methods])
+    described = dict.fromkeys(f"{m.name} = {text}" for m, text in zip(methods, texts, strict=True))
     notes = [
         f"{models} on {first.first.hardware}; {', '.join(shared)}.",
-        details if len(methods) <= MAX_DESCRIBED else "results.csv has each method's options.",
+        f"Set-ups: {'; '.join(described) if len(described) <= MAX_DESCRIBED else 'see results.csv'}.",
     ]
     if crowded := [method.label for method in methods if method.generations.shared_cores.any()]:
         notes.append(f"Timed while another job shared the cores: {'; '.join(crowded)}.")

@@ -33,34 +33,41 @@ Plot = Callable[[Axes, Line, dict[str, Any]], Any]
 class Panels:
     """If there are more lines than colours, each group has its own panel."""
 
-    def __init__(self, lines: Sequence[Line], style: Style, x: str, y: str) -> None:
-        by_group = len(lines) > len(COLOURS) and len({line.name for line in lines}) > 1
+    def __init__(
+        self, lines: Sequence[Line], methods: Sequence[Method], style: Style, x: str, y: str
+    ) -> None:
+        """`methods` are all of the report's, so that each keeps its colour in every figure."""
+        by_group = len(methods) > len(COLOURS) and len({line.name for line in lines}) > 1
+        known = list(dict.fromkeys(m.name if by_group else m.label for m in methods))
         has_kinds = len({line.kind for line in lines}) > 1
-        self._panels: dict[str, dict[str, Line]] = defaultdict(dict)
-        self._numbers: dict[str, int] = {}  # of each entry in the legend
+        self._panels: dict[tuple[str, str], dict[str, Line]] = defaultdict(dict)
+        self._numbers: dict[str, int] = {}  # of each entry's look
         self._crowded_out: list[str] = []
         for line in lines:
-            group = line.methods[0].group
-            title = ": ".join(filter(None, [group * by_group, line.kind * has_kinds]))
-            entry = line.name if by_group else line.label
-            has_panel = title in self._panels or len(self._panels) < MAX_PANELS
+            last = line.methods[-1]
+            place = last.group if by_group else "", line.kind if has_kinds else ""
+            entry, key = (line.name, last.name) if by_group else (line.label, last.label)
+            has_panel = place in self._panels or len(self._panels) < MAX_PANELS
             if has_panel and (entry in self._numbers or len(self._numbers) < MAX_LINES):
-                self._numbers.setdefault(entry, len(self._numbers))
-                self._panels[title][entry] = line
+                number = known.index(key) if len(known) <= len(COLOURS) else len(self._numbers)
+                self._numbers.setdefault(entry, number)
+                self._panels[place][entry] = line
             else:
                 self._crowded_out += [method.label for method in line.methods]
+        groups = [group for group, _ in self._panels]
+        self._places = sorted(self._panels, key=lambda place: (groups.index(place[0]), place[1]))
         self.lines = [line for panel in self._panels.values() for line in panel.values()]
         self.figure = Canvas(style, len(self._panels))
-        for title in self._panels:
-            self.figure.add_panel(x, y, title)
+        for place in self._places:
+            self.figure.add_panel(x, y, ": ".join(filter(None, place)))
 
     def draw(
         self, plot: Plot, remarks: Sequence[str] = (), keys: dict[str, Any] | None = None
     ) -> Canvas:
         """`keys` are further entries of the legend."""
         entries = dict.fromkeys(self._numbers)
-        for axes, lines in zip(self.figure.axes, self._panels.values(), strict=True):
-            for entry, line in lines.items():
+        for axes, place in zip(self.figure.axes, self._places, strict=True):
+            for entry, line in self._panels[place].items():
                 entries[entry] = plot(axes, line, look(self._numbers[entry]))
         crowded_out = not_shown(self._crowded_out, "for lack of room")
         self.figure.add_key(entries | (keys or {}), [*remarks, *crowded_out])

@@ -28,7 +28,7 @@ def speedup_by_depth(methods: list[Method], results: pd.DataFrame, style: Style)
     drafting = [method for method in methods if has_drafts(method)]
     if not drafting:
         return None
-    panels = Panels(width_series(drafting), style, "Draft width", "Speed-up")
+    panels = Panels(width_series(drafting), methods, style, "Draft width", "Speed-up")
     predictions = {line.label: _closed_form(line.methods) for line in panels.lines}
 
     def plot(axes: Axes, line: Line, look: dict[str, Any]) -> Any:
@@ -74,12 +74,16 @@ def depth_by_acceptance(
     title = "Speed-up" + (
         " (not a real drafter)" if by_rate else ", with each drafter's acceptance"
     )
-    axes = figure.add_panel("Draft width", what, title)
-    extent = max(0.1, float(np.nanmax(np.abs(np.log2(grid)), initial=0)))
+    axes = figure.add_panel("Draft width", what)
+    figure.suptitle(title, fontsize=8)
+    extent = 1.3 * max(0.1, float(np.nanmax(np.abs(np.log2(grid)), initial=0)))
     scale = LogNorm(2**-extent, 2**extent)
     axes.imshow(grid, cmap="RdBu", norm=scale, origin="lower", aspect="auto", alpha=0.6)
     axes.set_xticks(range(len(widths)), [f"{width:g}" for width in widths])
-    named = (figure.fill(f"{x.label}: {r}", 0.4, 7) for x, r in zip(lines, rates, strict=True))
+    named = (
+        figure.fill(f"{x.label}:\N{NO-BREAK SPACE}{r}", 0.5, 7)
+        for x, r in zip(lines, rates, strict=True)
+    )
     axes.set_yticks(range(len(lines)), rates if by_rate else list(named))
     for (row, column), value in np.ndenumerate(grid):
         if not np.isnan(value):

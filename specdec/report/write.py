@@ -1,7 +1,7 @@
 """From records to a folder of tables and figures."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
@@ -15,9 +15,8 @@ from specdec.report.contents import Contents, ReportOptions, as_texts, names_of
 from specdec.report.figures import CAPTIONS
 from specdec.report.folder import ReportFolder
 from specdec.report.index import write_index
-from specdec.report.latex import latex_document, latex_table
+from specdec.report.latex import latex_document
 from specdec.report.markup import Table, csv_text
-from specdec.report.styles import Style
 from specdec.report.traffic import traffic_tables
 from specdec.store.files import write_text
 
@@ -87,26 +86,26 @@ def _write(
         if figure := contents.figure(name):
             canvas.save(figure, folder, name)
             drawn.append(name)
-    write_pages(folder, tables, {name: CAPTIONS[name] for name in drawn}, contents.style)
+    write_pages(folder, tables, {name: CAPTIONS[name] for name in drawn}, contents)
     write_index(folder, tables, drawn, contents.methods)
     return tables, drawn
 
 
 def write_pages(
-    folder: Path, tables: Sequence[Table], captions: Mapping[str, str], style: Style
+    folder: Path, tables: Sequence[Table], captions: Mapping[str, str], contents: Contents
 ) -> None:
     """Each table, and a page in Markdown and in LaTeX that shows them all with the figures."""
-    save_tables(folder, tables, style)
+    for table in tables:
+        save_table(folder, table, contents.latex(table))
     images = [f"![{name.replace('_', ' ')}]({name}.png)\n\n{c}\n" for name, c in captions.items()]
     write_text(folder / "report.md", "\n".join([*(table.markdown() for table in tables), *images]))
-    write_text(folder / "report.tex", latex_document(tables, captions, style))
+    write_text(folder / "report.tex", latex_document(tables, captions, contents.style))
 
 
-def save_tables(folder: Path, tables: Collection[Table], style: Style) -> None:
-    for table in tables:
-        write_text(folder / f"{table.name}.tex", latex_table(table, style))
-        write_text(folder / f"{table.name}.md", table.markdown())
-        write_text(folder / f"{table.name}.csv", csv_text([table.header, *table.rows]))
+def save_table(folder: Path, table: Table, latex: str) -> None:
+    write_text(folder / f"{table.name}.tex", latex)
+    write_text(folder / f"{table.name}.md", table.markdown())
+    write_text(folder / f"{table.name}.csv", csv_text([table.header, *table.rows]))
 
 
 def _results_with_options(contents: Contents) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import specdec
+from specdec.analysis.metrics import acceptance_intervals
 from specdec.analysis.speedups import timed_totals
 from specdec.analysis.statistics import either, infer_ratio
 
@@ -81,3 +82,36 @@ def test_a_unit_holds_all_that_a_conversation_or_a_batch_joins():
     assert timed_totals([pd.concat([threes, threes.assign(run="again")])])[0].tolist() == [6] * 4
     other_prompts = threes.assign(run="other", prompt_hash="other")
     assert timed_totals([pd.concat([threes, other_prompts])])[0].tolist() == [3] * 8
+
+
+@pytest.mark.parametrize("truth", [1.0, 1.1, 1.3])
+def test_as_many_prompts_as_it_asks_for_settle_a_ratio(truth):
+    rng = np.random.default_rng(0)
+
+    def sample(size):
+        lengths = rng.uniform(0.5, 1.5, size)
+        ours = lengths * rng.lognormal(-(0.3**2) / 2, 0.3, size) / truth
+        return infer_ratio(np.array([lengths, ours, lengths, lengths]))
+
+    needed = np.median([6 * first.growth for _ in range(200) if (first := sample(6)).growth])
+    for factor, (low, high) in [(1 / 8, (0, 0.4)), (4, (0.8, 1))]:
+        size = max(4, round(factor * needed))
+        assert low <= np.mean([sample(size).growth is None for _ in range(100)]) <= high
+
+
+def test_the_prompts_needed_are_the_textbooks():
+    """A paired t test needs 34 pairs for a power of 80% at half a standard deviation."""
+    logs = 0.2 + 0.4 * stats.zscore([-2, -1, -1, 0, 0, 1, 1, 2], ddof=1)
+    found = infer_ratio(np.array([np.exp(logs), np.ones(8), np.ones(8), np.ones(8)]))
+    effect = np.log(np.exp(logs).mean()) / (np.exp(logs).std(ddof=1) / np.exp(logs).mean())
+    assert 8 * found.growth == pytest.approx(34 * (0.5 / effect) ** 2, rel=0.15)
+
+
+def test_acceptance_is_covered_although_a_conversations_rounds_are_alike():
+    rng, hits = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        accepted = rng.random((8, 30)) < rng.beta(6, 4, (8, 1))
+        rounds = {"prompt_id": np.arange(8).repeat(30), "accepted": accepted.ravel().astype(int)}
+        ((low, high),) = acceptance_intervals(pd.DataFrame(rounds).assign(drafted=1, emitted=2))
+        hits += low <= 0.6 <= high
+    assert MIN_HITS <= hits < TRIALS

@@ -16,16 +16,21 @@ def write_run(
     rounds=10,
     config=None,
     categories=("a_1", "b&c"),
+    columns=None,
+    fields=None,
     **manifest,
 ):
-    """`seconds` is (prompts, 2): with the drafter, and plainly. Prompts alternate in category."""
+    """`seconds` is (prompts, 2): with the drafter, and plainly. Prompts alternate in category.
+
+    `columns` replace those of the rounds, and `fields` those of each generation.
+    """
     folder.mkdir(parents=True)
     count, tokens = len(seconds), list(range(1 + rounds * (accepted + 1)))
     lines = [
         {
             "prompt_id": f"p{i}",
             "turn": 0,
-            "category": categories[i % 2],
+            "category": categories[i % len(categories)],
             "text": "x",
             "tokens": tokens,
             "baseline_tokens": tokens,
@@ -39,6 +44,7 @@ def write_run(
                 for arm in ("", "baseline_")
                 for t in ("prefill", "first_token")
             },
+            **(fields or {}),
         }
         for i, (ours, plain) in enumerate(np.asarray(seconds, float).tolist())
     ]
@@ -57,6 +63,7 @@ def write_run(
             "draft_ms": 1.0,
             "verify_ms": 10.0,
             "other_ms": 0.1,
+            **(columns or {}),
         }
     ).to_parquet(folder / "rounds.parquet")
     manifest = {

@@ -3,6 +3,7 @@ import itertools
 import time
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from support.drafter_files import load_case, write_target
 
@@ -11,6 +12,7 @@ from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter, S
 from specdec import CostGate, CostTable, Draft, FixedGate, SpecdecError, load_trace, replay
 from specdec.engine import Engine, Request
 from specdec.prompts import Conversation
+from specdec.report.replays import replay_table
 from specdec.runs.compare import LiveArm, compare
 from specdec.sampling import Sampling
 from specdec.traces.oracle import oracle_ms
@@ -185,3 +187,37 @@ def test_what_cannot_be_exact_is_flagged_or_refused(llama, relative, native_path
     (tmp_path / "trace.parquet").write_bytes(b"PAR1")
     with pytest.raises(SpecdecError, match="Cannot read the trace"):
         load_trace(tmp_path)
+
+
+def test_the_best_fixed_width_is_of_every_width(target):
+    trace, _ = trace_of(target, SyntheticDrafter(0.9), max_tokens=24)
+    costs = replace(TABLE, verify_ms={0: {1: 1e3, 7: 1.1e3, 8: 9e3, 9: 9e3}})
+    speedups = [replay(trace, FixedGate(width), costs).speedup for width in range(9)]
+    summary = replay(trace, FixedGate(1), costs).summary()
+    assert summary["best_fixed_speedup"] == pytest.approx(max(speedups), rel=0.02)
+    assert 3 < summary["best_fixed_width"] < 7
+
+    options = {"config.costs": "c", "config.trace": "t", "config.gate.width": 1}
+    replays = pd.DataFrame([summary | options])
+    table = replay_table(replays)
+    assert table.header[3:] == ["Best fixed", "fixed 1"]
+    assert table.rows[0][3].startswith(f"{summary['best_fixed_speedup']:.2f} (")
+    older = replays.drop(columns=["best_fixed_speedup", "best_fixed_width"])
+    assert replay_table(older).header[3:] == ["fixed 1"]
+
+
+def test_no_chain_beats_the_oracle_where_a_mix_spares_its_drafter(target, relative):
+    mix = MixDrafter([NgramDrafter(1), ModelDrafter(relative)], enough=0.01)
+    trace, _ = trace_of(target, mix)
+    for output in trace.outputs:  # every draft is right, and was spared
+        for anchor, draft in enumerate(output.drafts):
+            tokens = output.tokens[anchor + 1 : anchor + 3]
+            output.drafts[anchor] = type(draft)(tokens, {"spared": [1.0] * len(tokens)})
+    dear = replace(TABLE, verify_ms={0: {1: 1e3, 32: 2e3}}, draft_ms={"any": {0: {1: 900, 8: 7e3}}})
+    result = replay(trace, FixedGate(2), dear)
+    assert 2 < result.speedup <= result.oracle_speedup
+
+
+def test_a_gate_that_got_no_tree_is_named_for_its_chains(target):
+    trace, _ = trace_of(target, SyntheticDrafter(0.5), max_tokens=6)
+    assert replay(trace, FixedGate(3, nodes=9)).summary()["gate"] == "fixed 3, as chains"
