@@ -24,9 +24,10 @@ def setting(methods: Sequence[Method]) -> list[str]:
     ]
     texts = details([method.settings for method in methods])
     described = dict.fromkeys(f"{m.name} = {text}" for m, text in zip(methods, texts, strict=True))
+    setups = "; ".join(described) if len(described) <= MAX_DESCRIBED else "see results.csv"
     notes = [
         f"{models} on {first.first.hardware}; {', '.join(shared)}.",
-        f"Set-ups: {'; '.join(described) if len(described) <= MAX_DESCRIBED else 'see results.csv'}.",
+        f"Set-ups: {setups}.",
     ]
     if crowded := [method.label for method in methods if method.generations.shared_cores.any()]:
         notes.append(f"Timed while another job shared the cores: {'; '.join(crowded)}.")
@@ -41,14 +42,14 @@ def how_compared(
     too_few = set(results.method[results.timed_units < MIN_UNITS])
     if sizes := [m.first.get("batch_size", 1) for m in methods if m.label in too_few]:
         notes.append(too_few_units(int(max(sizes))))
-    by_task = results.groupby("task", sort=False)[["prompts_needed", "conversations"]].max()
-    if counts := [
-        f"{r.Index} needs {r.prompts_needed:,.0f} and has {r.conversations}"
-        for r in by_task.dropna().itertuples()
-    ]:
-        notes.append(
-            f"To settle every interval would take more prompts. Roughly: {'; '.join(counts)}."
-        )
+    by_task = results.groupby(["pooled", "task"], sort=False)[["prompts_needed", "conversations"]]
+    counts = [
+        f"{r.prompts_needed:,.0f} {'in all' if r.pooled else f'for {r.task}'} "
+        f"({r.conversations} ran)"
+        for r in by_task.max().dropna().reset_index().itertuples()
+    ]
+    if counts:
+        notes.append(f"Prompts needed to settle every interval, roughly: {', '.join(counts)}.")
     if any("load.rate" in method.settings for method in methods):
         notes.append(UNDER_LOAD)
     if baseline is None:

@@ -39,6 +39,7 @@ class Panels:
         """`methods` are all of the report's, so that each keeps its colour in every figure."""
         by_group = len(methods) > len(COLOURS) and len({line.name for line in lines}) > 1
         known = list(dict.fromkeys(m.name if by_group else m.label for m in methods))
+        keeps_looks = len(lines) > 1 and len(known) <= len(COLOURS)
         has_kinds = len({line.kind for line in lines}) > 1
         self._panels: dict[tuple[str, str], dict[str, Line]] = defaultdict(dict)
         self._numbers: dict[str, int] = {}  # of each entry's look
@@ -49,7 +50,7 @@ class Panels:
             entry, key = (line.name, last.name) if by_group else (line.label, last.label)
             has_panel = place in self._panels or len(self._panels) < MAX_PANELS
             if has_panel and (entry in self._numbers or len(self._numbers) < MAX_LINES):
-                number = known.index(key) if len(known) <= len(COLOURS) else len(self._numbers)
+                number = known.index(key) if keeps_looks else len(self._numbers)
                 self._numbers.setdefault(entry, number)
                 self._panels[place][entry] = line
             else:

@@ -21,6 +21,7 @@ from specdec.report.styles import Style
 
 MAX_ROWS, MAX_COLUMNS = 24, 10  # of the heat map
 FULL_DRAFTS = 0.8  # of their width, on average, for the closed form to describe them
+MAX_SHIFT = 0.15  # of a width
 NEVER_DRAFTED = "as nothing was drafted"
 
 
@@ -30,6 +31,10 @@ def speedup_by_depth(methods: list[Method], results: pd.DataFrame, style: Style)
         return None
     panels = Panels(width_series(drafting), methods, style, "Draft width", "Speed-up")
     predictions = {line.label: _closed_form(line.methods) for line in panels.lines}
+    # Lines at the same widths are shifted, so that no interval hides another.
+    fixed = [line.label for line in panels.lines if is_fixed_chain(line.methods[0])]
+    spread = min(MAX_SHIFT, 0.04 * (len(fixed) - 1))
+    shifts = dict(zip(fixed, np.linspace(-spread, spread, len(fixed)), strict=True))
 
     def plot(axes: Axes, line: Line, look: dict[str, Any]) -> Any:
         measured = results.loc[[method.label for method in line.methods]]
@@ -40,7 +45,7 @@ def speedup_by_depth(methods: list[Method], results: pd.DataFrame, style: Style)
         if predicted := predictions[line.label]:
             dashes: dict[str, Any] = {"color": look["color"], "linewidth": 0.6}
             axes.plot(list(predicted), list(predicted.values()), "--", **dashes)
-        widths = list(map(_width, line.methods))
+        widths = np.add(list(map(_width, line.methods)), shifts.get(line.label, 0))
         return axes.errorbar(widths, measured.speedup, np.abs(gaps), **look).lines[0]
 
     for axes in panels.figure.axes:

@@ -89,7 +89,7 @@ def test_every_arm_is_in_a_figure_or_the_figure_says_why(tmp_path):
     entries, remark = key(depths := records.figure("speedup_by_depth"))
     assert entries == ["N-gram", "Medusa", "EAGLE-3", "Closed form"]
     assert "as nothing was drafted: Suffix" in remark
-    points = [list(bars.lines[0].get_xdata()) for bars in depths.axes[0].containers]
+    points = [list(map(round, bars.lines[0].get_xdata())) for bars in depths.axes[0].containers]
     assert points == [[3], [4], [3, 5]]
 
     entries, remark = key(acceptance := records.figure("acceptance_by_position"))
