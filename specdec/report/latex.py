@@ -28,6 +28,7 @@ MIN_LABEL, INDENT = 8.0, 0.5  # of a label that is wrapped
 SHORT_TITLE, MAX_WORD, MAX_CELL = 4.0, 9.0, 20.0
 BOLD = 1.16  # of the regular width
 SMALLEST = 7  # points, for an interval under its span and for a table that nothing else fits
+EM = {9: 9.25, 8: 8.5, 7: 7.97}  # in points, as Computer Modern's small sizes are cut wider
 PAGE_ROWS = 10  # a longer table may break across the pages of report.tex
 
 
@@ -140,7 +141,7 @@ class Layout:
             for column in range(table.has_sections, table.labels)
         }
         gaps = max(1, len(self._label_widths) + len(self._widths) - 1)
-        room = fit.width / fit.size - sum(self._widths)
+        room = fit.width / EM[fit.size] - sum(self._widths)
         if fit.wraps_labels:
             limit = max(MIN_LABEL, (room - gaps * MIN_GAP) / max(1, len(self._label_widths)) - 0.01)
             self._label_widths = {c: min(limit, w) for c, w in self._label_widths.items()}
@@ -150,10 +151,10 @@ class Layout:
         size = self.fit.size
         # A figure stands in the middle, over its interval.
         side = "c" if self._subheads or self.fit.is_terse else "r"
-        span = rf"@{{\hspace{{{INNER_GAP}em}}}}".join(side * self._step)
+        span = rf"@{{\hspace{{{self._points(INNER_GAP)}}}}}".join(side * self._step)
         columns = "l" * len(self._label_widths) + span * len(self._widths)
         yield rf"\begingroup\fontsize{{{size}}}{{{size + 2}}}\selectfont"
-        yield rf"\setlength{{\tabcolsep}}{{{math.floor(50 * self.gap) / 100}em}}%"
+        yield rf"\setlength{{\tabcolsep}}{{{self._points(self.gap / 2)}}}%"
         if self._subheads:
             font = rf"\fontsize{{{SMALLEST}}}{{{SMALLEST}}}\selectfont"
             yield rf"\def\interval#1{{{font}#1}}%"
@@ -163,6 +164,9 @@ class Layout:
             yield from self._head(panel)
             yield from self._body(panel)
         yield from (r"\bottomrule", r"\end{tabular}\endgroup")
+
+    def _points(self, ems: float) -> str:
+        return f"{math.floor(10 * ems * EM[self.fit.size]) / 10:g}pt"
 
     def _span(self, title: str, first: int) -> Span:
         columns, widths = range(first, first + self._step), []
@@ -174,7 +178,7 @@ class Layout:
         width = sum(widths) + INNER_GAP * (self._step - 1)
         if self._subheads:
             under = (self._interval(number, columns) for number in range(len(self.table.rows)))
-            width = max(width, *(text_width(t) * SMALLEST / self.fit.size for t in under))
+            width = max(width, *(text_width(t) * EM[SMALLEST] / EM[self.fit.size] for t in under))
         heading = _heading(one_line(title), width)
         return Span(heading, columns, max(width, *map(text_width, heading)))
 
@@ -197,7 +201,7 @@ class Layout:
         yield from self._rows([*([] for _ in labels), *titles], at_bottom=True)
         starts = (len(labels) + 1 + self._step * place for place in range(len(panel)))
         ends = [(start, start + self._step - 1) for start in starts]
-        trim = f"{self.gap / 2:.2f}em"
+        trim = self._points(self.gap / 2)
         last = len(labels) + self._step * len(self._widths)
         yield "".join(
             rf"\cmidrule(l{{{trim}}}{f'r{{{trim}}}' * (end < last)}){{{start}-{end}}}"
@@ -211,7 +215,7 @@ class Layout:
         texts = list(map(latex_text, self._subheads))
         if self.fit.is_terse:
             share = (width - INNER_GAP * (self._step - 1)) / self._step
-            texts = [rf"\makebox[{share - 0.005:.2f}em]{{{text}}}" for text in texts]
+            texts = [rf"\makebox[{self._points(share)}]{{{text}}}" for text in texts]
         return " & ".join(texts)
 
     def _body(self, panel: list[Span]) -> Iterator[str]:
@@ -220,7 +224,7 @@ class Layout:
             if table.has_sections and row[0] != section:
                 section, count = row[0], len(self._label_widths) + self._step * len(self._widths)
                 yield r"\midrule"
-                for line in wrap(one_line(section), self.fit.width / self.fit.size):
+                for line in wrap(one_line(section), self.fit.width / EM[self.fit.size]):
                     yield rf"\multicolumn{{{count}}}{{@{{}}l}}{{\textit{{{latex_text(line)}}}}} \\"
             elif not number:
                 yield r"\midrule"

@@ -12,7 +12,6 @@ from specdec.errors import SpecdecError
 
 INCH = 72.27  # of TeX's points
 TIMES = "STIXGeneral"  # comes with matplotlib, so a figure is the same on every machine
-SMALL_CUTS = 1.07  # Computer Modern's 8-point letters are this much wider than its 10-point ones
 
 
 class Style(NamedTuple):
@@ -64,10 +63,10 @@ def wrap(text: str, width: float) -> list[str]:
 @functools.cache
 def _advance(character: str) -> float:
     advances = []
-    for family, scale in [(TIMES, 1.0), ("cmr10", SMALL_CUTS)]:
+    for family in (TIMES, "cmr10"):
         font = get_font(findfont(family))
         font.set_size(10, 72)
         if index := font.get_char_index(ord(character)):
             glyph = font.load_glyph(index, LoadFlags.NO_HINTING)
-            advances.append(scale * glyph.linearHoriAdvance / 65536 / 10)
+            advances.append(glyph.linearHoriAdvance / 65536 / 10)
     return max(advances, default=1.0)

@@ -18,14 +18,15 @@ MARGIN = 0.25  # a arm is dropped once it trails the leader by MARGIN / sqrt(pro
 
 def race(
     arms: Sequence[LiveArm], conversations: Sequence[Conversation], deadline: float
-) -> dict[LiveArm, float]:
-    """Each one's speed over the leader's when it last ran, with the winner first.
+) -> dict[LiveArm, float | None]:
+    """Each one's speed over the winner's, on the prompts that both decoded. The winner is first.
 
     They take turns on each prompt. Only prompts that all have decoded count, and nothing that they
-    learn is kept.
+    learn is kept. If there was time for none, no arm has a figure.
     """
     tokens, seconds = dict.fromkeys(arms, 0), dict.fromkeys(arms, 0.0)
-    left, shares = list(arms), dict.fromkeys(arms, 1.0)
+    left = list(arms)
+    last_rates: dict[LiveArm, dict[LiveArm, float]] = {}  # of all that ran when each last did
     with ExitStack() as stack:
         for arm in arms:
             stack.enter_context(restoring(arm.engine.drafter, arm.engine.gate))
@@ -36,11 +37,17 @@ def race(
             for arm, (new_tokens, new_seconds) in timed.items():
                 tokens[arm] += new_tokens
                 seconds[arm] += new_seconds
-            rates = {arm: tokens[arm] / seconds[arm] if seconds[arm] else 1.0 for arm in left}
-            shares |= {arm: rate / max(rates.values()) for arm, rate in rates.items()}
-            floor = 1 - MARGIN / count**0.5 if count >= FIRST_CUT else 0
-            left = [arm for arm in [*left[1:], left[0]] if shares[arm] >= floor]
-    return dict(sorted(shares.items(), key=lambda item: (item[0] not in left, -item[1])))
+            if not all(tokens[arm] for arm in left):  # an answer of one token has no rate
+                continue
+            rates = {arm: tokens[arm] / seconds[arm] for arm in left}
+            last_rates |= dict.fromkeys(left, rates)
+            floor = max(rates.values()) * (1 - MARGIN / count**0.5 if count >= FIRST_CUT else 0)
+            left = [arm for arm in [*left[1:], left[0]] if rates[arm] >= floor]
+    if not last_rates:
+        return dict.fromkeys(arms)
+    winner = max(left, key=lambda arm: last_rates[arm][arm])
+    shares = {arm: rates[arm] / rates[winner] for arm, rates in last_rates.items()}
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
 def measure(arm: LiveArm, conversations: Sequence[Conversation], deadline: float) -> dict[str, Any]:

@@ -154,3 +154,10 @@ def test_bad_options(cli, tmp_path, words, cause):
     done = cli(*words)
     assert (done.status, done.err.count("\n"), list(tmp_path.iterdir())) == (1, 1, [])
     assert cause in done.err
+
+
+def test_a_run_that_verified_no_tree_is_named_for_its_chains(cli):
+    words = "drafter=synthetic", "gate=fixed", "gate.nodes=16", "data.limit=1", "explain=0"
+    printed = cli("run", *words, "output_dir=r").out
+    assert "fixed 3, as chains" in printed and "tree of" not in printed
+    assert summary(Path("r"))["gate"] == specdec.load_runs("r").runs.gate[0] == "fixed 3, as chains"

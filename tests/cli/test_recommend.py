@@ -2,12 +2,14 @@ import json
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from specdec.cli.commands import recommend
 from specdec.engine import Round, timing
+from specdec.runs import race
 
 SYNTHETIC = "drafter=synthetic drafter.acceptance={}"
 
@@ -60,3 +62,19 @@ def test_it_keeps_to_its_time(cli, monkeypatch):
 def test_every_candidate_is_a_config(cli):
     for words in recommend.DRAFTERS:
         assert cli("run", "--cfg=job", *words.split(), defaults=False).status == 0
+
+
+@pytest.mark.parametrize(("raced", "shares"), [(6, [1, 0.9, 0.5]), (0, [None] * 3)])
+def test_a_share_is_of_the_winners_speed_on_the_same_prompts(monkeypatch, raced, shares):
+    """The third drops out while the second leads."""
+    arms = [Mock(engine=Mock(drafter=None, gate=None)) for _ in range(3)]
+    seconds = iter([[1, 0.9, 2]] * 2 + [[1, 1 + 13 / 60, 2]] * (raced - 2) if raced else [])
+
+    def decode(left, *_):
+        timed = zip(arms, next(seconds, ()), strict=False)
+        return {arm: (10, took) for arm, took in timed if arm in left}
+
+    monkeypatch.setattr(race, "_decode", decode)
+    monkeypatch.setattr(race, "warm_up", Mock())
+    found = race.race(arms, [None] * 6, 0)
+    assert (list(found), list(found.values())) == (arms, pytest.approx(shares))

@@ -17,7 +17,7 @@ from specdec.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.options.saved import write_config
 from specdec.options.schema import Config
-from specdec.report.tables import format_table
+from specdec.report.tables import format_table, number
 from specdec.runs.compare import LiveArm, check_lengths
 from specdec.runs.inputs import pinned_options
 from specdec.runs.race import measure, race
@@ -77,8 +77,10 @@ def main(config: Config, job: Job) -> None:
         folder.save({"command": without_home(command), "tried": tried, "best": summary})
         write_config(job.folder, pinned_options(chosen))
 
-    names = [[_name(arm), f"{share:.0%}"] for arm, share in shares.items()]
+    names = [[_name(arm), number(share, ".0%")] for arm, share in shares.items()]
     print(f"\n{format_table([['drafter', 'of the best speed'], *names])}\n")
+    if len(shares) > 1 and shares[best] is None:
+        print("They were not compared, so the first is taken. Raise recommend.seconds.")
     print(_verdict(_name(best), summary, pays))
     print(f'\n  {command} prompt="..."\n\nIt is saved as {job.folder / CONFIG}')
 
@@ -87,8 +89,8 @@ def _fitting(job: Job, target: Target, deadline: float) -> Iterator[tuple[LiveAr
     """The user's own drafter comes first. Making an engine measures its drafter's costs."""
     typed = [word for word in job.arguments.words if word not in _other_words(job, "drafter")]
     listed = [words for words in map(str.split, DRAFTERS) if words != typed]
-    for number, words in enumerate([typed, *listed] if typed else listed):
-        if number and monotonic() > deadline:
+    for place, words in enumerate([typed, *listed] if typed else listed):
+        if place and monotonic() > deadline:
             log.info("There was no time for every drafter. Raise recommend.seconds to try more.")
             return
         _, config = choice = _choice(job, words)
@@ -96,7 +98,7 @@ def _fitting(job: Job, target: Target, deadline: float) -> Iterator[tuple[LiveAr
             arm = build.plan(config)
             engine = Engine(target, arm.drafter, arm.gate, accept=arm.rule, batch_size=1)
         except SpecdecError:
-            if not number:
+            if not place:
                 raise
         else:
             yield LiveArm(engine, arm.request), choice
