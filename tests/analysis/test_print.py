@@ -173,7 +173,7 @@ def test_any_table_fits_the_width_that_it_claims(tmp_path):
         return "".join(rng.choice(letters, rng.integers(1, longest)))
 
     for _ in range(40):
-        count, step = rng.integers(1, 15), rng.choice([1, 2])
+        count, step = rng.integers(1, [15, 3]).tolist()
         titles = [text(rng.choice([6, 50])) for _ in range(count)]
         cells = ["11.84 (1.62\N{EN DASH}12.10)", "12.73"][:step] * count
         rows = [[text(90), text(rng.choice([9, 99])), *cells] for _ in range(2)]

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from specdec.cli.commands import recommend
-from specdec.engine import Round, timing
+from specdec.engine import Round
 from specdec.runs import race
 
 SYNTHETIC = "drafter=synthetic drafter.acceptance={}"
@@ -23,7 +23,7 @@ def fixed_times(monkeypatch):
         times = {"verify_ms": 0.9 + 0.1 * fields["rows"] + jitter, "draft_ms": 0, "other_ms": 0}
         return replace(Round(**fields), **times)
 
-    monkeypatch.setattr(timing, "Round", timed)
+    monkeypatch.setattr("specdec.engine.round.Round", timed)
 
 
 def test_it_names_the_fastest_and_its_command_and_config_run(cli, llama, monkeypatch, fixed_times):
@@ -32,6 +32,7 @@ def test_it_names_the_fastest_and_its_command_and_config_run(cli, llama, monkeyp
     words = (f"target.path={llama}", "gate=fixed", "max_tokens=16", "data.limit=10", "output_dir=r")
     done = cli("recommend", *words, defaults=False)
     assert done.status == 0 and "95% interval" in done.out, done.err
+    assert f"The best is {SYNTHETIC.format(1)}:" in done.out
     record = json.loads(Path("r/recommendation.json").read_text())
     assert (next(iter(record["tried"])), len(record["tried"])) == (SYNTHETIC.format(1), 4)
     assert record["best"]["prompts"] == 5  # the half that the race did not use

@@ -4,6 +4,7 @@ import logging
 import random
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from time import monotonic
@@ -77,11 +78,12 @@ def main(config: Config, job: Job) -> None:
         folder.save({"command": without_home(command), "tried": tried, "best": summary})
         write_config(job.folder, pinned_options(chosen))
 
-    names = [[_name(arm), number(share, ".0%")] for arm, share in shares.items()]
-    print(f"\n{format_table([['drafter', 'of the best speed'], *names])}\n")
+    names = _names(choices)
+    rows = [[names[arm], number(share, ".0%")] for arm, share in shares.items()]
+    print(f"\n{format_table([['drafter', 'of the best speed'], *rows])}\n")
     if len(shares) > 1 and shares[best] is None:
         print("They were not compared, so the first is taken. Raise recommend.seconds.")
-    print(_verdict(_name(best), summary, pays))
+    print(_verdict(names[best], summary, pays))
     print(f'\n  {command} prompt="..."\n\nIt is saved as {job.folder / CONFIG}')
 
 
@@ -114,8 +116,14 @@ def _other_words(job: Job, groups: str) -> list[str]:
     return [word for word in job.arguments.words if not re.match(rf"[+~]*({groups})[.=@]", word)]
 
 
-def _name(arm: LiveArm) -> str:
-    return arm.engine.drafter.name if arm.engine.drafter else "none"
+def _names(choices: dict[LiveArm, Choice]) -> dict[LiveArm, str]:
+    """Two set-ups of one drafter go by their options."""
+    names = {arm: arm.engine.drafter.name if arm.engine.drafter else "none" for arm in choices}
+    counts = Counter(names.values())
+    return {
+        arm: name if counts[name] == 1 else shlex.join(choices[arm].words)
+        for arm, name in names.items()
+    }
 
 
 def _verdict(name: str, summary: dict[str, Any], pays: bool) -> str:
