@@ -48,7 +48,7 @@ class Contents:
         if unknown := options.keys() - ReportOptions.__optional_keys__:
             known = ", ".join(ReportOptions.__annotations__)
             raise SpecdecError(f"Unknown option {min(unknown)!r}. Choose from: {known}.")
-        self._runs, self.style = runs, find_style(options.get("style") or DEFAULT)
+        self.runs, self.style = runs, find_style(options.get("style") or DEFAULT)
         names, order = names_of(options), as_texts(options.get("order"))
         self.methods = find_methods(runs, names, order) if len(runs.runs) else []
         self._seen = {names.get(task, task) for task in as_texts(options.get("seen"))}
@@ -75,8 +75,8 @@ class Contents:
             results = self.over_plain, self.results
             yield from run_tables(self.methods, *results, self._baseline, self._seen)
             yield from filter(None, (make(self.methods) for make in FURTHER_TABLES))
-        if len(self._runs.replays):
-            yield replay_table(self._runs.replays)
+        if len(self.runs.replays):
+            yield replay_table(self.runs.replays)
 
     def latex(self, table: Table) -> str:
         """In print, a target's name heads its rows, and is not repeated in each."""

@@ -32,20 +32,20 @@ def main_table(methods: Sequence[Method], results: pd.DataFrame, notes: Sequence
     bold = set()
     for group, members in groups.items():
         figures = [["1.00"] * 2 * len(tasks), *(cells[method.label] for method in members)]
-        rivals = [0, *(1 + place for place in _rivals(members))]
+        rivals = [0, *(1 + place for place in find_rivals(members))]
         bold |= {(len(rows) + row, len(labels) + column) for row, column in _best(figures, rivals)}
         names = [PLAIN, *(method.name for method in members)]
         rows += [
             [group, name][-len(labels) :] + row for name, row in zip(names, figures, strict=True)
         ]
-    if any(len(_rivals(members)) < len(members) for members in groups.values()):
+    if any(len(find_rivals(members)) < len(members) for members in groups.values()):
         notes = ["A lossy or synthetic method is never marked as better than another.", *notes]
     header = [*labels, *(f"{task} {subhead}" for task in tasks for subhead in ("speed-up", "τ"))]
     shape = bold, len(groups) > 1, tasks, SUBHEADS
     return Table("main", CAPTION, header, rows, len(labels), notes, *shape)
 
 
-def _rivals(methods: Sequence[Method]) -> list[int]:
+def find_rivals(methods: Sequence[Method]) -> list[int]:
     """The places of the real, lossless ones, or of all if there is none."""
     unfair = {FLAGS["lossy"], FLAGS["synthetic"]}
     fair = [i for i, method in enumerate(methods) if not unfair & set(method.settings["flags"])]

@@ -29,9 +29,12 @@ def setting(methods: Sequence[Method]) -> list[str]:
         f"{models} on {first.first.hardware}; {', '.join(shared)}.",
         f"Set-ups: {setups}.",
     ]
-    if crowded := [method.label for method in methods if method.generations.shared_cores.any()]:
-        notes.append(f"Timed while another job shared the cores: {'; '.join(crowded)}.")
-    return notes
+    return notes + crowding(methods)
+
+
+def crowding(methods: Sequence[Method]) -> list[str]:
+    crowded = [method.label for method in methods if method.generations.shared_cores.any()]
+    return [f"Timed while another job shared the cores: {'; '.join(crowded)}."] if crowded else []
 
 
 def how_compared(

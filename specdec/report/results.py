@@ -41,16 +41,16 @@ def find_results(methods: list[Method], baseline: Method | None) -> pd.DataFrame
     for method in methods:
         if len(method.tasks) > 1:
             for task in method.tasks:
-                result = _result(method, baseline, task)
+                result = result_of(method, baseline, task)
                 rows.append({"method": method.label, "task": task, "pooled": False} | result)
-        whole = _result(method, baseline, None)
+        whole = result_of(method, baseline, None)
         task = ALL if len(method.tasks) > 1 else next(iter(method.tasks)) or ALL
         rows.append({"method": method.label, "task": task, "pooled": True} | whole)
     results = pd.DataFrame(rows)
     return results.assign(adjusted_p=adjust(results.p))
 
 
-def _result(method: Method, baseline: Method | None, task: str | None) -> dict[str, Any]:
+def result_of(method: Method, baseline: Method | None, task: str | None) -> dict[str, Any]:
     def part(whole: Method) -> pd.DataFrame:
         return whole.generations if task is None else whole.tasks[task]
 
@@ -168,7 +168,7 @@ def pairs_table(methods: list[Method]) -> Table | None:
             pairs += [(later, earlier) for earlier, later in combinations(rivals, 2)]
     if not pairs:
         return None
-    ratios = pd.DataFrame([_result(method, other, None) for method, other in pairs])
+    ratios = pd.DataFrame([result_of(method, other, None) for method, other in pairs])
     rows = [
         [
             method.label,

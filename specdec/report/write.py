@@ -86,8 +86,9 @@ def _write(
         if figure := contents.figure(name):
             canvas.save(figure, folder, name)
             drawn.append(name)
-    write_pages(folder, tables, {name: CAPTIONS[name] for name in drawn}, contents)
-    write_index(folder, tables, drawn, contents.methods)
+    captions = {name: CAPTIONS[name] for name in drawn}
+    write_pages(folder, tables, captions, contents)
+    write_index(folder, contents, tables, captions)
     return tables, drawn
 
 
