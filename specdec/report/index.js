@@ -5,6 +5,12 @@ const FIRST_SHOWN = 12;
 const byId = (id) => document.getElementById(id);
 const controls = byId("controls"), list = byId("list"), more = byId("more"), tip = byId("tip");
 
+// The markup is the page's own, in which all text has been escaped.
+function buildAnswers(prompt) {
+  const waiting = prompt.querySelector("noscript");
+  if (waiting) waiting.outerHTML = waiting.textContent;
+}
+
 function setUpPrompts() {
   const { method, order, find } = controls.elements;
   const rows = [...list.children].map((element) => ({
@@ -43,11 +49,13 @@ function setUpPrompts() {
   function reveal(hash) {
     const row = rows.find(({ element }) => hash === `#${element.id}`);
     if (!row) return;
+    buildAnswers(row.element);
     Object.assign(row.element, { open: true, hidden: false });
     row.element.scrollIntoView();
     row.element.querySelector("summary").focus({ preventScroll: true });
   }
 
+  list.addEventListener("toggle", ({ target }) => buildAnswers(target), { capture: true });
   controls.hidden = false;
   controls.addEventListener("input", arrange);
   controls.addEventListener("submit", (event) => event.preventDefault());

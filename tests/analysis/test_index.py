@@ -14,7 +14,7 @@ from support.made_up_runs import write_run
 
 from specdec import write_report
 
-AWKWARD = '</div><script>alert(1)</script><img src="x"> & {{ 7 * 7 }}\n"'
+AWKWARD = '</noscript></div><script>alert(1)</script><img src="x"> & {{ 7 * 7 }}\n"'
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 FLAGS += ["--disable-background-networking", "--disable-component-update"]
 PIECES = [
@@ -246,7 +246,10 @@ def test_in_a_browser(browser, address, width, height):
     page.select_option("[name=method]", "Next")
     assert float(page.locator("summary .figure b").first.inner_text()[:-1]) < figures[0]
     page.fill("[name=find]", "question 21:")
-    assert page.locator("details:visible").count() == 1
+    page.locator("details:visible summary").click()
+    page.locator("details:visible .text i").first.wait_for()
+    text = page.locator("details:visible .text").first.text_content()
+    assert text == "".join(piece[0] for piece in PIECES)
 
     # With six tasks, a name and its overall result are in view together.
     page.fill("[name=find]", "")
