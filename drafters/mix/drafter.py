@@ -56,7 +56,8 @@ class MixDrafter(CompositeDrafter):
         return joint.join(part.cost_key for part in self.parts)
 
     def start(self, context: DraftContext) -> CompositeState:
-        context = replace(context, features=())  # merged tokens have no entropy
+        # Merged tokens have no entropy, and each part grows its usual tree for the gate to cut.
+        context = replace(context, features=(), branching=specdec.Branching())
         state = super().start(replace(context, goes_on=None))  # only the whole tree asks the gate
         return replace(state, context=context)
 

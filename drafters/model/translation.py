@@ -11,7 +11,7 @@ from typing import Any
 
 from drafters.model.decoding import Decoder, ModelState
 from specdec import Draft, DraftContext, Target
-from specdec.learned import DraftBuilder, TreeBuilder
+from specdec.learned import DraftBuilder, TreeBuilder, tree_builder
 
 SEAM = 8  # tokens that are read again with new text, since it may merge with them
 BROKEN = "\ufffd"  # ends the text of tokens that stop inside a character
@@ -98,7 +98,7 @@ class Translator:
     def build_drafts(self, states: Sequence[Any], builders: Sequence[DraftBuilder]) -> None:
         ready = [pair for pair in zip(states, builders, strict=True) if self._catch_up(pair[0])]
         trees = [
-            TreeBuilder(
+            tree_builder(
                 replace(state.inner.context, goes_on=outer.context.goes_on), outer.limit, outer.beam
             )
             for state, outer in ready

@@ -18,6 +18,7 @@ from specdec.learned.settings import Settings
 from specdec.learned.stepwise import StepDrafter, StepModel
 from specdec.learned.stored import Stored, is_made_for
 from specdec.learned.target_cache import TargetAttention
+from specdec.learned.trees import tree_builder
 from specdec.learned.weights import Weights
 from specdec.speculation import traits_of
 from specdec.target import Tap
@@ -64,4 +65,5 @@ __all__ = [
     "read_update",
     "route",
     "traits_of",
+    "tree_builder",
 ]

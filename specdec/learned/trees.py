@@ -11,6 +11,7 @@ from specdec.speculation.draft import NEGLIGIBLE
 
 
 def tree_builder(context: DraftContext, limit: int, beam: int) -> TreeBuilder:
+    """The kind that the sequence's gate and rule ask for."""
     if context.branching.likeliest:
         return LikeliestBuilder(context, limit, beam)
     kind = SampledBuilder if isinstance(context.sampler, DraftSampler) else TreeBuilder

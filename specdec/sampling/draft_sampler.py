@@ -54,9 +54,9 @@ class DraftSampler(Sampler):
         It returns none if the drafter could draw ids that the target lacks, as those are dropped.
         """
         chain, tree, self._probs, self._siblings = self._probs, self._siblings, {}, {}
-        rows = [probs for _, probs in tree.values()] or chain.values()
-        is_certain = not draft or (tree and not self._draws_siblings)
-        if is_certain or any(len(row) > vocab_size for row in rows):
+        rows = [probs for _, probs in tree.values()] if tree else chain.values()
+        is_certain = not draft or ((tree or parents) and not self._draws_siblings)
+        if is_certain or max(map(len, rows), default=0) > vocab_size:
             return []
         if parents is None and not tree:
             positions = range(len(self._tokens), len(self._tokens) + len(draft))

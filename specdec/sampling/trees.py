@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from specdec.sampling.rejection import AcceptRule, Rng
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Node:
     """A draft token. The root stands for the anchor, and has only `p` and `children`."""
 
@@ -22,8 +23,17 @@ class Node:
     q: np.ndarray
     children: list["Node"] = field(default_factory=list)  # in the order drawn
 
+    @cached_property
+    def entropy(self) -> float:
+        """Of `p`, in nats."""
+        likely = self.p[self.p > 0]
+        return -float(likely @ np.log(likely))
+
     def child(self, token: int) -> "Node | None":
-        return next((child for child in self.children if child.token == token), None)
+        for child in self.children:
+            if child.token == token:
+                return child
+        return None
 
 
 class TreeRule(AcceptRule):

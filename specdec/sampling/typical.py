@@ -18,7 +18,7 @@ class Typical(TreeRule):
     draws_siblings = False  # as in Medusa; this also keeps a tree's departure exact
 
     def accept_tree(self, root: Node, rng: Rng) -> list[int]:
-        path, _ = _best_path(root)
+        _, path = _best_path(root)
         return [*(node.token for node in path), rng.pick([root, *path][-1].p)]
 
     def tree_notes(self, root: Node, emitted: Sequence[int]) -> dict[str, float]:
@@ -27,23 +27,22 @@ class Typical(TreeRule):
         for token in emitted:
             if node.children:
                 child = node.child(token) or node.children[0]
-                standing = np.where(node.p > _floor(node.p), child.q, 0)
+                standing = np.where(node.p > _floor(node), child.q, 0)
                 departure += float(np.abs(standing - standing.sum() * node.p).sum() / 2)
                 node = child
         return {"departure": departure}
 
 
-def _best_path(node: Node) -> tuple[list[Node], float]:
-    """The nodes that stand below it, and the log of their probability."""
-    paths: list[tuple[list[Node], float]] = [([], 0.0)]
-    floor = _floor(node.p) if node.children else 1.0
+def _best_path(node: Node) -> tuple[tuple[int, float], list[Node]]:
+    """The length and the log-probability of the best path that stands below it, and its nodes."""
+    best, path = (0, 0.0), []
     for child in node.children:
-        if (prob := float(node.p[child.token])) > floor:
-            below, log_prob = _best_path(child)
-            paths.append(([child, *below], math.log(prob) + log_prob))
-    return max(paths, key=lambda path: (len(path[0]), path[1]))
+        if (prob := float(node.p[child.token])) > _floor(node):
+            (length, log_prob), below = _best_path(child)
+            if (score := (length + 1, log_prob + math.log(prob))) > best:
+                best, path = score, [child, *below]
+    return best, path
 
 
-def _floor(p: np.ndarray) -> float:
-    likely = p[p > 0]
-    return min(CEILING, SHARE * float(np.exp(likely @ np.log(likely))))
+def _floor(node: Node) -> float:
+    return min(CEILING, SHARE * math.exp(-node.entropy))

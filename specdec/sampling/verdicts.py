@@ -1,7 +1,7 @@
 """Which tokens a pass emits. A verdict is made lazily, and read once its `work` is evaluated."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import count, zip_longest
 from numbers import Integral
 from typing import Any, Protocol
 
@@ -39,8 +39,10 @@ class MatchVerdict:
     ) -> None:
         """A plain step's anchor may still be `unread`, and so not yet among `tokens`."""
         self._sampler, self._history = sampler, list(tokens) if sampler.processors else []
-        children = zip(parents or range(-1, len(draft) - 1), draft, strict=True)
-        self._rows = {(parent + 1, token): row for row, (parent, token) in enumerate(children, 1)}
+        self._rows: dict[tuple[int, int], int] = {}  # by a row's parent row, and its token
+        if draft:
+            parent_rows = [parent + 1 for parent in parents] if parents else range(len(draft))
+            self._rows = dict(zip(zip(parent_rows, draft, strict=True), count(1)))
         self.notes: dict[str, float] = {}
         if sampler.processors:
             self.work = logits

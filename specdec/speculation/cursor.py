@@ -47,8 +47,8 @@ class DraftCursor:
         tree = DraftTree.read(draft, width, vocab_size)
         sampler = self.context.sampler
         if isinstance(sampler, DraftSampler):
-            drawn, parents = tree.tokens if draft.drawn else [], tree.branches and tree.parents
-            tree.probs = sampler.take_probs(drawn, parents or None, vocab_size)
+            parents = tree.parents if tree.parents and tree.branches else None
+            tree.probs = sampler.take_probs(tree.tokens if draft.drawn else [], parents, vocab_size)
         return tree
 
 

@@ -13,6 +13,10 @@ from specdec.speculation.protocols import MAX_WIDTH, Draft
 
 NEGLIGIBLE = 0.005  # a node of a lower path probability is left out of a tree
 SPARED = "spared"  # the feature that stands for `Draft.spared`, in gates and in traces
+MALFORMED = (
+    "A draft needs one value of each feature for each token, and parents that come before their "
+    "children. Try specdec.check_drafter."
+)
 
 
 @dataclass(slots=True)
@@ -36,26 +40,31 @@ class DraftTree:
         if draft.spared:
             features[SPARED] = [1.0] * len(tokens)
         whole = cls(tokens, features, None if draft.parents is None else list(draft.parents))
-        parents = whole.parent_nodes
-        if any(len(values) != len(tokens) for values in [parents, *features.values()]) or not all(
-            -1 <= parent < node for node, parent in enumerate(parents)
-        ):
-            raise SpecdecError(
-                "A draft needs one value of each feature for each token, and parents that come "
-                "before their children. Try specdec.check_drafter."
-            )
-        depths = {-1: 0}  # only the nodes that stay get a depth
-        edges = set()
-        for node, edge in enumerate(zip(parents, tokens, strict=True)):
-            parent, token = edge
-            if depths.get(parent, width) < width and 0 <= token < vocab_size and edge not in edges:
-                depths[node] = depths[parent] + 1
-                edges.add(edge)
-        tree = whole if len(depths) > len(tokens) else whole.take(list(depths)[1:])
+        if set(map(len, features.values())) - {len(tokens)}:
+            raise SpecdecError(MALFORMED)
+        if whole.parents is None and tokens and 0 <= min(tokens) <= max(tokens) < vocab_size:
+            tree = whole.head(width)
+        else:
+            tree = whole._usable(width, vocab_size)
         if draft.scratch is not None:
             tree.scratch = cls._read_scratch(draft.scratch, vocab_size)
         tree.static = draft.static or draft.scratch is not None
         return tree
+
+    def _usable(self, width: int, vocab_size: int) -> "DraftTree":
+        """Without the nodes that are too deep, repeat a sibling, or are no token of the target."""
+        if len(self.parent_nodes) != len(self.tokens):
+            raise SpecdecError(MALFORMED)
+        depths = {-1: 0}  # only the nodes that stay get a depth
+        edges = set()
+        for node, edge in enumerate(zip(self.parent_nodes, self.tokens, strict=True)):
+            parent, token = edge
+            if not -1 <= parent < node:
+                raise SpecdecError(MALFORMED)
+            if depths.get(parent, width) < width and 0 <= token < vocab_size and edge not in edges:
+                depths[node] = depths[parent] + 1
+                edges.add(edge)
+        return self if len(depths) > len(self.tokens) else self.take(list(depths)[1:])
 
     @classmethod
     def _read_scratch(cls, scratch: Draft, vocab_size: int) -> "DraftTree":
@@ -119,6 +128,8 @@ class DraftTree:
     def path(self, emitted: Sequence[int]) -> list[int]:
         """The nodes that spell the start of `emitted`."""
         nodes: list[int] = []
+        if not self.tokens:
+            return nodes
         parents, last = self.parent_nodes, -1
         for node, token in enumerate(self.tokens):
             if parents[node] == last and len(nodes) < len(emitted) and token == emitted[len(nodes)]:

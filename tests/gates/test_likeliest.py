@@ -10,7 +10,7 @@ from support.drafter_files import load_case, write_target
 from support.tiny import random_tokens
 
 import specdec
-from drafters import ModelDrafter
+from drafters import MixDrafter, ModelDrafter, NgramDrafter
 from specdec import DDTreeGate, Eagle2Gate, SpecdecError
 from specdec.learned import Head
 from specdec.sampling.sampler import tree_paths
@@ -72,6 +72,12 @@ def test_ddtree_is_what_its_heap_gives_from_one_dflash_pass(path, tmp_path, monk
             heapq.heappush(heap, entry((*ranks, 0)))  # and its best child
     assert tree == expected
     assert max(map(len, tree)) > 1 and sum(len(path) == 1 for path in tree) > 4
+
+
+def test_a_mix_offers_its_usual_tree(target, relative):
+    drafter = MixDrafter([NgramDrafter(), ModelDrafter(relative)])
+    tree, _ = first_tree(target, drafter, DDTreeGate(width=2, nodes=12))
+    assert len(tree) == 12
 
 
 def test_they_are_refused_where_they_would_become_chains(target, relative):

@@ -48,9 +48,11 @@ WRONG = ResamplesFromTheTarget()
 COSTS = CostTable({}, {0: {1: 1.0, 32: 5.65}}, {"any": {0: {1: 0.04, 8: 0.32}}}, kind="written")
 
 
-@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize(
+    "gate", [*GATES.values(), specdec.Eagle2Gate(nodes=4)], ids=lambda gate: gate.name
+)
 def test_enumeration_proves_every_gate(gate):
-    check_gate(GATES[gate])
+    check_gate(gate)
 
 
 @pytest.mark.parametrize("rule", [WRONG, "typical"])
