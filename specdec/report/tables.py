@@ -46,8 +46,7 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]], batch_size: int = 1
                 f"{summary['accept']} is lossy: with {summary['drafter']}, each token's "
                 f"distribution is {summary['departure']:.3f} from the target's in total variation."
             )
-        if (share := summary.get("static_share")) is not None:
-            notes.append(_static_note(summary["drafter"], share))
+        notes += _how_it_drafted(summary)
         if fork := summary["first_divergence"]:
             notes.append(
                 f"{summary['drafter']} first differs in {fork['prompt_id']}, at token "
@@ -56,10 +55,16 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]], batch_size: int = 1
     return "\n".join([format_table([header, plain, *map(_row, summaries)], labels=2), "", *notes])
 
 
-def _static_note(drafter: str, share: float) -> str:
-    if not share:
-        return f"{drafter} was idle in every round: its static draft could not repay its rows."
-    return f"{drafter}'s static draft ran whole in {share:.0%} of rounds, and the rest were plain."
+def _how_it_drafted(summary: Mapping[str, Any]) -> list[str]:
+    """Says if the gate left the drafter idle, and else how often a static draft ran."""
+    drafter, share = summary["drafter"], summary.get("static_share")
+    was_never_asked = str(summary["gate"]).startswith("cost") and summary["width_zero_share"] == 1
+    if share == 0 or was_never_asked:
+        return [f"{drafter} was idle in every round: the gate expected no draft to repay its cost."]
+    if share is None:
+        return []
+    rest = ", and the rest were plain" if share < 1 else ""
+    return [f"{drafter}'s static draft ran whole in {share:.0%} of rounds{rest}."]
 
 
 def format_curves(curves: Mapping[int, Mapping[int, float]], unit: str) -> str:

@@ -75,11 +75,15 @@ def test_impossible_sizes_are_refused(sizes):
 
 @pytest.mark.parametrize(
     ("ms_of_64_rows", "share", "said"),
-    [(1.1, 10 / 11, "ran whole in 91% of rounds"), (13, 0, "idle in every round")],
+    [
+        (1.1, pytest.approx(10 / 11), "ran whole in 91% of rounds"),
+        (13, 0, "idle in every round"),
+        (99, None, "idle in every round"),  # no row can pay, so it is never asked
+    ],
 )
 def test_under_the_default_gate_a_run_says_whether_it_ran(cli, ms_of_64_rows, share, said):
     table = f"verify_ms: {{1: 1, 64: {ms_of_64_rows}}}\ndraft_ms: {{1: 0.001, 8: 0.001}}\n"
     Path("costs.yaml").write_text(table)
     done = cli("run", "drafter=lookahead", "costs=costs.yaml", "prompt=hi", "output_dir=out")
     assert said in done.out, done.out + done.err
-    assert json.loads(Path("out/summary.json").read_text())["static_share"] == pytest.approx(share)
+    assert json.loads(Path("out/summary.json").read_text()).get("static_share") == share
