@@ -37,7 +37,7 @@ def summarise(generations: Records, rounds: Records, batch_size: int = 1) -> dic
     return measure(g, over_plain(g)) | {
         **load_summary(g),
         **accuracy_summary(g),
-        "departure": departure(r),
+        "departure": 0.0 if g.comparable.all() else departure(r),  # then no rule was asked
         "first_divergence": next(forks, None),
         "acceptance_by_position": acceptance_by_position(r),
         "width_zero_share": width_zero_share(r),

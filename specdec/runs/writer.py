@@ -227,7 +227,7 @@ class RunWriter:
         rounds = pd.DataFrame(self._rounds, columns=["rows", "drafted", "scratch"])
         nodes = self.folder.options["gate"].get("nodes")
         summary["gate"] = gate_as_run(summary["gate"], nodes, rounds)
-        if is_proved or summary["identical"] is not None:  # the second means no rule was asked
+        if is_proved:
             summary["departure"] = 0.0
         write_json(self._path / SUMMARY, summary)
 
