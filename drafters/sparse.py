@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import mlx.core as mx
 import numpy as np
 
 from specdec import Cache, DraftContext, Rows, SpecdecError, Target
@@ -16,6 +17,7 @@ from specdec.learned import BuildsDrafts, DraftBuilder, Head
 
 CHUNK = 32  # keys are chosen so many at a time, which is how they lie in memory
 RECENT = 2  # the last chunks, which are always chosen, as is the first
+ODDS = 10  # measured on news: a draft's odds of standing are about so many times its token's own
 
 
 @dataclass
@@ -61,8 +63,15 @@ class SparseDrafter(BuildsDrafts):
             while live:
                 outputs = self._target.forward([_tips(s.cache, builder) for s, builder in live])
                 for (_, builder), output in zip(live, outputs, strict=True):
-                    builder.add(self._head, output.logits)
+                    builder.add(
+                        self._head, output.logits, confidence=self._confidence(output.logits)
+                    )
                 live = [(state, builder) for state, builder in live if builder.goes_on()]
+
+    def _confidence(self, logits: mx.array) -> mx.array:
+        """The target mostly agrees with itself, even where no token is likely."""
+        best = self._target.kernels.softmax(logits).max(axis=1)
+        return ODDS * best / (ODDS * best + 1 - best)
 
     def _choose(self, cache: Cache) -> list[np.ndarray]:
         """For each layer, (KV heads, budget) positions."""

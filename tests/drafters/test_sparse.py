@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from scipy.special import logit, softmax
 from support.architectures import GENERIC, TUNED
 from support.doubles import ScriptedGate, decode
-from support.tiny import LLAMA, random_tokens, write_checkpoint
+from support.tiny import LLAMA, oracle_logits, random_tokens, write_checkpoint
 
 import specdec
 from drafters import MixDrafter, NgramDrafter, SparseDrafter
 from specdec import DraftContext, FixedGate, Rows, SpecdecError, check_drafter, load_target
+from specdec.speculation.forcing import TeacherForcing
 
 PROMPT, TREE = random_tokens(230), FixedGate(3, nodes=7, beam=2)
 GATE = FixedGate(4)
@@ -68,6 +70,14 @@ def test_each_head_gets_the_first_chunk_the_latest_and_those_it_attended_to(targ
             assert set(positions) == {p for p in range(230) if p // 32 in chunks}
             views.append(tuple(sorted(chunks)))
     assert len(set(views)) > 1
+
+
+def test_its_confidence_has_ten_times_the_odds_of_its_token(target, llama):
+    (drafter := SparseDrafter()).attach(target)
+    draft = drafter.propose(TeacherForcing(drafter, target, PROMPT, 20, {}).cursor.catch_up(), 3)
+    logits = oracle_logits(llama, PROMPT[:21] + draft.tokens.tolist())[20:-1]
+    expected = logit(softmax(logits, axis=1).max(axis=1)) + np.log(10)
+    np.testing.assert_allclose(logit(np.array(draft.features["confidence"])), expected, atol=2e-3)
 
 
 def test_a_view_of_the_latest_tokens_is_a_sliding_window(target, tmp_path, path):
