@@ -16,8 +16,8 @@ TOKEN_COLUMNS = pa.schema(
     {"prompt_id": pa.string(), "turn": pa.int32(), "position": pa.int32()}
     | {"token": pa.int32(), "text": pa.string(), "kind": pa.string()}
     | dict.fromkeys(["round", "draft_depth", "draft_token"], pa.int32())
-    | {"draft_text": pa.string(), "draft_confidence": pa.float32()}
-    | dict.fromkeys(["target_entropy", "target_prob", "target_prob_of_draft"], pa.float32())
+    | {"draft_text": pa.string(), "draft_confidence": pa.float64()}
+    | dict.fromkeys(["target_entropy", "target_prob", "target_prob_of_draft"], pa.float64())
 )
 
 
