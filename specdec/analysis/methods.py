@@ -5,7 +5,7 @@ seed, their repeat or their prompts, and are pooled.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +47,10 @@ class Method:
     def plain_settings(self) -> Settings:
         """The settings on which the speed of plain decoding depends."""
         return {key: value for key, value in self.settings.items() if changes_plain(key)}
+
+    @property
+    def group_aliases(self) -> list[str]:
+        return [self.group, *self.group.split(", "), self.settings["model"]]
 
     @property
     def is_batched(self) -> bool:
@@ -108,16 +112,10 @@ def find_methods(
     _check_prompts(methods)
     methods = _named(methods, naming.setups(asked))
     if names:
-        _check_known("report.names", names, methods, old_tasks)
         methods = _named([_renamed(method, names) for method in methods])
-    _check_known("report.order", order, methods, [*old_tasks, *names.values()])
-
-    def rank(aliases: Iterable[str]) -> int:
-        return next((order.index(alias) for alias in aliases if alias in order), len(order))
-
-    old_tasks.sort(key=lambda task: rank([task, names.get(task, task)]))
+    old_tasks.sort(key=lambda task: naming.rank([task, names.get(task, task)], order))
     tasks = list(dict.fromkeys(names.get(task, task) for task in old_tasks))
-    methods.sort(key=lambda method: (rank(_group_aliases(method)), rank(method.aliases)))
+    methods.sort(key=lambda m: [naming.rank(each, order) for each in (m.group_aliases, m.aliases)])
     return [replace(method, task_order=tasks) for method in methods]
 
 
@@ -151,7 +149,7 @@ def find_baseline(methods: list[Method], name: str) -> Method:
 
 def known_names(methods: Iterable[Method]) -> set[str]:
     """All that `names` and `order` may call these methods, their groups and their tasks."""
-    return {name for m in methods for name in (*m.aliases, *_group_aliases(m), *m.task_order)}
+    return {name for m in methods for name in (*m.aliases, *m.group_aliases, *m.task_order)}
 
 
 def _rows(runs: Runs) -> list[dict[Any, Any]]:
@@ -199,22 +197,6 @@ def _renamed(method: Method, names: Mapping[str, str]) -> Method:
     if name := next((names[alias] for alias in method.aliases if alias in names), None):
         settings["name"] = name
     return replace(method, settings=settings)
-
-
-def _group_aliases(method: Method) -> list[str]:
-    return [method.group, *method.group.split(", "), method.settings["model"]]
-
-
-def _check_known(
-    option: str, asked: Collection[str], methods: Sequence[Method], tasks: Sequence[str]
-) -> None:
-    if unknown := set(asked) - known_names(methods) - set(tasks):
-        choices = [*dict.fromkeys(method.name for method in methods)][:MAX_CHOICES]
-        choices += [task for task in tasks if task][:MAX_CHOICES]
-        raise SpecdecError(
-            f"{option} has {min(unknown)!r}, which is no method, task or target of these runs. "
-            f"Choose from: {'; '.join(choices)}."
-        )
 
 
 def _with_tasks(runs: Runs) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ SHORT_KEYS = {
 NOT_OPTIONS = {"name", "flags", "revision", *CLASS_GROUPS, *MADE_FROM}
 
 
-def drafter_title(settings: Settings) -> str:
+def drafter_title(settings: Mapping[Any, Any]) -> str:
     """Such as "MTP" or "N-gram + small model", from the name that the drafter recorded."""
     has_model = any("ModelDrafter" in str(value) for value in settings.values())
 
@@ -120,6 +120,11 @@ def details(methods: Sequence[Settings]) -> list[str]:
     distinct = list(dict.fromkeys(keys))
     texts = dict(zip(distinct, setups(list(map(dict, distinct))), strict=True))
     return [texts[key] for key in keys]
+
+
+def rank(aliases: Iterable[str], order: Sequence[str]) -> int:
+    """The place of the first alias that the order lists. One that it lacks comes last."""
+    return next((order.index(alias) for alias in aliases if alias in order), len(order))
 
 
 def short_paths(paths: Sequence[Any]) -> list[str]:

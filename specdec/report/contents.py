@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import pandas as pd
 
-from specdec.analysis.methods import find_baseline, find_methods
+from specdec.analysis.methods import MAX_CHOICES, find_baseline, find_methods, known_names
 from specdec.analysis.records import Runs
 from specdec.errors import SpecdecError
 from specdec.report import figures
@@ -16,7 +16,7 @@ from specdec.report.headroom import headroom_table
 from specdec.report.latex import latex_table
 from specdec.report.markup import Table
 from specdec.report.rejections import cause_table, class_table, position_table
-from specdec.report.replays import replay_table
+from specdec.report.replays import replay_names, replay_table
 from specdec.report.results import find_results, pairs_table, run_tables
 from specdec.report.styles import DEFAULT, find_style
 from specdec.report.traffic import load_table
@@ -49,7 +49,10 @@ class Contents:
             known = ", ".join(ReportOptions.__annotations__)
             raise SpecdecError(f"Unknown option {min(unknown)!r}. Choose from: {known}.")
         self.runs, self.style = runs, find_style(options.get("style") or DEFAULT)
-        names, order = names_of(options), as_texts(options.get("order"))
+        self._names = names = names_of(options)
+        self._order = order = as_texts(options.get("order"))
+        if names or order:
+            _check_names(runs, names, order)
         self.methods = find_methods(runs, names, order) if len(runs.runs) else []
         self._seen = {names.get(task, task) for task in as_texts(options.get("seen"))}
         baseline = options.get("baseline")
@@ -76,7 +79,7 @@ class Contents:
             yield from run_tables(self.methods, *results, self._baseline, self._seen)
             yield from filter(None, (make(self.methods) for make in FURTHER_TABLES))
         if len(self.runs.replays):
-            yield replay_table(self.runs.replays)
+            yield replay_table(self.runs.replays, self._names, self._order)
 
     def latex(self, table: Table) -> str:
         """In print, a target's name heads its rows, and is not repeated in each."""
@@ -107,6 +110,28 @@ class Contents:
             names = {"name": method.name, "group": method.group, "setup": method.setup}
             rows[method.label] = names | recorded | method.first[shared].to_dict()
         return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def names_in(runs: Runs, names: Mapping[str, str]) -> set[str]:
+    """All that these runs' methods, tasks and targets go by, before and after the renaming."""
+    known = replay_names(runs.replays)
+    if len(runs.runs):
+        known |= known_names(find_methods(runs)) | known_names(find_methods(runs, names))
+    return known | {new for old, new in names.items() if old in known}
+
+
+def _check_names(runs: Runs, names: Mapping[str, str], order: Sequence[str]) -> None:
+    known = names_in(runs, names)
+    for option, asked in [("report.names", names), ("report.order", order)]:
+        if unknown := set(asked) - known:
+            methods = find_methods(runs) if len(runs.runs) else []
+            choices = [*dict.fromkeys(method.name for method in methods)][:MAX_CHOICES]
+            choices += [task for method in methods[:1] for task in method.task_order if task]
+            choices += sorted(replay_names(runs.replays))
+            raise SpecdecError(
+                f"{option} has {min(unknown)!r}, which is no method, task or target of these "
+                f"runs. Choose from: {'; '.join(choices[: 2 * MAX_CHOICES])}."
+            )
 
 
 def as_texts(given: str | Collection[str] | None) -> list[str]:

@@ -1,8 +1,10 @@
 """The table of replays, and the reasons why a replay's rounds may not be a live run's."""
 
+from collections.abc import Mapping, Sequence
+
 import pandas as pd
 
-from specdec.analysis.names import short_paths
+from specdec.analysis.names import drafter_title, rank, short_paths
 from specdec.analysis.settings import chain_width
 from specdec.report.markup import Table
 from specdec.report.tables import drafter_label
@@ -24,27 +26,39 @@ SOURCES = {
 TRACED_WIDTH = 8  # of a trace's drafts, unless its gate may go wider
 
 
-def replay_table(replays: pd.DataFrame) -> Table:
+def replay_table(
+    replays: pd.DataFrame, names: Mapping[str, str] | None = None, order: Sequence[str] = ()
+) -> Table:
     """Each gate's speed-up, and the best of the fixed widths, for each trace and cost table."""
-    names = short_paths(list(replays["config.costs"]))
+    names, files = names or {}, short_paths(list(replays["config.costs"]))
     tables = [
         f"measured {name}".strip() if kind == "measured" else f"{name} (hypothetical)"
-        for kind, name in zip(replays.costs, names, strict=True)
+        for kind, name in zip(replays.costs, files, strict=True)
     ]
     widths = replays.reindex(columns=["config.gate.width"]).iloc[:, 0]
     depths = pd.Series(map(chain_width, replays.gate, widths), replays.index, dtype=float)
     traces = pd.Series(short_paths(list(replays["config.trace"])), replays.index)
-    several = traces.groupby(replays.drafter).transform("nunique") > 1
-    drafters = replays.drafter.mask(several, replays.drafter + ", " + traces)
+    titles = _titles(replays)
+    drafters = replays.drafter.combine(
+        titles, lambda name, title: names.get(name, names.get(title, title))
+    )
+    ranks = [
+        rank(aliases, order) for aliases in zip(drafters, titles, replays.drafter, strict=True)
+    ]
+    several = traces.groupby(drafters).transform("nunique") > 1
+    drafters = drafters.mask(several, drafters + ", " + traces)
     # Older versions replayed what is now refused.
     void = [any(d in str(caveats) for d in REFUSED) for caveats in replays.doubts]
     replays = replays.assign(table=tables, gate=_gates(replays), drafter=drafters)
-    replays = replays.assign(void=void, depth=depths)
+    replays = replays.assign(void=void, depth=depths, place=ranks).sort_values(
+        "place", kind="stable"
+    )
     groups = [group for _, group in replays.groupby(["config.trace", "table"], sort=False)]
     best = list(map(_best_fixed, groups))
     # A sweep over every width is summed up by its best.
     is_swept = all(map(_tries_every_width, groups))
-    gates = list((replays.gate[depths.isna()] if is_swept else replays.gate).unique())
+    shown = replays.gate[replays.depth.isna()] if is_swept else replays.gate
+    gates = sorted(shown.unique(), key=lambda gate: rank([gate, names.get(gate, gate)], order))
 
     rows = []
     for group, best_fixed in zip(groups, best, strict=True):
@@ -53,10 +67,20 @@ def replay_table(replays: pd.DataFrame) -> Table:
         cells += [_cell(group[group.gate == gate]) for gate in gates]
         drafter = drafter_label(first.drafter, first.synthetic)
         rows.append([drafter, first.table, f"{first.oracle_speedup:.2f}", *cells])
-    header = ["Drafter", "Costs", "Oracle", *(["Best fixed"] if any(best) else []), *gates]
+    header = ["Drafter", "Costs", "Oracle", *(["Best fixed"] if any(best) else [])]
+    header += [names.get(gate, gate) for gate in gates]
     caption = "Replayed, not timed: each gate's speed-up, with its share of the oracle's."
     note = "The oracle and the fixed widths draft chains, so a gate with trees can beat both."
     return Table("replays", caption, header, rows, 2, [note, *_hypotheses(replays)])
+
+
+def replay_names(replays: pd.DataFrame) -> set[str]:
+    """All that `names` and `order` may call their drafters and gates."""
+    return {*replays.drafter, *_titles(replays), *_gates(replays)} if len(replays) else set()
+
+
+def _titles(replays: pd.DataFrame) -> pd.Series:
+    return pd.Series(map(drafter_title, replays.to_dict("records")), replays.index)
 
 
 def _hypotheses(replays: pd.DataFrame) -> list[str]:

@@ -7,11 +7,11 @@ from typing import NamedTuple, Unpack
 
 import pandas as pd
 
-from specdec.analysis.methods import comparable_groups, find_methods, known_names
+from specdec.analysis.methods import comparable_groups
 from specdec.analysis.records import Runs, load_runs, read_runs
 from specdec.errors import SpecdecError
 from specdec.report import canvas
-from specdec.report.contents import Contents, ReportOptions, as_texts, names_of
+from specdec.report.contents import Contents, ReportOptions, as_texts, names_in, names_of
 from specdec.report.figures import CAPTIONS
 from specdec.report.folder import ReportFolder
 from specdec.report.index import write_index
@@ -67,9 +67,8 @@ def write_report(
 
 def _options_for(group: Runs, options: ReportOptions) -> ReportOptions:
     """Without the methods and tasks that only other groups have."""
-    known = known_names(find_methods(group))
+    known = names_in(group, names_of(options))
     names = {old: new for old, new in names_of(options).items() if old in known}
-    known |= set(names.values())
     order = [name for name in as_texts(options.get("order")) if name in known]
     seen = [task for task in as_texts(options.get("seen")) if task in known]
     return options | {"names": names, "order": order, "seen": seen}

@@ -116,3 +116,11 @@ def test_names_and_order_from_the_command_line(tmp_path, monkeypatch, capsys):
         assert main(["report", f"runs={tmp_path}", word]) == 1
         error = capsys.readouterr().err
         assert (cause in error, error.count("\n")) == (True, 1), error
+
+
+def test_each_part_of_a_split_report_takes_the_names_that_it_has(tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "FIGURES", ())
+    for drafter in ("mtp", "ngram"):
+        write_run(tmp_path / drafter, TWICE, drafter=drafter, hardware=drafter)
+    reports = specdec.write_report(tmp_path, split=True, names={"mtp": "Ours"}, order=["Ours"])
+    assert [report.tables[0].rows[1][0] for report in reports] == ["Ours", "N-gram"]

@@ -154,7 +154,7 @@ def test_reports_of_stored_runs_give_the_released_figures(shell, request):
         # The release's intervals and tests did not keep their level, and are worked out anew.
         # Printed tables now have short names, while results.csv keeps the released ones.
         assert set(stored) <= set(found)
-        stored = stored.drop(columns=[*INFERRED, "Method"], errors="ignore")
+        stored = stored.drop(columns=[*INFERRED, "Method", "Drafter"], errors="ignore")
         pd.testing.assert_frame_equal(found[list(stored)], stored, rtol=1e-4)
     tables = "speedup tokens_per_round overview significance acceptance definitions replays"
     figures = "verify_cost round_time acceptance_by_position gate_width"

@@ -202,6 +202,8 @@ def test_the_best_fixed_width_is_of_every_width(target):
     table = replay_table(replays)
     assert table.header[3:] == ["Best fixed", "fixed 1"]
     assert table.rows[0][3].startswith(f"{summary['best_fixed_speedup']:.2f} (")
+    renamed = replay_table(replays, {"Synthetic": "Made up", "fixed 1": "One"})
+    assert (renamed.rows[0][0], renamed.header[-1]) == ("Made up (not a real drafter)", "One")
     older = replays.drop(columns=["best_fixed_speedup", "best_fixed_width"])
     assert replay_table(older).header[3:] == ["fixed 1"]
 

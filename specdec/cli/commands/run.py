@@ -71,6 +71,7 @@ def _summaries(folders: Sequence[Path], records: Runs) -> str:
     for folder, summary in zip(folders, summaries, strict=True):
         ran = method_of[folder].settings
         summary |= {"gate": ran["gate"], "accept": ran["accept"]}
+        summary["drafter"] = ran.get("name", summary["drafter"])
         summary["lossy"] = FLAGS["lossy"] in ran["flags"]
     counts = Counter(summary["drafter"] for summary in summaries)
     for folder, summary in zip(folders[1:], summaries[1:], strict=True):
