@@ -97,7 +97,7 @@ def gate_width(methods: list[Method], results: pd.DataFrame, style: Style) -> Ca
         list(map(Line.of, widest)), methods, style, "Round of the output", "Mean width verified"
     )
     figure = panels.draw(plot, remarks)
-    figure.axes[0].set_ylim(bottom=0)
+    figure.axes[0].set_ylim(0, 1.08 * max(1, *(axes.dataLim.y1 for axes in figure.axes)))
     return figure
 
 

@@ -11,19 +11,21 @@ from specdec.report.canvas import COLOURS, MAX_LINES, Canvas, look, not_shown
 from specdec.report.styles import Style
 
 MAX_PANELS = 6
+FEW_METHODS = 4  # which one panel holds, whatever their groups
 
 
 class Line(NamedTuple):
-    """One or more methods of one group that are drawn as one."""
+    """One or more methods that are drawn as one."""
 
     methods: Sequence[Method]
     name: str  # within its group
     label: str  # within the report
+    group: str
     kind: str = ""  # lines of different kinds never share a panel
 
     @classmethod
     def of(cls, method: Method, kind: str = "") -> "Line":
-        return cls([method], method.name, method.label, kind)
+        return cls([method], method.name, method.label, method.group, kind)
 
 
 # Draws a line in these colours and markers, and returns the artist for the legend.
@@ -31,13 +33,13 @@ Plot = Callable[[Axes, Line, dict[str, Any]], Any]
 
 
 class Panels:
-    """If there are more lines than colours, each group has its own panel."""
+    """Unless the methods are few, each group has its own panel."""
 
     def __init__(
         self, lines: Sequence[Line], methods: Sequence[Method], style: Style, x: str, y: str
     ) -> None:
         """`methods` are all of the report's, so that each keeps its colour in every figure."""
-        by_group = len(methods) > len(COLOURS) and len({line.name for line in lines}) > 1
+        by_group = len(methods) > FEW_METHODS and len({line.name for line in lines}) > 1
         known = list(dict.fromkeys(m.name if by_group else m.label for m in methods))
         keeps_looks = len(lines) > 1 and len(known) <= len(COLOURS)
         has_kinds = len({line.kind for line in lines}) > 1
@@ -46,7 +48,7 @@ class Panels:
         self._crowded_out: list[str] = []
         for line in lines:
             last = line.methods[-1]
-            place = last.group if by_group else "", line.kind if has_kinds else ""
+            place = line.group if by_group else "", line.kind if has_kinds else ""
             entry, key = (line.name, last.name) if by_group else (line.label, last.label)
             has_panel = place in self._panels or len(self._panels) < MAX_PANELS
             if has_panel and (entry in self._numbers or len(self._numbers) < MAX_LINES):

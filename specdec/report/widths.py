@@ -132,8 +132,8 @@ def series(
     short = names.method_names(settings, groups)
     labels = names.labels(settings, short, groups)
     return [
-        Line(sorted(joined, key=x), name, label) if len(joined) > 1 else Line.of(joined[0])
-        for joined, name, label in zip(members.values(), short, labels, strict=True)
+        Line(sorted(joined, key=x), name, label, group) if len(joined) > 1 else Line.of(joined[0])
+        for joined, name, label, group in zip(members.values(), short, labels, groups, strict=True)
     ]
 
 

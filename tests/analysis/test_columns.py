@@ -1,6 +1,7 @@
 """A derived figure is what its heading says."""
 
 import cProfile
+import itertools
 import json
 import pstats
 
@@ -115,3 +116,11 @@ def test_sorting_jobs_into_methods_takes_calls_in_proportion(tmp_path):
         return pstats.Stats(profile).total_calls
 
     assert calls(100) < 10 * calls(10)
+
+
+def test_a_line_over_several_loads_is_not_titled_with_one(tmp_path):
+    for job, (rate, drafter) in enumerate(itertools.product([1, 3, 9], "ab")):
+        write_loaded(tmp_path / str(job), rate, 2, drafter=drafter)
+    figure = specdec.load_runs(tmp_path).figure("gain_by_load")
+    assert [axes.get_title() for axes in figure.axes] == [""]
+    assert [text.get_text() for text in figure.legends[0].texts[:2]] == ["a", "b"]
