@@ -46,7 +46,7 @@ from .speculation import (
 from .target import Cache, PrefixCache, Rows, Target
 from .traces import Replay, Trace, load_trace, replay
 from .traces.record import record_trace
-from .training import train
+from .training import FineTuner, OnlineDrafter, train
 
 __all__ = [
     "AcceptRule",
@@ -69,6 +69,7 @@ __all__ = [
     "Eagle2Gate",
     "Engine",
     "Features",
+    "FineTuner",
     "FixedGate",
     "Gate",
     "Generation",
@@ -77,6 +78,7 @@ __all__ = [
     "LearnedDrafter",
     "Loss",
     "Node",
+    "OnlineDrafter",
     "PrefixCache",
     "Prices",
     "Records",

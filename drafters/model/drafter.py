@@ -88,6 +88,10 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     def cost_key(self) -> str:
         return f"{self.name} on {self.model.kernels.name}, {self.model.revision}{self._key}"
 
+    @property
+    def loads_slowly(self) -> bool:
+        return True  # an update is merged into the whole model
+
     def load_model(self, target: Target) -> Target:
         """Override this to make the model from the target."""
         if self.loader.given is not None:

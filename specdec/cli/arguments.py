@@ -183,7 +183,10 @@ def _may_add(key: str, saved: bool) -> bool:
         return True
     if within and within[0] in (*CLASS_GROUPS, "also"):
         is_newer = any(last in arguments for arguments in NEWER_ARGUMENTS.values())
-        return key != name or last == "_target_" or "recipe" in within or (saved and is_newer)
+        is_open = "recipe" in within or (
+            within[0] in ("drafter", "also") and "online" in (*within, last)
+        )
+        return key != name or last == "_target_" or is_open or (saved and is_newer)
     # A saved config holds neither the options that are never saved nor those that are newer.
     return saved and name in OPTIONS
 

@@ -115,9 +115,25 @@ def _made(node: Any, classes: dict[str, type]) -> Any:
     if (name := node.get("_target_")) is None:
         return None if "_target_" in node else arguments
     try:
-        return classes[name](**arguments)
+        return _construct(classes[name], arguments)
     except SpecdecError:
         raise
     except Exception as error:
         message = f"Cannot make {name}: {first_line(error)}. Check its options."
         raise SpecdecError(message) from error
+
+
+def _construct(cls: Any, arguments: dict[str, Any]) -> Any:
+    """`online` is an option of every drafter: true, or the arguments of `OnlineDrafter`."""
+    if (
+        not issubclass(cls, specdec.Drafter)
+        or "online" in inspect.signature(cls.__init__).parameters
+    ):
+        return cls(**arguments)
+    online = arguments.pop("online", None)
+    if not isinstance(online, bool | dict | None):
+        raise SpecdecError(f"drafter.online must be true or false, not {online!r}.")
+    drafter = cls(**arguments)
+    if online is None or online is False:
+        return drafter
+    return specdec.OnlineDrafter(drafter, **{} if online is True else online)

@@ -3,7 +3,7 @@
 from specdec.kernels import AttentionSpec, LayerCache, LayerParts, Layout, Matrix, Norm
 from specdec.kernels.gradients import Places
 from specdec.kernels.unfused import route
-from specdec.learned.batch import Batch
+from specdec.learned.batch import Batch, Example
 from specdec.learned.builds import BuildsDrafts
 from specdec.learned.cached import CachedModel, DraftState, LayerCaches
 from specdec.learned.drafter import LearnedDrafter
@@ -33,6 +33,7 @@ __all__ = [
     "CachedModel",
     "DraftBuilder",
     "DraftState",
+    "Example",
     "Head",
     "Layer",
     "LayerCache",

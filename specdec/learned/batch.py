@@ -43,6 +43,7 @@ class Batch:
     prompt_length: np.ndarray  # of its sequence
     anchors: np.ndarray  # the rows from which a draft can start
     random: np.random.Generator  # seeded by the step, so that a resumed run draws the same
+    progress: float  # the share of the training's steps that are done, or 1 if it has no end
 
     def __init__(
         self,
@@ -53,9 +54,11 @@ class Batch:
         random: np.random.Generator,
         loss: Loss | None = None,
         others: tuple[int, int] = (0, 0),
+        progress: float = 1.0,
     ) -> None:
         """`others` is the step's anchors before and after these, which other processes take."""
         self._loss, self._others = loss or find_loss("kl"), others
+        self.progress = progress
         self.distilled = 0  # rows that `distil` has been given
         self._kernels, self._teacher, self._temperature = kernels, teacher, temperature
         lengths = np.array([len(example.tokens) for example in examples])

@@ -79,6 +79,11 @@ class LearnedDrafter(Drafter, CheckpointLayout, Generic[Model]):
     def cost_key(self) -> str:
         return f"{self.name}, {self._key}"
 
+    @property
+    def loads_slowly(self) -> bool:
+        """Whether `attach_stored` takes too long to be called between two prompts."""
+        return self.loader.converter.is_slow
+
     def in_vocabulary(self, state: Any, token: int) -> bool | None:
         head = getattr(state, "head", None)
         if not isinstance(head, Head) or head.ids is None:
@@ -106,7 +111,7 @@ class LearnedDrafter(Drafter, CheckpointLayout, Generic[Model]):
 def no_loss(drafter: object) -> SpecdecError:
     return SpecdecError(
         f"The drafter {getattr(drafter, 'name', drafter)} defines no loss to train with. Use "
-        "drafter=mtp, eagle3, dflash, dflash2, dspark or model, or a LearnedDrafter of your own."
+        "one with weights, such as drafter=mtp, or a LearnedDrafter of your own."
     )
 
 

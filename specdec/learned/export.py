@@ -58,12 +58,11 @@ def export_drafter(
     config["draft_vocab_size"] = _cut_vocabulary(
         tensors, None if is_full else stored.vocabulary, target
     )
-    is_wide = all(x.dtype not in (mx.bfloat16, mx.float16) for x in stored.tensors.values())
-    dtype = mx.float32 if is_wide else mx.bfloat16
+    dtype = mx.float32 if stored.is_float32 else mx.bfloat16
     tensors = {name: x.astype(dtype) if x.dtype == mx.float32 else x for name, x in tensors.items()}
     proposal = {"proposal_type": "greedy", "speculative_tokens": config.pop("speculative_tokens")}
     config |= {
-        "dtype": "float32" if is_wide else "bfloat16",
+        "dtype": "float32" if stored.is_float32 else "bfloat16",
         "speculators_version": SPECULATORS_VERSION,
         "speculators_config": {
             "algorithm": config["speculators_model_type"],

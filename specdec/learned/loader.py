@@ -74,6 +74,9 @@ class Loader:
     def set_path(self, path: PathName) -> None:
         """Makes the next `attach` read this checkpoint, even if it is the same path as before."""
         self.path = path
+        self.forget_target()
+
+    def forget_target(self) -> None:
         self._target = None
 
     def open(self, target: Target, drafter_name: str) -> Stored:

@@ -19,13 +19,14 @@ from specdec.store.checksums import check_unchanged
 from specdec.store.files import replacing, write_json, write_text
 from specdec.store.formats import FileFormat
 from specdec.store.hashes import digest_of
-from specdec.store.kinds import EXPORT_RECORD, TRAINING_RECORD
+from specdec.store.kinds import EXPORT_RECORD, FINE_TUNING_RECORD, TRAINING_RECORD
 from specdec.store.sources import short_hash
 from specdec.target import Target
 
 FINGERPRINT_FORMAT = FileFormat(1)  # the "specdec" section of a trained drafter's config.json
 VOCABULARY = "draft_vocab.json"
 MASK_EMBEDDING = "mask_embedding.pt"
+OUR_RECORDS = TRAINING_RECORD, FINE_TUNING_RECORD, EXPORT_RECORD  # one marks a folder that we wrote
 MAX_JSON_BYTES = 64 << 20
 TEXT_VOCAB = 1024  # the default, where a vocabulary follows the text
 MAX_TEXT_VOCAB = 65536
@@ -48,6 +49,10 @@ class Stored:
         follows = [self.text_vocab] if self.text_vocab else []
         is_known = self.digest or self.vocabulary
         return short_hash([self.digest, self.vocabulary, *follows]) if is_known else ""
+
+    @property
+    def is_float32(self) -> bool:
+        return all(x.dtype not in (mx.bfloat16, mx.float16) for x in self.tensors.values())
 
     @property
     def top_choices(self) -> int:
@@ -86,7 +91,7 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
     else:
         folder = folder if folder.is_dir() else _download(name, sidecars, prefix)
         files = _tensor_files(folder, sidecars, prefix)
-    if any((folder / record).exists() for record in (TRAINING_RECORD, EXPORT_RECORD)):
+    if any((folder / record).exists() for record in OUR_RECORDS):
         check_unchanged(folder, "Copy it again, or repeat the command that made it.")
     if (folder / MASK_EMBEDDING).exists():
         raise SpecdecError(

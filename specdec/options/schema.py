@@ -310,6 +310,9 @@ FIELDS = dict(declared(Config))
 # `Config` has no field for these.
 OPTIONS = FIELDS | {
     "drafter.path": Option(None, "the drafter's hub name or folder", "path", "method", LOADING),
+    "drafter.online": Option(
+        None, "true trains it while it is used", "class", "method", ("run", "serve", "trace")
+    ),
     "gate.width": Option(None, "the most tokens in a draft", "class", "method", GATING),
     "experiment": Option(None, "a named set of options", is_group=True, commands=ALL),
     "hydra": Option(None, commands=ALL),

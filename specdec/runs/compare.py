@@ -125,6 +125,8 @@ def _compare_group(
         # The arms take turns at going first, so that drift favours none of them.
         first = next(firsts)
         results = _decode(arms[first:] + arms[:first], by_id, index)
+        for drafter in filter(None, (arm.engine.drafter for arm in plains)):
+            drafter.learn()
         for row, conversation in enumerate(prompts):
             answers[conversation].append(results[arms[0]][row].result.text)
             pairs, is_last = [], row == len(prompts) - 1

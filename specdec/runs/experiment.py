@@ -44,6 +44,7 @@ from specdec.speculation import gate_traits_of, restoring, traits_of
 from specdec.store.job import hold
 from specdec.store.kinds import COSTS, TOKENS
 from specdec.target import Target
+from specdec.training.online import save_learned
 
 log = logging.getLogger(__name__)
 
@@ -165,6 +166,8 @@ def _run(
                 writer.start(tables[planned])
             writer.write_prompts(conversations)
         peak_memory = _measure(writers, arms, conversations, earlier)
+        for arm, folder in zip(arms, folders.values(), strict=True):
+            save_learned(arm.engine.drafter, folder.path)
         explain_sample(writers, arms, conversations, explain)
         if record_tokens:
             describe_tokens(writers, arms, conversations)

@@ -1,6 +1,6 @@
 """The base of a drafter that is made of others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,10 @@ class CompositeDrafter(Drafter):
     def on_verify(self, state: CompositeState, verification: Verification) -> None:
         for cursor in state.cursors:
             cursor.on_verify(verification)
+
+    def learn(self, is_needed: Callable[[], bool] = lambda: False) -> None:
+        for part in self.parts:
+            part.learn(is_needed)
 
     def in_vocabulary(self, state: CompositeState, token: int) -> bool | None:
         answers = {c.drafter.in_vocabulary(c.catch_up(), token) for c in state.cursors}

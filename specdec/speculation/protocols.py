@@ -202,6 +202,12 @@ class Drafter(Stateful, ABC):
         That includes plain steps, and the prompt's last row. It is timed as drafting.
         """
 
+    def learn(self, is_needed: Callable[[], bool] = lambda: False) -> None:
+        """Work for when no sequence is running: between a run's prompts, or in an idle server.
+
+        It is off the clock. Ask `is_needed` often, and return as soon as it says yes.
+        """
+
 
 class Prices(Protocol):
     """Milliseconds, for the target and the drafter in use."""

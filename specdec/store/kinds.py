@@ -22,6 +22,8 @@ TRACE_DRAFTS = "trace.parquet"
 SERVED = "served.json"  # the manifest of one start of a server
 REQUESTS = "requests.jsonl"  # beside it, with a line for each sequence
 TRAINING_RECORD = "training.json"
+FINE_TUNING_RECORD = "fine-tuning.json"
+ONLINE_DRAFTER = "online-drafter"  # a folder, in that of a run or of a server's start
 CHECKPOINT = "checkpoint.safetensors"
 ANSWERS_INDEX = "answers.json"
 QUANTIZE_RECORD = "quantize.json"
@@ -72,6 +74,7 @@ KINDS = (
             ROUNDS,
             REJECTIONS,
             TOKENS,
+            f"{ONLINE_DRAFTER}*",
             SUMMARY,
             RECEIPT,
         ),
@@ -103,6 +106,7 @@ KINDS = (
         markers=(TRAINING_RECORD,),
         temporary=(CHECKPOINT,),
     ),
+    FINE_TUNED := JobKind("a fine-tuned drafter", (FINE_TUNING_RECORD,), takes_turn=False),
     ANSWERS := JobKind(
         "answers",
         (ANSWERS_INDEX,),

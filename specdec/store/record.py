@@ -25,8 +25,12 @@ class RecordFolder(JobFolder):
             return {} if self._field in FORMAT.read(self.first_file) else None
         return None
 
-    def save(self, fields: Mapping[str, Any]) -> None:
+    def claim(self, fields: Mapping[str, Any]) -> None:
+        """Writes the record, for a job that has further files to write before `finish`."""
         FORMAT.write(self.first_file, fields)
+
+    def save(self, fields: Mapping[str, Any]) -> None:
+        self.claim(fields)
         self.finish()
 
 

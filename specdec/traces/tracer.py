@@ -51,6 +51,7 @@ def make_trace(
     with restoring(drafter), progress_bar("Tracing", "prompts") as progress:
         for first in range(0, len(conversations), TOGETHER):
             outputs += tracer.conversations(conversations[first : first + TOGETHER])
+            drafter.learn()
             progress(min(first + TOGETHER, len(conversations)), len(conversations))
     if about.asks and tracer.misreports:
         about.doubts.append(OTHER_FEATURES)

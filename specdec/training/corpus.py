@@ -95,18 +95,22 @@ class Corpus:
         return sorted(np.argsort(-counts, kind="stable")[:size].tolist())
 
     def tap_sizes(self) -> dict[Tap, mx.array]:
-        """Each dimension's root mean square. A text's first rows are outliers, and are left out."""
-        examples, sizes = self.read(self._trained[:SAMPLED].tolist()), {}
-        for tap in examples[0].taps:
-            rows = mx.concatenate([e.taps[tap][e.prompt_length - 1 :] for e in examples])
-            squares = mx.square(rows).mean(axis=0)
-            sizes[tap] = mx.sqrt(squares + 1e-6 * squares.mean() + 1e-20)
-        mx.eval(sizes)
-        return sizes
+        return tap_sizes(self.read(self._trained[:SAMPLED].tolist()))
 
     def _shuffled(self, seed: int) -> Iterator[int]:
         for epoch in count():
             yield from np.random.default_rng([seed, epoch]).permutation(self._trained).tolist()
+
+
+def tap_sizes(examples: Sequence[Example]) -> dict[Tap, mx.array]:
+    """Each dimension's root mean square. A text's first rows are outliers, and are left out."""
+    sizes = {}
+    for tap in examples[0].taps:
+        rows = mx.concatenate([e.taps[tap][e.prompt_length - 1 :] for e in examples])
+        squares = mx.square(rows.astype(mx.float32)).mean(axis=0)
+        sizes[tap] = mx.sqrt(squares + 1e-6 * squares.mean() + 1e-20)
+    mx.eval(sizes)
+    return sizes
 
 
 def _share(held_out: int, total: int) -> int:

@@ -5,15 +5,13 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from time import perf_counter
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_map
 
 from specdec.errors import SpecdecError
-from specdec.learned import Batch, LearnedDrafter
-from specdec.learned.losses import find_loss
+from specdec.learned import LearnedDrafter
 from specdec.learned.stored import Stored
 from specdec.options.schema import TrainConfig
 from specdec.store.sources import short_hash
@@ -23,8 +21,8 @@ from specdec.training.corpus import Corpus
 from specdec.training.folder import TrainingFolder, TrainingRecord
 from specdec.training.frozen import Frozen
 from specdec.training.group import Group
-from specdec.training.optimizer import Optimizer, rate_at
-from specdec.training.parameters import Parameters
+from specdec.training.optimizer import rate_at
+from specdec.training.student import Arrays, Student
 
 log = logging.getLogger(__name__)
 
@@ -44,21 +42,16 @@ class Distillation:
         record: TrainingRecord,
     ) -> None:
         self._drafter, self._corpus, self._options = drafter, corpus, options
-        self._group, self._record, self._loss = group, record, find_loss(options.loss)
+        self._group, self._record = group, record
         self._frozen = replace(frozen, tap_sizes=corpus.tap_sizes())
-        self._text_vocab = record.setup.get("text_vocab", 0) if frozen.vocabulary else 0
-        self._parameters = parameters = Parameters(self._frozen, {})
-        drafter.build(parameters)
-        if not frozen.init:
-            parameters.start_from(drafter.starting_values(parameters))
-        self._optimizer = Optimizer(frozen.kernels, parameters.matrices, options.weight_decay)
+        text_vocab = record.setup.get("text_vocab", 0) if frozen.vocabulary else 0
+        self._student = Student(drafter, self._frozen, options, text_vocab)
         self._batches = corpus.batches(options.batch_tokens, options.epochs, frozen.seed)
         self._losses: list[float] = []
-        record.parameters = sum(value.size for value in parameters.values.values())
+        record.parameters = sum(value.size for value in self._student.parameters.values.values())
 
-    def resume(self, arrays: dict[str, mx.array]) -> None:
-        self._parameters.values = {name: arrays.pop(name) for name in self._parameters.values}
-        self._optimizer.state = arrays
+    def resume(self, arrays: Arrays) -> None:
+        self._student.arrays = arrays
         log.info("Resuming after step %d.", self._record.steps)
 
     def run(self, folder: TrainingFolder, listen: Listener) -> Stored:
@@ -73,19 +66,18 @@ class Distillation:
                 if leads and record.steps in pauses:
                     self._evaluate(listen)
                 if leads and perf_counter() - saved_at >= options.checkpoint_seconds:
-                    folder.save_checkpoint(record, self._parameters.values | self._optimizer.state)
+                    folder.save_checkpoint(record, self._student.arrays)
                     saved_at = perf_counter()
         return self._evaluate(listen) if leads else self._stored()
 
     def _step(self) -> dict[str, float]:
-        started, record, parameters = perf_counter(), self._record, self._parameters
+        started, record = perf_counter(), self._record
         step, indices = record.steps, self._batches[record.steps]
-        (loss, local_gradients), rows = self._gradients(indices)
+        loss, local_gradients, rows = self._gradients(indices)
         loss, *means = self._group.mean([loss, *local_gradients.values()], rows)
         gradients = dict(zip(local_gradients, means, strict=True))
         rate = self._options.learning_rate * rate_at(step, len(self._batches))
-        parameters.values = self._optimizer.update(parameters.values, gradients, step, rate)
-        mx.eval(loss, parameters.values, self._optimizer.state)
+        self._student.update(gradients, step, rate)
         if not math.isfinite(float(loss)):
             raise SpecdecError(
                 f"The loss is {loss.item()} at step {step + 1}. "
@@ -97,42 +89,24 @@ class Distillation:
         record.seconds += perf_counter() - started
         return {"loss": float(loss), "learning_rate": rate}
 
-    def _gradients(self, indices: list[int]) -> tuple[Any, int]:
-        """The loss and its gradients on this process's examples, and the rows that it averages."""
-        frozen, values, texts = self._frozen, self._parameters.values, self._corpus.texts(indices)
+    def _gradients(self, indices: list[int]) -> tuple[mx.array, Arrays, int]:
+        """On this process's share of the examples."""
+        texts, step = self._corpus.texts(indices), self._record.steps
         ours = self._group.share([len(text.tokens) for text in texts])
         if not indices[ours]:
-            return (mx.array(0.0), tree_map(mx.zeros_like, values)), 0
-        # Decoding will add the text's tokens to the vocabulary, so training does too.
-        tokens = {token for text in texts for token in text.tokens} if self._text_vocab else set()
-        if tokens and self._parameters.scorable is not None:
-            tokens = tokens.intersection(self._parameters.scorable)
-        teacher, anchors = frozen.head_with(tokens), [text.anchors for text in texts]
-        batch = Batch(
+            return mx.array(0.0), tree_map(mx.zeros_like, self._student.parameters.values), 0
+        anchors = [text.anchors for text in texts]
+        return self._student.gradients(
             self._corpus.read(indices[ours]),
-            frozen.kernels,
-            teacher,
-            self._options.temperature,
-            np.random.default_rng([frozen.seed, self._record.steps]),
-            self._loss,
-            (sum(anchors[: ours.start]), sum(anchors[ours.stop :])),
+            texts,
+            random=np.random.default_rng([self._frozen.seed, step]),
+            others=(sum(anchors[: ours.start]), sum(anchors[ours.stop :])),
+            progress=step / len(self._batches),
         )
 
-        def loss_of(values: dict[str, mx.array]) -> mx.array:
-            model = self._drafter.build(Parameters(frozen, values, teacher))
-            return self._drafter.loss(model, batch)
-
-        with_gradient: Callable[..., Any] = mx.value_and_grad(loss_of)
-        return with_gradient(values), batch.distilled or len(batch.anchors)
-
     def _stored(self) -> Stored:
-        frozen, weights = self._frozen, self._options.weights
-        config = {key: value for key, value in frozen.config.items() if key != "quantization"}
-        if weights.startswith("q"):
-            config["quantization"] = {"bits": int(weights[1:]), "group_size": 64}
-        tensors, name = self._parameters.export(weights), self._drafter.name
-        digest = short_hash([self._record.setup, self._record.steps, self._losses])
-        return Stored(name, config, tensors, frozen.vocabulary, "", digest, self._text_vocab)
+        record = self._record
+        return self._student.stored(short_hash([record.setup, record.steps, self._losses]))
 
     def _evaluate(self, listen: Listener) -> Stored:
         """Through the drafter's own decoding path, on the very tensors that would be saved."""

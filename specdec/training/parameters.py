@@ -97,6 +97,7 @@ class Parameters(Weights):
                 if m.scales is not None and m.biases is not None:
                     tensors |= {name: m.weight, f"{stem}.scales": m.scales}
                     tensors[f"{stem}.biases"] = m.biases
+            self._frozen.kernels.pause(tensors[name])
         mx.eval(tensors)
         return tensors
 
@@ -132,3 +133,8 @@ class Parameters(Weights):
             first = init.dense(name, *shape) / self._units.get(name, 1.0) if init else start()
             self.values[name] = mx.full(shape, first, mx.float32)
         return self.values[name]
+
+
+def scorable_among(scorable: Sequence[int] | None, ids: list[int] | None) -> list[int] | None:
+    """The ids that a drafter's own head can score. For either, None is every token."""
+    return ids if scorable is None else sorted(set(scorable).intersection(ids or scorable))

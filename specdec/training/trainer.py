@@ -29,7 +29,7 @@ from specdec.training.distillation import Distillation, Listener
 from specdec.training.folder import TrainingFolder, TrainingRecord
 from specdec.training.frozen import Frozen
 from specdec.training.group import Group, check_shared
-from specdec.training.parameters import Parameters
+from specdec.training.parameters import Parameters, scorable_among
 from specdec.training.shards import StoredAnswers
 
 # Options left out of the setup. A resumed run may change the first three; `_setup` adds the rest.
@@ -206,6 +206,4 @@ class Trainer:
         ids = self._drafter.loader.given_vocabulary(target) or corpus.vocabulary(
             size, target.vocab_size
         )
-        if self._scorable is None:
-            return ids
-        return sorted(set(self._scorable).intersection(ids or self._scorable))
+        return scorable_among(self._scorable, ids)

@@ -52,6 +52,11 @@ class Converter:
         return any(format and format.calibrated for format in formats)
 
     @property
+    def is_slow(self) -> bool:
+        formats = [self.base, *(format for _, format in self._rules)]
+        return self.calibrates or any(format and format.slow for format in formats)
+
+    @property
     def uncalibrated(self) -> str:
         """`name` without calibration, to write the calibration text in. Calibrated q2 and q3 become
         q4, since uncalibrated they write nonsense."""

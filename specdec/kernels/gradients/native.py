@@ -42,6 +42,7 @@ class NativeGradients(StockGradients):
     def product(
         self, a: mx.array, b: mx.array, flip: str = "", added: mx.array | None = None
     ) -> mx.array:
+        self.pause(a, b)
         return self._module.matmul(
             self._backend, a, "a" in flip, b, "b" in flip, added, self._bytes
         )

@@ -1,6 +1,6 @@
 """Training's operators on stock MLX, which derives their gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NoReturn, cast
@@ -58,6 +58,8 @@ class StockGradients(StockKernels):
     """All is float32, and nothing is evaluated or repacked ahead of time."""
 
     dtype: mx.Dtype | None = mx.float32
+    # Is shown arrays between the pieces of a step, so that it can evaluate them and stop the step.
+    pause: Callable[..., None] = staticmethod(lambda *arrays: None)
 
     def projection(
         self, parts: Sequence[Matrix], norm: Norm | None = None, gate: Activation | None = None
@@ -81,6 +83,7 @@ class StockGradients(StockKernels):
         self, a: mx.array, b: mx.array, flip: str = "", added: mx.array | None = None
     ) -> mx.array:
         """a @ b.T + added, after transposing the operands that `flip` names. It has no gradient."""
+        self.pause(a, b)
         y = (a.T if "a" in flip else a) @ (b if "b" in flip else b.T)
         return y if added is None else y + added
 
