@@ -52,9 +52,10 @@ class FirstLayer:
 
 
 class Eagle3Model(StepModel):
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, *kinds: str) -> None:
+        """`kinds` are those that its config may name."""
         config = weights.config.within("transformer_layer_config", "eagle_config")
-        check_kind(config, "eagle3")
+        check_kind(config, *kinds)
         config.require(is_causal=True, layer_ids=None)
         if not (weights.has("lm_head.weight") or weights.target.config.get("tie_word_embeddings")):
             config.require(tie_word_embeddings=False)  # SGLang would take the embedding as its head
@@ -142,6 +143,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
     other_names: ClassVar = {
         f"^aux_norm_{level}": f"fc_norm.{i}" for i, level in enumerate(["low", "mid", "high"])
     }
+    default_recipe: ClassVar[dict[str, object]] = STEP_RECIPE | {"taps": None}
 
     def __init__(
         self,
@@ -152,7 +154,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
         text_vocab: int | None = None,
     ) -> None:
         super().__init__(path, weights, draft_vocab, text_vocab)
-        self.recipe = read_recipe(STEP_RECIPE | {"taps": None}, recipe)
+        self.recipe = read_recipe(self.default_recipe, recipe)
         self.unroll = self.recipe.integer("depth", high=255)
         self.regression = self.recipe.number("regression")
 
@@ -161,7 +163,7 @@ class Eagle3Drafter(StepDrafter[Eagle3Model]):
         return "eagle3"
 
     def build(self, weights: Weights) -> Eagle3Model:
-        model = Eagle3Model(weights)
+        model = Eagle3Model(weights, "eagle3")
         self.taps = tuple(dict.fromkeys(model.taps))
         return model
 

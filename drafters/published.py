@@ -9,6 +9,8 @@ import numpy as np
 from specdec import SpecdecError, Target
 from specdec.learned import Head, LayerSpec, Settings, Weights
 
+# A config may also name the kind that its own extends, so each comes before that one.
+KINDS = ("domino", "dspark", "dflash2", "dflash", "peagle", "eagle3", "medusa")
 # Keys by which vLLM or SGLang would draft otherwise, with the values that change nothing.
 NEUTRAL: dict[str, object] = {
     "logit_scale": 1,
@@ -50,14 +52,14 @@ def read_windows(config: Settings) -> list[int]:
     return [config.integer("sliding_window") if k == "sliding_attention" else 0 for k in kinds]
 
 
-def check_kind(config: Settings, wanted: str) -> None:
+def check_kind(config: Settings, *wanted: str) -> None:
     """Refuses a config.json that is of another kind, or that asks for maths that we lack."""
     config.require(**NEUTRAL)
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
     named += str(config.within("dflash_config").get("projector_type"))
-    found = next((k for k in ("dspark", "dflash2", "dflash", "eagle3") if k in named), wanted)
-    if found != wanted:
-        raise config.error(f"describes a drafter of the kind {found}", f"Use drafter={found}.")
+    kind = next((k for k in KINDS if k in named), wanted[0])
+    if kind not in wanted:
+        raise config.error(f"describes a drafter of the kind {kind}", f"Use drafter={kind}.")
 
 
 def cannot_export(config: Settings, cause: str) -> SpecdecError:

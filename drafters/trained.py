@@ -59,6 +59,12 @@ def layer_config(recipe: Settings, target: Target) -> dict[str, Any]:
     }
 
 
+def embedding_size(target: Target) -> float:
+    """The root mean square of its values."""
+    sample = target.embed(mx.arange(0, target.vocab_size, max(1, target.vocab_size // 256)))
+    return float(mx.sqrt(mx.square(sample.astype(mx.float32)).mean()))
+
+
 def main_directions(target: Target, rank: int) -> mx.array:
     """(vocabulary, rank): the embeddings' principal components, so like tokens start alike."""
     rows = np.array(target.embed(mx.arange(target.vocab_size)).astype(mx.float32))

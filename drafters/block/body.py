@@ -4,7 +4,7 @@ The target's taps give the keys and values of the context. A block is the anchor
 tokens; it attends to the context and to itself, and is dropped after its pass.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import mlx.core as mx
@@ -27,6 +27,8 @@ from specdec.learned import (
     Tap,
     Weights,
 )
+
+BIAS_START = 0.1  # so that a bias starts out small beside the logits
 
 
 class BlockLayer(Protocol):
@@ -114,6 +116,36 @@ class BlockBody(CachedModel):
 
     def _layer(self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int) -> BlockLayer:
         return PlainLayer(weights, name, spec, mlp_size)
+
+
+class LogitBias:
+    """A matrix with a row for each of the head's. `add(x, logits)` adds its product with `x`."""
+
+    def __init__(self, weights: Weights, name: str, body: BlockBody, rank: int) -> None:
+        self._kernels, rows = weights.kernels, body.head.rows
+        self._matrix = matrix = weights.matrix(name, body.head_rows, rank, start=BIAS_START)
+        self.add = self._kernels.projection([matrix if rows is None else matrix.take(rows)])
+        self._shared = 0 if rows is None else len(rows)
+
+    def for_head(self, head: Head) -> Callable[[mx.array, mx.array], mx.array]:
+        """`add`, for a sequence's head, which may have further columns."""
+        if head.rows is None or len(head.rows) == self._shared:
+            return self.add
+        table = self._matrix.take(head.rows[self._shared :]).dense()
+
+        def add(x: mx.array, logits: mx.array) -> mx.array:
+            return logits + mx.concatenate([self.add(x), self._kernels.dot_rows(x, table)], axis=1)
+
+        return add
+
+
+def by_depth(depths: np.ndarray) -> Iterator[tuple[np.ndarray, mx.array]]:
+    """The slots at each depth, and the place of each one's parent among those of the last."""
+    before = np.zeros(0, int)
+    for depth in range(depths.max() + 1):
+        slots = np.flatnonzero(depths == depth)
+        yield slots, mx.array(np.searchsorted(before, slots - 1))
+        before = slots
 
 
 def slots_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ KNOWN_KEYS = {
     *("projector_type", "markov_rank", "markov_head_type", "num_anchors", "sample_from_anchor"),
     *("enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha"),
     *("attention_mode", "shift_label", "rope_is_neox_style", "is_neox_style"),
+    *("emb_dim", "gru_hidden_dim", "pure_draft_prefix_len"),
 }
 MUST_BE_OFF = {"attention_sink_bias", "use_swa"}
 VLLM_TAPS = "eagle_aux_hidden_state_layer_ids"  # the layers that the states enter
@@ -40,7 +41,7 @@ class BlockConfig:
     def read(cls, weights: Weights, kind: str) -> "BlockConfig":
         config = weights.config.within("dflash_config", "transformer_layer_config")
         check_kind(config, kind)
-        config.choice("projector_type", ["dspark"], "dspark")
+        config.choice("projector_type", ["dspark", "domino"], "dspark")
         config.choice("attention_mode", ["gqa"], "gqa")
         for key, value in config.get("dflash_config", {}).items():
             if key not in KNOWN_KEYS and (value if key in MUST_BE_OFF else value is not None):
@@ -94,6 +95,7 @@ def _samples_from_anchor(config: Settings, kind: str, size: int) -> bool:
     `size - 1` speculative tokens, its slot 0 was never trained."""
     methods = config.within("speculators_config").items("proposal_methods", dict, [{}])
     usual = kind == "dspark" and methods[0].get("speculative_tokens") != size - 1
+    usual = config.flag("shift_label") if kind == "domino" else usual
     return config.flag("sample_from_anchor", not config.flag("dspark_bonus_anchor", not usual))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from drafters.block.body import BlockBody, slots_of
 from drafters.block.config import BlockConfig
 from drafters.block.drafter import BlockDrafter
-from drafters.trained import FINAL_GAIN_START, read_recipe
+from drafters.trained import FINAL_GAIN_START, embedding_size, read_recipe
 from specdec import Target
 from specdec.learned import Batch, Places, Weights
 
@@ -53,8 +53,6 @@ class DFlashDrafter(BlockDrafter):
         dim = recipe.integer("head_dim")
         heads = recipe.integer("num_attention_heads", max(1, 2 * hidden // (3 * dim)))
         taps = sorted({depth // 16, depth * 7 // 10, max(0, depth - 2)})
-        sample = target.embed(mx.arange(0, target.vocab_size, max(1, target.vocab_size // 256)))
-        size = float(mx.sqrt(mx.square(sample.astype(mx.float32)).mean()))
         return {
             "architectures": [self.architecture],
             "model_type": "qwen3",
@@ -78,7 +76,7 @@ class DFlashDrafter(BlockDrafter):
                 "block_size": recipe.integer("block_size", high=256),
                 "mask_token_id": min(target.end_tokens, default=0),  # never an anchor
                 "target_layer_ids": recipe.items("taps", int, taps),
-                "input_embedding_scale": float(f"{0.25 / size:.2g}"),
+                "input_embedding_scale": float(f"{0.25 / embedding_size(target):.2g}"),
             },
             "recipe": {"anchors": recipe.number("anchors"), "gamma": recipe.number("gamma")},
         }

@@ -30,6 +30,7 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
     follows_text = True
     other_names: ClassVar = {
         r"^model\.": "",
+        r"^logit_head\.": "",
         r"^midlayer\.": "layers.0.",
         r"^encoder\.fc\.": "fc.",
         r"^encoder\.output_norm_enc\.": "hidden_norm.",

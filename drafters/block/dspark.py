@@ -1,19 +1,16 @@
 """DSpark (DeepSeek, 2026): the DFlash body, a previous-token bias, and a confidence head."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import mlx.core as mx
 import numpy as np
 
-from drafters.block.body import BlockBody, for_tips
+from drafters.block.body import BIAS_START, BlockBody, LogitBias, by_depth, for_tips
 from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
 from drafters.trained import main_directions
 from specdec import Target
 from specdec.learned import Batch, DraftBuilder, Head, Weights
-
-BIAS_START = 0.1  # so that the bias starts out small beside the logits
 
 
 class Markov:
@@ -23,12 +20,7 @@ class Markov:
         name, hidden, kernels = "markov_head", body.config.layers[0].hidden, weights.kernels
         table = weights.table(f"{name}.markov_w1.weight", weights.target.vocab_size, rank)
         self.embed = kernels.projection([table]).lookup
-        self._kernels, rows = kernels, body.head.rows
-        self._out = out = weights.matrix(
-            f"{name}.markov_w2", body.head_rows, rank, start=BIAS_START
-        )
-        self.add_bias = kernels.projection([out if rows is None else out.take(rows)])
-        self._shared = 0 if rows is None else len(rows)
+        self.bias = LogitBias(weights, f"{name}.markov_w2", body, rank)
         self.type = body.config.settings.choice(
             "markov_head_type", ["vanilla", "gated", "rnn"], "vanilla"
         )
@@ -39,22 +31,10 @@ class Markov:
                 f"{name}.joint_proj", 3 * rank, hidden + 2 * rank, bias=True
             )
 
-    def bias_for(self, head: Head) -> Callable[[mx.array, mx.array], mx.array]:
-        """`add_bias`, for a sequence's head, which may have further columns."""
-        if head.rows is None or len(head.rows) == self._shared:
-            return self.add_bias
-        table = self._out.take(head.rows[self._shared :]).dense()
-
-        def add_bias(x: mx.array, logits: mx.array) -> mx.array:
-            added = self._kernels.dot_rows(x, table)
-            return logits + mx.concatenate([self.add_bias(x), added], axis=1)
-
-        return add_bias
-
     def step(
         self, state: mx.array, embedded: mx.array, memory: mx.array | None
     ) -> tuple[mx.array, mx.array | None]:
-        """What `add_bias` takes, and the memory for the next slot."""
+        """What `bias` takes, and the memory for the next slot."""
         if self.type == "vanilla":
             return embedded, None
         if self.type == "gated":
@@ -86,7 +66,7 @@ class DSparkBody(BlockBody):
         }
 
     def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
-        memory, add_bias = None, self._markov and self._markov.bias_for(head)
+        memory, add_bias = None, self._markov and self._markov.bias.for_head(head)
         for slot in range(len(logits)):
             tips = builder.tips
             state, scores = (for_tips(x[slot : slot + 1], tips) for x in (states, logits))
@@ -98,14 +78,12 @@ class DSparkBody(BlockBody):
         self, batch: Batch, states: mx.array, rows: np.ndarray, depths: np.ndarray
     ) -> mx.array:
         """The confidence head learns whether the slot's best guess is the answer's token."""
-        losses, memory, before = [], None, np.zeros(0, int)
-        for depth in range(depths.max() + 1):
-            slots = np.flatnonzero(depths == depth)
-            if memory is not None:
-                memory = memory[mx.array(np.searchsorted(before, slots - 1))]
-            slot_rows, state, before = rows[slots], states[mx.array(slots)], slots
+        losses, memory = [], None
+        for slots, parents in by_depth(depths):
+            memory = None if memory is None else memory[parents]
+            slot_rows, state = rows[slots], states[mx.array(slots)]
             logits, previous = self.scaled(self.head(state)), mx.array(batch.tokens[slot_rows])
-            add_bias = self._markov and self._markov.add_bias
+            add_bias = self._markov and self._markov.bias.add
             logits, odds, memory = self._link(state, logits, previous, memory, add_bias)
             losses.append(batch.distil(logits, slot_rows))
             if odds is not None:

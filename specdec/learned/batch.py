@@ -92,6 +92,11 @@ class Batch:
         anchors = self.anchors[picks[ours]]
         return anchors, np.minimum(lengths[ours], self.room[anchors])
 
+    def draw_for_anchors(self) -> np.ndarray:
+        """(anchors,): uniform from 0 to 1, and the same however processes share the step."""
+        before, after = self._others
+        return self.random.random(before + len(self.anchors) + after)[before:][: len(self.anchors)]
+
     def distil(self, logits: mx.array, rows: np.ndarray) -> mx.array:
         """(rows,): `train.loss` of a head's logits, against the target's distribution there."""
         picks = np.searchsorted(self.anchors, rows)

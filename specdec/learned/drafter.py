@@ -118,5 +118,5 @@ def no_loss(drafter: object) -> SpecdecError:
 def no_layout(drafter: object) -> SpecdecError:
     return SpecdecError(
         f"speculators has no layout for the drafter {getattr(drafter, 'name', drafter)}. "
-        "Export one that is a dflash, dflash2, dspark or eagle3."
+        "Export one that is a dflash, dflash2, dspark, eagle3 or peagle."
     )

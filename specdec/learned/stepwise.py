@@ -73,7 +73,7 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
 
     def build_drafts(self, states: Sequence[DraftState], builders: Sequence[DraftBuilder]) -> None:
         model = self.model
-        live = [(s, b, self._catch_up(s)) for s, b in zip(states, builders, strict=True)]
+        live = [(s, b, self.catch_up(s)) for s, b in zip(states, builders, strict=True)]
         while live:
             states, builders, feeds = zip(*live, strict=True)
             tokens, hidden = (mx.concatenate(list(parts)) for parts in zip(*feeds, strict=True))
@@ -87,10 +87,10 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
                 if len(scored) > len(live):
                     last = mx.array([end - 1 for end in accumulate(counts)])
                     scored, carried, counts = scored[last], carried[last], [1] * len(live)
-            each = (_split(x, counts) for x in (model.head(scored), scored))
+            each = (split_rows(x, counts) for x in (model.head(scored), scored))
             for state, builder, logits, x in zip(states, builders, *each, strict=True):
                 builder.add(state.head, state.head.extend(logits, x))
-            added = zip(states, builders, _split(carried, counts), strict=True)
+            added = zip(states, builders, split_rows(carried, counts), strict=True)
             live = [(s, b, (b.tips, b.carry(x))) for s, b, x in added if b.goes_on()]
 
     def loss(self, model: Model, batch: Batch) -> mx.array:
@@ -115,10 +115,7 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
             tokens = mx.array(batch.tokens[rows])
             scored, carried = model.step(tokens, carried, places(rows, fork), caches)
             logits = model.head(scored)
-            losses.append(batch.distil(logits, rows))
-            if self.regression and model.state_size is not None:
-                error = (scored - batch.tap("final", rows)) * (1 / model.state_size)
-                losses[-1] += self.regression * mx.square(error).mean(axis=1)
+            losses.append(self.row_losses(model, batch, scored, logits, rows))
             going = np.flatnonzero(batch.hits(logits, rows) & (batch.room[rows] > 1))
             if not len(going):
                 break
@@ -126,7 +123,17 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
             rows, carried = rows[going] + 1, carried[mx.array(going)]
         return mx.concatenate(losses).mean()
 
-    def _catch_up(self, state: DraftState) -> Feed:
+    def row_losses(
+        self, model: Model, batch: Batch, scored: mx.array, logits: mx.array, rows: np.ndarray
+    ) -> mx.array:
+        """(rows,): `train.loss` of the logits, and the error of the states that gave them."""
+        losses = batch.distil(logits, rows)
+        if not self.regression or model.state_size is None:
+            return losses
+        error = (scored - batch.tap("final", rows)) * (1 / model.state_size)
+        return losses + self.regression * mx.square(error).mean(axis=1)
+
+    def catch_up(self, state: DraftState) -> Feed:
         """Drops the last draft's rows, and returns the few that go in the first step."""
         model, cache = self.model, state.cache
         cache.rollback()
@@ -143,5 +150,6 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
         return tokens[cached:], states[cached:]
 
 
-def _split(x: mx.array, counts: Sequence[int]) -> list[mx.array]:
+def split_rows(x: mx.array, counts: Sequence[int]) -> list[mx.array]:
+    """A pass's rows, by sequence."""
     return [x] if len(counts) == 1 else list(mx.split(x, list(accumulate(counts[:-1]))))

@@ -51,10 +51,11 @@ class Weights(ABC):
         bias: bool = False,
         start: float = 1.0,
         unit: mx.array | None = None,
+        tensor: str = "weight",
     ) -> Matrix:
-        """`name`.weight, and `name`.bias if asked. Training starts it at `start` times the size
+        """`name`.`tensor`, and `name`.bias if asked. Training starts it at `start` times the size
         that would keep its inputs' scale. A `unit` scales that, and every step."""
-        matrix = self._matrix(f"{name}.weight", outputs, inputs, start, unit)
+        matrix = self._matrix(f"{name}.{tensor}", outputs, inputs, start, unit)
         return replace(matrix, bias=self.array(f"{name}.bias", outputs)) if bias else matrix
 
     def projection(

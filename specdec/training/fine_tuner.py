@@ -52,7 +52,7 @@ class FineTuner:
         drafter: LearnedDrafter,
         target: Target,
         *,
-        learning_rate: float = 0.001,
+        learning_rate: float = 0.002,
         loss: Any = "kl",
         temperature: float = 1.0,
         seed: int = 0,

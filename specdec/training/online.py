@@ -60,7 +60,7 @@ class OnlineDrafter(CompositeDrafter):
     def __init__(
         self,
         drafter: LearnedDrafter,
-        learning_rate: float = 0.001,
+        learning_rate: float = 0.002,
         batch_tokens: int = 512,
         epochs: float = 2.0,
         loss: Any = "kl",

@@ -16,6 +16,12 @@ def short_answers(monkeypatch):
     monkeypatch.setattr("specdec.checks.drafter.NEW_TOKENS", 12)
 
 
+@pytest.mark.slow_on_stock
+@pytest.mark.parametrize("case", ["medusa", "hydra-prefix-mlp", "peagle", "domino"])
+def test_the_baselines_conform(case, deep, tmp_path):
+    check_drafter(load_case(case, tmp_path), deep)
+
+
 @pytest.mark.parametrize(
     "case", ["mtp-llama", "dflash", "dflash2-causal", "dspark-rnn", "eagle3.1-qwen"]
 )

@@ -20,6 +20,10 @@ CLASSES = {
     "dflash2": drafters.DFlash2Drafter,
     "dspark": drafters.DSparkDrafter,
     "eagle3": drafters.Eagle3Drafter,
+    "peagle": drafters.PEagleDrafter,
+    "domino": drafters.DominoDrafter,
+    "medusa": drafters.MedusaDrafter,
+    "hydra": drafters.HydraDrafter,
 }
 
 

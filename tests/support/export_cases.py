@@ -24,6 +24,7 @@ TRAINED = {
     "dflash2": ("dflash2", BLOCK),
     "dspark": ("dspark", BLOCK),
     "eagle3": ("eagle3", {}),
+    "peagle": ("peagle", {}),
 }
 EXPORTS = [*TRAINED, "eagle3-original"]
 

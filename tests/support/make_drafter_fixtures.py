@@ -4,6 +4,8 @@ Every draft is computed from scratch, with no cache. In an environment of its ow
 
     pip install torch speculators==0.9.0 && pip install --no-deps dflash==0.1.0
     PYTHONPATH=tests python -m support.make_drafter_fixtures
+
+make_baseline_fixtures.py makes those of Medusa, Hydra, P-EAGLE and Domino.
 """
 
 import json

@@ -8,12 +8,14 @@ PYTHONPATH=tests OTHER/bin/python -m support.make_export_fixtures FOLDER
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import safetensors.numpy
 import torch
 from speculators import SpeculatorModel, SpeculatorModelConfig
 from speculators.models.dspark import core as dspark
+from speculators.models.peagle import core as peagle
 from support.drafter_cases import (
     ANCHORS,
     EMBEDDING,
@@ -41,10 +43,26 @@ def load(folder):
     return model
 
 
+def peagle_logits(model, anchor):
+    """Its forward pass is for training, so it is told which draft to sample."""
+    rows, depths = torch.arange(LENGTH - 1), torch.arange(1, WIDTH)
+    sampled = torch.cat([rows, 0 * depths + anchor - 1]), torch.cat([0 * rows, depths])
+    taps = torch.cat([STATES[i] for i in model.target_layer_ids], dim=-1)[:, :-1]
+    following = torch.tensor(TOKENS[1:])[None]
+    with (
+        patch.object(peagle, "generate_cod_sample_indices", lambda **_: sampled),
+        patch.object(peagle, "compute_metrics", lambda logits, **_: (logits, None)),
+    ):
+        _, logits, _ = model(taps, following, 0 * following, verifier_last_hidden_states=STATES[-1])
+    return torch.cat([logits[0, anchor - 1 : anchor], logits[0, len(rows) :]])
+
+
 def draft_logits(model, tokens, anchor):
     """(WIDTH, its vocabulary), each given the `tokens` before it."""
     kind, ids = model.config.speculators_model_type, torch.tensor(tokens)[None]
     taps = torch.cat([STATES[i] for i in model.target_layer_ids], dim=-1)
+    if kind == "peagle":
+        return peagle_logits(model, anchor)
     if kind == "eagle3":
         steps = []
         with model.lm_head.register_forward_hook(lambda _, __, y: steps.append(y[0, anchor - 1])):

@@ -14,10 +14,14 @@ from support.tiny import LLAMA, random_tokens, write_checkpoint
 from drafters import (
     DFlash2Drafter,
     DFlashDrafter,
+    DominoDrafter,
     DSparkDrafter,
     Eagle3Drafter,
+    HydraDrafter,
+    MedusaDrafter,
     ModelDrafter,
     MtpDrafter,
+    PEagleDrafter,
 )
 from specdec import Rows
 from specdec.kernels.gradients import with_gradients
@@ -38,6 +42,11 @@ DRAFTERS = {
     "eagle3": lambda: Eagle3Drafter(recipe={"window": 6}),
     "dspark": lambda: DSparkDrafter(recipe=BLOCK),
     "dspark-rnn": lambda: DSparkDrafter(recipe=BLOCK | {"markov_head_type": "rnn"}),
+    "domino": lambda: DominoDrafter(recipe=BLOCK | {"gru_size": 16, "rank": 8}),
+    "peagle": lambda: PEagleDrafter(recipe={"window": 6, "depth": 4}),
+    "medusa": lambda: MedusaDrafter(recipe={"layers": 2}),
+    "medusa-own-heads": lambda: MedusaDrafter(recipe={"own_heads": True}),
+    "hydra": lambda: HydraDrafter(recipe={"window": 6, "layers": 2}),
 }
 IDS = list(range(1, 64, 4))  # no more than the selector's candidates, so that it scores them all
 
@@ -66,17 +75,19 @@ def training_logits(drafter, frozen, values, examples, monkeypatch):
     """{(anchor, how many guesses came before): log-probabilities}"""
     batch, calls = Batch(examples, frozen.kernels, frozen.head, 1.0, np.random.default_rng(0)), []
     monkeypatch.setattr(batch, "hits", lambda _, rows: np.ones(len(rows), bool))
+    monkeypatch.setattr(batch, "draw_for_anchors", lambda: np.zeros(len(batch.anchors)))
     distil = batch.distil
     monkeypatch.setattr(batch, "distil", lambda x, rows: calls.append((x, rows)) or distil(x, rows))
     drafter.loss(drafter.build(Parameters(frozen, values)), batch)
-    if drafter.name in ("mtp", "eagle3", "dspark"):
+    if drafter.name in ("mtp", "eagle3", "dspark", "domino", "medusa", "hydra"):
         steps = [
             (x, row, depth)
             for depth, call in enumerate(calls)
             for x, row in zip(*call, strict=True)
         ]
-    elif drafter.recipe_name == "model":
-        later = [np.arange(1, room) for room in batch.room[batch.anchors]]
+    elif drafter.recipe_name in ("model", "peagle"):
+        deepest = 4 if drafter.name == "peagle" else np.inf
+        later = [np.arange(1, min(room, deepest)) for room in batch.room[batch.anchors]]
         steps = zip(*calls[-1], np.concatenate([0 * batch.anchors, *later]), strict=True)
     else:
         depths = np.concatenate([np.arange(min(4, room)) for room in batch.room[batch.anchors]])

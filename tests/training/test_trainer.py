@@ -10,11 +10,15 @@ import specdec
 from drafters import (
     DFlash2Drafter,
     DFlashDrafter,
+    DominoDrafter,
     DSparkDrafter,
     Eagle3Drafter,
+    HydraDrafter,
+    MedusaDrafter,
     ModelDrafter,
     MtpDrafter,
     NgramDrafter,
+    PEagleDrafter,
     SkipDrafter,
 )
 from specdec import SpecdecError
@@ -23,10 +27,11 @@ from specdec.training import distillation
 PROMPTS = [random_tokens(4, seed=i) for i in range(5)]
 HELD_OUT, *TRAINED = random.Random(0).sample(PROMPTS, len(PROMPTS))
 BRIEF = {"max_tokens": 12, "epochs": 3, "evaluations": 1}
+BASELINES = [MedusaDrafter, HydraDrafter, PEagleDrafter, DominoDrafter]
 
 
 @pytest.mark.parametrize(
-    "kind", [MtpDrafter, Eagle3Drafter, DFlashDrafter, DFlash2Drafter, DSparkDrafter]
+    "kind", [MtpDrafter, Eagle3Drafter, DFlashDrafter, DFlash2Drafter, DSparkDrafter, *BASELINES]
 )
 def test_an_overfitted_drafter_is_accepted_live_after_a_reload(kind, teacher, tmp_path):
     options = {"max_tokens": 14, "epochs": 120, "learning_rate": 0.02, "temperature": 0.05}

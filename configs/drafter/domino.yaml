@@ -1,0 +1,6 @@
+_target_: drafters.DominoDrafter
+path: null
+weights: stored
+draft_vocab: null
+text_vocab: null
+recipe: {}

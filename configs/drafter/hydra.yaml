@@ -1,0 +1,7 @@
+_target_: drafters.HydraDrafter
+path: null
+weights: stored
+draft_vocab: null
+text_vocab: null
+recipe: {}
+tree: null # the gate shapes the draft; or paper, or paths of ranks
