@@ -88,7 +88,8 @@ def test_a_tuner_takes_the_step_that_train_takes(untrained, teacher, tmp_path):
     assert pytest.approx(report.evaluations[0]["loss"], rel=0.01) in first  # one is held out
 
 
-@pytest.mark.parametrize("kind", [MtpDrafter, DFlashDrafter])
+@pytest.mark.slow_on_stock
+@pytest.mark.parametrize("kind", [MtpDrafter, pytest.param(DFlashDrafter, marks=pytest.mark.slow)])
 def test_a_prompt_that_comes_again_takes_fewer_rounds(kind, untrained, target):
     drafter, plain = (
         OnlineDrafter(kind(untrained[kind]), **EAGER),
@@ -103,6 +104,7 @@ def test_a_prompt_that_comes_again_takes_fewer_rounds(kind, untrained, target):
     assert len(result.rounds) < 0.7 * len(frozen)
 
 
+@pytest.mark.slow_on_stock
 def test_an_interruption_anywhere_changes_nothing(untrained, target):
     drafter = OnlineDrafter(MtpDrafter(untrained[MtpDrafter]), **EAGER)
     rounds_for(target, drafter)
@@ -157,6 +159,7 @@ def test_it_keeps_the_contract_alone_and_in_a_mix(untrained, teacher, monkeypatc
     assert drafter.tuner.applied == 1
 
 
+@pytest.mark.slow
 def test_a_run_scores_each_prompt_before_learning_and_resumes(
     untrained, teacher, tmp_path, monkeypatch
 ):
@@ -194,8 +197,11 @@ def test_the_command_saves_a_drafter_that_exports(cli, untrained):
     assert cli("export", "drafter=dflash", "drafter.path=run/online-drafter").status == 0
     assert cli("run", "run/config.yaml", "output_dir=run", defaults=False).status == 0
     assert Path("run/earlier-1/online-drafter/model.safetensors").exists()
-    assert "online" in cli("run", *words[:-2], words[-1], "drafter.online=true").out
-    assert "online" not in cli("run", *words[:-2], words[-1], "drafter.online=false").out
+    both = cli(
+        "run", "--compare", *words[:-2], words[-1], "drafter.online=false,true", "output_dir=both"
+    )
+    assert both.status == 0
+    assert list(Path("both").glob("*/online-drafter")) == [Path("both/1/online-drafter")]
 
 
 @pytest.mark.parametrize(
