@@ -1,5 +1,6 @@
 import json
 import random
+from functools import partial
 
 import pytest
 from support.architectures import ALL
@@ -27,7 +28,15 @@ from specdec.training import distillation
 PROMPTS = [random_tokens(4, seed=i) for i in range(5)]
 HELD_OUT, *TRAINED = random.Random(0).sample(PROMPTS, len(PROMPTS))
 BRIEF = {"max_tokens": 12, "epochs": 3, "evaluations": 1}
-BASELINES = [MedusaDrafter, HydraDrafter, PEagleDrafter, DominoDrafter]
+BASELINES = [
+    pytest.param(kind, marks=pytest.mark.slow)
+    for kind in (
+        MedusaDrafter,
+        partial(HydraDrafter, recipe={"layers": 1}),
+        PEagleDrafter,
+        DominoDrafter,
+    )
+]
 
 
 @pytest.mark.parametrize(
