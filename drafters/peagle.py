@@ -111,6 +111,12 @@ class PEagleDrafter(Eagle3Drafter):
             "mask_token_id": min(target.end_tokens, default=0),  # never an anchor
         }
 
+    def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
+        """`mask_hidden` starts as noise of the taps' size. The norms would magnify zeros."""
+        sizes = mx.concatenate([weights.tap_size(tap) for tap in self.taps])
+        noise = mx.random.normal(sizes.shape, key=mx.random.key(0))
+        return super().starting_values(weights) | {"mask_hidden": sizes * noise}
+
     def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
         if "fc_norm.0.weight" in tensors:  # vLLM does not pass that setting on for P-EAGLE
             raise cannot_export(self.model.config, "fc_norm")

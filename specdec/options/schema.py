@@ -122,6 +122,7 @@ class TrainConfig:
 @dataclass
 class ServeConfig:
     keep_text: bool = option(False, "store prompts and answers in the records", typed_only=True)
+    keep_learned: bool = option(False, "save an online drafter at the end", typed_only=True)
     allow_no_key: bool = option(False, typed_only=True)
     queue: int = option(256, "requests that may wait beyond the batch")
     cache_bytes: int | None = option(None)

@@ -51,7 +51,7 @@ def traffic_tables(root: Path) -> list[Table]:
             rule = f", {manifest['accept']} (lossy)" if manifest["lossy"] else ""
             name = place.name if place == root else place.relative_to(root).as_posix()
             label = f"{name}: {drafter}{rule}"
-            if (g := pd.DataFrame(_read_answers(place / REQUESTS))).empty:
+            if (g := pd.DataFrame(read_answers(place / REQUESTS))).empty:
                 rows.append([label, "0", *["-"] * (4 + len(HEADER))])
                 continue
             lists = pd.DataFrame(list(g.rounds))
@@ -66,7 +66,7 @@ def traffic_tables(root: Path) -> list[Table]:
     return tables + ([acceptance_table(rounds, "served_acceptance")] if rounds else [])
 
 
-def _read_answers(path: Path) -> Iterator[dict[str, Any]]:
+def read_answers(path: Path) -> Iterator[dict[str, Any]]:
     """A last line with no end is still being written. Any other must be whole."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for count, line in enumerate(file, 1):

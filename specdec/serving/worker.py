@@ -5,7 +5,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -13,6 +12,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from specdec.engine import Chunk, Engine, Generation, Request
+from specdec.errors import first_line
 from specdec.serving.errors import Refusal
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,7 @@ class Worker:
         self._held: dict[Job, deque[Part]] = {}
         self._entries: dict[int, Entry] = {}  # by the engine's id
         self._observing = ThreadPoolExecutor(1)  # so that no stream waits for a disk
+        self._learner = engine.drafter
         self._deadline = math.inf
         self.running = self.waiting = 0  # sequences
         self.cache_use = 0.0
@@ -87,15 +88,26 @@ class Worker:
         """For as long as `goes_on`, and then until the engine is empty."""
         with self._observing:
             while goes_on() or self._is_busy or not self._inbox.empty():
-                with suppress(Empty):
+                try:
                     self._inbox.get(block=not self._is_busy, timeout=WAKE_SECONDS)()
                     while not self._inbox.empty():
                         self._inbox.get()()
+                except Empty:
+                    self._learn_if_idle()
                 self._step()
 
     @property
     def _is_busy(self) -> bool:
         return self._engine.busy or bool(self._held)
+
+    def _learn_if_idle(self) -> None:
+        if self._learner is None or self._is_busy:
+            return
+        try:
+            self._learner.learn(lambda: not self._inbox.empty() or self._deadline < math.inf)
+        except Exception as error:
+            log.warning("The drafter goes on without learning: %s", first_line(error))
+            self._learner = None
 
     def _step(self) -> None:
         engine = self._engine

@@ -1,6 +1,5 @@
 import json
 import random
-from functools import partial
 
 import pytest
 from support.architectures import ALL
@@ -30,12 +29,7 @@ HELD_OUT, *TRAINED = random.Random(0).sample(PROMPTS, len(PROMPTS))
 BRIEF = {"max_tokens": 12, "epochs": 3, "evaluations": 1}
 BASELINES = [
     pytest.param(kind, marks=pytest.mark.slow)
-    for kind in (
-        MedusaDrafter,
-        partial(HydraDrafter, recipe={"layers": 1}),
-        PEagleDrafter,
-        DominoDrafter,
-    )
+    for kind in (MedusaDrafter, HydraDrafter, PEagleDrafter, DominoDrafter)
 ]
 
 
@@ -44,6 +38,7 @@ BASELINES = [
 )
 def test_an_overfitted_drafter_is_accepted_live_after_a_reload(kind, teacher, tmp_path):
     options = {"max_tokens": 14, "epochs": 120, "learning_rate": 0.02, "temperature": 0.05}
+    options["loss"] = "ce" if kind is HydraDrafter else "kl"  # or it misses two near-ties
     specdec.train(kind(), teacher, PROMPTS, tmp_path, weights="q8", evaluations=1, **options)
     results = [
         specdec.generate(

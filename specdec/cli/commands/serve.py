@@ -19,6 +19,7 @@ from specdec.serving.budgets import default_budgets
 from specdec.store.job import hold
 from specdec.target import PrefixCache
 from specdec.target.network import PREFILL_CHUNK
+from specdec.training.online import save_learned
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,9 @@ def main(config: Config, job: Job) -> None:
             f'Serving needs {error.name}. In the checkout: pip install ".[serve]"'
         ) from error
     serve, key = config.serve, os.environ.get(KEY_VARIABLE) or None
-    if serve.keep_text and config.output_dir is None:
-        raise SpecdecError("serve.keep_text has nowhere to keep it. Give an output_dir.")
+    if (serve.keep_text or serve.keep_learned) and config.output_dir is None:
+        option = "keep_text" if serve.keep_text else "keep_learned"
+        raise SpecdecError(f"serve.{option} has nowhere to keep it. Give an output_dir.")
     if config.grammar.json_schema or config.grammar.regex:
         raise SpecdecError("A server has no grammar. Give each request its response_format.")
     defaults = replace(request_of(config), template_kwargs=config.chat.template_kwargs)
@@ -61,6 +63,8 @@ def main(config: Config, job: Job) -> None:
         stack.callback(gc.unfreeze)
         print(f"Serving {public_name(engine.target.name)} at {address.url}/v1", flush=True)
         server.run()
+        if serve.keep_learned:
+            save_learned(engine.drafter, recorders[0].folder)
     log.info("Stopped.%s", f" Records are in {job.folder}" if recorders else "")
 
 

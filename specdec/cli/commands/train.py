@@ -20,8 +20,9 @@ from specdec.options.schema import ChatConfig, Config, TargetConfig
 from specdec.runs.arms import request_of
 from specdec.runs.compare import check_lengths
 from specdec.runs.inputs import loaded, model_source, pinned_options
+from specdec.serving.kept_prompts import read_kept_prompts
 from specdec.store.kinds import CONFIG
-from specdec.target import prompt_encoder
+from specdec.target import Prompt, prompt_encoder
 from specdec.training.answers import NO_IMAGES
 from specdec.training.group import Group
 from specdec.training.trainer import Trainer, check_trainable, check_training_options
@@ -41,12 +42,7 @@ def main(config: Config, job: Job) -> None:
     request = request_of(config)
     if (data.path or data.name) is None or config.prompt is not None:
         raise SpecdecError("Training needs a file of prompts. Give data.path=FILE, and no prompt=.")
-    conversations = build.read_conversations(config)
-    if any(IMAGES_KEY in message for c in conversations for message in c.opening):
-        raise SpecdecError(NO_IMAGES)
-    check_lengths(conversations, prompt_encoder(model_source(config.target)))
-
-    prompts = [(c.category, c.prompt()) for c in conversations]
+    prompts = _read_prompts(config)
     trainer = Trainer(drafter, loaded(build.lazy_target(config)), prompts, folder, request, options)
     if not trainer.group.leads:
         logging.getLogger("specdec").setLevel(logging.WARNING)
@@ -81,6 +77,18 @@ def main(config: Config, job: Job) -> None:
         print(f"\nTime it with: specdec run {shlex.join(_naming_options(config, folder))}")
     else:
         print(f"\nTo time it, give its class a `path` argument, and set that to {folder}.")
+
+
+def _read_prompts(config: Config) -> list[tuple[str, Prompt]]:
+    """Each with its category."""
+    if kept := read_kept_prompts(config.data):
+        tokenizer = loaded(build.lazy_target(config)).tokenizer
+        return [("", tokenizer.encode(text, add_special_tokens=False)) for text in kept]
+    conversations = build.read_conversations(config)
+    if any(IMAGES_KEY in message for c in conversations for message in c.opening):
+        raise SpecdecError(NO_IMAGES)
+    check_lengths(conversations, prompt_encoder(model_source(config.target)))
+    return [(c.category, c.prompt()) for c in conversations]
 
 
 def _takes_path(cls: type) -> bool:
