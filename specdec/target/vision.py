@@ -18,6 +18,8 @@ from specdec.chat.media import Media, MediaTokens
 from specdec.checkpoints.checkpoint import Checkpoint
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels
+from specdec.kernels.native import NativeKernels
+from specdec.kernels.schedules import apply_cached
 from specdec.target.tower import use_kernels
 
 log = logging.getLogger(__name__)
@@ -122,8 +124,11 @@ class Vision:
         if mx.default_device() == mx.cpu:  # where MLX is slow in any other type
             model.set_dtype(mx.float32)
         if self._kernels and self._kernels.native:
+            # A pool runs one product at a time, so on the target's each would stall a server.
+            kernels = NativeKernels(self._kernels.name, self._kernels.threads)
+            apply_cached(kernels)
             for tower in towers:
-                use_kernels(tower, self._kernels)
+                use_kernels(tower, kernels)
         return model
 
     @contextmanager
