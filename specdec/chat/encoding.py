@@ -18,6 +18,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 
 # Text with more characters than this for each token of context is refused without tokenising.
 MAX_CHARACTERS_A_TOKEN = 64
+PIECE_CHARACTERS = 1 << 17
 
 
 class PromptTooLong(SpecdecError):
@@ -118,6 +119,8 @@ def _encode_chat(
         text.encode()
     except UnicodeEncodeError:
         raise SpecdecError("The prompt is not valid Unicode. Give it as UTF-8.") from None
+    if len(text) > max(PIECE_CHARACTERS, 2 * context_length):
+        _check_count(tokenizer, text, context_length)
     if images:
         return with_images(text, images, context_length)
     if uses_template(tokenizer, variables):  # which writes the special tokens itself
@@ -128,6 +131,15 @@ def _encode_chat(
 def _check_size(text: str, context_length: int) -> None:
     if len(text) > MAX_CHARACTERS_A_TOKEN * context_length:
         raise PromptTooLong(f"{len(text):,} characters", context_length)
+
+
+def _check_count(tokenizer: Any, text: str, context_length: int) -> None:
+    """Refuses far too many tokens piece by piece, as tokenising takes 300 bytes a character."""
+    count = 0
+    for start in range(0, len(text), PIECE_CHARACTERS):
+        count += len(tokenize(tokenizer, text[start : start + PIECE_CHARACTERS]))
+        if count > 2 * context_length:
+            raise PromptTooLong(f"over {2 * context_length:,} tokens", context_length)
 
 
 def _not_a_prompt() -> SpecdecError:

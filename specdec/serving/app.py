@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import io
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -25,7 +26,7 @@ from specdec.serving.guard import read_body
 from specdec.serving.metrics import Metrics
 from specdec.serving.privacy import prefix_scope, public_name
 from specdec.serving.replies import ChatReply, CompletionReply, Json, Reply
-from specdec.serving.worker import Event, Job, Worker
+from specdec.serving.worker import STOPPING, Event, Job, Worker
 from specdec.target import Target
 
 ROUTES = "/v1/chat/completions, /v1/completions, /v1/models, /health or /metrics"
@@ -107,14 +108,19 @@ class Routes:
         defaults = replace(self._defaults, prefix_scope=prefix_scope(http, body.identity))
 
         async def start() -> tuple[Reply, Choices]:
-            reply = await in_thread(pool, make_reply, body, self._target, defaults)
+            try:
+                reply = await in_thread(pool, make_reply, body, self._target, defaults)
+            except asyncio.CancelledError:
+                if body.stream:  # its client has left
+                    raise
+                raise Refusal(503, STOPPING) from None
             return reply, await self._submit(http, reply, arrival)
 
         if not body.stream:
             reply, choices = await start()
             whole = [choice async for choice in choices if choice is not None]
             whole.sort(key=lambda choice: choice["index"])
-            return _json(reply.body(whole, with_usage=True))
+            return await asyncio.to_thread(_json, reply.body(whole, with_usage=True))
         starting = self._spawn(start())
         if await _is_done_soon(starting):
             starting.result()  # so that a refusal gets its status
@@ -194,7 +200,7 @@ async def _choices(reply: Reply, events: asyncio.Queue[Event]) -> Choices:
         if not isinstance(event, tuple):
             raise event or AssertionError("A job is taken only once.")
         index, chunk = event
-        if chunk.prompt_logprobs or (chunk.result and not reply.streams):  # these can be large
+        if chunk.prompt_logprobs or chunk.result:  # these can be large, or have calls to read
             choice = await asyncio.to_thread(reply.choice, index, chunk)
         else:
             choice = reply.choice(index, chunk)
@@ -208,4 +214,5 @@ def _event(data: Json) -> str:
 
 
 def _json(data: Any) -> Response:
-    return Response(json.dumps(data), media_type="application/json")
+    json.dump(data, text := io.StringIO())  # unlike `dumps`, this lets other threads run meanwhile
+    return Response(text.getvalue(), media_type="application/json")

@@ -106,3 +106,8 @@ def test_an_open_thought_is_continued(begun):
     tokens = encode(model := speaker("qwen"), [GO, {"role": "assistant"} | begun], tools=TOOLS)
     assert model.tokenizer.decode(tokens).endswith("assistant: <think>I must add")
     assert model.tokenizer.convert_tokens_to_ids("<think>") in tokens
+
+
+def test_a_text_far_past_the_context_is_refused_before_it_is_all_tokenised():
+    with pytest.raises(SpecdecError, match="over 20,000 tokens"):
+        encode(speaker("qwen"), "a " * 300_000)

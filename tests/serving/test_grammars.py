@@ -1,10 +1,14 @@
 """Whatever a reply's grammar lets through is read back as calls that fit their schema."""
 
+import copy
+import random
+
 import jsonschema
 import numpy as np
 import pytest
 from support.dialects import CALLS, NAMES, SCHEMA, speaker, written
 
+from specdec import SpecdecError
 from specdec.chat.calls.schemas import Schema
 from specdec.chat.channels import Place
 from specdec.chat.reading import ReplyReader
@@ -84,3 +88,25 @@ def test_a_schema_lets_the_model_think_first(family, thought):
     start = thought + "<|channel|>final<|message|>" * (family == "harmony")
     wanted = Wanted({"type": "integer"})
     assert [allows(speaker(family), wanted, start + end) for end in ("12", "no")] == [True, False]
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen", "gemma", "python"])
+def test_a_malformed_schema_is_used_or_refused_in_one_line(family):
+    model, rng = speaker(family), random.Random(0)
+    odd = [None, True, False, -1, 10**30, 0.5, "", "(", "#", "array", [], [[]], [None], {}]
+    odd += [{"$ref": "#"}, {"a": 1}, ["string", {}]]
+    keywords = ["type", "properties", "required", "items", "prefixItems", "anyOf", "allOf", "enum"]
+    keywords += ["const", "$ref", "pattern", "format", "minLength", "maxItems", "x-guidance"]
+    text = written(family, [("save", {"count": 1, "names": ["a"], "place": {}, "text": "b"})])
+    for _ in range(30):
+        schema = copy.deepcopy(SCHEMA)
+        node = rng.choice([schema, schema["$defs"]["place"], *schema["properties"].values()])
+        node[rng.choice(keywords)] = rng.choice(odd)
+        tools = {"save": Schema.of(schema)}
+        reader = ReplyReader(model.tokenizer, Place.START, tools)
+        reply = reader.add(text, model.tokenizer.encode(text), "end_token")
+        assert reply.calls or reply.content == text
+        try:
+            reply_grammar(model, Wanted(tools=tools, must_call=True), Place.START)
+        except SpecdecError as error:
+            assert "\n" not in str(error)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -36,7 +37,7 @@ class Schema:
     def child(self, node: Any) -> "Schema":
         return Schema(node, self.root)
 
-    @property
+    @cached_property
     def properties(self) -> dict[str, "Schema"]:
         """Of all its branches together."""
         nodes: dict[str, list[Any]] = {}
