@@ -20,7 +20,7 @@ import pytest
         (["run", "+extra=1"], "Unknown option 'extra'"),
         (["run", "+drafter.depth=1"], "depth"),
         (["run", "drafter.acceptance=0.5"], "The chosen drafter has no option"),
-        (["run", "drafter=eagle"], "eagle3, mix, model, mtp, ngram, none, recycling"),
+        (["run", "drafter=eagle"], "dspark, eagle3"),
         (["run", "target=gpt5"], "Unknown target 'gpt5'"),
         (["run", "gate=fixed", "gate.width=-1"], "width must be a whole number from 0"),
         (["run", "gate.width=1,2"], "Add -m"),
