@@ -1,7 +1,7 @@
 """The trees of EAGLE-2 and DDTree: a fixed number of the drafter's likeliest paths."""
 
-from specdec.errors import SpecdecError, check_integer
-from specdec.speculation import MAX_WIDTH, Branching, Gate, Situation
+from specdec.errors import SpecdecError
+from specdec.speculation import Branching, Gate, Situation
 
 
 class LikeliestGate(Gate):
@@ -10,8 +10,11 @@ class LikeliestGate(Gate):
 
     def __init__(self, width: int, nodes: int, top_k: int) -> None:
         super().__init__(width)
-        check_integer("gate.nodes", nodes, 1, MAX_WIDTH)
-        check_integer("gate.top_k", top_k, 1, MAX_WIDTH)
+        for name, size in {"nodes": nodes, "top_k": top_k}.items():
+            if type(size) is not int or not 1 <= size <= 255:
+                raise SpecdecError(
+                    f"gate.{name} must be a whole number from 1 to 255, not {size!r}."
+                )
         self.branching = Branching(children=top_k, likeliest=nodes)
 
     def plan(self, situation: Situation) -> list[int]:

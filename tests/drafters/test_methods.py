@@ -108,13 +108,14 @@ def test_skip_drafts_as_the_model_without_those_layers(tmp_path, path):
         SkipDrafter(layers=[8]).attach(target)
 
 
-def test_drafters_and_the_bandit_use_only_public_names():
+def test_the_published_methods_use_only_public_names():
     public = {"specdec": specdec.__all__, "specdec.learned": specdec.learned.__all__}
-    bandit, private = ROOT / "specdec/gates/bandit.py", []
-    for file in [*ROOT.glob("drafters/**/*.py"), bandit]:
+    names = "gates/bandit gates/likeliest sampling/recursive sampling/traversal sampling/typical"
+    inside, private = [ROOT / f"specdec/{name}.py" for name in names.split()], []
+    for file in [*ROOT.glob("drafters/**/*.py"), *inside]:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("specdec"):
-                allowed = public.get("specdec" if file == bandit else node.module, ())
+                allowed = public.get("specdec" if file in inside else node.module, ())
                 private += [name.name for name in node.names if name.name not in allowed]
     assert private == []
 

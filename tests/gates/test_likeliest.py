@@ -80,6 +80,12 @@ def test_a_mix_offers_its_usual_tree(target, relative):
     assert len(tree) == 12
 
 
+@pytest.mark.parametrize("sizes", [{"nodes": 0}, {"nodes": 256}, {"top_k": 2.5}])
+def test_impossible_sizes_are_refused(sizes):
+    with pytest.raises(SpecdecError, match=f"gate.{min(sizes)} must be"):
+        Eagle2Gate(**sizes)
+
+
 def test_they_are_refused_where_they_would_become_chains(target, relative):
     with pytest.raises(SpecdecError, match="needs trees, but accept=ratio"):
         decode(
