@@ -157,6 +157,7 @@ def cli(llama, tmp_path, monkeypatch, capsys):
     """Runs a command on the tiny model, from an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("specdec.costs.measure.SWEEPS", 1)
+    monkeypatch.setattr("specdec.costs.measure.MIN_SAMPLES", 1)
     log = logging.getLogger("specdec")
     for setting in ("handlers", "propagate", "level"):
         monkeypatch.setattr(log, setting, getattr(log, setting))
