@@ -86,3 +86,11 @@ def test_a_file_that_is_cut_off_is_refused(llama, tmp_path, capfd, name):
     with pytest.raises(SpecdecError, match=f"{name} is missing or damaged"):
         load_target(tmp_path)
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["decoder.ncnn.bin", "model.safetensors"])
+def test_so_is_one_with_a_zeroed_block(llama, tmp_path, name):
+    file = exported(llama, tmp_path) / name
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(SpecdecError, match=f"{name} is missing or damaged"):
+        load_target(tmp_path)
