@@ -18,7 +18,14 @@ from specdec.report.results import acceptance_table
 from specdec.report.tables import drafter_label, number
 from specdec.store.kinds import REQUESTS, SERVED, SERVED_FORMAT
 
-FIELDS = ("arrival_seconds", "token_seconds", "prompt_length", "cached_tokens", "finish_reason")
+FIELDS = {
+    "arrival_seconds",
+    "token_seconds",
+    "prompt_length",
+    "cached_tokens",
+    "finish_reason",
+    "rounds",
+}
 HEADER = ("Tokens/s", "First token, s", "Between tokens, ms", "Between chunks, ms", "Answer, s")
 NOTE = (
     "Pairs are the median and the 99th percentile, and the last time is a mean. A round's tokens "
@@ -67,18 +74,19 @@ def traffic_tables(root: Path) -> list[Table]:
 
 
 def read_answers(path: Path) -> Iterator[dict[str, Any]]:
-    """A last line with no end is still being written. Any other must be whole."""
+    """Only a last line with no end may be cut short, since it may still be being written."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for count, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                return
             try:
                 answer = dict(json.loads(line))
             except (ValueError, TypeError):
                 answer = {}
-            if not answer.keys() >= {*FIELDS, "rounds"}:
+            if answer.keys() >= FIELDS:
+                yield answer
+            elif line.endswith(b"\n"):
                 raise SpecdecError(f"Line {count} of {path} is damaged. Delete that line.")
-            yield answer
+            else:
+                return
 
 
 def _cells(g: pd.DataFrame, rounds: pd.DataFrame) -> list[str]:

@@ -50,6 +50,8 @@ def test_a_full_disk_loses_records_and_no_answer(model, tmp_path, monkeypatch):
     first, second = (tmp_path / REQUESTS).read_text().splitlines(keepends=True)
     (tmp_path / REQUESTS).write_text(first + second[:50])  # as while the server writes it
     assert traffic_tables(tmp_path)[0].rows[0][1] == "1"
+    (tmp_path / REQUESTS).write_text(first + second.strip())
+    assert traffic_tables(tmp_path)[0].rows[0][1] == "2"
     for damaged in (first[:50], "{}", "7", ""):
         (tmp_path / REQUESTS).write_text(f"{first}{damaged}\n{second}")
         with pytest.raises(SpecdecError, match=r"Line 2 of .*requests\.jsonl is damaged"):
