@@ -38,6 +38,8 @@ class Engine:
         cache_bytes: requests also wait until their caches, at full length, would fit in this.
         prefix_cache: lets a prompt start from the cache of an earlier text.
         taps: hidden states to return in each `Generation`.
+        prefill_chunk: the most prompt rows in a pass.
+        prefill_beside: fewer, for a pass that others decode in. Only an exact target heeds it.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Engine:
         prefix_cache: PrefixCache | None = None,
         taps: abc.Sequence[Tap] = (),
         prefill_chunk: int = PREFILL_CHUNK,
+        prefill_beside: int | None = None,
     ) -> None:
         claim_stream()
         parts = {Drafter: drafter, Gate: gate, CostTable: costs, PrefixCache: prefix_cache}
@@ -63,6 +66,8 @@ class Engine:
             raise SpecdecError("This prefix cache was made for another target. Make one for each.")
         check_integer("batch_size", batch_size, 1, 1024)
         check_integer("prefill_chunk", prefill_chunk, 1)
+        if prefill_beside is not None:
+            check_integer("prefill_beside", prefill_beside, 1, prefill_chunk)
         if costs is not None:
             costs.check_fits(cost_key(target))
         self.target, self.drafter, self.batch_size = target, drafter, batch_size
@@ -76,7 +81,7 @@ class Engine:
         target.check_taps([*drafter.taps, *taps])
         self._runner = Runner(target, drafter, speculator, self.rule, prefix_cache, taps)
         self._scheduler = Scheduler(
-            target, speculator, prefix_cache, batch_size, cache_bytes, prefill_chunk
+            target, speculator, prefix_cache, batch_size, cache_bytes, prefill_chunk, prefill_beside
         )
         self._taps, self._prefill_chunk = taps, prefill_chunk
         self._ids = itertools.count()

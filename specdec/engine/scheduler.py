@@ -24,9 +24,12 @@ class Scheduler:
         batch_size: int,
         cache_bytes: int | None,
         prefill_chunk: int,
+        prefill_beside: int | None,
     ) -> None:
         self._target, self._speculator, self._prefixes = target, speculator, prefixes
         self._batch_size, self._prefill_chunk = batch_size, prefill_chunk
+        # Where rounding depends on a pass's rows, other requests must not move a prompt's cuts.
+        self._prefill_beside = prefill_beside if prefill_beside and target.exact else prefill_chunk
         self._budget = None if cache_bytes is None else CacheBudget(target, cache_bytes)
         self._waiting: deque[list[Sequence]] = deque()
         self._running: list[Sequence] = []
@@ -82,8 +85,10 @@ class Scheduler:
     def plan(self) -> dict[Sequence, Planned]:
         """Each decoding sequence at the gate's width, then up to a chunk of prompt rows in all."""
         active = self.active
-        prompts, prompt_rows = self._plan_prompts([s for s in active if s.text.is_prefilling])
+        prefilling = [sequence for sequence in active if sequence.text.is_prefilling]
         decoding = [sequence for sequence in active if not sequence.text.is_prefilling]
+        max_rows = self._prefill_beside if decoding else self._prefill_chunk
+        prompts, prompt_rows = self._plan_prompts(prefilling, max_rows)
         if self._target.network.packs:
             with failing(*decoding):
                 self._speculator.plan(decoding, prompt_rows)
@@ -120,9 +125,11 @@ class Scheduler:
         self._running = self._unfinished()
         return chunks
 
-    def _plan_prompts(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Planned], int]:
-        """The plans, and their rows in all. A prompt is cut at the same places, whatever shares
-        its passes and wherever it starts.
+    def _plan_prompts(
+        self, sequences: list[Sequence], max_rows: int
+    ) -> tuple[dict[Sequence, Planned], int]:
+        """The plans, and their rows in all. A prompt is cut at each multiple of the chunk, whatever
+        shares its passes and wherever it starts.
 
         While they do not all fit, passes go in turn to the oldest and to those with least left. So
         a short prompt starts beside a long one, and no stream of short ones starves that.
@@ -133,9 +140,9 @@ class Scheduler:
         rows = 0
         for sequence in sequences:
             start, prompt = sequence.cache_length, sequence.text.prompt
-            end = (start // self._prefill_chunk + 1) * self._prefill_chunk
+            end = min((start // self._prefill_chunk + 1) * self._prefill_chunk, start + max_rows)
             chunk = prompt[start:end]
-            if rows + len(chunk) > self._prefill_chunk:
+            if rows + len(chunk) > max_rows:
                 break
             plans[sequence] = Planned(start, chunk=chunk, emits=end >= len(prompt))
             rows += len(chunk)

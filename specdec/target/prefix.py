@@ -96,6 +96,8 @@ class PrefixCache:
         length = self._usable(length, cache)
         if not length or not (cache.is_trimmable or length == cache.length):
             return
+        if length < prompt_length and length % self._block:  # a snapshot is a part of a text too
+            return
         fed = keyed(tokens[:length], cache.media)
         if any(prefix.shared_length(fed, taps, scope) == length for prefix in self._prefixes):
             return

@@ -1,5 +1,6 @@
 """Requests that share an engine do not hold each other up."""
 
+from support.doubles import decode, drain, spy_on_passes
 from support.tiny import random_tokens
 
 import specdec
@@ -26,6 +27,17 @@ def test_short_prompts_never_starve_a_long_one(target):
     engine = Engine(target, prefill_chunk=16)
     long = engine.add(Request(random_tokens(160), 1))
     assert passes_to_first_token(engine, long, lambda: engine.add(Request([7] * 9, 1))) <= 20
+
+
+def test_a_prompt_takes_fewer_rows_beside_a_stream_and_gets_the_same_tokens(target, monkeypatch):
+    expected = decode(target, prompt := random_tokens(100), max_tokens=4).tokens
+    engine = Engine(target, prefill_chunk=32, prefill_beside=8)
+    engine.add(Request([1], 6, end_tokens=()))
+    engine.step()
+    passes, long = spy_on_passes(monkeypatch, target), engine.add(Request(prompt, 4, end_tokens=()))
+    assert drain(engine)[long].result.tokens == expected
+    assert max(sum(rows) for rows in passes if len(rows) > 1) == (9 if target.exact else 33)
+    assert [32] in passes or not target.exact  # once it is alone
 
 
 def test_samples_that_are_asked_in_parts_are_the_same(target):

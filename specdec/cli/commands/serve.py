@@ -23,7 +23,7 @@ from specdec.training.online import save_learned
 
 log = logging.getLogger(__name__)
 
-CPU_PREFILL_CHUNK = 64  # since every stream waits for the pass that holds it
+CPU_PREFILL_CHUNK = 64  # since a new request waits for the pass that holds it
 PREFIX_BLOCK = 64  # so that no client can guess at another's prompt a token at a time
 
 
@@ -81,6 +81,7 @@ def build_engine(config: Config) -> tuple[Engine, CostTable]:
     if config.serve.prefix_bytes is not None:
         prefix_bytes = config.serve.prefix_bytes
     log.info("Caches may take %.1f GB, and prefixes %.1f GB", cache_bytes / 1e9, prefix_bytes / 1e9)
+    chunk = CPU_PREFILL_CHUNK if target.kernels.native else PREFILL_CHUNK
     engine = Engine(
         target,
         drafter,
@@ -90,7 +91,8 @@ def build_engine(config: Config) -> tuple[Engine, CostTable]:
         batch_size=config.batch_size,
         cache_bytes=cache_bytes,
         prefix_cache=PrefixCache(target, prefix_bytes, PREFIX_BLOCK) if prefix_bytes else None,
-        prefill_chunk=CPU_PREFILL_CHUNK if target.kernels.native else PREFILL_CHUNK,
+        prefill_chunk=chunk,
+        prefill_beside=chunk // 4,  # on a CPU, such a pass takes about five plain steps
     )
     return engine, costs
 
