@@ -49,12 +49,17 @@ def chat(text: str, max_tokens: int, **more: Any) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens} | more
 
 
-def send(url: httpx.URL, route: str, body: Any) -> socket.socket:
-    """By a bare socket, since a client library would take a share of the server's cores."""
+def as_http(body: dict[str, Any]) -> bytes:
+    route = "chat/completions" if "messages" in body else "completions"
     data = json.dumps(body, separators=(",", ":")).encode()
     head = f"POST /v1/{route} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
+    return f"{head}Content-Type: application/json\r\n\r\n".encode() + data
+
+
+def send(url: httpx.URL, request: bytes) -> socket.socket:
+    """By a bare socket, since a client library would take a share of the server's cores."""
     connection = socket.create_connection((url.host, url.port or 80))
-    connection.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + data)
+    connection.sendall(request)
     return connection
 
 
@@ -66,7 +71,7 @@ def packets(connection: socket.socket) -> Iterator[tuple[float, bytes]]:
 def streamed(client: httpx.Client, text: str, max_tokens: int) -> tuple[str, int, float]:
     """The answer, and its tokens and seconds after the first token, as the client sees them."""
     body = chat(text, max_tokens, stream=True, stream_options={"include_usage": True})
-    with send(client.base_url, "chat/completions", body) as connection:
+    with send(client.base_url, as_http(body)) as connection:
         received = list(packets(connection))
     events = re.findall(rb"^data: (\{.*)$", b"".join(data for _, data in received), re.MULTILINE)
     *chunks, last = map(json.loads, events)
@@ -105,20 +110,20 @@ def longest_gaps(client: httpx.Client, pid: int, seconds: float, sees_images: bo
     url, context = client.base_url, client.get("/models").json()["data"][0]["max_model_len"]
     story = chat("Tell a story.", context, stream=True, ignore_eos=True)
 
-    def ask(body: Any) -> str:
-        deadline, status = perf_counter() + seconds, "unfinished"
-        route = "chat/completions" if "messages" in body else "completions"
-        with send(url, route, body) as connection, suppress(TimeoutError):
-            connection.settimeout(deadline - perf_counter())
+    def ask(request: bytes) -> str:
+        status = "unfinished"
+        with send(url, request) as connection, suppress(TimeoutError):
+            connection.settimeout(seconds)
             status = next(reply := packets(connection))[1].split()[1].decode()
             deque(reply, maxlen=0)
         return status
 
     for name, body in heavy_requests(context, sees_images):
-        with send(url, "chat/completions", story) as stream, ThreadPoolExecutor(1) as pool:
+        request = as_http(body)  # now, since that would hold up this process's reading
+        with send(url, as_http(story)) as stream, ThreadPoolExecutor(1) as pool:
             times = (time for time, data in packets(stream) if b"data: " in data)
             alone = list(islice(times, 32))
-            asked, beside = pool.submit(ask, body), [alone[-1]]
+            asked, beside = pool.submit(ask, request), [alone[-1]]
             for time in times:
                 beside.append(time)
                 if asked.done():
