@@ -75,7 +75,7 @@ def traffic_tables(root: Path) -> list[Table]:
 
 def read_answers(path: Path) -> Iterator[dict[str, Any]]:
     """Only a last line with no end may be cut short, since it may still be being written."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
+    with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
         for count, line in enumerate(file, 1):
             try:
                 answer = dict(json.loads(line))
@@ -83,10 +83,8 @@ def read_answers(path: Path) -> Iterator[dict[str, Any]]:
                 answer = {}
             if answer.keys() >= FIELDS:
                 yield answer
-            elif line.endswith(b"\n"):
+            elif line.strip() and line.endswith("\n"):
                 raise SpecdecError(f"Line {count} of {path} is damaged. Delete that line.")
-            else:
-                return
 
 
 def _cells(g: pd.DataFrame, rounds: pd.DataFrame) -> list[str]:

@@ -19,6 +19,8 @@ from drafters.assistant import Assistant
 from specdec import FixedGate, SpecdecError, load_target
 from specdec.speculation.forcing import TeacherForcing
 
+pytestmark = pytest.mark.slow_on_stock
+
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory, path):

@@ -15,6 +15,8 @@ from drafters import (
 )
 from specdec import DraftContext, SpecdecError
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPT = random_tokens(7)
 
 

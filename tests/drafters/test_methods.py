@@ -14,6 +14,8 @@ import specdec.learned
 from drafters import MixDrafter, ModelDrafter, RecyclingDrafter, SkipDrafter, SuffixDrafter
 from specdec import DraftContext, FixedGate, SpecdecError, check_drafter
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPT, TREE = random_tokens(7), FixedGate(4, nodes=12)
 ROOT = Path(__file__).parents[2]
 

@@ -13,6 +13,8 @@ from drafters.model.translation import Speller
 from specdec import FixedGate, SpecdecError, load_target
 from specdec.speculation.forcing import TeacherForcing
 
+pytestmark = pytest.mark.slow_on_stock
+
 WORDS = ["the", "then", "cat", "catalogue", "é", "日本", "2026", "\n", "  ", "a"]
 
 

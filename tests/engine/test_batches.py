@@ -10,6 +10,8 @@ from specdec import FixedGate, Gate, generate, generate_batch, load_target
 from specdec.engine import Engine, Request
 from specdec.sampling import Sampling
 
+pytestmark = pytest.mark.slow_on_stock
+
 REQUESTS = [
     Request(
         random_tokens(length, seed=length),

@@ -18,6 +18,8 @@ from specdec import Constraint, Draft, Engine, FixedGate, Grammar, Request, Samp
 from specdec.sampling import Sampler, verdicts
 from specdec.sampling.outcomes import outcomes
 
+pytestmark = pytest.mark.slow_on_stock
+
 PATTERN = r"[a-h]{2,9}:name [A-F]{1,6}(:age [0-8]{2})+"
 SCHEMA = {
     "type": "object",

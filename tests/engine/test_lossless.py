@@ -11,6 +11,8 @@ from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 from specdec.checks.machine import find_divergence
 from specdec.engine import Engine, Request
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPT = random_tokens(7)
 
 

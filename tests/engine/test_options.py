@@ -9,6 +9,8 @@ from support.tiny import oracle_logits, random_tokens
 import specdec
 from drafters import ModelDrafter, NgramDrafter, SyntheticDrafter
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPT = random_tokens(7)
 
 

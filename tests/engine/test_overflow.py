@@ -12,6 +12,8 @@ import specdec
 from drafters import MixDrafter, ModelDrafter, NgramDrafter, RecyclingDrafter
 from specdec import Draft, Drafter, Engine, FixedGate, Request, Sampling, SpecdecError
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPT, COUNT = [5, 9, 2, 7, 11], 6
 SMALL = {"hidden_size": 16, "intermediate_size": 16}
 TWO_LAYERS = {"num_hidden_layers": 2}

@@ -10,6 +10,8 @@ import specdec
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import PrefixCache, Rows, SpecdecError
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPT = random_tokens(300)
 KINDS = {
     "pages": (LLAMA, {}),

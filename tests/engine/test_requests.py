@@ -14,6 +14,8 @@ import specdec
 from drafters import ModelDrafter, NgramDrafter
 from specdec import Draft, Engine, FixedGate, Gate, PrefixCache, Request, Sampling, SpecdecError
 
+pytestmark = pytest.mark.slow_on_stock
+
 POISON = 63  # a prompt that starts with it makes the doubles below raise
 
 

@@ -16,6 +16,8 @@ from specdec import FixedGate, Rows
 from specdec.costs.store import cost_key
 from specdec.engine import Engine, Request
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPT = random_tokens(7)
 
 

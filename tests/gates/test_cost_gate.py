@@ -10,6 +10,8 @@ from specdec import CostGate, CostTable, FixedGate, Situation, SpecdecError
 from specdec.gates.cost import best_widths
 from specdec.speculation import Candidate
 
+pytestmark = pytest.mark.slow_on_stock
+
 
 def prices(verify, draft):
     """From functions of (rows, context) and of the width."""

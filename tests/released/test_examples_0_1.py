@@ -91,7 +91,7 @@ def test_a_learned_drafter(shell):
     _, train, run = commands("your-own-drafter")
     options = "max_tokens=24", "train.batch_tokens=64", "train.epochs=4", "train.learning_rate=0.03"
     trained = shell(train, *options)
-    hinted = re.search(r"(\+?drafter\S*=\S+\s*)+$", trained)[0]
+    hinted = re.search(r"(\+*drafter\S*=\S+\s*)+$", trained)[0]
     shell(f"specdec run target=smollm2-135m data.limit=1 {hinted}", SHORT, "output_dir=hinted")
     assert lossless("hinted")[0]["config.drafter.path"] == "cell"
     record = read_json("cell/training.json")

@@ -183,7 +183,10 @@ def unlike(toy):
 
 
 @pytest.mark.parametrize("rule", ["match", "ratio", "block"])
-@pytest.mark.parametrize("gate", [name for name in GATES if name != "tree"])
+@pytest.mark.parametrize(
+    "gate",  # enumeration proves every gate, so one is enough for a quick run
+    [pytest.param(n, marks=() if n == "cost" else pytest.mark.slow) for n in GATES if n != "tree"],
+)
 def test_the_engine_samples_the_targets_distribution(toy, gate, rule):
     assert p_value(toy, unlike(toy), GATES[gate], rule) > 1e-3
 

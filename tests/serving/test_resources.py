@@ -52,7 +52,9 @@ def test_a_full_disk_loses_records_and_no_answer(model, tmp_path, monkeypatch):
     assert traffic_tables(tmp_path)[0].rows[0][1] == "1"
     (tmp_path / REQUESTS).write_text(first + second.strip())
     assert traffic_tables(tmp_path)[0].rows[0][1] == "2"
-    for damaged in (first[:50], "{}", "7", ""):
+    (tmp_path / REQUESTS).write_text(f"{first}\n{second}\n".replace("\n", "\r"))
+    assert traffic_tables(tmp_path)[0].rows[0][1] == "2"
+    for damaged in (first[:50], "{}", "7", "\0" * 9):
         (tmp_path / REQUESTS).write_text(f"{first}{damaged}\n{second}")
         with pytest.raises(SpecdecError, match=r"Line 2 of .*requests\.jsonl is damaged"):
             traffic_tables(tmp_path)

@@ -18,6 +18,8 @@ from specdec.sampling import Sampling
 from specdec.traces.oracle import oracle_ms
 from specdec.traces.tracer import make_trace
 
+pytestmark = pytest.mark.slow_on_stock
+
 CONVERSATIONS = [Conversation("a", "x", ("abab abab", "more")), Conversation("b", "y", ("hello",))]
 TABLE = CostTable(
     {},
@@ -212,6 +214,7 @@ def test_no_chain_beats_the_oracle_where_a_mix_spares_its_drafter(target, relati
     mix = MixDrafter([NgramDrafter(1), ModelDrafter(relative)], enough=0.01)
     trace, _ = trace_of(target, mix)
     for output in trace.outputs:  # every draft is right, and was spared
+        vars(output).pop("main_paths", None)  # a cache of the real drafts
         for anchor, draft in enumerate(output.drafts):
             tokens = output.tokens[anchor + 1 : anchor + 3]
             output.drafts[anchor] = type(draft)(tokens, {"spared": [1.0] * len(tokens)})

@@ -24,6 +24,8 @@ from drafters import (
 from specdec import SpecdecError
 from specdec.training import distillation
 
+pytestmark = pytest.mark.slow_on_stock
+
 PROMPTS = [random_tokens(4, seed=i) for i in range(5)]
 HELD_OUT, *TRAINED = random.Random(0).sample(PROMPTS, len(PROMPTS))
 BRIEF = {"max_tokens": 12, "epochs": 3, "evaluations": 1}

@@ -10,6 +10,7 @@ from specdec.learned.drafter import LearnedDrafter, no_layout
 from specdec.learned.export import export_drafter
 from specdec.options.schema import Config
 from specdec.runs.inputs import loaded, model_source
+from specdec.speculation import traits_of
 from specdec.target.graphs import RUNTIMES
 from specdec.target.graphs.export import export_graph
 
@@ -28,7 +29,7 @@ def main(config: Config, job: Job) -> None:
 
 def _export_drafter(config: Config, job: Job) -> None:
     drafter = build.build_drafter(config.drafter)
-    if not isinstance(drafter, LearnedDrafter) or type(drafter).export is LearnedDrafter.export:
+    if not isinstance(drafter, LearnedDrafter) or not traits_of(drafter).exports:
         raise no_layout(drafter)
     target = loaded(build.lazy_target(config))
     verifier = config.export.verifier
