@@ -10,7 +10,7 @@ import numpy as np
 
 from specdec import Draft, DraftContext, Drafter, SpecdecError, Verification
 
-MAX_ROWS = 256  # of a pass with a static draft, the anchor's included
+MAX_ROWS = 256  # a pass with a static draft has at most these, the anchor's included
 
 Gram = tuple[int, ...]
 

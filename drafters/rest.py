@@ -14,7 +14,7 @@ from specdec import Draft, DraftContext, Drafter, SpecdecError, Target, read_pro
 
 END = -1  # follows each text of the corpus
 MAX_N, MIN_N = 16, 2  # the lengths of suffix that are looked up
-MAX_MATCHES = 5000  # of a commoner suffix, an even sample is taken
+MAX_MATCHES = 5000  # a commoner suffix gives an even sample of its matches
 
 
 class RestDrafter(Drafter):

@@ -14,7 +14,7 @@ from specdec import Draft, DraftContext, Drafter, SpecdecError, Verification
 
 END = -1  # between two texts
 DEEPEST = 64  # the longest match that is measured
-LATEST = 64  # of a match's occurrences, only so many are counted
+LATEST = 64  # only so many of a match's occurrences are counted
 
 
 @dataclass

@@ -58,7 +58,7 @@ class BlockConfig:
             taps = [i - 1 for i in config.items("aux_hidden_state_layer_ids", int)]
             sliding_looks_ahead = config.flag("sliding_window_non_causal", kind == "dflash2")
             ahead = [sliding_looks_ahead or not window for window in windows]
-            config.require(is_causal=not any(ahead))  # which only vLLM reads
+            config.require(is_causal=not any(ahead))  # only vLLM reads it
         else:
             entered = config.items(
                 VLLM_TAPS, int, [i + 1 for i in default_taps(target.depth, len(windows))]

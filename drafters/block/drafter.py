@@ -104,7 +104,7 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
                 tensors[name] = tensors[name] / self.model.input_scale
         layers = exported_layers(settings, specs, target)
         if len({spec.attention.bidirectional for spec in specs}) == 1:
-            layers["is_causal"] = config.is_causal  # which vLLM reads
+            layers["is_causal"] = config.is_causal  # vLLM reads it
         return {
             "speculators_model_type": self.kind,
             "transformer_layer_config": layers,

@@ -85,7 +85,7 @@ class HeadsDrafter(BuildsDrafts, LearnedDrafter[HeadsModel]):
     """`tree` is a static tree, as paths of ranks or `paper`. By default the gate shapes drafts."""
 
     kind: str
-    head_name: str  # of the tensors of `read_heads`
+    head_name: str  # it names the tensors of `read_heads`
     default_recipe: ClassVar[dict[str, object]]
     taps = ("final",)
     follows_text = True

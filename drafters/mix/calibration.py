@@ -48,7 +48,7 @@ class Calibration:
 
 def fit_calibration(frame: Any, parts: int) -> Calibration:
     """The likeliest values, given a trace's frame: which sibling was accepted, or that none was."""
-    from scipy.optimize import minimize  # which takes a second to import
+    from scipy.optimize import minimize  # it takes a second to import
 
     names = list(map(part_feature, range(parts)))
     if not set(names) <= set(frame.columns) or part_feature(parts) in frame.columns:

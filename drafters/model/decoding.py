@@ -17,7 +17,7 @@ class ModelState:
     context: DraftContext
     cache: Cache
     head: Head
-    builder: DraftBuilder | None = None  # of the last draft, whose rows are still pending
+    builder: DraftBuilder | None = None  # it has the last draft, whose rows are still pending
     unseen: list[dict[Tap, mx.array]] = field(default_factory=list)  # the target's taps
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from specdec.analysis.settings import MADE_FROM, Settings, changes_plain
 from specdec.options.schema import CLASS_GROUPS
 
-# As their papers write them. Any other drafter keeps the name that it gave itself.
+# The names that their papers use. Any other drafter keeps the name that it gave itself.
 SPELLINGS = {
     "none": "No drafter",
     "ngram": "N-gram",

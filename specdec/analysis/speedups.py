@@ -11,7 +11,7 @@ from specdec.analysis.latency import is_under_load
 from specdec.analysis.statistics import Inference, either, infer_ratio, linked
 
 ARMS = ("", "baseline_")
-BATCHES_IN_A_GROUP = 4  # which are timed together. Runs that lack `timed_group` had 4 too
+BATCHES_IN_A_GROUP = 4  # they are timed together. Runs that lack `timed_group` had 4 too
 
 
 def with_timed_groups(g: pd.DataFrame, batch_size: int) -> pd.DataFrame:

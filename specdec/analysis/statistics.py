@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from scipy import sparse, special, stats
 
 MIN_UNITS = 4  # on real prompts, an interval from fewer can cover under 90%
-NO_SPREAD = 1e-12  # of a log ratio: rounding, and no measurement
+NO_SPREAD = 1e-12  # a log ratio that varies less shows only rounding
 # Half-widths of an interval on a log ratio. One within TIE that holds 1 settles that there is no
 # difference to speak of. One beyond VAGUE, whose ends are a factor of 2 apart, settles nothing.
 TIE, VAGUE = np.log(1.05), np.log(2) / 2
-GROWTHS = np.geomspace(1.02, 1e4, 400)  # of the sample, to try
+GROWTHS = np.geomspace(1.02, 1e4, 400)  # the factors by which the sample might grow
 
 
 class Inference(NamedTuple):

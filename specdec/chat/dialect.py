@@ -29,7 +29,7 @@ PROBE_TOOLS = {"tools": [{"type": "function", "function": PROBE_FUNCTION}]}
 @dataclass(frozen=True)
 class Dialect:
     channels: Channels | None  # None if it does not reason
-    syntaxes: tuple[Syntax, ...]  # of its calls, with the template's own first
+    syntaxes: tuple[Syntax, ...]  # the forms of its calls, with the template's own first
     takes_objects: bool  # whether its template wants a call's arguments parsed, or as JSON text
     marker_ids: dict[str, int]  # the tags of that markup that are one token each
 

@@ -17,7 +17,7 @@ from PIL import ImageOps
 
 from specdec.errors import SpecdecError, first_line
 
-MAX_BYTES, MAX_PIXELS = 64 << 20, 50_000_000  # of one image
+MAX_BYTES, MAX_PIXELS = 64 << 20, 50_000_000  # these limit each image
 MAX_FRAMES = 64  # in one prompt, images included
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 PLACE = "\ufffc"  # stands for an image in a message's text
@@ -155,7 +155,7 @@ def _opened(source: Source) -> Iterator[PIL.Image.Image]:
     """Reads only the header. Any error in the block is put down to the image."""
     too_large = f"{_name(source)} has over {MAX_PIXELS:,} pixels. Scale it down."
     try:
-        with warnings.catch_warnings(action="ignore"):  # of a size that is refused here anyway
+        with warnings.catch_warnings(action="ignore"):  # Pillow warns of sizes that we refuse
             if isinstance(source, PIL.Image.Image):
                 image = source
             else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.chat import forms
 
-ANY_TEXT = "/(?s:.*)/"  # of plain tokens
+ANY_TEXT = "/(?s:.*)/"  # it takes only plain tokens
 
 
 class Lark:
@@ -45,7 +45,7 @@ class Lark:
         return json.dumps(text, ensure_ascii=False)
 
     def text(self, markup: str) -> str:
-        """With its markers as their tokens."""
+        """The text as a rule, with its markers as their tokens."""
         parts = self._split(markup)
         pieces = (f"<[{self._special[p]}]>" if p in self._special else self.plain(p) for p in parts)
         return " ".join(pieces) or '""'

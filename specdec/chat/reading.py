@@ -55,7 +55,7 @@ class ReplyReader:
         self._max_calls = max_calls
         self._text, self._at = "", 0  # all before `_at` has been dealt with
         self._content = ""  # so far
-        self._sent = 0  # of the content
+        self._sent = 0  # how many characters of the content have gone out
         self._follows_marker = place is not Place.START and not is_continued
         self._delta, self._is_over, self._is_whole = Delta(), False, False
         self.calls = 0

@@ -31,7 +31,7 @@ class MachineCheck:
 
     requests: Mapping[str, Request]  # by prompt id
     lines: list[str] = field(default_factory=list)
-    fields: dict[str, Any] = field(default_factory=dict)  # of check.json
+    fields: dict[str, Any] = field(default_factory=dict)  # these go to check.json
     failures: list[str] = field(default_factory=list)
 
     def say(self, text: str) -> None:

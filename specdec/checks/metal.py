@@ -13,7 +13,7 @@ from specdec.kernels.stock import StockKernels
 from specdec.weights.formats.palette import PaletteMatrix
 from specdec.weights.formats.trellis import TrellisMatrix
 
-TOLERANCE = {mx.float32: 5e-3, mx.bfloat16: 3e-2}  # of the largest value; an M5 has TF32
+TOLERANCE = {mx.float32: 5e-3, mx.bfloat16: 3e-2}  # relative to the largest; M5 has TF32
 TREE = [-1, 0, 0, 1, 2, 2, 5]
 
 

@@ -19,7 +19,7 @@ from specdec.weights import Converter
 from specdec.weights.formats.floats import Floats
 
 REPEATS = 3
-USABLE_SHARE = 0.8  # of memory, for weights
+USABLE_SHARE = 0.8  # the weights may fill this share of the memory
 SECONDS_A_REPEAT = 4.0  # stock MLX on a CPU can take longer than this for one token
 
 

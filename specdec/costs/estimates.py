@@ -64,7 +64,7 @@ def _read_model(model: Any) -> tuple[Config, dict[str, str]]:
         place = Path(model).expanduser()
         identity["model"] = (place.absolute().parent if place.name == "config.json" else place).name
         if not place.exists():
-            from specdec.checkpoints.hub import download  # which loads MLX
+            from specdec.checkpoints.hub import download  # it loads MLX
 
             place = download(model, ["config.json"], lambda f: (f / "config.json").is_file())
             identity["model_revision"] = place.name

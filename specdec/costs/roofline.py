@@ -36,9 +36,9 @@ class Decoder:
     layers: int
     layer_weights: int
     head_weights: int
-    query_size: int  # of all the heads together
+    query_size: int  # all the heads' queries together
     key_size: int
-    full_share: float  # of the layers, those that read the whole cache
+    full_share: float  # this share of the layers reads the whole cache
     sliding_share: float  # those that read its last `window` tokens
     window: int
     bits: float
@@ -84,7 +84,7 @@ class Decoder:
 
 
 class DrafterPrices(NamedTuple):
-    """As a cost table has them."""
+    """The curves, in the form of a cost table's."""
 
     draft_ms: Curves
     draft_batch_factor: dict[int, float]

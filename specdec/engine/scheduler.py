@@ -34,7 +34,7 @@ class Scheduler:
         self._waiting: deque[list[Sequence]] = deque()
         self._running: list[Sequence] = []
         self._ended: list[Sequence] = []  # these ended before they were admitted
-        self._is_shortest_first = False  # of the prompts in the next pass
+        self._is_shortest_first = False  # whether the next pass takes prompts in that order
 
     @property
     def busy(self) -> bool:

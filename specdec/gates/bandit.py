@@ -13,7 +13,7 @@ from specdec.speculation import Gate, Situation
 @dataclass
 class Pull:
     width: int = 0
-    extra_rows: int = 0  # of the last static draft, beyond a chain as deep
+    extra_rows: int = 0  # the last static draft's rows, beyond a chain's of its depth
 
 
 class BanditGate(Gate):

@@ -27,14 +27,14 @@ class State:
     idle: int = 0  # rounds since the last draft was judged
     first_context: int | None = None
     patience: int = FIRST_PROBE
-    reports: bool = False  # whether the drafter has given its confidence,
-    asks: bool = False  # and done so between its steps
+    reports: bool = False  # whether the drafter has given its confidence
+    asks: bool = False  # whether it has given that between its steps
     static: StaticEstimate | None = None  # set once the drafter has given a static draft
 
     # Set for each round:
     probing: bool = False
     priced: bool = False  # whether the budget decides where the draft stops and what is verified
-    confidences: Sequence[float] = ()  # of its first choices, once there is a draft
+    confidences: Sequence[float] = ()  # the first choices', once there is a draft
 
 
 class CostGate(Gate):

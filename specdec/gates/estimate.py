@@ -7,7 +7,7 @@ PRIOR, PRIOR_WEIGHT = 0.7, 4.0  # the acceptance assumed at first, and in how ma
 LASTING_WEIGHT = 0.5  # the prior's weight never decays below this
 POOLED_WEIGHT = 12.0  # the pooled acceptance counts as this many trials at each position
 DECAY = 0.97  # a draft's weight after each later one
-LEARNING_RATE = 0.15  # of the calibration
+LEARNING_RATE = 0.15  # the calibration moves at this rate
 EDGE = 1e-4  # keeps the odds finite, so that a drafter that is sure and wrong can be corrected
 
 
@@ -22,7 +22,7 @@ class Estimate:
         self._right, self._tried = [0.0] * width, [0.0] * width  # by position
         self._prior_weight = PRIOR_WEIGHT
         self._odds = 1.0  # the calibration: a factor on the odds of the drafter's confidence
-        self.acceptance = PRIOR  # of all the positions together
+        self.acceptance = PRIOR  # the rate over all the positions together
         self.probs = [PRIOR] * width  # by position
 
     def learn(self, tried: int, right: int, confidences: Sequence[float], age: int = 1) -> None:

@@ -22,7 +22,7 @@ class Counts:
     wait: int = FIRST_PROBE
     width: int = 0
     probing: bool = False
-    extra_rows: int = 0  # of the last static draft, beyond a chain as deep
+    extra_rows: int = 0  # the last static draft's rows, beyond a chain's of its depth
     verified: bool = False  # whether the last round had a draft in its pass
 
 

@@ -32,7 +32,7 @@ MIN_SECONDS = 2e-4  # a shape whose projections take less in all, at one row, is
 
 
 class Schedule(NamedTuple):
-    """As in csrc/schedule.h."""
+    """Mirrors csrc/schedule.h."""
 
     staged: bool
     tile_rows: int

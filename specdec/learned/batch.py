@@ -39,8 +39,8 @@ class Batch:
     tokens: np.ndarray  # (rows,)
     sequence: np.ndarray  # (rows,): which sequence a row is in,
     position: np.ndarray  # where in it,
-    room: np.ndarray  # and how many tokens follow
-    prompt_length: np.ndarray  # of its sequence
+    room: np.ndarray  # how many tokens follow
+    prompt_length: np.ndarray  # its sequence's
     anchors: np.ndarray  # the rows from which a draft can start
     random: np.random.Generator  # seeded by the step, so that a resumed run draws the same
     progress: float  # the share of the training's steps that are done, or 1 if it has no end

@@ -36,7 +36,7 @@ class CachedModel:
 
     kernels: Kernels
     layers: Sequence[AttentionLayer]
-    head: Head  # which only `new_state` needs
+    head: Head  # only `new_state` needs it
 
     def new_state(self, context: DraftContext) -> DraftState:
         state = DraftState(context, self.new_cache())

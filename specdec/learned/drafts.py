@@ -19,7 +19,7 @@ class DraftBuilder(ABC):
         self.context = context
         self.limit = limit  # the greatest depth, which a drafter may lower
         self.beam = 1  # the tips at each depth, which a drafter may lower too
-        self.children = 1  # of each tip at the next `add`; in a tree, a drafter may change it
+        self.children = 1  # each tip gets so many at the next `add`; a tree's may be changed
         self.depth = 0  # calls of `add` so far
         self.given: Draft | None = None
         self._wants_entropy = "entropy" in context.features

@@ -18,7 +18,7 @@ from specdec.store.job import hold
 from specdec.store.record import ExportFolder
 from specdec.target import Target
 
-SPECULATORS_VERSION = "0.9.0"  # whose loader and forward pass the layout is checked against
+SPECULATORS_VERSION = "0.9.0"  # the layout is checked against its loader and forward pass
 BY_DRAFT_ID = ("lm_head.weight", "markov_head.markov_w2.weight")  # a row for each
 
 

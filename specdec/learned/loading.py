@@ -15,7 +15,7 @@ from specdec.target import Target
 from specdec.weights import Converter
 
 ADVICE = "Check that drafter= names its kind, and that it was made for this target."
-# By the bits and the group size. Their scales are bytes, and they have no biases.
+# The modes, by bits and group size. Their scales are bytes, and they have no biases.
 FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
 
 

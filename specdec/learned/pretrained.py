@@ -61,7 +61,7 @@ class Pretrained:
         return part in self._modules.get(path, ())
 
     def matrix(self, path: str) -> Matrix:
-        """As it is stored."""
+        """Keeps the type that it is stored in."""
         return read_matrix(self._modules[path])
 
     @property
@@ -83,7 +83,7 @@ class Pretrained:
         return path
 
     def _tensor(self, name: str) -> mx.array:
-        """In float32."""
+        """Converts it to float32."""
         path, _, part = name.rpartition(".")
         is_matrix = part == "weight" and isinstance(self._modules[path], MATRIX_MODULES)
         x = self.matrix(path).dense() if is_matrix else self._modules[path][part]
@@ -113,7 +113,7 @@ class LowRankWeights(Weights):
         return Matrix(self._base.tensor(name))
 
     def head(self, matrix: Matrix | None = None, ids: Sequence[int] | None = None) -> Head:
-        """By default the pretrained model's."""
+        """The default matrix is the pretrained model's."""
         matrix = matrix or self.table(f"{self._base.head}.weight")
         return self._weights.head(
             matrix, ids or range(min(len(matrix.weight), self.target.vocab_size))

@@ -19,7 +19,7 @@ from specdec.store.kinds import GENERATIONS, PROMPTS, TOKENS
 
 # These bound the page's size. Past them it keeps the slowest and the fastest prompts.
 MAX_PROMPTS, MAX_TOKENS = 2000, 500_000
-MAX_CHARACTERS = 4000  # of a message
+MAX_CHARACTERS = 4000  # a longer message is cut
 KEY = ["prompt_hash", "prompt_id", "turn"]
 
 Key = tuple[str, str, int]

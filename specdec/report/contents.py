@@ -34,7 +34,7 @@ FURTHER_TABLES = (
 
 
 class ReportOptions(TypedDict, total=False):
-    """As `specdec report` has them."""
+    """The options of `specdec report`."""
 
     baseline: str | None  # the run to compare the others with, in place of plain decoding
     seen: str | Collection[str]  # the tasks that a drafter was trained on

@@ -25,7 +25,7 @@ from specdec.report.verdicts import Verdict, find_verdicts
 from specdec.store.files import write_bytes
 from specdec.store.home import short_path
 
-MAX_METHODS = 32  # whose answers stand side by side
+MAX_METHODS = 32  # only so many have their answers side by side
 BRACKETED = re.compile(r"([\d.,%-]+) (\(.*\))")  # a figure, and its interval or its count
 
 

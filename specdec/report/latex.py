@@ -24,9 +24,9 @@ ESCAPES = {
 }
 # Widths, in ems.
 MIN_GAP, MAX_GAP, INNER_GAP = 0.6, 1.3, 0.5  # between columns, and between those of one span
-MIN_LABEL, INDENT = 8.0, 0.5  # of a label that is wrapped
+MIN_LABEL, INDENT = 8.0, 0.5  # a wrapped label has these
 SHORT_TITLE, MAX_WORD, MAX_CELL = 4.0, 9.0, 20.0
-BOLD = 1.16  # of the regular width
+BOLD = 1.16  # bold text is this much wider
 SMALLEST = 7  # points, for an interval under its span and for a table that nothing else fits
 EM = {9: 9.25, 8: 8.5, 7: 7.97}  # in points, as Computer Modern's small sizes are cut wider
 PAGE_ROWS = 10  # a longer table may break across the pages of report.tex

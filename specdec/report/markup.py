@@ -13,7 +13,7 @@ from specdec.report.tables import format_table
 class Table:
     """`header` and `rows` say it all. The fields after `notes` only shape it for print."""
 
-    name: str  # of its files
+    name: str  # the stem of its files
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -38,7 +38,7 @@ class Table:
         return replace(self, header=header, rows=rows, labels=self.labels + 1, has_sections=True)
 
     def text(self) -> str:
-        """For a terminal."""
+        """The table as a terminal shows it."""
         body = format_table([self.header, *self.rows], self.labels)
         return "\n".join([self.caption, "", body, *self.notes])
 

@@ -11,7 +11,7 @@ from specdec.report.canvas import COLOURS, MAX_LINES, Canvas, look, not_shown
 from specdec.report.styles import Style
 
 MAX_PANELS = 6
-FEW_METHODS = 4  # which one panel holds, whatever their groups
+FEW_METHODS = 4  # so few share one panel, whatever their groups
 
 
 class Line(NamedTuple):

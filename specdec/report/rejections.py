@@ -19,7 +19,7 @@ from specdec.store.kinds import GENERATIONS, REJECTIONS
 NEAR_TIE = math.log(2)  # the drafted token was at least half as likely as the target's own
 HIGH_ENTROPY = 2.0  # nats: as unsure as between seven equal choices
 CLASSES = ("Word start", "Inside a word", "Number", "Punctuation", "Space", "Other")
-STARTS = (1, 8, 32, 128, 512)  # of the ranges of positions
+STARTS = (1, 8, 32, 128, 512)  # each range of positions begins at one
 
 
 def lines_of(method: Method) -> Iterator[dict[str, Any]]:

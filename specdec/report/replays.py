@@ -23,7 +23,7 @@ SOURCES = {
     "target": "The target's time",
     "drafter": "The drafter's time",
 }
-TRACED_WIDTH = 8  # of a trace's drafts, unless its gate may go wider
+TRACED_WIDTH = 8  # a trace's drafts are this deep, unless its gate may go wider
 
 
 def replay_table(

@@ -27,7 +27,7 @@ from specdec.report.tables import UNDER_LOAD, number, with_interval
 
 ALL = "All"
 MAX_POSITIONS, MAX_PAIRS = 8, 15
-COLUMNS = (  # of results.csv
+COLUMNS = (  # results.csv has these
     *("conversations", "outputs", "tokens_per_second", "baseline_tokens_per_second"),
     *("speedup", "speedup_low", "speedup_high", "p", "tokens_per_round", "identical"),
     *("cut_off", "looped", "timed_units", "prompts_needed"),

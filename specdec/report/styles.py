@@ -10,7 +10,7 @@ from tueplots import figsizes, fontsizes
 
 from specdec.errors import SpecdecError
 
-INCH = 72.27  # of TeX's points
+INCH = 72.27  # TeX's points in an inch
 TIMES = "STIXGeneral"  # comes with matplotlib, so a figure is the same on every machine
 
 
@@ -41,7 +41,7 @@ def find_style(name: str) -> Style:
 
 
 def text_width(text: str) -> float:
-    """In ems. It is enough for Times and for Computer Modern, whichever a document has."""
+    """The width in ems. It is enough both for Times and for Computer Modern."""
     return sum(map(_advance, text))
 
 

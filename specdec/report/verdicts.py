@@ -17,7 +17,7 @@ from specdec.report.tables import too_few_units
 
 @dataclass(frozen=True)
 class Ratio:
-    """With its 95% interval. What is not known is NaN."""
+    """A ratio with its 95% interval. What is not known is NaN."""
 
     value: float
     low: float = np.nan
@@ -61,7 +61,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Of methods that share their plain decoding. No others' speed-ups can be compared."""
+    """Covers methods that share their plain decoding. No others' speed-ups can be compared."""
 
     group: str
     ranking: list[Entry]  # the fastest first

@@ -19,9 +19,9 @@ from specdec.report.canvas import Canvas, not_shown
 from specdec.report.panels import Line, Panels
 from specdec.report.styles import Style
 
-MAX_ROWS, MAX_COLUMNS = 24, 10  # of the heat map
-FULL_DRAFTS = 0.8  # of their width, on average, for the closed form to describe them
-MAX_SHIFT = 0.15  # of a width
+MAX_ROWS, MAX_COLUMNS = 24, 10  # the heat map's limits
+FULL_DRAFTS = 0.8  # the closed form needs drafts that fill this share of their width
+MAX_SHIFT = 0.15  # the most that a point is moved sideways, in widths
 NEVER_DRAFTED = "as nothing was drafted"
 
 

@@ -14,8 +14,8 @@ from pydantic_core import from_json
 from specdec.chat.forms import FIELD_PATTERNS
 from specdec.serving.errors import Refusal
 
-MAX_SEQUENCES = 128  # of one request: its prompts times its n
-MAX_MESSAGES = 4096  # and as many parts or calls in each
+MAX_SEQUENCES = 128  # a request has its prompts times its n
+MAX_MESSAGES = 4096  # each may have as many parts or calls
 MAX_TOOLS, MAX_VARIABLES = 256, 64
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
 MAX_TOP_LOGPROBS = 20

@@ -19,8 +19,8 @@ from specdec.serving.grammars import Wanted, reply_grammar
 from specdec.serving.requests import check_can_end, check_reply_size, settings
 from specdec.target import Target
 
-MAX_TOOL_SCHEMA_BYTES = 256 << 10  # of all the schemas in one grammar
-MAX_PIXELS = 100_000_000  # of all a chat's images, which are decoded together
+MAX_TOOL_SCHEMA_BYTES = 256 << 10  # the schemas of one grammar share this
+MAX_PIXELS = 100_000_000  # a chat's images share this, since they are decoded together
 ANY_ARGUMENTS = {"type": "object"}
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 

@@ -24,7 +24,7 @@ LIKE_A_CALL = r'/\s*\{\s*"(name|arguments|parameters|id|type)"(?s:.*)/'
 class Wanted:
     """What a request allows after the reasoning."""
 
-    schema: Mapping[str, Any] | None = None  # of the answer, which is otherwise any text
+    schema: Mapping[str, Any] | None = None  # without one, the answer is any text
     tools: Mapping[str, Schema] = field(default_factory=dict)
     must_call: bool = False
     is_parallel: bool = True

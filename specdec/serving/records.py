@@ -42,7 +42,7 @@ class Recorder:
     def __init__(self, path: Path, tokenizer: Any) -> None:
         self._path, self._tokenizer, self._started = path, tokenizer, perf_counter()
         self.folder = path.parent
-        self._whole_bytes = 0  # of the lines that were written in full
+        self._whole_bytes = 0  # the size of the lines that were written in full
         self._lost = 0  # answers since the last of those
 
     def __call__(self, served: Served) -> None:

@@ -30,7 +30,7 @@ ID_CHARACTERS = string.ascii_letters + string.digits
 class Reply(ABC):
     """To one body. Its choices are numbered by prompt, and then by sample."""
 
-    prefix: ClassVar[str]  # of its id
+    prefix: ClassVar[str]  # its id starts with this
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 

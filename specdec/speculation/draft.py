@@ -190,5 +190,5 @@ def first_choices(parents: Sequence[float], below: int = -1) -> list[int]:
 
 
 def as_floats(feature: Any) -> Any:
-    """As Python numbers. NumPy cannot read the bfloat16 that a Mac computes in."""
+    """Gives Python numbers. NumPy cannot read the bfloat16 that a Mac computes in."""
     return feature.tolist() if hasattr(feature, "tolist") else [float(value) for value in feature]

@@ -53,7 +53,7 @@ class Stateful(Plugin):
 class Branching:
     """How a gate's trees are to grow."""
 
-    children: int = 4  # of each node that is continued
+    children: int = 4  # each node that is continued gets so many
     # If set, a tree is the drafter's so many likeliest paths, as EAGLE-2's is. None of it is
     # sampled, the first choices get no favour, and no path is too unlikely.
     likeliest: int = 0

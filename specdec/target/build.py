@@ -68,7 +68,7 @@ def open_target(
         network = RotatedNetwork(network, rotation)
     if rows:
         network = FixedRows(network, rows, architecture.context_length)
-    release_memory()  # of the original weights, and of converting them
+    release_memory()  # the original weights and their conversion took it
     maybe_set_recommended_wired_limit()  # on a Mac, keeps the weights from being paged out
     return Target(
         name=checkpoint.name,

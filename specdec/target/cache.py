@@ -13,7 +13,7 @@ from specdec.errors import SpecdecError, check_integer
 from specdec.kernels import KeyCache, LayerCache, Span
 from specdec.target.network import depths
 
-MAX_TRACKED = 2**16  # of a chunk's positions, and of tokens
+MAX_TRACKED = 2**16  # the limit on a chunk's positions, and on tokens
 
 
 class Cache:
@@ -50,7 +50,7 @@ class Cache:
 
     @property
     def kv_heads(self) -> list[int]:
-        """For each layer that keeps keys and values. If it is empty, the cache has no `view`."""
+        """A count for each layer that keeps keys. If it is empty, the cache has no `view`."""
         return [layer.kv_heads for layer in self._key_layers]
 
     @property

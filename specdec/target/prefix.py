@@ -103,7 +103,7 @@ class PrefixCache:
             return
         states = {tap: rows[:length] for tap, rows in taps.items()}
         new = Prefix(fed, cache.fork(length), states, scope)
-        new.cache.media = None  # which would hold the images, and count them in no budget
+        new.cache.media = None  # it would hold the images, and count them in no budget
         if new.nbytes > TEXT_SHARE * self.max_bytes:
             return
         mx.eval(new.taps)

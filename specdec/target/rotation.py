@@ -99,7 +99,7 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
 
 def random_basis(size: int) -> mx.array:
     """Seeded signs, then a Hadamard matrix, times a random rotation for the size's odd factor."""
-    from scipy.linalg import hadamard  # which is slow to import
+    from scipy.linalg import hadamard  # it is slow to import
 
     random, even = np.random.default_rng(0), size & -size
     odd, _ = np.linalg.qr(random.normal(size=(size // even, size // even)))

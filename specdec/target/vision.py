@@ -24,7 +24,7 @@ from specdec.target.tower import use_kernels
 
 log = logging.getLogger(__name__)
 
-# By model_type. Their language models attend causally to an image's rows, as ours do.
+# The towers, by model_type. Their language models attend causally to an image's rows, as ours do.
 FOR_IMAGES = ("idefics3", "smolvlm")
 FOR_VIDEOS_TOO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 

@@ -104,7 +104,7 @@ class Replay:
 
     @cached_property
     def round_rows(self) -> list[dict[str, Any]]:
-        """As in rounds.parquet."""
+        """The rows of rounds.parquet."""
         pairs = zip(self.trace.outputs, self.rounds, strict=True)
         return [row for o, rounds in pairs for row in round_rows(o.prompt_id, o.turn, rounds)]
 

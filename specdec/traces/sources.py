@@ -6,7 +6,7 @@ from specdec.traces.store import Trace
 
 
 def find_sources(trace: Trace, costs: CostTable) -> dict[str, str]:
-    """By part. `costs` is the table as it was given, before it borrows any of the trace's."""
+    """Each part's source. `costs` is the given table, before it borrows any of the trace's."""
     traced = trace.costs.key.get("hardware", "the trace's machine")
     real = "made up by a synthetic drafter" if trace.about.synthetic else "measured"
     sources = {"acceptance": f"{real}, on {_traced_model(trace)}", "target": _target_source(costs)}

@@ -24,7 +24,7 @@ from specdec.store.files import replacing, write_text
 from specdec.store.formats import FileFormat, filling
 from specdec.store.kinds import COSTS, TRACE_DRAFTS, TRACE_INDEX
 
-FORMAT = FileFormat(2, [filling(features=[])])  # of trace.json
+FORMAT = FileFormat(2, [filling(features=[])])  # trace.json has it
 COLUMNS = {
     "prompt_id": pa.string(),
     "turn": pa.int32(),
@@ -82,7 +82,7 @@ class TraceInfo:
 class Trace:
     about: TraceInfo
     outputs: list[TracedOutput]
-    costs: CostTable  # of the machine that it was made on
+    costs: CostTable  # the table of the machine that it was made on
     skipped: bool = field(default=False, compare=False)  # `record_trace` found it finished
     # By cost table, so that a sweep's replays try the fixed widths once.
     best_fixed: dict[str, tuple[float, int]] = field(

@@ -127,7 +127,7 @@ def _as_list(part: Any) -> Any:
 
 
 def _as_data(variables: object) -> object:
-    """As it would be read back from the answers' index."""
+    """The value as it would be read back from the answers' index."""
     try:
         return json.loads(json.dumps(variables))
     except TypeError as error:

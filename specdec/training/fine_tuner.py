@@ -69,7 +69,7 @@ class FineTuner:
         self._options = TrainConfig(
             loss=loss,
             learning_rate=learning_rate,
-            weight_decay=0.0,  # which would wear away what it knew
+            weight_decay=0.0,  # a decay would wear away what it knew
             temperature=temperature,
             weights=_format_of(first),
         )
@@ -80,13 +80,13 @@ class FineTuner:
         self._kernels = frozen.kernels
         self._student = Student(drafter, frozen, self._options, first.text_vocab)
         mx.eval(self._student.arrays, frozen.head(mx.zeros((1, target.hidden_size))))
-        self.losses: list[float] = []  # of each step so far
+        self.losses: list[float] = []  # one for each step so far
         self.applied = 0  # the steps that the drafter has been given
         self._applied_digest = first.digest
 
     @property
     def parameters(self) -> dict[str, mx.array]:
-        """By name. Some are in units of their own, so `save` is the way to a checkpoint's."""
+        """The parameters by name. Some have their own units, so use `save` for a checkpoint."""
         return self._student.parameters.values
 
     def step(self, examples: Sequence[Example]) -> float:

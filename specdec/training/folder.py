@@ -20,7 +20,7 @@ from specdec.store.kinds import CHECKPOINT, TRAINING
 from specdec.store.snapshots import read_snapshot, write_snapshot
 from specdec.training.shards import with_digest
 
-FORMAT = FileFormat(1)  # of training.json and checkpoint.safetensors
+FORMAT = FileFormat(1)  # training.json and checkpoint.safetensors share it
 ADVICE = "Choose another output_dir."
 NEWER_SETUP = ("cuts_loops", "text_vocab")  # a run from release 0.1 goes on without these
 

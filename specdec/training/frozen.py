@@ -24,7 +24,7 @@ class Frozen:
     seed: int
     vocabulary: list[int] | None = None
     tap_sizes: Mapping[Tap, mx.array] = field(default_factory=dict)
-    init: StoredWeights | None = None  # of a drafter that is being fine-tuned
+    init: StoredWeights | None = None  # the weights that fine-tuning starts from
     fixed: dict[str, mx.array] = field(default_factory=dict)  # its tensors that stay as they are
 
     @cached_property

@@ -33,7 +33,7 @@ from specdec.training.passages import Passage
 log = logging.getLogger(__name__)
 
 WAITING = 64  # passages that may wait to be learnt from. Beyond that, the oldest are dropped
-REPLAY_BYTES = 2**28  # of the passages that are kept to be learnt from again
+REPLAY_BYTES = 2**28  # passages are kept to be learnt from again, up to this size
 
 
 class Interrupted(Exception):

@@ -9,7 +9,7 @@ from specdec.kernels.gradients import StockGradients
 
 MOMENTUM = 0.9
 ADAM_BETAS = 0.9, 0.99
-QUINTIC = 3.4445, -4.7750, 2.0315  # of Jordan et al.: it drives singular values towards 1
+QUINTIC = 3.4445, -4.7750, 2.0315  # Jordan et al.'s polynomial drives singular values towards 1
 ITERATIONS = 4
 ADAM_SIZE = 0.2  # the root mean square of a typical Adam update, which Muon's is scaled to
 SMALL_TENSOR_RATE = 2.0  # gains and tables hold values near 1, far above a matrix's

@@ -42,7 +42,7 @@ class Shard:
         return [tap for tap in taps if not self._tap_file(tap).is_file()]
 
     def write(self, examples: Sequence[Example]) -> None:
-        for stale in self.folder.glob("tap_*.safetensors"):  # of answers that may have differed
+        for stale in self.folder.glob("tap_*.safetensors"):  # their answers may have differed
             stale.unlink()
         self.write_taps(examples)
         arrays = {

@@ -102,7 +102,7 @@ class Trainer:
             )
         init = None if options.init is None else drafter.loader.read(options.init)
         self._frozen = self._freeze(init)
-        drafter.build(first := Parameters(self._frozen, {}))  # which settles its taps
+        drafter.build(first := Parameters(self._frozen, {}))  # this settles its taps
         if self._frozen.init:
             self._frozen.init.check_all_used()
         self._scorable = first.scorable

@@ -39,7 +39,7 @@ class Schema:
 
     @cached_property
     def properties(self) -> dict[str, "Schema"]:
-        """Of all its branches together."""
+        """The types of all its branches together."""
         nodes: dict[str, list[Any]] = {}
         for branch in self.branches():
             for key, node in branch.get("properties", {}).items():
@@ -57,13 +57,13 @@ class Schema:
 
     @property
     def type(self) -> str | None:
-        """Of a branch. None allows any value."""
+        """A branch's types. None allows any value."""
         if self.get("type") is None and self.get("properties") is not None:
             return "object"
         return self.get("type", "") or None
 
     def allows(self, value: Any) -> bool:
-        """By its type and constants alone."""
+        """Judges by its type and constants alone."""
         name = TYPE_NAMES[type(value)]
         for branch in self.branches():
             kind = "number" if branch.type == "integer" else branch.type

@@ -13,7 +13,7 @@ from specdec.target.network import Network
 
 Build = Callable[[nn.Module, Builder], Network]
 
-# By the name of mlx-lm's module. Biases, norms on heads, windows and RoPE are read off each layer.
+# Keys are mlx-lm's modules. Biases, norms on heads, windows and RoPE are read off each layer.
 FAMILIES: dict[str, Build] = {
     **dict.fromkeys(("llama", "qwen2", "qwen3", "smollm3", "granite"), LlamaLike()),
     "phi3": LlamaLike(qkv=("self_attn.qkv_proj",)),
