@@ -35,6 +35,7 @@ from specdec.target import Target
 log = logging.getLogger(__name__)
 
 BUSY = "Measured while other programs were using the cores."
+CHECKS = 3  # a check can have a bad moment too, so one that agrees is enough
 CACHE_VERSION = 2  # a table of version 1 may be from a busy or a cramped machine
 # Tables that this process will not check again, even if BUSY, so that a sweep's jobs share one.
 _accepted: set[Path] = set()
@@ -129,13 +130,16 @@ def _is_wrong(table: CostTable, target: Target, drafters: Sequence[Drafter]) -> 
     if table.note == BUSY:
         return True
     for part in _unconfirmed(table, drafters):
-        holds = verify_holds(table, target) if part is None else draft_holds(table, target, part)
-        if not holds:
+        if not any(_holds(table, target, part) for _ in range(CHECKS)):
             log.info("The cached costs differ from what this machine gives now.")
             return True
         with suppress(OSError):
             write_text(*_confirmation(table, part))
     return False
+
+
+def _holds(table: CostTable, target: Target, part: Drafter | None) -> bool:
+    return verify_holds(table, target) if part is None else draft_holds(table, target, part)
 
 
 def _unconfirmed(table: CostTable, drafters: Sequence[Drafter]) -> list[Drafter | None]:

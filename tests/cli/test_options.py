@@ -180,7 +180,7 @@ def test_a_command_reads_the_options_that_are_declared_for_it(cli, monkeypatch, 
 
     class Watched(Config):
         def __getattribute__(self, name):
-            if sys._getframe(1).f_code.co_filename.startswith(specdec.__path__[0]):
+            if sys._getframe(1).f_code.co_filename.startswith(str(Path(specdec.__file__).parent)):
                 read.add(name)
             return super().__getattribute__(name)
 

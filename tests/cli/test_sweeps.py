@@ -83,6 +83,7 @@ def test_a_stopped_sweep_resumes_where_it_was(cli, monkeypatch, stop_at):
 
 def test_a_killed_run_resumes_inside_a_conversation(cli, llama):
     words = ["data.path=p.jsonl", "drafter._target_=faulty.Killer", "gate=fixed", "max_tokens=12"]
+    words.append("costs=m1-max")  # or timing the drafter would count towards its death
     assert cli("run", *words, "output_dir=whole/a").status == 0
     command = [sys.executable, "-m", "specdec", "run", f"target.path={llama}", "drafter=ngram"]
     killed = subprocess.run([*command, *words, "output_dir=x/a"], env=os.environ | {"KILL_AT": "5"})

@@ -39,7 +39,7 @@ class Schema:
 
     @cached_property
     def properties(self) -> dict[str, "Schema"]:
-        """The types of all its branches together."""
+        """The properties of all its branches together."""
         nodes: dict[str, list[Any]] = {}
         for branch in self.branches():
             for key, node in branch.get("properties", {}).items():
