@@ -123,6 +123,8 @@ class DraftTimer(Timer):
 
     def __call__(self, length: int, width: int, sequences: int = 1) -> float:
         started = self._sequences.setdefault(length, [])
+        if any(len(tokens) + KEPT + width >= self._target.context_length for tokens, _ in started):
+            started.clear()  # a drafter with no room left would seem to cost nothing
         while len(started) < sequences:
             started.append(self._start(length))
         for tokens, _ in started[:sequences]:

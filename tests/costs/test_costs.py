@@ -144,3 +144,15 @@ def test_a_drafter_is_timed_on_taps_of_the_models_own_type(llama, path):
     specdec.generate(target, [1, 2], drafter=Listener(), gate=specdec.FixedGate(1), max_tokens=4)
     DraftTimer(target, Listener())(8, 1)
     assert len(heard) == 1
+
+
+def test_a_draft_near_the_contexts_end_is_timed_with_room_for_it(target):
+    class Measuring(NgramDrafter):
+        def propose(self, state, width):
+            ends.append(len(state.tokens) + width)
+            return super().propose(state, width)
+
+    ends, timer = [], measure.DraftTimer(target, Measuring())
+    for _ in range(50):
+        timer(target.context_length - 64, 16)
+    assert target.context_length - 8 < max(ends) <= target.context_length
