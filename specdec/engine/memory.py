@@ -70,7 +70,8 @@ class Memory:
         self.cache.rollback()  # a step may be in flight past the last token
         if prefixes is not None:
             taps = self.taps(list(self._taps[0])) if self._taps else {}
-            prefixes.store(text.tokens, self.cache, taps, len(text.prompt), self._scope)
+            has_ended = bool(text.finish_reason)
+            prefixes.store(text.tokens, self.cache, taps, len(text.prompt), self._scope, has_ended)
 
     def taps(self, wanted: Sequence[Tap]) -> dict[Tap, mx.array]:
         """(kept rows, hidden) for each."""

@@ -18,6 +18,8 @@ from specdec.serving.errors import Refusal
 log = logging.getLogger(__name__)
 
 WAKE_SECONDS = 0.2  # so that an idle worker sees a signal, or its deadline
+# Waking the HTTP thread takes a core from the kernels, so a fast stream's chunks go out together.
+STREAM_SECONDS = 0.04
 STOPPING = "The server is stopping. Ask again once it is back."
 
 # None once the engine has taken the job, then (choice, chunk). An error is the last.
@@ -70,7 +72,8 @@ class Worker:
         self._entries: dict[int, Entry] = {}  # by the engine's id
         self._observing = ThreadPoolExecutor(1)  # so that no stream waits for a disk
         self._learner = engine.drafter
-        self._deadline = math.inf
+        self._unsent: list[tuple[Job, Event]] = []
+        self._deadline, self._sent_at = math.inf, 0.0
         self.running = self.waiting = 0  # sequences
         self.cache_use = 0.0
 
@@ -116,8 +119,11 @@ class Worker:
                 self._cancel(job)
         for job in list(self._held):
             self._add_part(job)
-        for chunk in engine.step() if engine.busy else ():
-            self._pass_on(chunk)
+        if engine.busy:
+            for chunk in engine.step():
+                self._pass_on(chunk)
+        if perf_counter() >= self._sent_at + STREAM_SECONDS:
+            self._send()
         unfinished = sum(len(entry.token_seconds) for entry in self._entries.values())
         held = sum(part.request.n for parts in self._held.values() for part in parts)
         self.running, self.waiting = unfinished - engine.waiting, engine.waiting + held
@@ -154,18 +160,29 @@ class Worker:
 
     def _pass_on(self, chunk: Chunk) -> None:
         job, first_choice, token_seconds = self._entries[chunk.id]
+        is_first = not token_seconds[chunk.sample]
         token_seconds[chunk.sample] += [perf_counter() - job.arrival] * len(chunk.tokens)
         event: Event = chunk.error or (first_choice + chunk.sample, chunk)
         if chunk.result is None:
             if job.streams:
-                job.deliver(event)
+                self._unsent.append((job, event))
+                if is_first:
+                    self._send()
             return
+        self._send()
         served = Served(job, chunk.result, token_seconds.pop(chunk.sample))
         if not token_seconds:
             del self._entries[chunk.id]
         if chunk.result.finish_reason == "cancelled":  # or else the client has left
             event = Refusal(503, STOPPING)
         self._observing.submit(self._finish, served, event)
+
+    def _send(self) -> None:
+        if self._unsent:
+            self._sent_at = perf_counter()
+        for job, event in self._unsent:
+            job.deliver(event)
+        self._unsent.clear()
 
     def _finish(self, served: Served, last: Event) -> None:
         """Observes first, so that a client which has its answer finds it counted."""

@@ -90,8 +90,12 @@ class PrefixCache:
         taps: Mapping[Tap, mx.array],
         prompt_length: int,
         scope: str = "",
+        is_spare: bool = False,
     ) -> None:
-        """Keeps a fork of `cache`, which holds a start of `tokens` and has no pending rows."""
+        """Keeps a fork of `cache`, which holds a start of `tokens` and has no pending rows.
+
+        A cache that `is_spare` will not be used again, so it is kept itself, with no copy.
+        """
         length = cache.length if self.target.exact else min(cache.length, prompt_length)
         length = self._usable(length, cache)
         if not length or not (cache.is_trimmable or length == cache.length):
@@ -102,7 +106,7 @@ class PrefixCache:
         if any(prefix.shared_length(fed, taps, scope) == length for prefix in self._prefixes):
             return
         states = {tap: rows[:length] for tap, rows in taps.items()}
-        new = Prefix(fed, cache.fork(length), states, scope)
+        new = Prefix(fed, cache if is_spare else cache.fork(length), states, scope)
         new.cache.media = None  # it would hold the images, and count them in no budget
         if new.nbytes > TEXT_SHARE * self.max_bytes:
             return
