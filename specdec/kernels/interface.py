@@ -370,3 +370,7 @@ class Kernels(Protocol):
 
         A row that has `overflowed` still gives a valid id, so that a pass can be fed it unread.
         """
+
+    def race(self, logits: mx.array, keys: list[int], filters: Filters, count: int) -> mx.array:
+        """(rows, count): the token that `sample` gives, then the one that it would give without
+        that, and so on. -1 fills a row that has no more possible tokens."""

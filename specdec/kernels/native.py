@@ -28,7 +28,7 @@ from specdec.kernels.interface import (
     Span,
     run_in_turn,
 )
-from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection
+from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection, race_by_draws
 
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 # Keys the cached cost tables and schedules. Raise it when a change moves the kernels' speed.
@@ -237,6 +237,12 @@ class NativeKernels:
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return self.module.sample(self.backend, logits.astype(mx.float32), keys, *filters)
+
+    def race(self, logits: mx.array, keys: list[int], filters: Filters, count: int) -> mx.array:
+        if not filters.temperature or filters != Filters(filters.temperature):
+            return race_by_draws(self, logits, keys, filters, count)
+        floats = logits.astype(mx.float32)
+        return self.module.race(self.backend, floats, keys, filters.temperature, count)
 
 
 def _as_groups(weight: mx.array, size: int) -> mx.array:

@@ -1,10 +1,10 @@
-"""A projection and a mixture of experts, built from separate operators."""
+"""A projection, a mixture of experts and a race of tokens, built from separate operators."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 
-from specdec.kernels.interface import Activation, Kernels, MixtureSpec, Norm, Projection
+from specdec.kernels.interface import Activation, Filters, Kernels, MixtureSpec, Norm, Projection
 
 SORTED_FROM = 64  # from this many (row, expert) pairs on, sort them by expert, as mlx-lm does
 
@@ -78,3 +78,17 @@ def route(
     if renormalises:
         return chosen, kernels.softmax(mx.take_along_axis(scores, chosen, axis=1))
     return chosen, mx.take_along_axis(kernels.softmax(scores), chosen, axis=1)
+
+
+def race_by_draws(
+    kernels: Kernels, logits: mx.array, keys: list[int], filters: Filters, count: int
+) -> mx.array:
+    """Draws again and again with the same noise, each time without the winners so far."""
+    lowest = mx.array(-mx.inf, logits.dtype)
+    winner = kernels.sample(logits, keys, filters)[:, None]
+    winners = [winner]  # (rows, 1) each
+    for _ in range(count - 1):
+        logits = mx.put_along_axis(logits, winner, lowest, axis=1)
+        winner = kernels.sample(logits, keys, filters)[:, None]
+        winners.append(mx.where(mx.take_along_axis(logits, winner, axis=1) > lowest, winner, -1))
+    return mx.concatenate(winners, axis=1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import mlx.core as mx
@@ -105,11 +106,9 @@ class Head:
         if sampler.takes_argmax:
             tokens = columns if ids is None else ids[columns]
             mx.eval(tokens, probs)
-            order = np.argsort(-np.asarray(probs), axis=1, kind="stable")
-            ranked = np.take_along_axis(np.asarray(tokens), order, axis=1).tolist()
-        else:
-            mx.async_eval(probs)
-            ranked = sampler.draw_siblings(self._spread(logits, ids), context.tokens, paths, count)
+            return list(map(_ranked, np.asarray(tokens).tolist(), np.asarray(probs).tolist()))
+        mx.async_eval(probs)
+        ranked = sampler.draw_siblings(self._spread(logits, ids), context.tokens, paths, count)
         odds = -np.sort(-np.asarray(probs), axis=1)
         if not sampler.is_greedy:
             # In float32, so that a tree's main path has exactly a chain's confidence.
@@ -177,6 +176,11 @@ class TextHead(Head):
                         del added[next(iter(added))]
         self._read = len(context.tokens)
         return count
+
+
+def _ranked(tokens: list[int], probs: list[float]) -> list[tuple[int, float]]:
+    """Plain Python is quicker than NumPy for so few, once a pass has emptied the CPU's caches."""
+    return sorted(zip(tokens, probs, strict=True), key=itemgetter(1), reverse=True)
 
 
 def _shared_noise(prob: Any, first: Any) -> Any:

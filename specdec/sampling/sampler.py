@@ -158,19 +158,8 @@ class Sampler:
     def _race(
         self, logits: mx.array, keys: list[int], filters: Filters, count: int
     ) -> list[list[int]]:
-        """Draws again and again with the same noise, each time without the winners so far."""
-        winners, scores = list[mx.array](), list[mx.array]()  # (rows, 1) each
-        for _ in range(count):
-            if winners:
-                lowest = mx.array(-mx.inf, logits.dtype)
-                logits = mx.put_along_axis(logits, winners[-1], lowest, axis=1)
-            winners.append(self._kernels.sample(logits, keys, filters)[:, None])
-            scores.append(mx.take_along_axis(logits, winners[-1], axis=1))
-        drawn = mx.concatenate(winners, axis=1)
-        is_possible = mx.concatenate(scores, axis=1) > -mx.inf  # a row may run out of tokens
-        mx.eval(drawn, is_possible)
-        rows = zip(np.asarray(drawn), np.asarray(is_possible), strict=True)
-        return [(row[mask] if mask[0] else row[:1]).tolist() for row, mask in rows]
+        ranked = np.asarray(self._kernels.race(logits, keys, filters, count)).tolist()
+        return [[token for token in row if token >= 0] for row in ranked]
 
     def _penalise_paths(self, logits: mx.array, tokens: Sequence[int], paths: Paths) -> mx.array:
         if not self._penalties:

@@ -123,3 +123,16 @@ def test_a_row_of_logits_gives_the_same_bits_alone(kernels, name):
     assert function(logits).dtype == mx.float32
     alone = mx.concatenate([function(row[None]) for row in logits])
     np.testing.assert_array_equal(function(logits), alone)
+
+
+@pytest.mark.parametrize("filters", [Filters(), *FILTERS])
+def test_a_race_is_repeated_draws_without_the_winners(kernels, filters):
+    rng = np.random.default_rng(0)
+    logits, keys = rng.normal(0, 3, (40, 301)).astype("f"), list(range(40))
+    logits[0, 2:] = logits[1] = -np.inf  # two possible tokens, and none
+    ranked = np.array(kernels.race(mx.array(logits), keys, filters, 5))
+    for place in range(5):
+        drawn = np.array(kernels.sample(mx.array(logits), keys, filters))
+        is_possible = (logits[keys, drawn] > -np.inf) | (place == 0)
+        np.testing.assert_array_equal(ranked[:, place], np.where(is_possible, drawn, -1))
+        logits[keys, drawn] = -np.inf

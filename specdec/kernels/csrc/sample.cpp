@@ -72,7 +72,48 @@ int draw(const Isa& isa, const float* logits, int n, uint64_t key, const Filters
   return winner;
 }
 
+// As `draw`, but keeps the first `count` to finish, in that order.
+void rank(const Isa& isa, const float* logits, int n, uint64_t key, float temperature, int count,
+          int32_t* winners) {
+  const int likeliest = isa.argmax(logits, n);
+  std::fill_n(winners, count, -1);
+  winners[0] = likeliest;
+  float* weights = scratch<struct Weights>(n);
+  if (!(isa.exp_shifted(logits, logits[likeliest], 1 / temperature, n, weights) >= 1)) return;
+
+  float* times = scratch<struct Times>(count);
+  std::fill_n(times, count, INFINITY);
+  times[0] = -std::log(uniform(key, likeliest));
+  float slowest = times[count - 1];
+  for (int token = 0; token < n; ++token) {
+    const float u = uniform(key, token);
+    if (1 - u >= slowest * weights[token] || token == likeliest) continue;
+    const float time = -std::log(u) / weights[token];
+    if (!(time < slowest) || logits[token] == -INFINITY) continue;
+    int place = count - 1;
+    for (; place > 0 && time < times[place - 1]; --place) {
+      times[place] = times[place - 1], winners[place] = winners[place - 1];
+    }
+    times[place] = time, winners[place] = token;
+    slowest = times[count - 1];
+  }
+}
+
 }  // namespace
+
+mx::array race(std::shared_ptr<Backend> backend, const mx::array& logits,
+               std::vector<uint64_t> keys, float temperature, int count) {
+  const int rows = keys.size();
+  require_matrix("the logits", logits, rows, -1);
+  require(temperature > 0 && count > 0, "a race needs a temperature and a count above 0");
+  const int n = logits.shape(1);
+  return launch("Race", {rows, count}, mx::int32, {logits}, [=](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      rank(backend->isa, in.floats(0) + row * n, n, keys[row], temperature, count,
+           static_cast<int32_t*>(out) + row * count);
+    });
+  });
+}
 
 mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
                  std::vector<uint64_t> keys, Filters filters) {

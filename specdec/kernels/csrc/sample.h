@@ -15,6 +15,11 @@ struct Filters {
 mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
                  std::vector<uint64_t> keys, Filters filters);
 
+// The first `count` tokens to finish the race of `sample`, with no filter but a temperature above
+// 0. Returns (rows, count) int32, with -1 where a row has no further possible token.
+mx::array race(std::shared_ptr<Backend> backend, const mx::array& logits,
+               std::vector<uint64_t> keys, float temperature, int count);
+
 // The probabilities that `sample` draws from, at a temperature above 0.
 mx::array probs(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters);
 

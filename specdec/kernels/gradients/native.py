@@ -136,3 +136,6 @@ class NativeGradients(StockGradients):
 
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return self._forward.sample(mx.stop_gradient(logits), keys, filters)
+
+    def race(self, logits: mx.array, keys: list[int], filters: Filters, count: int) -> mx.array:
+        return self._forward.race(mx.stop_gradient(logits), keys, filters, count)

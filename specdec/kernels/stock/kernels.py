@@ -13,6 +13,7 @@ from specdec.kernels.interface import (
     AttentionSpec,
     DeltaSpec,
     Experts,
+    Filters,
     LayerFunction,
     LayerParts,
     Matrix,
@@ -30,7 +31,7 @@ from specdec.kernels.stock.delta_net import StockDeltaNet
 from specdec.kernels.stock.layout import StockSpan
 from specdec.kernels.stock.linear import StockLinear, run_experts, stacked
 from specdec.kernels.stock.sample import probs, sample
-from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection
+from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection, race_by_draws
 
 # MLX's cuDNN attention builds a plan for each cache length, which is a new one in every round,
 # and fails after 512 plans. MLX reads this variable once, before its first pass.
@@ -141,6 +142,9 @@ class StockKernels:
 
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return mx.argpartition(-logits, k - 1, axis=-1)[:, :k].astype(mx.int32)
+
+    def race(self, logits: mx.array, keys: list[int], filters: Filters, count: int) -> mx.array:
+        return race_by_draws(self, logits, keys, filters, count)
 
     probs = staticmethod(probs)
     sample = staticmethod(sample)
