@@ -39,7 +39,7 @@ set_source_files_properties(${sources} PROPERTIES UNITY_GROUP primitives)
 
 # Only these files get an instruction set's flags. The CPU is asked at run time which to use.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   set(avx512bw_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq
                      -Wno-maybe-uninitialized)  # GCC 12 warns about its own AVX-512 header
   set(avx512_flags ${avx512bw_flags} -mavx512vnni)

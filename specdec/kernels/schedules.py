@@ -86,7 +86,7 @@ def candidates(default: Schedule, shape: str, rows: int, max_tile_rows: int) -> 
     if rows <= 8 and (has_both or "float" in shape):
         found += [default._replace(streams=streams) for streams in (1, 2, 4)]
     if rows <= 8:
-        found += [default._replace(lookahead=size) for size in (1536, 8192)]
+        found += [default._replace(lookahead=size) for size in (1536, 4096, 8192)]
     if rows >= 3:
         tiles = ceil(rows / max_tile_rows)  # the fewest; one more leaves registers to spare
         kernels = (False, True) if has_both else (default.staged,)

@@ -90,11 +90,9 @@ Floats project(const Panels& w, const Floats& x, int tile_rows, bool staged) {
     for (int i = 0; i < rows; ++i) {
       if (w.codec) isa.quantize(w, &x[(first + i) * kInputs], i, rows, space.data());
     }
-    const Tile tile{w.codec ? static_cast<const void*>(space.data()) : &x[first * kInputs], rows, 0,
-                    0};
-    const Epilogue out{nullptr, Activation::none, nullptr, &y[first * kWidth], size_t(kWidth),
-                       kWidth};
-    staged ? isa.project_staged(w, 0, {&tile, 1, 0}, out) : isa.project(w, {0, 1, 1}, tile, &out);
+    const Tile tile{w.codec ? static_cast<const void*>(space.data()) : &x[first * kInputs], rows};
+    const Epilogue out{nullptr, Activation::none, nullptr, &y[first * kWidth], size_t(kWidth)};
+    staged ? isa.project_staged(w, 0, {&tile, 1, 0}, out) : isa.project(w, {0, 1, 1}, tile, out);
   }
   return y;
 }
@@ -180,11 +178,13 @@ void check_attention(Format format, int bits, double tolerance, bool viewed) {
   for (int slot = 0; viewed && slot < kCommitted; ++slot) visible[slot] = slot > 40 && slot % 7;
   Floats shares, expected_shares(kCount * kChunks);
   auto attend = [&](int together) {
-    Floats out(kCount * kDim), scores(kCount * 160), expanded(kMostExpanded * kDim);
+    Floats out(kCount * kDim), scores(kCount * 160), expanded(kValueRun * kDim);
+    Floats group_sums(kCount * cache_groups(kDim));
     shares.assign(kCount * kChunks, 0);
     for (int first = 0; first < kCount; first += together) {
-      Queries q{together,           &queries[first * kDim], {}, 0, 0, scores.data(), 160,
-                &out[first * kDim], expanded.data()};
+      Queries q{
+          together,        &queries[first * kDim], {}, 0, 0, scores.data(), 160, &out[first * kDim],
+          expanded.data(), group_sums.data()};
       q.visible = viewed ? visible.data() : nullptr;
       q.chunk = kChunk;
       for (int i = 0; i < together; ++i) {

@@ -138,8 +138,10 @@ class Attention::Pass {
                     scratch<struct Scores>(task.count * stride),
                     stride,
                     scratch<struct Results>(task.count * cache.padded_dim),
-                    scratch<struct Expanded>(kMostExpanded * cache.padded_dim),
+                    scratch<struct Expanded>(kValueRun * cache.padded_dim),
+                    scratch<struct GroupSums>(task.count * cache_groups(o_.dim)),
                     opened.view ? opened.view->data() + task.kv_head * span.committed : nullptr,
+                    task.first > 0,
                     opened.chunk};
     for (int i = 0; i < task.count; ++i) {
       float* query = vectors + i * cache.padded_dim;

@@ -31,7 +31,7 @@ struct KVPages {
   HeadCache head(int i) const {
     return {starts.data(),      i * shape.head_bytes(), shape.dim,
             shape.padded_dim(), shape.format,           shape.bits,
-            shape.key_bytes(),  shape.value_bytes()};
+            shape.key_bytes(),  shape.value_bytes(),    i + 1 == shape.heads};
   }
 };
 

@@ -33,7 +33,7 @@ class Packed {
   int panel_outputs() const { return paired_ ? width_ / 2 : width_; }
   int panel_count() const { return divide_up(outputs_, panel_outputs()); }
   size_t nbytes() const { return bytes_->size(); }
-  const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * width_]; }
+  const float* bias() const { return data_or_null(bias_); }
 
  private:
   void pack_channel(const Matrix& part, int row, int channel);

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <utility>
@@ -10,9 +11,10 @@ namespace {
 // Long enough to bridge the gap between two kernels of a pass. After it, a worker sleeps.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
-// One beat of a busy wait. It yields now and then, because Python's thread may need this core.
+// One beat of a busy wait. A long one yields now and then, because Python's thread may need this
+// core. Most waits are too short to be worth that system call.
 void relax(int beat) {
-  if (beat % 64 == 63) return std::this_thread::yield();
+  if (beat > 256 && beat % 64 == 63) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -42,15 +44,17 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(int count, const std::function<void(int)>& task) {
-  if (count == 1 || workers_.empty() || in_task_) {
-    for (int i = 0; i < count; ++i) task(i);
+void Pool::run_ranges(int count, int least, int most, const RangeTask& task) {
+  if (count <= least || workers_.empty() || in_task_) {
+    for (int first = 0; first < count; first += most) task(first, std::min(first + most, count));
     return;
   }
   std::lock_guard lock(one_job_);
   for (int i = 0; i < threads(); ++i) {
     shares_[i].next.store(int64_t(count) * i / threads(), std::memory_order_relaxed);
     shares_[i].end = int64_t(count) * (i + 1) / threads();
+    shares_[i].least = least;
+    shares_[i].most = most;
   }
   task_ = &task;
   ++epoch_;
@@ -62,12 +66,16 @@ void Pool::run(int count, const std::function<void(int)>& task) {
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-void Pool::work(const std::function<void(int)>& task, int self) {
+void Pool::work(const RangeTask& task, int self) {
   in_task_ = true;
   try {
     for (int offset = 0; offset < threads(); ++offset) {
       Share& share = shares_[(self + offset) % threads()];
-      for (int i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) task(i);
+      for (int left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
+        const int size = std::clamp(left / 2, share.least, share.most);
+        const int first = share.next.fetch_add(size, std::memory_order_relaxed);
+        if (first < share.end) task(first, std::min(first + size, share.end));
+      }
     }
   } catch (...) {
     std::lock_guard lock(error_lock_);

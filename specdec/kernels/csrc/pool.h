@@ -24,15 +24,23 @@ class Pool {
   // own stretch in order, which suits the memory prefetcher, and then helps the others. If tasks
   // throw, on whichever thread, so does this, once no thread is in the job any more. A job that
   // a task starts stays on that task's thread.
-  void run(int count, const std::function<void(int)>& task);
+  template <typename Task>
+  void run(int count, const Task& task) {
+    run_ranges(count, 1, 1, [&](int first, int) { task(first); });
+  }
+
+  // The same, with task(first, end) for ranges of up to `most`. They shrink to `least` towards the
+  // end of a stretch, so that threads seldom claim work, and yet finish together.
+  using RangeTask = std::function<void(int, int)>;
+  void run_ranges(int count, int least, int most, const RangeTask& task);
 
  private:
   struct alignas(64) Share {
     std::atomic<int> next;
-    int end;
+    int end, least, most;
   };
 
-  void work(const std::function<void(int)>& task, int self);
+  void work(const RangeTask& task, int self);
   void serve(int self);
   void stop();
 
@@ -44,7 +52,7 @@ class Pool {
   std::mutex error_lock_;
   std::exception_ptr error_;  // the job's first
   alignas(64) std::atomic<int> epoch_{0};
-  std::atomic<const std::function<void(int)>*> task_{nullptr};
+  std::atomic<const RangeTask*> task_{nullptr};
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int> busy_{0};
 };

@@ -5,7 +5,7 @@
 namespace specdec {
 namespace {
 
-constexpr size_t kTaskBytes = 32 << 10;  // of weights
+constexpr size_t kLeastTaskBytes = 16 << 10, kMostTaskBytes = 512 << 10;  // of weights
 
 std::string shape_name(const Packed& weights) {
   const Panels& w = weights.panels();
@@ -58,51 +58,61 @@ class Projection::Product {
     }
   }
 
-  Epilogue epilogue(int panel, size_t row) const {
-    const size_t outputs = of_.outputs(), step = of_.weights_.panel_outputs();
-    const size_t at = row * outputs + panel * step;
-    const int channels = std::min(step, outputs - panel * step);
-    const float* residual = residual_ ? residual_ + at : nullptr;
-    return {of_.weights_.bias(panel), of_.gate_, residual, out_ + at, outputs, channels};
+  Epilogue epilogue(size_t first_row) const {
+    const size_t outputs = of_.outputs(), at = first_row * outputs;
+    return {of_.weights_.bias(), of_.gate_, residual_ ? residual_ + at : nullptr, out_ + at,
+            outputs};
   }
 
-  // Calls work(i) for each i below count, in tasks of about kTaskBytes.
-  template <typename Work>
-  void share_out(int count, size_t bytes_each, Work work) const {
-    const Split tasks(count, std::max<int>(1, kTaskBytes / bytes_each));
-    pool_.run(tasks.count, [&](int task) {
-      for (int i = tasks.start(task), end = tasks.start(task + 1); i < end; ++i) work(i);
-    });
+  // Calls work(first, end) for ranges that cover `count` things.
+  void share_out(int count, size_t bytes_each, const Pool::RangeTask& work) const {
+    auto things_in = [&](size_t bytes) { return std::max<int>(1, bytes / bytes_each); };
+    pool_.run_ranges(count, things_in(kLeastTaskBytes), things_in(kMostTaskBytes), work);
+  }
+
+  Tile tile(int t) const {
+    return {activations_ + tiles_.start(t) * row_bytes_, tiles_.size(t), 0, 0, 0};
   }
 
   void run_staged() const {
     Tile tiles[kMostBandRows];
-    for (int t = 0; t < tiles_.count; ++t) {
-      tiles[t] = {activations_ + tiles_.start(t) * row_bytes_, tiles_.size(t), 0, 0};
-    }
+    for (int t = 0; t < tiles_.count; ++t) tiles[t] = tile(t);
     const Band band{tiles, tiles_.count, size_t(schedule_.lookahead)};
-    share_out(panels_, w_.panel_bytes,
-              [&](int panel) { isa_.project_staged(w_, panel, band, epilogue(panel, 0)); });
+    share_out(panels_, w_.panel_bytes, [&](int first, int end) {
+      for (int panel = first; panel < end; ++panel) {
+        isa_.project_staged(w_, panel, band, epilogue(0));
+      }
+    });
   }
 
   void run_by_tile() const {
     int streams = schedule_.streams;
     while (streams > 1 && panels_ < 8 * streams * pool_.threads()) streams /= 2;  // too few tasks
-    // Several tiles share out the fetch of the next panel, so that memory never idles.
-    const size_t ahead = tiles_.count == 1 ? schedule_.lookahead / streams : w_.panel_bytes;
-    const size_t share = w_.panel_bytes / tiles_.count;
     const int gap = divide_up(panels_, streams);
-    share_out(gap, streams * w_.panel_bytes, [&](int first) {
-      Streams own{first, streams, gap};
-      while (first + (own.count - 1) * gap >= panels_) --own.count;
-      for (int t = 0; t < tiles_.count; ++t) {
-        const size_t row = tiles_.start(t);
-        Epilogue epilogues[kMaxStreams];
-        for (int s = 0; s < own.count; ++s) epilogues[s] = epilogue(first + s * gap, row);
-        const Tile tile{activations_ + row * row_bytes_, tiles_.size(t), ahead + t * share, share};
-        isa_.project(w_, own, tile, epilogues);
-      }
+    const int full = panels_ - (streams - 1) * gap;  // the last stream's length
+    share_out(gap, streams * w_.panel_bytes, [&](int first, int end) {
+      const int middle = std::clamp(full, first, end);
+      if (first < middle) run_streams({first, streams, gap, middle - first});
+      if (middle < end) run_streams({middle, streams - 1, gap, end - middle});
     });
+  }
+
+  void run_streams(const Streams& streams) const {
+    if (tiles_.count == 1) {
+      Tile lone = tile(0);
+      lone.lookahead = schedule_.lookahead / streams.count;
+      return isa_.project(w_, streams, lone, epilogue(0));
+    }
+    // Several tiles share out the fetch of the next panel, so that memory never idles.
+    const size_t share = w_.panel_bytes / tiles_.count;
+    for (int first = streams.first; first < streams.first + streams.length; ++first) {
+      for (int t = 0; t < tiles_.count; ++t) {
+        Tile one = tile(t);
+        one.share_offset = w_.panel_bytes + t * share;
+        one.share_bytes = share;
+        isa_.project(w_, {first, streams.count, streams.gap}, one, epilogue(tiles_.start(t)));
+      }
+    }
   }
 
   const Projection& of_;

@@ -26,7 +26,7 @@ using Schedules = std::array<Schedule, kBands.size()>;
 constexpr Schedule default_schedule(int rows) {
   if (rows == 1) return {false, 8, 4, 3072};  // bound by memory
   if (rows <= 3) return {false, 8, 2, 4096};  // still bound by memory
-  if (rows <= 8) return {false, 8, 1, 3072};  // the weights are still read only once
+  if (rows <= 8) return {false, 8, 1, 8192};  // the weights are still read only once
   return {true, 8, 1, 3072};  // bound by arithmetic, so each weight is unpacked only once
 }
 

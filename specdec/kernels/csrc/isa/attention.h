@@ -6,7 +6,8 @@
 // 0 times NaN is NaN, so no stored value is ever NaN or infinite: see `spoil_slot`.
 #pragma once
 
-#include "coded_cache.h"
+#include "cache_fetcher.h"
+#include "cache_tiles.h"
 
 namespace specdec {
 namespace {
@@ -106,11 +107,10 @@ void mask_view(const uint8_t* visible, int begin, int end, float* scores) {
   }
 }
 
-// Turns scores into weights in place, and returns their sum.
-float softmax(const Ancestry& rows, int begin, int last, int end, float* scores) {
-  const float top = row_max(scores + begin, end - begin);
-  Floats sum{};
-  for (int slot = begin; slot < end; slot += kLanes) {
+// Turns the scores from `first` to `last` into weights in place, and adds those to `sum`.
+inline void weigh(const Ancestry& rows, int first, int last, float top, float* scores,
+                  Floats& sum) {
+  for (int slot = first / kLanes * kLanes; slot <= last; slot += kLanes) {
     const Floats weights = exp(load<Floats>(scores + slot) - top);
     store(scores + slot, weights);
     if (slot + kLanes <= rows.straight) {
@@ -121,7 +121,6 @@ float softmax(const Ancestry& rows, int begin, int last, int end, float* scores)
       sum[position_of(rows, i) % kLanes] += scores[i];
     }
   }
-  return lane_sum(sum);
 }
 
 // shares[position / chunk] += weight / total
@@ -139,73 +138,114 @@ void tally(const Ancestry& rows, int begin, int last, const float* weights, floa
   }
 }
 
-inline void prefetch(const uint8_t* from, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
+void sum_groups(const HeadCache& cache, const Queries& q) {
+  float* sums = q.group_sums;
+  for (int i = 0; i < q.count; ++i) {
+    const float* query = q.vectors + i * cache.padded_dim;
+    for (int start = 0; start < cache.dim; start += kCacheGroup) {
+      const int end = smaller(start + kCacheGroup, cache.dim);
+      Floats sum{};
+      for (int d = start; d < end; d += kLanes) sum += load_some(query + d, end - d);
+      *sums++ = lane_sum(sum);
+    }
+  }
 }
 
-// A coded cache is expanded into L1 a little at a time, once for all the queries.
-template <Format F, int Bits = 0>
+// The scores of the panels from `begin` to `end`, which lie in one page.
+template <int Bits, int Count>
+void score_keys(const HeadCache& cache, int begin, int end, const Queries& q) {
+  if (end - begin == Count * kPanel) {
+    return for_each_tile<kTileQueries<Bits, Count>>(q.count, [&]<int Rows>(int first) {
+      score_tile<Bits, Count, Rows>(cache, key_panel(cache, begin), begin, q, first);
+    });
+  }
+  if constexpr (Count > 1) {
+    for (int slot = begin; slot < end; slot += kPanel) {
+      score_keys<Bits, 1>(cache, slot, slot + kPanel, q);
+    }
+  }
+}
+
+template <int Bits, int Count>
+void add_values(const HeadCache& cache, const ValueRun& run, int column, const Queries& q) {
+  for (; column + Count * kPanel <= cache.padded_dim; column += Count * kPanel) {
+    for_each_tile<kTileQueries<Bits, Count>>(q.count, [&]<int Rows>(int first) {
+      value_tile<Bits, Count, Rows>(cache, run, column, q, first);
+    });
+  }
+  if constexpr (Count > 1) {
+    if (column < cache.padded_dim) add_values<Bits, 1>(cache, run, column, q);
+  }
+}
+
+template <int Bits, int Count>
 void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
-  constexpr size_t kBytes = bytes_of(F);
-  const auto* expanded = reinterpret_cast<const uint8_t*>(q.expanded);
   int oldest = rows.straight, last = q.horizon - 1;
   for (int i = 0; i < q.count; ++i) {
     oldest = smaller(oldest, oldest_seen(rows, q.slots[i], q.window));
     last = larger(last, q.slots[i]);
   }
-  const int begin = oldest / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
-
   const int first = next_visible(rows, q, oldest);
-  for (int slot = first / kPanel * kPanel, next; slot < end; slot = next) {
-    next = next_visible(rows, q, slot + kPanel) / kPanel * kPanel;
-    prefetch(next < end ? key_panel(cache, next) : value_row(cache, first),
-             kPanel * cache.key_bytes);
-    if constexpr (Bits) expand_keys<Bits>(key_panel(cache, slot), cache.dim, q.expanded);
-    multiply<F, false>(q.count, q.vectors, cache.padded_dim,
-                       Bits ? expanded : key_panel(cache, slot), kPanel * kBytes, cache.dim,
-                       q.scores + slot, q.score_stride);
+  const int begin = first / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
+  if constexpr (kCoded<Bits>) sum_groups(cache, q);
+
+  // A view jumps about, so there each step fetches only the next.
+  CacheFetcher fetcher(cache, first, last);
+  if (!q.visible && !q.is_warm) fetcher.start();
+  for (int slot = begin, next; slot < end; slot = next) {
+    constexpr int kSlots = Count * kPanel;
+    const int stop = q.visible ? slot + kPanel : smaller(end, (slot / kSlots + 1) * kSlots);
+    next = next_visible(rows, q, stop) / kPanel * kPanel;
+    fetcher.fetch((stop - slot) * cache.key_bytes);
+    if (q.visible && next < end) prefetch(key_panel(cache, next), kPanel * cache.key_bytes);
+    score_keys<Bits, Count>(cache, slot, stop, q);
   }
 
-  float totals[kMaxQueries];
+  auto scores = [&](int i) { return q.scores + i * q.score_stride; };
+  float tops[kMaxQueries];
   for (int i = 0; i < q.count; ++i) {
-    float* scores = q.scores + i * q.score_stride;
-    mask(rows, q, q.slots[i], begin, end, scores);
-    if (q.visible) mask_view(q.visible, begin, rows.committed, scores);
-    totals[i] = softmax(rows, begin, last, end, scores);
-    if (q.chunk) tally(rows, begin, last, scores, totals[i], q.chunk, q.shares[i]);
+    mask(rows, q, q.slots[i], begin, end, scores(i));
+    if (q.visible) mask_view(q.visible, begin, rows.committed, scores(i));
+    tops[i] = row_max(scores(i) + begin, end - begin);
   }
 
-  // Values go in short runs, each of which stays in L1 while its columns are visited.
-  constexpr int kRun = 16;
-  const size_t row_bytes = cache.padded_dim * kBytes;
+  // Values go in short runs, each of which stays in L1 while its columns are visited. A run's
+  // weights are made just before, so that the exponentials too overlap with the fetching.
+  Floats sums[kMaxQueries];
+  std::memset(sums, 0, sizeof(Floats) * q.count);
   std::memset(q.out, 0, sizeof(float) * q.count * cache.padded_dim);
   for (int slot = first, next; slot <= last; slot = next) {
-    const int run = smaller(kRun - slot % kRun, last + 1 - slot);
-    next = next_visible(rows, q, slot + run);
-    const uint8_t* values = Bits ? expanded : value_row(cache, slot);
-    if (next <= last) prefetch(value_row(cache, next), kRun * cache.value_bytes);
-    if constexpr (Bits) expand_values<Bits>(cache, value_row(cache, slot), run, q.expanded);
-    for (int column = 0; column < cache.padded_dim; column += kPanel) {
-      multiply<F, true>(q.count, q.scores + slot, q.score_stride, values + column * kBytes,
-                        row_bytes, run, q.out + column, cache.padded_dim);
+    const int most = q.visible ? kValueRun / 2 : kValueRun;  // a short run skips more of a view
+    const int length = smaller(most - slot % most, last + 1 - slot);
+    next = next_visible(rows, q, slot + length);
+    fetcher.fetch(length * cache.value_bytes);
+    if (q.visible && next <= last) prefetch(value_row(cache, next), most * cache.value_bytes);
+    for (int i = 0; i < q.count; ++i) {
+      weigh(rows, slot, slot + length - 1, tops[i], scores(i), sums[i]);
+    }
+    const ValueRun run{value_row(cache, slot), cache.value_bytes, slot, length};
+    if (kCoded<Bits> && q.count > kTileQueries<Bits, 1>) {
+      add_values<32, 1>(cache, expand_values<Bits>(run, cache.padded_dim, q.expanded), 0, q);
+    } else {
+      add_values<Bits, Count>(cache, run, 0, q);
     }
   }
+
   for (int i = 0; i < q.count; ++i) {
+    const float total = lane_sum(sums[i]);
     float* out = q.out + i * cache.padded_dim;
-    for (int d = 0; d < cache.dim; d += kLanes) store(out + d, load<Floats>(out + d) / totals[i]);
+    for (int d = 0; d < cache.dim; d += kLanes) store(out + d, load<Floats>(out + d) / total);
+    if (q.chunk) tally(rows, first, last, scores(i), total, q.chunk, q.shares[i]);
   }
 }
 
 void attend(const HeadCache& cache, const Ancestry& rows, const Queries& queries) {
-  if (cache.bits == 8) {
-    attend_in<Format::f32, 8>(cache, rows, queries);
-  } else if (cache.bits == 4) {
-    attend_in<Format::f32, 4>(cache, rows, queries);
-  } else if (cache.format == Format::f32) {
-    attend_in<Format::f32>(cache, rows, queries);
-  } else {
-    attend_in<Format::f16>(cache, rows, queries);
-  }
+  with_panel_count(queries.count, [&]<int Count>() {
+    if (cache.bits == 8) return attend_in<8, Count>(cache, rows, queries);
+    if (cache.bits == 4) return attend_in<4, Count>(cache, rows, queries);
+    if (cache.format == Format::f16) return attend_in<16, Count>(cache, rows, queries);
+    attend_in<32, Count>(cache, rows, queries);
+  });
 }
 
 }  // namespace

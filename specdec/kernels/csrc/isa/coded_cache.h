@@ -32,8 +32,8 @@ void store_coded(const HeadCache& cache, uint8_t* keys, int lane, uint8_t* value
                  const float* value) {
   const int groups = cache_groups(cache.dim), pair = cache.bits == 4;
   for (int group = 0; group < groups; ++group) {
-    const int first = 64 * group, n = smaller(64, cache.dim - first);
-    uint8_t codes[64] = {};
+    const int first = kCacheGroup * group, n = smaller(kCacheGroup, cache.dim - first);
+    uint8_t codes[kCacheGroup] = {};
     Halves range = encode_group(key + first, n, cache.bits, codes);
     for (int i = 0; i < 2; ++i)
       store<uint16_t>(keys + 2 * ((2 * group + i) * kPanel + lane), range[i]);
@@ -59,52 +59,6 @@ void move_coded_key(const HeadCache& cache, const uint8_t* from, int from_lane, 
   }
   for (size_t at = header; at < cache.key_bytes * kPanel; at += kPanel)
     to[at + lane] = from[at + from_lane];
-}
-
-inline Floats expand(Words codes, Floats scales, Floats biases) {
-  return fma(__builtin_convertvector(Ints(codes), Floats), scales, biases);
-}
-
-// To [dimension][slot] floats. At 4 bits it writes an even number of dimensions.
-template <int Bits>
-void expand_keys(const uint8_t* panel, int dim, float* out) {
-  const uint8_t* codes = panel + 4 * cache_groups(dim) * kPanel;
-  for (int first = 0; first < dim; first += 64, panel += 4 * kPanel) {
-    const Floats scales[] = {load_f16(panel), load_f16(panel + 2 * kLanes)};
-    const Floats biases[] = {load_f16(panel + 2 * kPanel),
-                             load_f16(panel + 2 * kPanel + 2 * kLanes)};
-#pragma GCC unroll 4
-    for (int d = first, end = smaller(dim, first + 64); d < end; d += 8 / Bits, codes += kPanel) {
-#pragma GCC unroll 2
-      for (int half = 0; half < 2; ++half) {
-        const Words both = load_bytes(codes + half * kLanes);
-        float* to = out + d * kPanel + half * kLanes;
-        store(to, expand(Bits == 4 ? both & 15 : both, scales[half], biases[half]));
-        if (Bits == 4) store(to + kPanel, expand(both >> 4, scales[half], biases[half]));
-      }
-    }
-  }
-}
-
-// To [slot][padded_dim] floats.
-template <int Bits>
-void expand_values(const HeadCache& cache, const uint8_t* row, int count, float* out) {
-  const int groups = cache_groups(cache.dim), dim = cache.padded_dim;
-  for (const size_t stride = cache.value_bytes; count-- > 0; row += stride) {
-    const uint8_t* codes = row + 4 * groups;
-    for (int group = 0; group < groups; ++group) {
-      const Words halves = splat_word(row + 4 * group);
-      const Floats range = load_f16(&halves), scale = splat(range[0]), bias = splat(range[1]);
-#pragma GCC unroll 4
-      for (int n = smaller(64, dim - 64 * group); n > 0; n -= kPanel) {
-        const Words left = load_bytes(codes);
-        const Words right = Bits == 4 ? left >> 4 : load_bytes(codes + kLanes);
-        store(out, expand(Bits == 4 ? left & 15 : left, scale, bias));
-        store(out + kLanes, expand(right, scale, bias));
-        codes += kPanel * Bits / 8, out += kPanel;
-      }
-    }
-  }
 }
 
 }  // namespace

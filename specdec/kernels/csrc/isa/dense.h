@@ -1,4 +1,4 @@
-// The floating-point tile that dense projections, attention and training share.
+// The floating-point tile that dense projections and training share.
 #pragma once
 
 #include "vectors.h"
@@ -27,25 +27,14 @@ inline void accumulate(const float* x, size_t x_stride, const uint8_t* w, size_t
   }
 }
 
-// out[row][channel of one panel] (+)= x[row][:depth] * w, a tile of rows at a time.
-template <Format F, bool Add>
-void multiply(int count, const float* x, size_t x_stride, const uint8_t* w, size_t w_stride,
-              int depth, float* out, size_t out_stride, size_t x_step = 1) {
+// Calls body.operator()<Rows>(first) for each tile of `count` rows. The last two tiles are evened
+// out, since a tile of very few rows is bound by FMA latency.
+template <int Most, typename Body>
+inline void for_each_tile(int count, Body&& body) {
   for (int first = 0, rows; first < count; first += rows) {
-    // The last two tiles are evened out, since a tile of very few rows is bound by FMA latency.
     const int left = count - first;
-    rows = left <= kTileRows ? left : smaller(kTileRows, (left + 1) / 2);
-    with_constant<kTileRows>(rows, [&]<int Rows>() {
-      auto at = [&](int row, int half) { return out + (first + row) * out_stride + half * kLanes; };
-      Floats sums[Rows][2];
-#pragma GCC unroll 32
-      for (int i = 0; i < 2 * Rows; ++i) {
-        sums[i / 2][i % 2] = Add ? load<Floats>(at(i / 2, i % 2)) : Floats{};
-      }
-      accumulate<F>(x + first * x_stride, x_stride, w, w_stride, depth, sums, x_step);
-#pragma GCC unroll 32
-      for (int i = 0; i < 2 * Rows; ++i) store(at(i / 2, i % 2), sums[i / 2][i % 2]);
-    });
+    rows = left <= Most ? left : smaller(Most, (left + 1) / 2);
+    with_constant<Most>(rows, [&]<int Rows>() { body.template operator()<Rows>(first); });
   }
 }
 

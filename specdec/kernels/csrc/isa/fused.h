@@ -7,9 +7,10 @@
 namespace specdec {
 namespace {
 
-// Exact integer dot products of one block.
+// Exact integer dot products of one block. The prefetches go between the products, since a burst
+// of them would stall until the first had come.
 template <int Bits, typename B, int Rows>
-[[gnu::always_inline]] inline void dot_block(const uint8_t* words, const B* x,
+[[gnu::always_inline]] inline void dot_block(const uint8_t* words, size_t lookahead, const B* x,
                                              Ints (&totals)[Rows][2]) {
   constexpr int kWidth = 8 * sizeof(typename B::Code);
   constexpr int kRun = B::kBytes && !kWideSums ? 8 : B::kSteps;  // steps before a sum overflows
@@ -19,6 +20,9 @@ template <int Bits, typename B, int Rows>
     Words sums[Rows][2] = {};
 #pragma GCC unroll 32
     for (int step = first; step < first + kRun; ++step) {
+      constexpr int kStepsInWord = kWidth / Bits;
+      const size_t at = step / kStepsInWord * kWordBytes;
+      if (step % kStepsInWord == 0 && at % 64 == 0) prefetch(words + lookahead + at, kWordBytes);
       const Words left = read_field<Bits, kWidth>(words, step);
       const Words right = read_field<Bits, kWidth>(words + sizeof(Words), step);
 #pragma GCC unroll 16
@@ -48,11 +52,12 @@ template <typename B>
 
 template <int Bits, typename B, int Rows>
 [[gnu::always_inline]] inline void add_block(Format format, const uint8_t* header,
-                                             const uint8_t* words, const B* x,
+                                             const uint8_t* words, size_t lookahead, const B* x,
                                              Floats (&sums)[Rows][2]) {
   const size_t vector_bytes = kLanes * bytes_of(format);
   Ints dots[Rows][2] = {};
-  dot_block<Bits>(words, x, dots);
+  prefetch(header + lookahead, 4 * kPanel);
+  dot_block<Bits>(words, lookahead, x, dots);
 #pragma GCC unroll 2
   for (int half = 0; half < 2; ++half) {
     const Floats scales = load_floats(format, header + half * vector_bytes);
@@ -64,12 +69,7 @@ template <int Bits, typename B, int Rows>
   }
 }
 
-template <int Bytes, int Rows>
-inline void prefetch_weights(const uint8_t* from) {
-  for (int at = 0; at < Bytes; at += 64)
-    __builtin_prefetch(from + at, 0, Rows == 1 ? 3 : 2);  // L1, L2
-}
-
+// One panel of each stream.
 template <int Bits, typename B, int Rows>
 [[gnu::noinline]] void fused_tile(const Panels& w, const Streams& streams, const Tile& tile,
                                   Floats (*sums)[Rows][2]) {
@@ -77,19 +77,20 @@ template <int Bits, typename B, int Rows>
   const Format format = w.format;
   const int blocks = w.inputs / B::Size, last_in_group = w.group_size / B::Size - 1;
   const int count = streams.count;
-  const size_t gap = streams.gap * w.panel_bytes, prefetch_step = tile.prefetch_bytes / blocks;
+  const size_t gap = streams.gap * w.panel_bytes, lookahead = tile.lookahead;
+  const size_t share_step = tile.share_bytes ? tile.share_bytes / blocks : 0;
   const uint8_t* words = w.data + streams.first * w.panel_bytes;
-  const uint8_t *header = words, *ahead = words + tile.prefetch_offset;
+  const uint8_t *header = words, *share = words + tile.share_offset;
   const auto* x = static_cast<const B*>(tile.activations);
 
   for (int block = 0; block < blocks; ++block) {
     if ((block & last_in_group) == 0) header = words, words += 2 * kPanel * bytes_of(format);
 #pragma GCC unroll 1
     for (int s = 0; s < count; ++s) {
-      prefetch_weights<kBlockBytes + 64, Rows>(ahead + s * gap);
-      add_block<Bits>(format, header + s * gap, words + s * gap, x, sums[s]);
+      prefetch<2>(share + s * gap, share_step);
+      add_block<Bits>(format, header + s * gap, words + s * gap, lookahead, x, sums[s]);
     }
-    words += kBlockBytes, ahead += prefetch_step, x += Rows;
+    words += kBlockBytes, share += share_step, x += Rows;
   }
 }
 

@@ -72,8 +72,9 @@ constexpr size_t activation_bytes(const Panels& w) {
 struct Tile {
   const void* activations;
   int rows;
-  // The weights to fetch meanwhile: `prefetch_bytes` of them, from this far into each panel.
-  size_t prefetch_offset, prefetch_bytes;
+  size_t lookahead;  // bytes of each panel to fetch ahead, into L1
+  // This tile's share in fetching the next panel into L2, counted from the start of this one.
+  size_t share_offset, share_bytes;
 };
 
 // All the tiles that go through the weights together. So many rows' activations stay in L2.
@@ -88,16 +89,16 @@ struct Band {
 constexpr int kMaxStreams = 4;
 struct Streams {
   int first, count, gap;  // in panels
+  int length = 1;         // of each stream
 };
 
-// What happens to a panel's sums on their way to the output. Any pointer but `out` may be null.
+// What happens to the sums on their way to the output. Any pointer but `out` may be null.
 struct Epilogue {
-  const float* bias;  // [channel of the panel]
-  Activation gate;    // if set, the panel's first half gates its second half
+  const float* bias;  // [panel][channel]
+  Activation gate;    // if set, a panel's first half gates its second half
   const float* residual;
   float* out;
-  size_t stride;  // between rows of out and of residual
-  int channels;   // to write; the last panel may be padded
+  size_t outputs;  // in a row of out and of residual; the last panel may be padded
 };
 
 // ---- Calibrated weights ----
@@ -128,9 +129,11 @@ struct HeadCache {
   Format format;                  // f16 or f32, unless there are `bits`
   int bits;                       // 8, 4, or 0 for floats
   size_t key_bytes, value_bytes;  // of one slot
+  bool is_last = true;            // of a page's heads
 };
 
-constexpr int cache_groups(int dim) { return (dim + 63) / 64; }
+constexpr int kCacheGroup = 64;  // dimensions that share a scale and a bias
+constexpr int cache_groups(int dim) { return (dim + kCacheGroup - 1) / kCacheGroup; }
 constexpr size_t slot_bytes(int dim, Format format, int bits) {
   return bits ? 4 * cache_groups(dim) + (dim * bits + 7) / 8 : dim * bytes_of(format);
 }
@@ -144,7 +147,7 @@ struct Ancestry {
   const int* positions;
 };
 
-constexpr int kMaxQueries = 16, kMostExpanded = 32;
+constexpr int kMaxQueries = 16, kValueRun = 32;
 struct Queries {
   int count;
   const float* vectors;  // [count][padded_dim], rotated and scaled
@@ -154,8 +157,10 @@ struct Queries {
   float* scores;  // scratch: [count][score_stride]
   size_t score_stride;
   float* out;                        // [count][padded_dim]
-  float* expanded;                   // scratch for a coded cache: [kMostExpanded][padded_dim]
+  float* expanded;                   // scratch for a coded cache: [kValueRun][padded_dim]
+  float* group_sums;                 // and [count][cache group]
   const uint8_t* visible = nullptr;  // a view: 1 for each committed slot that is seen, or else 0
+  bool is_warm = false;              // the head was just read for other queries
   // If `chunk` is set, each query's weights are summed over so many positions at a time.
   int chunk = 0;
   float* shares[kMaxQueries] = {};  // [chunk], zeroed
@@ -216,7 +221,7 @@ struct Isa {
   void (*soft_cap)(const float* x, float cap, int n, float* out);
   // Writes `x` as row `row` of a tile of `rows` rows.
   void (*quantize)(const Panels&, const float* x, int row, int rows, void* tile);
-  void (*project)(const Panels&, const Streams&, const Tile&, const Epilogue* one_for_each);
+  void (*project)(const Panels&, const Streams&, const Tile&, const Epilogue&);
   void (*project_staged)(const Panels&, int panel, const Band&, const Epilogue&);
   void (*unpack)(const Panels&, int channel, float* out);
   void (*search_grids)(const WeightedGroups&, float* scales, float* biases);

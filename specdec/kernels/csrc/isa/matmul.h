@@ -161,7 +161,7 @@ inline void add_tile(const FloatBlock& a, int row, const FloatBlock& b, int dept
 #pragma GCC unroll 16
   for (int i = 0; i < 2 * kMatmulRows; ++i)
     dots[i / 2][i % 2] = splat_word(a.offsets + row + i / 2);
-    // Padding is zero on the left, so a step past the depth adds nothing.
+  // Padding is zero on the left, so a step past the depth adds nothing.
 #pragma GCC unroll 1
   do {
     __builtin_prefetch(reinterpret_cast<const uint8_t*>(&a) + ahead);
@@ -218,9 +218,19 @@ void multiply_panels(bool bytes, const void* a, const void* b, const PanelProduc
 void multiply_add(const SmallProduct& p) {
   for (int column = 0; column < p.columns; column += kPanel) {
     const float* w = p.w + column / kPanel * p.w_panel_stride;
-    multiply<Format::f32, true>(p.rows, p.x, p.x_stride, reinterpret_cast<const uint8_t*>(w),
-                                p.w_stride * sizeof(float), p.depth, p.out + column, p.out_stride,
-                                p.x_step);
+    for_each_tile<kTileRows>(p.rows, [&]<int Rows>(int first) {
+      auto at = [&](int i) {
+        return p.out + size_t(first + i / 2) * p.out_stride + column + i % 2 * kLanes;
+      };
+      Floats sums[Rows][2];
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) sums[i / 2][i % 2] = load<Floats>(at(i));
+      accumulate<Format::f32>(p.x + size_t(first) * p.x_stride, p.x_stride,
+                              reinterpret_cast<const uint8_t*>(w), p.w_stride * sizeof(float),
+                              p.depth, sums, p.x_step);
+#pragma GCC unroll 32
+      for (int i = 0; i < 2 * Rows; ++i) store(at(i), sums[i / 2][i % 2]);
+    });
   }
 }
 

@@ -4,6 +4,7 @@
 // an unnamed namespace, or the linker could hand one set's code to another.
 #pragma once
 
+#include <bit>
 #include <cstring>
 
 #include "isa.h"
@@ -48,6 +49,14 @@ inline Floats load_some(const float* from, int count, float rest = 0) {
 inline void store_some(float* to, Floats value, int count) {
   if (count >= kLanes) return store(to, value);
   for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
+// Fetches so many bytes into L1, or into L2.
+template <int Level = 1>
+[[gnu::always_inline]] inline void prefetch(const void* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(static_cast<const uint8_t*>(from) + at, 0, 4 - Level);
+  }
 }
 
 // Calls body.operator()<N>() with N == n, to turn a row count into a constant.
