@@ -10,8 +10,8 @@ from time import perf_counter
 import mlx.core as mx
 
 import specdec
-from experiments.benchmarks.bandwidth import MemoryReader
 from experiments.benchmarks.common import interleaved
+from experiments.benchmarks.floors import Floors
 from experiments.benchmarks.random_models import CONFIGS, write_random_model
 from specdec.costs.timers import VerifyTimer
 from specdec.report.tables import format_table
@@ -42,7 +42,7 @@ def measure(family: str, repeats: int) -> list[str]:
         target = specdec.load_target(folder if family in CONFIGS else family, weights="q4")
     timer = VerifyTimer(target)  # which gives experts real text
     jobs: dict[str, Callable[[], float]] = {
-        "read": MemoryReader(target.network.nbytes, target.kernels.threads),
+        "read": Floors(target.network.nbytes, target.kernels.threads).reading(),
         "step": partial(timer, CONTEXT, 1),
         "eight": partial(timer, CONTEXT, 8),
         "verify": partial(time_pass, target, ROUND_ROWS),

@@ -16,8 +16,8 @@ from typing import Any, cast
 import numpy as np
 
 import specdec
-from experiments.benchmarks.bandwidth import MemoryReader
 from experiments.benchmarks.common import distance, interleaved, smollm2
+from experiments.benchmarks.floors import Floors
 from experiments.benchmarks.rounding import unseen_texts
 from experiments.drafters.prompts import tuning_prompts
 from experiments.peers.llama_models import quantised
@@ -97,7 +97,7 @@ class Bench:
         timer, sizes = VerifyTimer(target), [model.network.nbytes for model in (target, small)]
         llama.time_pass(0, CONTEXT, 1)
         jobs: dict[str, Timed] = {
-            "read": MemoryReader(sizes[0], self.threads),
+            "read": Floors(sizes[0], self.threads).reading(),
             "small step": partial(VerifyTimer(small), CONTEXT, 1),
         }
         for rows in (1, 8):
