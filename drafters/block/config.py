@@ -64,7 +64,8 @@ class BlockConfig:
                 VLLM_TAPS, int, [i + 1 for i in default_taps(target.depth, len(windows))]
             )
             taps = config.items("target_layer_ids", int, [i - 1 for i in entered])
-            ahead = [not config.flag("is_causal", config.flag("causal", w > 0)) for w in windows]
+            causal = [config.flag("dflash_query_causal", w > 0) for w in windows]  # mlx-vlm's key
+            ahead = [not config.flag("is_causal", config.flag("causal", c)) for c in causal]
         shifted = _samples_from_anchor(config, kind, size)
         # Other spellings of the same settings, which vLLM or SGLang would prefer.
         config.require(

@@ -64,6 +64,14 @@ def test_vllms_taps_are_the_layers_that_the_states_enter(logits):
     np.testing.assert_allclose(found, oracle("dflash-scaled"), atol=2e-3)
 
 
+def test_mlx_vlms_key_makes_a_block_causal(logits):
+    key, own = "dflash_query_causal", cases.read_fixture("dflash-scaled")[1]["dflash_config"]
+    for causal in (True, False):
+        expected = logits("dflash-scaled", {"is_causal": causal})
+        unstated = {"is_causal": None, "dflash_config": own | {"causal": None}}
+        np.testing.assert_array_equal(logits("dflash-scaled", unstated | {key: causal}), expected)
+
+
 def test_an_early_dspark_leaves_slot_0_out(logits):
     expected = logits("dspark-rnn", {"sample_from_anchor": False})
     listed = {"speculators_config": {"proposal_methods": [{"speculative_tokens": 4}]}}
