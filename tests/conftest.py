@@ -14,6 +14,7 @@ from support.tiny import write_checkpoint
 import specdec
 from specdec.cli.main import main
 from specdec.kernels import available_kernels, select_kernels
+from specdec.target.network import PREFILL_CHUNK
 
 ISAS = ["avx512", "avx512bw", "avx2", "neon", "portable"]
 FASTEST = available_kernels()[0]
@@ -86,6 +87,7 @@ def move_threads(cpus):
 def on_the_device(pytestconfig):
     os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products
     mx.set_default_device(mx.gpu if pytestconfig.getoption("device") == "gpu" else mx.cpu)
+    specdec.target.model.GPU_PREFILL_CHUNK = PREFILL_CHUNK  # or no tiny model's prompt would be cut
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-# Correctness on Metal. The runner's GPU is virtual, so its timings say nothing of a real Mac.
+# Correctness on Metal and Core ML. The runner's GPU is virtual, so its timings mean nothing.
 name: macOS
 
 on:
@@ -36,3 +36,28 @@ jobs:
           cat check/check.md >> "$GITHUB_STEP_SUMMARY"
           grep -q "Our Metal kernels: passed" check/check.md
           grep -q "target.exact=true: 3 of 3" check/check.md
+
+  # The runner has no Neural Engine, so Core ML runs the package on the CPU.
+  coreml:
+    runs-on: macos-15
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        weights: [stored, lut6]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - name: Set up
+        run: make setup
+      - name: Export a real model
+        run: >-
+          .venv/bin/specdec export export.format=coreml target=smollm2-135m
+          target.weights=${{ matrix.weights }} output_dir=package
+      - name: Check Core ML against plain decoding and the evaluator
+        run: |
+          .venv/bin/specdec check target.path=package drafter=synthetic output_dir=check
+          cat check/check.md >> "$GITHUB_STEP_SUMMARY"
+          grep -q "run by Core ML" check/check.md
+          grep -q "of the evaluator's" check/check.md

@@ -17,7 +17,9 @@ import specdec
 from drafters import ModelDrafter
 from experiments.benchmarks.common import smollm2
 from specdec import read_prompts
+from specdec.checks.speed import load_with_mlx_lm
 from specdec.report.tables import format_table
+from specdec.target.graphs import Asked
 from specdec.target.graphs.export import export_graph
 
 FAMILIES = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -73,13 +75,29 @@ def vision() -> Rows:
 
 
 def ncnn() -> Rows:
+    yield _exported("ncnn", "stored", "f32")
+
+
+def coreml() -> Rows:
+    """The first row shows what float16 itself does to this model."""
     ours = specdec.load_target(name := smollm2("135M"), weights="f32")
+    (model := load_with_mlx_lm(name, "stored")).set_dtype(mx.float16)
+    texts = list(map(ours.encode, PROMPTS))
+    halves = np.vstack([model(mx.array([text]))[0] for text in texts])
+    expected = np.vstack(list(map(ours.logits, texts)))
+    yield [f"{name} in float16, on mlx-lm", "specdec", *_compare(halves, expected), ""]
+    yield _exported("coreml", "stored", "f32")
+    yield _exported("coreml", "lut6", "lut6+embed_tokens:f32")  # an export's is never a palette
+
+
+def _exported(runtime: str, weights: str, our_weights: str) -> list[str]:
+    ours = specdec.load_target(name := smollm2("135M"), weights=our_weights)
     with tempfile.TemporaryDirectory() as folder:
-        export_graph(name, "ncnn", Path(folder))
+        written = export_graph(name, runtime, Path(folder), asked=Asked(weights))
         graph = specdec.load_target(folder)
         logits = [np.vstack([t.logits(t.encode(p)) for p in PROMPTS]) for t in (graph, ours)]
         same = _same_with_a_drafter(graph, PROMPTS)
-    yield [f"{name} through ncnn", "specdec", *_compare(*logits), same]
+    return [f"{name} {written}, as a {graph.network.path}", "specdec", *_compare(*logits), same]
 
 
 def _compare(logits: np.ndarray, expected: np.ndarray) -> list[str]:
@@ -98,7 +116,7 @@ def _same_with_a_drafter(target: specdec.Target, prompts: list[Any]) -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (families, vision, ncnn)}
+    parts = {part.__name__: part for part in (families, vision, ncnn, coreml)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     header = ["model", "against", "largest difference", "same top token", "same with a drafter"]

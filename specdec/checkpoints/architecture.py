@@ -11,6 +11,7 @@ from mlx_lm.utils import MODEL_REMAPPING
 
 from specdec.errors import SpecdecError, first_line
 
+GRAPH = "specdec_graph"  # the section of config.json that marks an exported graph
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 NO_CONTEXT_LIMIT = 1 << 24
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
@@ -123,10 +124,11 @@ class Architecture:
 
     def _context_length(self) -> int:
         stated = [section.get(k) for k in CONTEXT_KEYS for section in (self.config, self.written)]
-        length = next(filter(None, stated), NO_CONTEXT_LIMIT)
+        held = self.config.get(GRAPH, {}).get("context")  # an export may hold fewer
+        length = next(filter(None, [held, *stated]), NO_CONTEXT_LIMIT)
         if type(length) is not int or length < 1:
             raise ValueError(f"its context of {length!r} tokens is no whole number above 0")
-        rope = self.rope("full_attention")
+        rope = {} if held else self.rope("full_attention")
         if rope.get("rope_type") == "dynamic":  # its frequencies change past this length
             return int(self.settings.get("max_position_embeddings") or length)
         if rope.get("rope_type") == "yarn":

@@ -16,7 +16,7 @@ import safetensors
 from mlx_lm import utils as mlx_lm_utils
 
 from specdec.chat.template import find_template
-from specdec.checkpoints.architecture import Architecture
+from specdec.checkpoints.architecture import GRAPH, Architecture
 from specdec.checkpoints.compat import load_model
 from specdec.checkpoints.hub import at_revision, download
 from specdec.checkpoints.saved_model import MARK, REPAIR, Record
@@ -28,9 +28,9 @@ from specdec.store.kinds import QUANTIZE_RECORD
 
 LOCAL = "local-"  # begins the revision of a folder
 ROTATION = "rotation.safetensors"
-GRAPH = "specdec_graph"  # the section of config.json that marks an exported graph
+DECODERS = ["decoder.ncnn.*", "decoder.mlpackage/*"]  # the files of an exported graph
 # No Python and no pickles: a checkpoint is data.
-FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "decoder.ncnn.*", ROTATION]
+FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", *DECODERS, ROTATION]
 # The files besides the weights that affect a model's answers: configs, tokenizer and templates.
 SETTINGS = re.compile(
     r"(.*config|tokenizer.*|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template.*)"
@@ -65,6 +65,7 @@ class Checkpoint:
         """Changes with any byte of the weights, configs, tokenizer or chat templates."""
         settings = [f for f in self.folder.iterdir() if SETTINGS.fullmatch(f.name) and f.is_file()]
         templates = self.folder.glob("additional_chat_templates/*.jinja")
+        settings += filter(Path.is_file, self.folder.glob("decoder.mlpackage/Data/**/*"))
         return digest_of([*sorted(settings), *sorted(templates), *weight_files(self.folder)])
 
     def read_config(self) -> dict[str, Any]:

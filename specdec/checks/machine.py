@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from specdec.checks.graph import TOLERANCE, graph_errors
 from specdec.checks.speed import plain_speeds
 from specdec.costs import CostTable
 from specdec.costs.store import cost_key
@@ -50,8 +51,10 @@ class MachineCheck:
         device = f"{here['device']} ({mx.device_info().get('architecture')})"
         self.say(f"\n{target.describe()}; drafter {drafter_name}\n{here['hardware']}; on {device}")
         self.say(f"{platform.platform()}, Python {platform.python_version()}\n{versions}")
-        self.say(f"\nVerify, in ms{source}\n{format_curves(costs.verify_ms, 'rows')}\n")
-        self.fields |= {**here, "costs": costs.kind, "verify_ms": costs.verify_ms}
+        self.fields |= {**here, "costs": costs.kind, "verify_ms": None}
+        if target.is_timed:
+            self.say(f"\nVerify, in ms{source}\n{format_curves(costs.verify_ms, 'rows')}\n")
+            self.fields["verify_ms"] = costs.verify_ms
 
     def check_identity(self, engine: Engine) -> None:
         target, total, found = engine.target, len(self.requests), self._divergences(engine)
@@ -76,6 +79,17 @@ class MachineCheck:
             f"Plain decoding: {ours:.3g} tokens/s; mlx-lm: {theirs:.3g}; ratio {ours / theirs:.2f}"
         )
         self.fields |= {"plain_tokens_per_second": ours, "mlx_lm_tokens_per_second": theirs}
+
+    def check_graph(self, target: Target) -> None:
+        """mlx-lm cannot run an export, so it is not timed beside that."""
+        self.fields |= dict.fromkeys(("plain_tokens_per_second", "mlx_lm_tokens_per_second"))
+        log.info("Comparing the graph's passes.")
+        tokens = target.encode(next(iter(self.requests.values())).prompt)
+        self.fields["graph_errors"] = errors = graph_errors(target, tokens)
+        for against, error in errors.items():
+            self.say(f"The graph's logits are within {error:.2%} of {against}")
+            if not error <= TOLERANCE:
+                self.failures.append(f"the graph's logits are far from {against}")
 
     def check_exact_mode(self, make_engine: Callable[[], Engine]) -> None:
         log.info("Trying target.exact=true.")

@@ -57,7 +57,7 @@ COMMANDS = {
         ("target=smollm2-360m target.weights=q4-calibrated output_dir=my-q4",),
     ),
     "export": Command(
-        "write a drafter for vLLM, or a target for ncnn",
+        "write a drafter for vLLM, or a target for ncnn or Core ML",
         ("target=smollm2-360m drafter=dflash2 output_dir=exported",),
     ),
     "check": Command(

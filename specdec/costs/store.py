@@ -17,6 +17,7 @@ from typing import Any
 import mlx.core as mx
 
 from specdec.costs.audit import draft_holds, rounds_agree, verify_holds
+from specdec.costs.curves import ANY_DRAFTER
 from specdec.costs.disturbance import LoadMonitor, is_calm
 from specdec.costs.measure import measure_batching, measure_draft, measure_verify
 from specdec.costs.table import CostTable
@@ -37,6 +38,10 @@ log = logging.getLogger(__name__)
 BUSY = "Measured while other programs were using the cores."
 CHECKS = 3  # a check can have a bad moment too, so one that agrees is enough
 CACHE_VERSION = 2  # a table of version 1 may be from a busy or a cramped machine
+# For a target that has no timings: every pass costs the same, and a drafted token a twentieth.
+FLAT = CostTable(
+    {}, {0: {1: 1, 64: 1}}, {ANY_DRAFTER: {0: {1: 0.05}}}, kind="written", relative=True
+)
 # Tables that this process will not check again, even if BUSY, so that a sweep's jobs share one.
 _accepted: set[Path] = set()
 _contradicted: set[Path] = set()  # rounds reopen a table only once in a process
@@ -66,6 +71,8 @@ def find_costs(target: Target, *drafters: Drafter) -> CostTable:
     for drafter in drafters:
         drafter.attach(target)
     key = cost_key(target)
+    if not target.is_timed:
+        return replace(FLAT, key=key)
     table = _read_cached(key)
     if table and not _is_in_doubt(table, drafters) and not _unpriced(table, drafters):
         return table
@@ -79,6 +86,7 @@ def find_costs(target: Target, *drafters: Drafter) -> CostTable:
 
 def tune(target: Target, *drafters: Drafter) -> CostTable:
     """Measures afresh, and caches the table for later runs."""
+    target.check_timed()
     for drafter in drafters:
         drafter.attach(target)  # refuse a misfit before the long part
     with taking_turn(target.kernels.cpu_threads):

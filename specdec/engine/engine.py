@@ -38,7 +38,7 @@ class Engine:
         cache_bytes: requests also wait until their caches, at full length, would fit in this.
         prefix_cache: lets a prompt start from the cache of an earlier text.
         taps: hidden states to return in each `Generation`.
-        prefill_chunk: the most prompt rows in a pass.
+        prefill_chunk: the most prompt rows in a pass. By default 256, or on a GPU 2,048.
         prefill_beside: fewer, for a pass that others decode in. Only an exact target heeds it.
     """
 
@@ -54,7 +54,7 @@ class Engine:
         cache_bytes: int | None = None,
         prefix_cache: PrefixCache | None = None,
         taps: abc.Sequence[Tap] = (),
-        prefill_chunk: int = PREFILL_CHUNK,
+        prefill_chunk: int | None = None,
         prefill_beside: int | None = None,
     ) -> None:
         claim_stream()
@@ -65,6 +65,8 @@ class Engine:
         if prefix_cache is not None and prefix_cache.target is not target:
             raise SpecdecError("This prefix cache was made for another target. Make one for each.")
         check_integer("batch_size", batch_size, 1, 1024)
+        if prefill_chunk is None:  # an inexact target's prefixes are cut at these short chunks
+            prefill_chunk = target.prefill_chunk if prefix_cache is None else PREFILL_CHUNK
         check_integer("prefill_chunk", prefill_chunk, 1)
         if prefill_beside is not None:
             check_integer("prefill_beside", prefill_beside, 1, prefill_chunk)

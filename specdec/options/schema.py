@@ -142,7 +142,8 @@ class RecommendConfig:
 
 @dataclass
 class ExportConfig:
-    format: str = option("speculators", "for a drafter, or ncnn for a target")
+    format: str = option("speculators", "for a drafter, or ncnn or coreml for a target")
+    context: int | None = option(None, "the tokens that a graph holds", limits=(16, 65536))
     verifier: str | None = option(None, "the model that vLLM is to load", kind="path")
 
 

@@ -191,6 +191,7 @@ def _cost_tables(arms: Sequence[PlannedArm]) -> dict[PlannedArm, CostTable]:
     for arm in arms:
         if arm not in tables:
             target = loaded(arm.target)
+            target.check_timed()
             alike = [a for a in arms if loaded(a.target) is target and a.costs == arm.costs]
             drafters = [other.drafter for other in alike if other.drafter]
             tables |= dict.fromkeys(alike, fitting_costs(arm.costs, target, drafters))

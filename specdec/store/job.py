@@ -105,8 +105,8 @@ class JobFolder(ABC):
     def finish(self) -> None:
         """After the job's last file: lists its results, and removes what only a resume needs."""
         if self.kind.results:
-            checksums = checksums_of(self.path, self._matching(*self.kind.results))
-            write_checksums(self.path / CHECKSUMS, checksums)
+            results = filter(Path.is_file, self._matching(*self.kind.results))
+            write_checksums(self.path / CHECKSUMS, checksums_of(self.path, results))
         scratch = self._matching(*(f".{name}.*" for name in self._job_files))
         for file in {*self._matching(*self.kind.temporary), *filter(_ends_in_pid, scratch)}:
             file.unlink()

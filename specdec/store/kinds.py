@@ -121,7 +121,13 @@ KINDS = (
     EXPORT := JobKind(
         "an export",
         (EXPORT_RECORD, "decoder.*", "model.safetensors", "config.json"),
-        results=("decoder.*", "model.safetensors", "config.json", "tokenizer.json"),
+        results=(
+            "decoder.*",
+            "decoder.*/**/*",
+            "model.safetensors",
+            "config.json",
+            "tokenizer.json",
+        ),
         starts_empty=True,
     ),
     TUNING := JobKind("a tuning", (COSTS,)),

@@ -15,7 +15,9 @@ from specdec.chat.template import Variables
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, claim_stream, release_buffers
 from specdec.target.cache import Cache
+from specdec.target.graphs import Graph
 from specdec.target.network import (
+    GPU_PREFILL_CHUNK,
     PREFILL_CHUNK,
     Network,
     Packed,
@@ -98,6 +100,29 @@ class Target:
         # Our Metal attention has no quantised cache, and stock MLX's is not exact on a tree.
         is_inexact = kernels.exact and not kernels.native and self.kv_bits is not None
         return self.network.takes_trees and kernels.takes_trees and not is_inexact
+
+    @property
+    def prefill_chunk(self) -> int:
+        """The most rows of a prompt in one pass. The exact mode takes them singly in any case."""
+        is_wide = mx.default_device() == mx.gpu and not self.kernels.exact
+        return GPU_PREFILL_CHUNK if is_wide else PREFILL_CHUNK
+
+    @property
+    def graph(self) -> Graph | None:
+        """What runs its layers, if it is an export."""
+        return getattr(self.network, "graph", None)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its speed means anything. An evaluator's does not."""
+        return self.graph is None or self.graph.is_timed
+
+    def check_timed(self) -> None:
+        if not self.is_timed:
+            raise SpecdecError(
+                f"{self.name} runs here on an evaluator, which gives no timings. Time it on a Mac "
+                "with macOS 15 or later, or use `specdec generate` or `specdec check`."
+            )
 
     def describe(self) -> str:
         kernels = self.kernels
@@ -215,8 +240,8 @@ class Target:
 
         cache.media = cache.media or media_of(tokens)
         outputs, first_scored = [], len(tokens) - logits
-        for start in range(0, len(tokens), PREFILL_CHUNK):
-            chunk = tokens[start : start + PREFILL_CHUNK]
+        for start in range(0, len(tokens), self.prefill_chunk):
+            chunk = tokens[start : start + self.prefill_chunk]
             scored = max(0, start + len(chunk) - max(start, first_scored))
             (output,) = self.forward([Rows(cache, chunk, scored)], taps)
             cache.commit()

@@ -10,6 +10,7 @@ from specdec.kernels import Kernels, LayerCache, Projection, Span
 
 # Long inputs go through in chunks of this many rows, which bounds a pass's memory.
 PREFILL_CHUNK = 256
+GPU_PREFILL_CHUNK = 2048  # as in mlx-lm: a GPU needs more rows to keep it busy
 
 # A hidden state to return: the output of layer i, -1 for the first layer's input, or "final" for
 # what the head reads, which is after the final norm.

@@ -1,5 +1,6 @@
 """What the stock path must do as mlx-lm does, since on a GPU it would cost time or memory."""
 
+import io
 import json
 import os
 import subprocess
@@ -13,14 +14,16 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model
 from support.architectures import MORE_TUNED, QWEN3_5_TEXT, TUNED
-from support.doubles import decode
+from support.doubles import decode, spy_on_passes
 from support.tiny import LLAMA, random_tokens, write_checkpoint
 
 import specdec
-from drafters import ModelDrafter
+from drafters import ModelDrafter, SyntheticDrafter
 from specdec import CostGate, CostTable
 from specdec.costs.timers import DraftTimer, VerifyTimer
+from specdec.target.network import GPU_PREFILL_CHUNK
 
+CUDNN = "MLX_CUDA_USE_CUDNN_SDPA"
 MOE = MORE_TUNED["qwen3_moe"]
 
 
@@ -89,14 +92,73 @@ def test_nvfp4_experts_keep_their_global_scales(tmp_path, weights):
     np.testing.assert_allclose(found, model(mx.array([tokens]))[0], atol=0.25)
 
 
-@pytest.mark.parametrize(("given", "found"), [({}, "0"), ({"MLX_CUDA_USE_CUDNN_SDPA": "1"}, "1")])
+@pytest.mark.parametrize(("given", "found"), [({}, "0"), ({CUDNN: "1"}, "1")])
 def test_cudnns_attention_is_off_unless_it_is_asked_for(given, found):
-    code = "import os, specdec.kernels; print(os.environ['MLX_CUDA_USE_CUDNN_SDPA'])"
+    code = f"import mlx.core as mx, specdec.kernels; print(mx.config.get('{CUDNN}', -1))"
     others = {name: value for name, value in os.environ.items() if "CUDNN" not in name}
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=others | given, text=True).strip()
         == found
     )
+
+
+def test_on_cuda_only_a_prompts_long_passes_are_built_and_queued_for_cudnn(llama, monkeypatch):
+    target, prompt = specdec.load_target(llama, kernels="stock"), random_tokens(300)
+    expected, built, queued = decode(target, prompt).tokens, [], []
+    attend, queue = mx.fast.scaled_dot_product_attention, mx.async_eval
+
+    def attending(*arrays, **options):
+        built.append((out := attend(*arrays, **options), mx.config.get(CUDNN, -1)))
+        return out
+
+    def queuing(*arrays):
+        if mx.config.get(CUDNN, -1):
+            mx.export_to_dot(graph := io.StringIO(), *arrays)
+            assert "RMSNorm" not in graph.getvalue() and "Slice" not in graph.getvalue()
+            queued.extend(map(id, arrays))
+        queue(*arrays)
+
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attending)
+    monkeypatch.setattr(mx, "async_eval", queuing)
+    assert decode(target, prompt, SyntheticDrafter(0.7)).tokens == expected
+    assert {out.shape[2] for out, is_on in built if is_on} == {256}
+    assert {out.shape[2] for out, is_on in built if not is_on} >= {44, 5}
+    assert queued == [id(out) for out, is_on in built if is_on]
+
+    built.clear()
+    monkeypatch.setenv(CUDNN, "0")
+    target.logits(prompt)
+    assert built and not any(is_on for _, is_on in built)
+
+
+def test_a_gpu_takes_a_prompt_in_long_chunks_unless_prefixes_are_kept(llama, monkeypatch):
+    target, prompt = specdec.load_target(llama, kernels="stock"), random_tokens(300)
+    monkeypatch.setattr("specdec.target.model.GPU_PREFILL_CHUNK", GPU_PREFILL_CHUNK)
+    monkeypatch.setattr(mx, "gpu", mx.default_device())
+    passes = spy_on_passes(monkeypatch, target)
+    target.logits(prompt)
+    decode(target, prompt, max_tokens=1)
+    decode(target, prompt, max_tokens=1, prefix_cache=specdec.PrefixCache(target, 2**20))
+    assert passes == [[300], [300], [256], [44]]
+
+
+def test_off_metal_a_recurrence_is_one_call_of_mlxs_own(tmp_path, monkeypatch):
+    """mlx-lm would loop over the rows in Python, on CUDA too."""
+    folder, tokens = write_checkpoint(tmp_path, TUNED["qwen3_5"]), random_tokens(9)
+    target, recur, calls = (
+        specdec.load_target(folder, kernels="stock"),
+        mx.fast.gated_delta_update,
+        [],
+    )
+    as_it_comes = target.logits(tokens)
+    monkeypatch.setattr(
+        mx.fast, "gated_delta_update", lambda q, *rest: calls.append(q.shape[1]) or recur(q, *rest)
+    )
+    for has_metal, expected in [(True, []), (False, [9, 9])]:
+        monkeypatch.setattr(mx.metal, "is_available", lambda has_metal=has_metal: has_metal)
+        np.testing.assert_allclose(target.logits(tokens), as_it_comes, atol=1e-3)
+        assert calls == expected
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import http.server
 import json
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import unquote
 
 from huggingface_hub import constants
@@ -18,7 +19,8 @@ class Hub:
     def publish(self, folder):
         """Makes the folder's files the newest commit of every model."""
         self.main = f"{len(self.commits) + 1:040x}"
-        self.commits[self.main] = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = filter(Path.is_file, folder.rglob("*"))
+        self.commits[self.main] = {f.relative_to(folder).as_posix(): f.read_bytes() for f in files}
         return self.main
 
     def downloaded(self, pattern):
@@ -42,9 +44,9 @@ class Hub:
             return 200, {}, json.dumps(rows).encode()
         if self.is_gated:
             return 403, {"X-Error-Code": "GatedRepo"}, b"{}"
-        if name[0] not in files:
+        if (file := "/".join(name)) not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b"{}"
-        return 200, {"X-Repo-Commit": commit, "ETag": tags[name[0]]}, files[name[0]]
+        return 200, {"X-Repo-Commit": commit, "ETag": tags[file]}, files[file]
 
 
 @contextmanager

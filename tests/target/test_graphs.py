@@ -63,6 +63,8 @@ def test_the_commands(cli, llama):
     assert "target.path=graph" in cli("export", *words, defaults=False).out
     assert cli("run", "target.path=graph", "data.limit=2", "output_dir=run").status == 0
     assert specdec.load_runs("run").runs.identical.item() == 1
+    done = cli("check", "target.path=graph", "drafter=synthetic", "prompt=hi", "costs=m1-max")
+    assert "within 0.00% of those of one pass" in done.out and done.status == 0
 
 
 @pytest.mark.parametrize("name", ["granite", "sliding llama", "qwen3_5", "gpt2"])

@@ -30,7 +30,10 @@ def main(config: Config, job: Job) -> None:
     folders = [] if config.output_dir is None else [folder]
     with hold(*folders, threads=build.thread_count(config)):
         check, could_be_exact = _check_identity(config)
-        check.check_speed(partial(build.build_target, config), build.unload_target)
+        if build.build_target(config).graph:
+            check.check_graph(build.build_target(config))
+        else:
+            check.check_speed(partial(build.build_target, config), build.unload_target)
         if could_be_exact:
             exact = replace(config, target=replace(config.target, exact=True))
             check.check_exact_mode(partial(_engine, exact))

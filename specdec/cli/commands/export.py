@@ -11,7 +11,8 @@ from specdec.learned.export import export_drafter
 from specdec.options.schema import Config
 from specdec.runs.inputs import loaded, model_source
 from specdec.speculation import traits_of
-from specdec.target.graphs import RUNTIMES
+from specdec.target.fixed_rows import check_rows
+from specdec.target.graphs import RUNTIMES, Asked
 from specdec.target.graphs.export import export_graph
 
 
@@ -19,8 +20,10 @@ def main(config: Config, job: Job) -> None:
     if (kind := config.export.format) == "speculators":
         _export_drafter(config, job)
     elif kind in RUNTIMES:
-        export_graph(model_source(config.target), kind, job.folder, config.target.adapter)
-        print(f"\nWrote {config.target.path} for {kind}, in float32.")
+        target = config.target
+        asked = Asked(target.weights, check_rows(target.rows), config.export.context)
+        written = export_graph(model_source(target), kind, job.folder, target.adapter, asked)
+        print(f"\nWrote {target.path} for {kind}, {written}.")
         print(f"Use it with {shlex.quote(option_word('target.path', str(job.folder)))}")
     else:
         known = ", ".join(["speculators", *RUNTIMES])

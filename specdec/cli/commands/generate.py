@@ -58,10 +58,13 @@ def _generate(config: Config) -> dict[str, Any]:
     result = chunk.result
     assert result is not None  # the last chunk holds it
     write_raw("\n")
-    print(_footer(result, _labels(drafter, coloured, rule.lossy)), file=sys.stderr)
+    print(_footer(result, _labels(drafter, coloured, rule.lossy), target.is_timed), file=sys.stderr)
     fields = {name: value for name, value in asdict(result).items() if name not in PYTHON_ONLY}
     for round in fields["rounds"]:
         del round["confidences"]  # JSON cannot hold a NaN, which a drafter may give
+    if not target.is_timed:
+        for record in (fields, *fields["rounds"]):
+            record |= {name: None for name in record if name.endswith(("_seconds", "_ms"))}
     return {"lossy": rule.lossy, **fields}
 
 
@@ -80,14 +83,13 @@ def _paint(text: str, kind: str) -> str:
     return f"\x1b[{COLOURS[kind]}m{visible(text)}\x1b[39m"
 
 
-def _footer(result: Generation, labels: list[str]) -> str:
+def _footer(result: Generation, labels: list[str], is_timed: bool) -> str:
     parts = [f"{len(result.tokens)} tokens", f"ended by {result.finish_reason}"]
     if result.rounds:
         decoded = len(result.tokens) - 1
         forced = sum(round.notes.get("forced", 0) for round in result.rounds)
-        parts += [
-            f"{decoded / result.decode_seconds:.1f} tokens a second",
-            f"{(decoded - forced) / len(result.rounds):.2f} a round",
-            f"first after {result.first_token_seconds:.2f} s",
-        ]
+        speed = f"{decoded / result.decode_seconds:.1f} tokens a second"
+        each = f"{(decoded - forced) / len(result.rounds):.2f} a round"
+        first = f"first after {result.first_token_seconds:.2f} s"
+        parts += [speed, each, first] if is_timed else [each, "not timed"]
     return f"[{'; '.join([', '.join(parts), *labels])}]"

@@ -61,6 +61,7 @@ def main(config: Config, job: Job) -> None:
     folder = RecordFolder(RECOMMENDATION, job.folder, "command")
     with hold(folder, threads=build.thread_count(config)):
         target = build.build_target(config)
+        target.check_timed()
         check_lengths(prompts, target.encode)
         log.info(target.describe())
         choices = dict(_fitting(job, target, started + PRICED_BY * seconds))

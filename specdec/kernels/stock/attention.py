@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
 from specdec.kernels.interface import AttentionSpec, Norm, Rope
 from specdec.kernels.stock.attention_log import AttentionLog
+from specdec.kernels.stock.cudnn import on_cudnn, suits_cudnn
 from specdec.kernels.stock.layout import StockSpan, by_sequence
 
 GROWTH = 256  # spare slots that a cache adds when it grows
@@ -166,10 +168,10 @@ class StockAttention:
     def _mix(self, queries: mx.array, held: Any, mask: Any) -> mx.array:
         spec = self._spec
         if not spec.cache_bits:
-            keys, values = held
-            return mx.fast.scaled_dot_product_attention(
-                queries, keys, values, scale=spec.scale, mask=mask
-            )
+            attend = partial(mx.fast.scaled_dot_product_attention, scale=spec.scale, mask=mask)
+            if isinstance(mask, str) and suits_cudnn(queries.shape[2]):
+                return on_cudnn(attend, queries, *held)
+            return attend(queries, *held)
         out = quantized_scaled_dot_product_attention(
             mx.pad(queries, self._padding),
             held[:3],

@@ -1,10 +1,14 @@
-"""Gated DeltaNet on stock MLX. The recurrence is mlx-lm's, which has a Metal kernel for it."""
+"""Gated DeltaNet on stock MLX.
+
+On Metal the recurrence is mlx-lm's kernel, which takes a pass's rows in a plain step's order.
+Elsewhere mlx-lm would loop over the rows in Python, so it is MLX's own, which has a CUDA kernel.
+"""
 
 import copy
 from typing import NamedTuple, Self
 
 import mlx.core as mx
-from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
+from mlx_lm.models.gated_delta import compute_g, gated_delta_update, normalize_qk
 
 from specdec.kernels.interface import DeltaSpec
 from specdec.kernels.stock.compiling import compiled_on_gpu
@@ -114,5 +118,9 @@ class StockDeltaNet:
         q, k = normalize_qk(q, k, inv_scale=spec.key_dim**-0.5, eps=1e-6)
         v = v.reshape(chains, rows, spec.value_heads, -1)
         b, a = mx.split(x[..., self._gates.stop :], 2, axis=-1)
-        out, matrix = gated_delta_update(q, k, v, a, b, spec.a_log, spec.dt_bias, state.matrix)
+        if mx.metal.is_available():
+            out, matrix = gated_delta_update(q, k, v, a, b, spec.a_log, spec.dt_bias, state.matrix)
+        else:
+            decay = compute_g(spec.a_log, a, spec.dt_bias)
+            out, matrix = mx.fast.gated_delta_update(q, k, v, decay, mx.sigmoid(b), state.matrix)
         return out.flatten(0, 1), DeltaState(mx.contiguous(inputs[:, rows:]), matrix)

@@ -1,6 +1,5 @@
 """Projections, norms and activations on stock MLX."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from typing import cast
@@ -32,10 +31,6 @@ from specdec.kernels.stock.layout import StockSpan
 from specdec.kernels.stock.linear import StockLinear, run_experts, stacked
 from specdec.kernels.stock.sample import probs, sample
 from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection, race_by_draws
-
-# MLX's cuDNN attention builds a plan for each cache length, which is a new one in every round,
-# and fails after 512 plans. MLX reads this variable once, before its first pass.
-os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
 
 MLX_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
 

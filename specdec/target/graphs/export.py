@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import mlx.core as mx
 import mlx.nn as nn
 
 from specdec.checkpoints.adapter import adapted_digest, open_adapted
@@ -14,7 +13,7 @@ from specdec.store.files import write_bytes, write_json
 from specdec.store.job import hold
 from specdec.store.record import ExportFolder
 from specdec.target.families import FAMILIES, find_family, text_model_of
-from specdec.target.graphs import find_runtime
+from specdec.target.graphs import Asked, find_runtime
 from specdec.target.graphs.network import FORMAT, TABLES
 from specdec.weights.converter import read_matrix
 from specdec.weights.files import serialise
@@ -22,26 +21,35 @@ from specdec.weights.files import serialise
 UNKEPT = ("quantization", "specdec", "_name_or_path", "vision_config")  # keys of config.json
 
 
-def export_graph(path: str, runtime: str, folder: Path, adapter: str | None = None) -> None:
-    """Exports in float32. config.json is written last, so an unfinished export cannot load."""
-    write, checkpoint = find_runtime(runtime).write, find_checkpoint(path)
+def export_graph(
+    path: str, runtime: str, folder: Path, adapter: str | None = None, asked: Asked | None = None
+) -> str:
+    """Returns how the weights were written, in words.
+
+    config.json is written last, so an unfinished export cannot load.
+    """
+    found, checkpoint = find_runtime(runtime), find_checkpoint(path)
     whole, _, _ = open_adapted(checkpoint, adapter)
     rope, model = _one_rope(whole, checkpoint.name), text_model_of(whole)
+    settings = found.settle(asked or Asked(), model, checkpoint.read_architecture().context_length)
     source = {"format": runtime, "target": adapted_digest(checkpoint, adapter)}
-    with hold(job := ExportFolder(folder, source)):
+    with hold(job := ExportFolder(folder, source | settings)):
         job.start()
         keys = sum(len(layer.self_attn.k_proj.weight) for layer in model.layers)
-        about = {"runtime": runtime, "layers": len(model.layers), "slot_bytes": 2 * 4 * keys}
+        about = {"runtime": runtime, "layers": len(model.layers), **settings}
+        about |= {"slot_bytes": 2 * found.DTYPE.size * keys}
         about |= {"rope_frequencies": rope.frequencies, "rope_scale": rope.scale}
-        write(model.model, folder)
-        about["file_bytes"] = {file.name: file.stat().st_size for file in folder.glob("decoder.*")}
-        found = {"embedding": model.model.embed_tokens, "head": model.get("lm_head")}
-        tables = {k: read_matrix(m).dense().astype(mx.float32) for k, m in found.items() if m}
+        written = found.write(model, folder, settings)
+        files = filter(Path.is_file, [*folder.glob("decoder.*"), *folder.glob("decoder.*/**/*")])
+        about["file_bytes"] = {f.relative_to(folder).as_posix(): f.stat().st_size for f in files}
+        modules = {"embedding": model.model.embed_tokens, "head": model.get("lm_head")}
+        tables = {k: read_matrix(m).dense().astype(found.DTYPE) for k, m in modules.items() if m}
         write_bytes(folder / TABLES, serialise(tables, {"format": "mlx"}))
         checkpoint.copy_settings(folder)
         config = {k: v for k, v in checkpoint.read_config().items() if not k.startswith(UNKEPT)}
         write_json(folder / "config.json", config | {GRAPH: FORMAT.versioned(about)})
         job.finish()
+    return written
 
 
 def _one_rope(model: nn.Module, name: str) -> Rope:
