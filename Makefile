@@ -53,13 +53,15 @@ experiments: setup ## Measure again: all of them, or those in ARGS
 KERNELS ?= auto
 LLAMA_CPP ?= build/llama.cpp-$(KERNELS)
 AVX2_ONLY := -DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON
+# IK_LLAMA_CPP=FOLDER adds ik_llama.cpp, from a checkout that you have built.
 bench: setup ## Compare with llama.cpp, OpenVINO, mlx-lm and transformers
 	$(needs_data)$(BIN)/python -m pip install --quiet --editable ".[peers]"
 	PATH="$(CURDIR)/$(BIN):$$PATH" experiments/peers/build_llama_cpp.sh $(BIN)/python \
 		"$(LLAMA_CPP)" $(if $(filter avx2,$(KERNELS)),$(AVX2_ONLY))
 	experiments/peers/install_openvino.sh $(BIN)/python build/openvino
 	$(BIN)/python -m experiments.peers.bench "$(DATA)" --kernels $(KERNELS) \
-		--llama-cpp "$(LLAMA_CPP)" --output outputs/peers-$(KERNELS).json $(ARGS)
+		--llama-cpp "$(LLAMA_CPP)" --output outputs/peers-$(KERNELS).json \
+		$(if $(IK_LLAMA_CPP),--ik-llama-cpp "$(IK_LLAMA_CPP)") $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

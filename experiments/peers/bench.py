@@ -1,4 +1,4 @@
-"""specdec beside llama.cpp, OpenVINO, mlx-lm and transformers, on `experiment=headline`.
+"""specdec beside its peers, on `experiment=headline`.
 
 Each part is kept in --output as it ends, and is not measured again. Run nothing else meanwhile.
 """
@@ -6,7 +6,7 @@ Each part is kept in --output as it ends, and is not measured again. Run nothing
 import argparse
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property, partial
 from multiprocessing import get_context
@@ -20,6 +20,7 @@ from experiments.benchmarks.common import distance, interleaved, smollm2
 from experiments.benchmarks.floors import Floors
 from experiments.benchmarks.rounding import unseen_texts
 from experiments.drafters.prompts import tuning_prompts
+from experiments.peers.ik_llama_peer import PROGRAMS, IkLlamaCpp
 from experiments.peers.llama_models import quantised
 from experiments.peers.llama_peer import LlamaCpp
 from experiments.peers.openvino_peer import OpenVino
@@ -37,10 +38,14 @@ from specdec.store.files import write_json
 SMALL = smollm2("135M")
 CONTEXT, LONG_CONTEXT, PREFILL = 128, 4000, 512
 SETTLE_SECONDS = 0.05  # for the last system's threads to stop spinning
-PARTS = ("quality", "passes", "settings", "decoding", "slow")
+ENGINES = ("llama.cpp", "ik_llama.cpp", "OpenVINO", "slow")  # the last is mlx-lm and transformers
+# Each part, with the engine that it needs.
+PARTS = {"quality": None, "passes": "llama.cpp", "settings": None, "decoding": None, "slow": "slow"}
 KEYED_OPTIONS = ("drafter", "gate", "max_tokens")
 # The formats that also run in their engine's speculative modes.
 OURS, LLAMA, OPENVINO = "specdec q4-calibrated", "llama.cpp Q4_0 imatrix", "OpenVINO int4"
+IK_LLAMA = "ik_llama.cpp Q4_0 imatrix"
+SPECULATING = (OURS, LLAMA, IK_LLAMA, OPENVINO)
 FILES = Path("build/models")
 Timed = Callable[[], Any]
 Rates = dict[str, dict[str, float]]  # for each arm, tokens a second by setting
@@ -64,14 +69,19 @@ class Bench:
     def peers(self) -> dict[str, Peer]:
         args, name = self.args, self.target.name
         drafting = build.build_drafter(self.config.drafter), build.build_gate(self.config)
-        return {
-            OURS: Specdec(self.target, *drafting),
-            "specdec q4": Specdec(specdec.load_target(name, weights="q4", kernels=args.kernels)),
-            LLAMA: self._load_llama("Q4_0 imatrix"),
-            "llama.cpp Q4_0": self._load_llama("Q4_0"),
-            "llama.cpp Q4_K_M imatrix": self._load_llama("Q4_K_M imatrix"),
-            OPENVINO: OpenVino(args.openvino, FILES, name, SMALL, self.threads),
-        }
+        peers: dict[str, Peer] = {OURS: Specdec(self.target, *drafting)}
+        if "llama.cpp" in args.engines:
+            uncalibrated = specdec.load_target(name, weights="q4", kernels=args.kernels)
+            peers["specdec q4"] = Specdec(uncalibrated)
+            for format in ("Q4_0 imatrix", "Q4_0", "Q4_K_M imatrix"):
+                peers[f"llama.cpp {format}"] = self._load_llama(format)
+        if "ik_llama.cpp" in args.engines:
+            for format in ("Q4_0 imatrix", "IQ4_XS imatrix"):
+                files = self._gguf_files("ik_llama.cpp", args.ik_llama_cpp / "build", format)
+                peers[f"ik_llama.cpp {format}"] = IkLlamaCpp(args.ik_llama_cpp, *files, self.target)
+        if "OpenVINO" in args.engines:
+            peers[OPENVINO] = OpenVino(args.openvino, FILES, name, SMALL, self.threads)
+        return peers
 
     def quality(self) -> dict[str, Any]:
         """Each format's size, and its distance from transformers in float32."""
@@ -115,12 +125,13 @@ class Bench:
         return {"ms": times, "bytes": sizes[0], "small bytes": sizes[1]}
 
     def settings(self) -> Rates:
-        """The peers' speculative modes with each of their settings, on training prompts."""
+        """The peers' modes with each of their settings, on training prompts."""
         prompts = [self.target.encode(p) for (p,) in tuning_prompts(self.args.data, 1).values()]
         rates = {}
-        for name in (LLAMA, OPENVINO):
-            peer = self.peers[name]
-            for mode, choices in peer.settings.items():
+        for name, peer in self.peers.items():
+            for mode, choices in _modes(name, peer).items():
+                if len(choices) == 1:
+                    continue
                 found = [[peer.decode(p, 64, mode, choice) for choice in choices] for p in prompts]
                 tokens, seconds = np.sum(found, axis=0).T
                 own_rates = zip(choices, (tokens / seconds).tolist(), strict=True)
@@ -166,7 +177,7 @@ class Bench:
     def _arms(self, prompt: list[int], most: int, rates: Rates) -> dict[str, Timed]:
         arms: dict[str, Timed] = {}
         for name, peer in self.peers.items():
-            for mode in ["plain", *(peer.settings if name in (OURS, LLAMA, OPENVINO) else ())]:
+            for mode in _modes(name, peer):
                 by_choice = rates.get(arm := f"{name}, {mode}", {"": 0.0})
                 arms[arm] = partial(
                     peer.decode, prompt, most, mode, max(by_choice, key=by_choice.__getitem__)
@@ -175,8 +186,17 @@ class Bench:
 
     def _load_llama(self, format: str, flash: bool = False) -> LlamaCpp:
         build = self.args.llama_cpp
-        model = quantised(build, FILES, self.target.name, format)
-        return LlamaCpp(build, model, quantised(build, FILES, SMALL, "Q8_0"), self.target, flash)
+        return LlamaCpp(build, *self._gguf_files("llama.cpp", build, format), self.target, flash)
+
+    def _gguf_files(self, engine: str, build: Path, format: str) -> tuple[Path, Path]:
+        """The target in that format, and its drafter."""
+        model = quantised(engine, build, FILES, self.target.name, format)
+        return model, quantised(engine, build, FILES, SMALL, "Q8_0")
+
+
+def _modes(name: str, peer: Peer) -> dict[str, Sequence[str]]:
+    modes = {"plain": [""], **peer.settings}
+    return modes if name in SPECULATING else {"plain": modes["plain"]}
 
 
 def _settled(job: Timed) -> Any:
@@ -204,19 +224,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
     parser.add_argument("--llama-cpp", type=Path, default=Path("build/llama.cpp-auto"))
+    parser.add_argument("--ik-llama-cpp", type=Path, help="its checkout, built in build/")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="by default, all there are")
     parser.add_argument("--openvino", type=Path, default=Path("build/openvino"))
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--prompts", type=int, default=6)
     parser.add_argument("--output", type=Path, default=Path("outputs/peers.json"))
     args = parser.parse_args()
+    args.engines = args.engines or [e for e in ENGINES if e != "ik_llama.cpp" or args.ik_llama_cpp]
+    if "ik_llama.cpp" in args.engines:
+        for program in PROGRAMS:
+            if not (args.ik_llama_cpp and (args.ik_llama_cpp / "build/bin" / program).exists()):
+                parser.error(f"--ik-llama-cpp must name a checkout that has build/bin/{program}.")
     bench = Bench(args)
     results = json.loads(args.output.read_bytes()) if args.output.exists() else {}
     key = cost_key(bench.target) | {name: getattr(bench.config, name) for name in KEYED_OPTIONS}
-    key |= {"prompt_hash": prompt_hash(bench.conversations), "llama.cpp": args.llama_cpp.name}
+    key |= {"prompt_hash": prompt_hash(bench.conversations), "engines": args.engines}
+    if "llama.cpp" in args.engines:
+        key["llama.cpp"] = args.llama_cpp.name
     if results.setdefault("key", key) != key:
         parser.error(f"{args.output} is from another machine or other options. Move it away.")
     del bench
-    for part in [part for part in PARTS if part not in results]:
+    for part, engine in PARTS.items():
+        if part in results or engine not in (None, *args.engines):
+            continue
         print(f"Measuring: {part}", flush=True)
         # A process for each part, since the peers keep their memory, and together need over 23 GB.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:

@@ -8,7 +8,7 @@ import numpy as np
 
 class Peer(Protocol):
     nbytes: int  # of its weights
-    settings: Mapping[str, Sequence[str]]  # for each speculative mode, those to choose among
+    settings: Mapping[str, Sequence[str]]  # for each mode that has any, those to choose among
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         """(tokens, vocabulary), from an empty cache."""

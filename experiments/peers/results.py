@@ -9,7 +9,9 @@ from specdec.report.markup import Table
 
 
 def peer_tables(results: dict[str, Any]) -> list[Table]:
-    return [_decoding(results), _passes(results["passes"]), _slow(results["slow"])]
+    optional = {"passes": _passes, "slow": _slow}
+    tables = [table(results[part]) for part, table in optional.items() if part in results]
+    return [_decoding(results), *tables]
 
 
 def decoding_totals(results: dict[str, Any]) -> dict[str, np.ndarray]:
