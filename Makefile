@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find specdec/kernels/csrc 
 # The trained drafters fit only their own target, and `quick` fits any.
 EXPERIMENT := $(if $(filter target=% target.path=% target.adapter=% drafter% +drafter% also.ngram%,$(ARGS)),quick,drafters)
 
-.PHONY: run test test-avx512 test-neon test-address test-thread lint paper experiments bench setup always
+.PHONY: run test test-avx512 test-neon test-address test-thread lint docs paper experiments bench setup always
 
 run: setup ## Compare plain and speculative decoding. Pass options as ARGS="name=value ..."
 	$(BIN)/specdec run experiment=$(EXPERIMENT) $(ARGS)
@@ -62,6 +62,9 @@ bench: setup ## Compare with llama.cpp, OpenVINO, mlx-lm and transformers
 	$(BIN)/python -m experiments.peers.bench "$(DATA)" --kernels $(KERNELS) \
 		--llama-cpp "$(LLAMA_CPP)" --output outputs/peers-$(KERNELS).json \
 		$(if $(IK_LLAMA_CPP),--ik-llama-cpp "$(IK_LLAMA_CPP)") $(ARGS)
+
+docs: setup ## Build the manual as a site, which starts at build/site/docs/index.html
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
 
 lint: setup
 	$(BIN)/ruff check .

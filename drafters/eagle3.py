@@ -140,6 +140,8 @@ def _read_taps(config: Settings, weights: Weights) -> list[int]:
 
 
 class Eagle3Drafter(StepDrafter[Eagle3Model]):
+    """Drafts a token at a time, from three of the target's taps."""
+
     other_names: ClassVar = {
         f"^aux_norm_{level}": f"fc_norm.{i}" for i, level in enumerate(["low", "mid", "high"])
     }

@@ -43,6 +43,8 @@ class PEagleModel(Eagle3Model):
 
 
 class PEagleDrafter(Eagle3Drafter):
+    """EAGLE-3 that drafts all its tokens in one pass."""
+
     model: PEagleModel
     default_recipe: ClassVar[dict[str, object]] = {
         **dict.fromkeys([*LAYER_SIZES, "taps"]),

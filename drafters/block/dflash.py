@@ -20,6 +20,8 @@ AIMED_PAIRS, AIMED_SIZE = 6, 5.0
 
 
 class DFlashDrafter(BlockDrafter):
+    """Drafts a whole block in one pass, from the target's taps."""
+
     kind = "dflash"
     architecture = "DFlashDraftModel"
     # Described in docs/training.md. None takes the size from the target.

@@ -128,6 +128,8 @@ class DFlash2Body(BlockBody):
 
 
 class DFlash2Drafter(DFlashDrafter):
+    """DFlash, with a selector that picks a path through each slot's candidates."""
+
     kind = "dflash2"
     architecture = "DFlash2DraftModel"
     shipped = shipped("dflash2")

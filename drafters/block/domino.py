@@ -86,6 +86,8 @@ class DominoBody(BlockBody):
 
 
 class DominoDrafter(DFlashDrafter):
+    """DFlash, with each slot corrected by the block's earlier tokens."""
+
     kind = "domino"
     architecture = "DominoDraftModel"
     export = LearnedDrafter.export  # speculators has no layout for it

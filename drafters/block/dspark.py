@@ -109,6 +109,8 @@ class DSparkBody(BlockBody):
 
 
 class DSparkDrafter(DFlashDrafter):
+    """DFlash, with each slot corrected by the token before it."""
+
     kind = "dspark"
     architecture = "DSparkDraftModel"
     default_recipe: ClassVar[dict[str, object]] = DFlashDrafter.default_recipe | {

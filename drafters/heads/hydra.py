@@ -108,6 +108,8 @@ class PrefixHydraModel(HydraModel):
 
 
 class HydraDrafter(HeadsDrafter):
+    """Has a head for each position, which also reads the tokens drafted before it."""
+
     kind, head_name = "hydra", "hydra_lm_head"
     tensor_files = ("model.safetensors", "hydra_lm_head.safetensors")
     other_names: ClassVar = {r"^(hydra_lm_head\.\d+)\.1\.": r"\1."}

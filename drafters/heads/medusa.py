@@ -61,6 +61,8 @@ def _count(weights: Weights, name: str) -> int:
 
 
 class MedusaDrafter(HeadsDrafter):
+    """Has a head for each position, which reads only the target's last state."""
+
     kind, head_name = "medusa", "lm_heads"
     tensor_files = ("model.safetensors", "medusa_lm_head.safetensors")
     other_names: ClassVar = {

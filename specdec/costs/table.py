@@ -21,6 +21,8 @@ CACHED_PRICES = 100_000
 
 @dataclass(frozen=True)
 class CostTable:
+    """The milliseconds that verifying and drafting take on one machine, by rows and context."""
+
     key: dict[str, Any]  # the machine, kernels and model that it was measured on
     verify_ms: Curves
     draft_ms: dict[str, Curves] = field(default_factory=dict)  # by the drafter's cost_key

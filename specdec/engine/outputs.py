@@ -60,6 +60,8 @@ class Round:
 
 @dataclass(frozen=True)
 class Generation:
+    """One finished answer, with its rounds and its times."""
+
     text: str  # it leaves out the end token and the stop string
     tokens: list[int]  # these include both
     rounds: list[Round]  # the first token comes from the prefill, and has no round

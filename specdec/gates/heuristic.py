@@ -12,6 +12,8 @@ class State:
 
 
 class HeuristicGate(Gate):
+    """Starts at `first`, and follows how each sequence's last draft fared."""
+
     def __init__(self, width: int = 8, first: int = 5) -> None:
         super().__init__(width)
         check_integer("gate.first", first, 1, MAX_WIDTH)

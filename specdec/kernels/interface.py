@@ -93,6 +93,8 @@ class Rope:
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """The sizes and options of one attention layer."""
+
     heads: int
     kv_heads: int
     head_dim: int

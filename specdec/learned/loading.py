@@ -20,6 +20,8 @@ FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
 
 
 class StoredWeights(Weights):
+    """Gives a drafter's `build` the tensors of a checkpoint."""
+
     def __init__(
         self,
         stored: Stored,

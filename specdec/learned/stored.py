@@ -35,6 +35,8 @@ SAME_MODEL = 0.9  # the cosine that embeddings keep through quantising or fine-t
 
 @dataclass(frozen=True)
 class Stored:
+    """A drafter's checkpoint, as it was found."""
+
     name: str
     config: dict[str, Any]
     tensors: dict[str, mx.array]  # read from disk when they are evaluated
@@ -164,6 +166,7 @@ def target_fingerprint(target: Target) -> dict[str, Any]:
 
 
 def is_made_for(config: dict[str, Any], target: Target) -> bool:
+    """Whether the stamp in a drafter's config is of this target."""
     ours = embedding_sample(target.embed, target.vocab_size)
     return are_alike(ours, config["specdec"]["embedding_sample"])
 

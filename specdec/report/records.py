@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # matplotlib loads slowly, and a run has no use for it
 
 @dataclass(frozen=True, repr=False)
 class Records(Runs):
+    """Runs that were read from disk, with a report's tables and figures."""
+
     def table(self, name: str = "main", /, **options: Unpack["ReportOptions"]) -> pd.DataFrame:
         """One of a report's tables. Where a row is a method's, its options follow as columns.
 

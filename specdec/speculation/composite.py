@@ -16,6 +16,8 @@ NEEDS = ("taps", "top_choices", "reads_cache", "needs_continuation", "expanded")
 
 @dataclass
 class CompositeState:
+    """What a `CompositeDrafter` keeps for one sequence."""
+
     context: DraftContext
     cursors: list[DraftCursor]  # one for each part
 

@@ -45,6 +45,7 @@ class Traits:
 
 
 def traits_of(drafter: Drafter) -> Traits:
+    """What a drafter needs from the target, and what it offers."""
     proposes_trees = defines(drafter, "propose_trees")
     builds_drafts = defines(drafter, "build_drafts")
     traits = Traits(

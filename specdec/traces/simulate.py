@@ -52,6 +52,8 @@ def replay(
 
 @dataclass
 class Replay:
+    """A trace played through one gate, on one cost table's clock."""
+
     trace: Trace
     gate: Gate
     costs: CostTable

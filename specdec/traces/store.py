@@ -80,6 +80,8 @@ class TraceInfo:
 
 @dataclass
 class Trace:
+    """What a drafter would propose at every position of some answers."""
+
     about: TraceInfo
     outputs: list[TracedOutput]
     costs: CostTable  # the table of the machine that it was made on
