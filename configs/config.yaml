@@ -2,7 +2,7 @@
 defaults:
   - specdec_defaults
   - target: smollm2-1.7b
-  - drafter: model
+  - drafter: auto
   - gate: cost
   - accept: match
   - data: null

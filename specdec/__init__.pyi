@@ -2,6 +2,7 @@ from .analysis.records import Runs
 from .api import generate, generate_batch, stream
 from .checks.drafter import check_drafter
 from .checks.gate import check_gate
+from .cli.auto import auto_drafter
 from .costs import CostTable
 from .costs.closed_form import expected_speedup
 from .costs.store import tune
@@ -98,6 +99,7 @@ __all__ = [
     "Trace",
     "TreeRule",
     "Verification",
+    "auto_drafter",
     "check_drafter",
     "check_gate",
     "expected_speedup",

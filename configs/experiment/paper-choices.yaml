@@ -6,6 +6,7 @@ defaults:
   - /drafter@also.mix: mix
   - /drafter@also.fitted: mix
   - /drafter@also.sparing: mix
+  - override /drafter: model
   - override /drafter@also.mix.parts.second: model
   - override /drafter@also.fitted.parts.second: model
   - override /drafter@also.sparing.parts.second: model

@@ -1,3 +1,9 @@
 path: HuggingFaceTB/SmolLM2-360M-Instruct
 weights: q8
 small_model: HuggingFaceTB/SmolLM2-135M-Instruct
+shape: [960, 32, 49152]
+drafters:
+  - drafter=mix drafter.enough=0.5
+  - drafter=mtp
+  - drafter=ngram
+  - drafter=dflash2

@@ -52,7 +52,7 @@ RUNS = {
     ],
     "trees": [
         *("-m", "gate=fixed", "gate.width=4", "gate.nodes=0,24", HELD_OUT, "data.limit=6"),
-        *("max_tokens=64", Q4),
+        *("drafter=model", "max_tokens=64", Q4),
     ],
     "never-right": [
         *("target=smollm2-360m", "drafter=synthetic", "drafter.acceptance=0", "data.limit=10")

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -125,8 +125,14 @@ class Checkpoint:
             ) from error
 
 
-def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
-    """`name` is a folder or a hub's source. A model that is downloaded needs no network."""
+SizeCheck = Callable[[Checkpoint, int], None]
+
+
+def find_checkpoint(name: str | os.PathLike[str], check: SizeCheck | None = None) -> Checkpoint:
+    """`name` is a folder or a hub's source. A model that is downloaded needs no network.
+
+    Before any weights are downloaded, `check` gets the checkpoint without them, and their bytes.
+    """
     name = os.fspath(name)
     if not name.strip():
         raise SpecdecError("The model's name is empty. Give a hub name or a folder.")
@@ -138,7 +144,7 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         source, name = name, name.partition("@")[0]
         if source != name and os.path.isdir(os.path.expanduser(name)):
             raise SpecdecError(f"{name} is a folder, which has no revisions. Leave that out.")
-        folder = _download_model(source)
+        folder = _download_model(source, check)
     if not (folder / "config.json").is_file():
         if (folder / QUANTIZE_RECORD).is_file():
             raise SpecdecError(f"{name} is unfinished. Run the same `specdec quantize` again.")
@@ -164,18 +170,22 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(name, folder, LOCAL + sampled)
 
 
-def _download_model(source: str) -> Path:
+def _download_model(source: str, check: SizeCheck | None) -> Path:
     """Fetches the index first, and then only the weights that it names."""
 
     def is_whole(folder: Path) -> bool:
         files = weight_files(folder)
         return bool(files) and all(file.is_file() for file in files)
 
+    def check_size(size: int) -> None:
+        if check and (folder / "config.json").is_file():
+            check(Checkpoint(source.partition("@")[0], folder, folder.name), size)
+
     folder = download(source, FILES, is_whole)
     if not is_whole(folder) and (listed := sorted(set(read_index(folder).values()))):
-        folder = download(source, [*FILES, *map(glob.escape, listed)], is_whole)
+        folder = download(source, [*FILES, *map(glob.escape, listed)], is_whole, check_size)
     if not is_whole(folder):  # the hub has no index, or a stale one
-        folder = download(source, [*FILES, UNINDEXED], is_whole)
+        folder = download(source, [*FILES, UNINDEXED], is_whole, check_size)
     return folder
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects
 
 from specdec.errors import SpecdecError, first_line
 
@@ -20,8 +21,16 @@ def at_revision(name: str, revision: str | None) -> str:
     return f"{name}@{revision}" if revision else name
 
 
-def download(source: str, files: list[str], is_whole: Callable[[Path], bool]) -> Path:
-    """The folder of one commit. The hub is asked only if files may be missing from it."""
+def download(
+    source: str,
+    files: list[str],
+    is_whole: Callable[[Path], bool],
+    check: Callable[[int], None] | None = None,
+) -> Path:
+    """The folder of one commit. The hub is asked only if files may be missing from it.
+
+    If weights are to be fetched, `check` may first refuse their size in bytes.
+    """
     name, _, revision = source.partition("@")
     fetch = partial(hub.snapshot_download, name, allow_patterns=files)
     cached = None
@@ -35,6 +44,12 @@ def download(source: str, files: list[str], is_whole: Callable[[Path], bool]) ->
     except OSError:
         pass  # it is not downloaded yet, or only in part
     if cached is None:
+        sizes = _weight_sizes(name, revision or None, files)
+        find = partial(hub.try_to_load_from_cache, name, revision=revision or None)
+        if missing := sum(size for file, size in sizes.items() if not isinstance(find(file), str)):
+            if check:
+                check(sum(sizes.values()))
+            log.info("Downloading %s MB of weights from %s.", f"{missing / 1e6:,.0f}", name)
         try:
             return Path(fetch(revision=revision or None))
         except Exception as error:  # the hub's client lets its HTTP library's errors through
@@ -42,6 +57,16 @@ def download(source: str, files: list[str], is_whole: Callable[[Path], bool]) ->
     if not _is_listed(name, cached.name):
         _complete(name, cached, tuple(files))
     return cached
+
+
+def _weight_sizes(name: str, revision: str | None, patterns: list[str]) -> dict[str, int]:
+    """Empty if the hub will not list its files. Fetching them then says why."""
+    with suppress(Exception):
+        tree = hub.HfApi().list_repo_tree(name, revision=revision, recursive=True)
+        sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
+        wanted = filter_repo_objects(sizes, allow_patterns=patterns)
+        return {file: sizes[file] for file in wanted if file.endswith(".safetensors")}
+    return {}
 
 
 def _is_listed(name: str, commit: str) -> bool:

@@ -19,7 +19,7 @@ from specdec.errors import SpecdecError
 from specdec.options.config import QUESTION_MARKS
 from specdec.options.option import MISSING
 from specdec.options.saved import NEWER_ARGUMENTS, escape_interpolation
-from specdec.options.schema import CLASS_GROUPS, OPTIONS, find_option, kind_of
+from specdec.options.schema import CLASS_GROUPS, OPTIONS, Config, find_option, kind_of
 
 GROUPS = [name for name, found in OPTIONS.items() if found.is_group]
 # Each of these options, when it is given without its group, chooses the group's `custom`.
@@ -237,18 +237,34 @@ def option_names() -> set[str]:
     arguments = {
         f"{group}.{key}"
         for group in CLASS_GROUPS
-        for node in _shipped(group).values()
-        for key in node.keys() - {"defaults"}
+        for node in shipped(group).values()
+        for key in node.keys() - {"defaults", "auto"}
     }
     return arguments | OPTIONS.keys()
 
 
 def find_drafter(kind: str) -> tuple[str | None, dict[str, Any]]:
     """The `drafter=` that makes this class, and its default arguments, if it is built in."""
-    built_in = {node["_target_"]: (name, node) for name, node in _shipped("drafter").items()}
+    built_in = {node.get("_target_"): (name, node) for name, node in shipped("drafter").items()}
     return built_in.get(kind, (None, {}))
 
 
-def _shipped(group: str) -> dict[str, dict[str, Any]]:
+def settle_auto(config: Config, command: str, arguments: Arguments) -> None:
+    """Under `drafter=auto`, an option of the drafter, typed or in a file, is the small model's."""
+    typed = arguments.names
+    if "target.path" in typed and "target.drafters" not in typed:
+        config.target.drafters = []  # they are another model's
+    if not config.drafter.get("auto"):
+        return
+    usual = shipped("drafter")["model"] | {"path": config.target.small_model, "auto": True}
+    options = [name for name in typed if name.startswith(("drafter.", "target.small_model"))]
+    if command in ("train", "export") or options or config.drafter != usual:
+        if "drafter=auto" in arguments.overrides:
+            cause = f"takes no {options[0]}" if options else "cannot be trained, exported or set"
+            raise SpecdecError(f"drafter=auto {cause}. Name the drafter, as in drafter=model.")
+        del config.drafter["auto"]
+
+
+def shipped(group: str) -> dict[str, dict[str, Any]]:
     files = (resources.files("specdec.configs") / group).iterdir()
     return {Path(file.name).stem: yaml.safe_load(file.read_bytes()) for file in files}

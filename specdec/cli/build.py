@@ -3,9 +3,11 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from specdec.chat.images import Image, add_images
+from specdec.cli.auto import first_fitting, listed_drafters
 from specdec.cli.classes import make
 from specdec.costs import CostTable
 from specdec.engine.grammar import Grammar, read_schema
@@ -15,30 +17,31 @@ from specdec.loading.load import load_target
 from specdec.options.schema import Config, DataConfig
 from specdec.prompts import Conversation, read_prompts
 from specdec.prompts.reading import as_conversations
-from specdec.runs.arms import Arm, PlannedArm, plan_arm
+from specdec.runs.arms import Arm, PlannedArm, plan_arm, request_of
 from specdec.runs.compare import check_lengths
-from specdec.runs.inputs import LazyTarget, model_source
+from specdec.runs.inputs import LazyTarget, checkpoint_of, encoder_of, loaded
 from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate
 from specdec.system.memory import release_memory
-from specdec.target import Target, prompt_encoder
+from specdec.target import Target
 
+FOR_DRAFTERS = ("small_model", "mtp_head", "drafters", "shape")  # among the target's options
 _loaded: dict[str, Target] = {}  # a sweep's jobs share their target
 
 
 def build_target(config: Config, beside: Sequence[Config] = ()) -> Target:
     """Loads the target, or reuses it. If one is loaded that no config `beside` this one needs,
     all are unloaded first."""
-    if (key := repr(options := _target_options(config))) not in _loaded:
-        wanted = {repr(_target_options(other)) for other in beside}
+    if (key := repr(options := target_options(config))) not in _loaded:
+        wanted = {repr(target_options(other)) for other in beside}
         if not _loaded.keys() <= wanted:
             unload_target()
         _loaded[key] = load_target(**options)
     return _loaded[key]
 
 
-def _target_options(config: Config) -> dict[str, Any]:
-    return {k: v for k, v in asdict(config.target).items() if k not in ("small_model", "mtp_head")}
+def target_options(config: Config) -> dict[str, Any]:
+    return {k: v for k, v in asdict(config.target).items() if k not in FOR_DRAFTERS}
 
 
 def unload_target() -> None:
@@ -70,7 +73,7 @@ def read_conversations(config: Config) -> list[Conversation]:
         raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
     found = as_conversations(found, config.chat.template_kwargs)
     if config.data.skip_unusable:
-        return check_lengths(found, prompt_encoder(model_source(config.target)), skip=True)
+        return check_lengths(found, encoder_of(lazy_target(config)), skip=True)
     return found
 
 
@@ -85,21 +88,32 @@ def read_data(data: DataConfig) -> list[Conversation]:
 
 
 def build_arm(config: Config, beside: Sequence[Config] = (), folder: str | None = None) -> Arm:
-    return Arm(
-        build_drafter(config.drafter),
-        build_gate(config),
+    arm = Arm(
+        gate=build_gate(config),
         accept=build_rule(config),
         costs=given_costs(config),
         target=lazy_target(config, beside),
         options={"constraint": build_grammar(config)},
-        config=config,
         folder=folder,
     )
+    request_of(config)  # bad options are refused before drafter=auto loads the target
+    config, drafter = choose_drafter(config, beside)
+    return replace(arm, drafter=drafter, config=config)
 
 
 def plan(config: Config) -> PlannedArm:
     """The arm of a command that drives an engine itself."""
     return plan_arm(build_arm(config), None, lazy_target(config), None, {})
+
+
+def choose_drafter(config: Config, beside: Sequence[Config] = ()) -> tuple[Config, Drafter | None]:
+    """The drafter, and a config that names it in the place of any `drafter=auto`."""
+    if not config.drafter.get("auto"):
+        return config, build_drafter(config.drafter)
+    entries = listed_drafters(checkpoint_of(config.target), config.target.drafters)
+    load = partial(loaded, lazy_target(config, beside))
+    node, drafter = first_fitting(entries, config.target.path, load)
+    return replace(config, drafter=node), drafter
 
 
 def build_drafter(node: dict[str, Any]) -> Drafter | None:

@@ -19,6 +19,7 @@ import specdec.configs  # noqa: F401  (it stores the usual defaults, so it must 
 from specdec.cli.arguments import (
     HYDRA_SETTINGS,
     Arguments,
+    settle_auto,
     split_arguments,
     split_arms,
 )
@@ -132,6 +133,7 @@ class Task:
         typed = set(self.arguments.names)
         if typed & {"target", "target.path"} and "target.revision" not in typed:
             config.target.revision = None  # a config file's is of its own model
+        settle_auto(config, self.command, self.arguments)
         self._check_what_it_calls(config)
         drop_inherited(config, self.arguments.names)
         return config

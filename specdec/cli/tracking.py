@@ -143,7 +143,7 @@ class WandbTracker(Tracker):
             id=id,
             resume="allow" if mode == "online" else None,  # `wandb sync` joins offline parts by id
             job_type=self._command,
-            config=self._options(),
+            config=self._options() | self._chosen_drafter(),
             mode=mode,
             dir=self._place,
             reinit="create_new",
@@ -168,6 +168,13 @@ class WandbTracker(Tracker):
     def _options(self) -> dict[str, Any]:
         options = saved_options(self._config, training=self._command == "train")
         return _without_prompt(replay_options(options) if self._command == "replay" else options)
+
+    def _chosen_drafter(self) -> dict[str, Any]:
+        """What `drafter=auto` took, by the records of the job or of its first arm."""
+        if not self._config.drafter.get("auto"):
+            return {}
+        recorded = [f for f in (self._folder, self._folder / "0") if (f / CONFIG).exists()]
+        return {"drafter": read_saved_config(recorded[0])["drafter"] if recorded else "auto"}
 
     def _publish(self, run: Any, folder: Path) -> None:
         import wandb

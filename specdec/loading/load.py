@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from specdec.calibration import find_calibration
 from specdec.checkpoints.adapter import Adapter
-from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.checkpoints.hub import at_revision
 from specdec.errors import SpecdecError
 from specdec.kernels import select_kernels
+from specdec.loading.fitting import fetch_checkpoint
 from specdec.target import Target
 from specdec.target.build import encoder_threads, open_target
 from specdec.target.exact import check_exact
@@ -50,7 +50,7 @@ def load_target(
     chosen = select_kernels(kernels, threads)
     counts = check_rows(rows)
     converter = Converter(weights, chosen.threads, encoders=encoder_threads(chosen, threads))
-    checkpoint = find_checkpoint(at_revision(os.fspath(path), revision))
+    checkpoint = fetch_checkpoint(at_revision(os.fspath(path), revision), weights)
     found = find_calibration(checkpoint, adapter, converter, calibration, chosen)
     running = select_kernels(kernels, threads, exact)
     target = open_target(checkpoint, adapter, running, converter, kv_bits, found, counts)

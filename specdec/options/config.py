@@ -6,9 +6,11 @@ from dataclasses import asdict, is_dataclass
 from operator import attrgetter
 from typing import Any, cast
 
-from hydra import compose, initialize_config_module
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from specdec.errors import SpecdecError
 from specdec.options.option import MISSING, check_values
@@ -36,9 +38,15 @@ def read_config(composed: DictConfig, command: str = "") -> Config:
 
 
 def compose_config(overrides: Sequence[str]) -> Config:
-    """The config that these overrides give, outside a command."""
-    with initialize_config_module("specdec.configs", version_base="1.3"):
-        return read_config(compose("config", list(overrides)))
+    """The config that these overrides give from the files that ship.
+
+    `hydra.compose` would read a running command's files, and fail if none is running.
+    """
+    loader = ConfigLoaderImpl(create_config_search_path("pkg://specdec.configs"))
+    composed = loader.load_configuration("config", list(overrides), RunMode.RUN)
+    with open_dict(composed):
+        del composed["hydra"]
+    return read_config(composed)
 
 
 def saved_options(config: Config, training: bool = False) -> dict[str, Any]:

@@ -77,7 +77,8 @@ def saved_part(options: Mapping[str, Any], training: bool = False) -> dict[str, 
     """Those that can change a job's results. `output_dir` is cleared, so a rerun gets its own."""
     left_out = ["none"] if training else ["none", "training"]
     saved = {name: value for name, value in options.items() if FIELDS[name].effect not in left_out}
-    return saved | {"output_dir": None}
+    target = {k: v for k, v in saved["target"].items() if FIELDS[f"target.{k}"].effect != "none"}
+    return saved | {"target": target, "output_dir": None}
 
 
 SAVED_DEFAULTS = saved_part(defaults())

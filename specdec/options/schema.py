@@ -53,6 +53,9 @@ class TargetConfig:
     rows: Any = option(None, "the row counts to pad every pass to", commands=LOADING)
     mtp_head: str | None = option(None, kind="path", effect="input")  # drafter=mtp loads it
     small_model: str | None = option(None, kind="path", effect="input")  # drafter=model loads it
+    drafters: Any = option([], kind="text", many=True, effect="none")  # for drafter=auto
+    # A named target's hidden size, layers and vocabulary, by which its copies are known.
+    shape: list[int] = option([], effect="none")
 
 
 @dataclass
@@ -192,7 +195,7 @@ class Config:
     )
     drafter: dict[str, Any] = option(
         MISSING,
-        "model (default), ngram, mtp, dflash, dflash2, eagle3, suffix, mix, none, ...",
+        "auto (default), model, ngram, mtp, dflash, dflash2, eagle3, suffix, mix, none, ...",
         kind="class",
         is_group=True,
         effect="method",

@@ -10,11 +10,12 @@ from typing import Any
 
 from specdec.chat.encoding import Encoder
 from specdec.checkpoints.adapter import adapted_digest
-from specdec.checkpoints.checkpoint import find_checkpoint
+from specdec.checkpoints.checkpoint import Checkpoint
 from specdec.checkpoints.hub import at_revision
 from specdec.costs import CostTable
 from specdec.costs.store import cost_key, find_costs
 from specdec.kernels import Kernels, select_kernels
+from specdec.loading.fitting import fetch_checkpoint
 from specdec.options.config import saved_options
 from specdec.options.plugins import is_complete
 from specdec.options.schema import CLASS_GROUPS, Config, TargetConfig
@@ -49,9 +50,13 @@ def model_source(config: TargetConfig) -> str:
     return at_revision(config.path, config.revision)
 
 
+def checkpoint_of(config: TargetConfig) -> Checkpoint:
+    return fetch_checkpoint(model_source(config), config.weights)
+
+
 def pinned_options(config: Config, training: bool = False) -> dict[str, Any]:
     """The options to save. They name a hub model's commit, so that a rerun gets the same files."""
-    commit = find_checkpoint(model_source(config.target)).commit
+    commit = checkpoint_of(config.target).commit
     return saved_options(replace(config, target=replace(config.target, revision=commit)), training)
 
 
@@ -70,7 +75,7 @@ def loaded(target: Target | LazyTarget) -> Target:
 
 def encoder_of(target: Target | LazyTarget) -> Encoder:
     return (
-        prompt_encoder(model_source(target.config))
+        prompt_encoder(checkpoint_of(target.config).source)
         if isinstance(target, LazyTarget)
         else target.encode
     )
@@ -95,7 +100,7 @@ def fingerprint(
         inputs["references_digest"] = short_hash(references)
     attaches = drafter is not None and traits_of(drafter).attaches
     if isinstance(target, LazyTarget) and not (target.is_altered or attaches):
-        checkpoint = find_checkpoint(model_source(target.config))
+        checkpoint = checkpoint_of(target.config)
         revision, digest = checkpoint.revision, adapted_digest(checkpoint, None)
     else:
         target = loaded(target)

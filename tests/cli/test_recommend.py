@@ -28,9 +28,9 @@ def fixed_times(monkeypatch):
 
 def test_it_names_the_fastest_and_its_command_and_config_run(cli, llama, monkeypatch, fixed_times):
     listed = ["drafter=dflash2", *map(SYNTHETIC.format, (0, 1, 0.4))]  # the first does not fit
-    monkeypatch.setattr(recommend, "DRAFTERS", ["drafter=ngram", *listed])
+    monkeypatch.setattr(recommend, "WEIGHTLESS", [])
     words = (f"target.path={llama}", "gate=fixed", "max_tokens=16", "data.limit=10", "output_dir=r")
-    done = cli("recommend", *words, defaults=False)
+    done = cli("recommend", *words, f"target.drafters={listed}", defaults=False)
     assert done.status == 0 and "95% interval" in done.out, done.err
     assert f"The best is {SYNTHETIC.format(1)}:" in done.out
     record = json.loads(Path("r/recommendation.json").read_text())
@@ -42,7 +42,7 @@ def test_it_names_the_fastest_and_its_command_and_config_run(cli, llama, monkeyp
 
 
 def test_it_says_when_nothing_pays(cli, monkeypatch, fixed_times):
-    monkeypatch.setattr(recommend, "DRAFTERS", [])
+    monkeypatch.setattr(recommend, "_candidates", lambda config: [])
     done = cli(
         "recommend", *SYNTHETIC.format(0).split(), "gate=fixed", "data.limit=4", "output_dir=r"
     )
@@ -61,7 +61,7 @@ def test_it_keeps_to_its_time(cli, monkeypatch):
 
 
 def test_every_candidate_is_a_config(cli):
-    for words in recommend.DRAFTERS:
+    for words in (*recommend.UNLISTED, *recommend.WEIGHTLESS):
         assert cli("run", "--cfg=job", *words.split(), defaults=False).status == 0
 
 

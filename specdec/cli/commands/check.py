@@ -62,7 +62,8 @@ def _check_identity(config: Config) -> tuple[MachineCheck, bool]:
 
 def _engine(config: Config) -> Engine:
     """At a fixed width, to exercise rollback even where the cost gate would never draft."""
-    drafter, rule = build.build_drafter(config.drafter), proved_rule(build.build_rule(config))
+    rule = proved_rule(build.build_rule(config))
+    _, drafter = build.choose_drafter(config)
     if drafter is None:
         raise SpecdecError("There is nothing to check without a drafter. Try drafter=synthetic.")
     target = build.build_target(config)

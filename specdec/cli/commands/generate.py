@@ -13,12 +13,11 @@ from specdec.cli.terminal import visible, write_raw
 from specdec.engine import Engine, Generation
 from specdec.errors import SpecdecError
 from specdec.options.schema import Config
-from specdec.runs.inputs import model_source
+from specdec.runs.inputs import encoder_of
 from specdec.speculation import Drafter
 from specdec.store.job import hold
 from specdec.store.kinds import GENERATION
 from specdec.store.record import RecordFolder
-from specdec.target import prompt_encoder
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +38,10 @@ def _generate(config: Config) -> dict[str, Any]:
     """Prints the answer, and returns the fields of generation.json."""
     if config.prompt is None or not config.prompt.strip():
         raise SpecdecError('The prompt is empty. Give one, as in prompt="Why is the sky blue?".')
+    prompt = with_images(config.prompt, build.images(config))
     arm = build.plan(config)
     drafter, rule = arm.drafter, arm.rule
-    encode = prompt_encoder(model_source(config.target))
-    prompt = with_images(config.prompt, build.images(config))
+    encode = encoder_of(arm.target)
     request = replace(arm.request, prompt=encode(prompt, config.chat.template_kwargs))
 
     target = build.build_target(config)

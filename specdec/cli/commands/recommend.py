@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from specdec.analysis.statistics import MIN_UNITS
 from specdec.cli import build
 from specdec.cli.arguments import split_arguments
+from specdec.cli.auto import LOOKUP, listed_drafters, named_original
 from specdec.cli.job import Job
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
@@ -20,7 +21,7 @@ from specdec.options.saved import write_config
 from specdec.options.schema import Config
 from specdec.report.tables import format_table, number
 from specdec.runs.compare import LiveArm, check_lengths
-from specdec.runs.inputs import pinned_options
+from specdec.runs.inputs import checkpoint_of, pinned_options
 from specdec.runs.race import measure, race
 from specdec.store.home import without_home
 from specdec.store.job import hold
@@ -34,17 +35,15 @@ PRICED_BY, RACED_BY = 0.4, 0.7  # shares of the time by which pricing and racing
 
 MIX = "drafter=mix drafter.enough=0.5 drafter@drafter.parts.second={0}"
 SMALL = "{0}.adapted=true {0}.weights=q4-calibrated+embed_tokens:q8 {0}.prompt_tokens=128"
-# The likeliest to win come first, in case the time runs out. Those that do not fit are passed over.
-DRAFTERS = (
-    "drafter=ngram",
+# For a target that lists no drafters. The likeliest to win come first, in case the time runs out.
+UNLISTED = (
     MIX.format("mtp"),
     f"{MIX.format('model')} {SMALL.format('drafter.parts.second')}",
     "drafter=mtp",
     f"drafter=model {SMALL.format('drafter')}",
     "drafter=dflash2",
-    "drafter=suffix",
-    "drafter=recycling",
 )
+WEIGHTLESS = ("drafter=suffix", "drafter=recycling")  # for every target
 
 
 class Choice(NamedTuple):
@@ -64,7 +63,7 @@ def main(config: Config, job: Job) -> None:
         target.check_timed()
         check_lengths(prompts, target.encode)
         log.info(target.describe())
-        choices = dict(_fitting(job, target, started + PRICED_BY * seconds))
+        choices = dict(_fitting(job, _candidates(config), target, started + PRICED_BY * seconds))
         # The winner is measured on other prompts, or its luck would be counted as speed.
         half = len(prompts) // 2 if len(prompts) >= 2 * MIN_UNITS else None
         log.info("Racing %d set-ups.", len(choices))
@@ -88,22 +87,35 @@ def main(config: Config, job: Job) -> None:
     print(f'\n  {command} prompt="..."\n\nIt is saved as {job.folder / CONFIG}')
 
 
-def _fitting(job: Job, target: Target, deadline: float) -> Iterator[tuple[LiveArm, Choice]]:
+def _candidates(config: Config) -> list[str]:
+    """The list of drafter=auto comes first. Those that do not fit are passed over later."""
+    checkpoint, given = checkpoint_of(config.target), config.target.drafters
+    others = () if given or named_original(checkpoint) else UNLISTED
+    return list(dict.fromkeys([*listed_drafters(checkpoint, given), *others, *WEIGHTLESS]))
+
+
+def _fitting(
+    job: Job, candidates: list[str], target: Target, deadline: float
+) -> Iterator[tuple[LiveArm, Choice]]:
     """The user's own drafter comes first. Making an engine measures its drafter's costs."""
     typed = [word for word in job.arguments.words if word not in _other_words(job, "drafter")]
-    listed = [words for words in map(str.split, DRAFTERS) if words != typed]
-    for place, words in enumerate([typed, *listed] if typed else listed):
-        if place and monotonic() > deadline:
+    typed = [] if "drafter=auto" in typed else typed
+    listed = [words for words in map(str.split, candidates) if words != typed]
+    fitted = False
+    for words in [typed, *listed] if typed else listed:
+        if fitted and monotonic() > deadline:
             log.info("There was no time for every drafter. Raise recommend.seconds to try more.")
             return
         _, config = choice = _choice(job, words)
         try:
             arm = build.plan(config)
             engine = Engine(target, arm.drafter, arm.gate, accept=arm.rule, batch_size=1)
-        except SpecdecError:
-            if not place:
+        except SpecdecError as error:
+            if words is typed or words == [LOOKUP]:  # a lookup fails only by another option
                 raise
+            log.info("Passed over %s. %s", shlex.join(words), error)
         else:
+            fitted = True
             yield LiveArm(engine, arm.request), choice
 
 

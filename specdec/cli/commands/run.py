@@ -28,8 +28,8 @@ def main(config: Config, job: Job) -> None:
         configs |= _with_others(job.compose(overrides), str(number))
     configs = configs or _with_others(config, "")
     check_shared(list(configs.values()))
-    arms = [build.build_arm(part, list(configs.values()), place) for place, part in configs.items()]
     conversations = build.read_conversations(config)
+    arms = [build.build_arm(part, list(configs.values()), place) for place, part in configs.items()]
     records = run_experiment(
         build.lazy_target(config),
         conversations,

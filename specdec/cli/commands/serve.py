@@ -13,8 +13,8 @@ from specdec.costs import CostTable
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.options.schema import Config
-from specdec.runs.arms import proved_rule, request_of
-from specdec.runs.inputs import fitting_costs, pinned_options
+from specdec.runs.arms import PlannedArm, request_of
+from specdec.runs.inputs import fitting_costs
 from specdec.serving.budgets import default_budgets
 from specdec.store.job import hold
 from specdec.target import PrefixCache
@@ -50,10 +50,11 @@ def main(config: Config, job: Job) -> None:
             stack.callback(outlet.removeFilter, log_filter)
         address = Address(config.host, config.port, key, serve.allow_no_key)
         stack.enter_context(address.socket)
-        folder = TrafficFolder(job.folder, pinned_options(config))
+        arm = build.plan(config)
+        folder = TrafficFolder(job.folder, arm.saved_options())
         if config.output_dir is not None:
             stack.enter_context(hold(folder))
-        engine, costs = build_engine(config)
+        engine, costs = build_engine(arm)
         recorders = [folder.recorder(engine, costs, serve.keep_text)] if config.output_dir else []
         server = Server(engine, address, defaults, serve.queue, serve.grace_seconds, recorders)
         for kind in (signal.SIGTERM, signal.SIGINT):
@@ -68,11 +69,10 @@ def main(config: Config, job: Job) -> None:
     log.info("Stopped.%s", f" Records are in {job.folder}" if recorders else "")
 
 
-def build_engine(config: Config) -> tuple[Engine, CostTable]:
-    drafter, gate = build.build_drafter(config.drafter), build.build_gate(config)
-    rule, given = proved_rule(build.build_rule(config)), build.given_costs(config)
+def build_engine(arm: PlannedArm) -> tuple[Engine, CostTable]:
+    config, drafter = arm.config, arm.drafter
     target = build.build_target(config)
-    costs = fitting_costs(given, target, [drafter] if drafter else [])
+    costs = fitting_costs(arm.costs, target, [drafter] if drafter else [])
     if drafter:
         drafter.attach(target)
     cache_bytes, prefix_bytes = default_budgets(target)
@@ -85,9 +85,9 @@ def build_engine(config: Config) -> tuple[Engine, CostTable]:
     engine = Engine(
         target,
         drafter,
-        gate,
+        arm.gate,
         costs,
-        accept=rule,
+        accept=arm.rule,
         batch_size=config.batch_size,
         cache_bytes=cache_bytes,
         prefix_cache=PrefixCache(target, prefix_bytes, PREFIX_BLOCK) if prefix_bytes else None,

@@ -9,7 +9,7 @@ from specdec.traces.record import record_trace
 
 
 def main(config: Config, job: Job) -> None:
-    arm, conversations = build.build_arm(config), build.read_conversations(config)
+    conversations, arm = build.read_conversations(config), build.build_arm(config)
     target, skips = build.lazy_target(config), job.skips_finished(config)
     trace = record_trace(target, conversations, arm, job.folder, skip_finished=skips)
     if trace.skipped:

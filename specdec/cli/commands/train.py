@@ -19,10 +19,10 @@ from specdec.options.saved import write_config
 from specdec.options.schema import ChatConfig, Config, TargetConfig
 from specdec.runs.arms import request_of
 from specdec.runs.compare import check_lengths
-from specdec.runs.inputs import loaded, model_source, pinned_options
+from specdec.runs.inputs import encoder_of, loaded, pinned_options
 from specdec.serving.kept_prompts import read_kept_prompts
 from specdec.store.kinds import CONFIG
-from specdec.target import Prompt, prompt_encoder
+from specdec.target import Prompt
 from specdec.training.answers import NO_IMAGES
 from specdec.training.group import Group
 from specdec.training.trainer import Trainer, check_trainable, check_training_options
@@ -87,7 +87,7 @@ def _read_prompts(config: Config) -> list[tuple[str, Prompt]]:
     conversations = build.read_conversations(config)
     if any(IMAGES_KEY in message for c in conversations for message in c.opening):
         raise SpecdecError(NO_IMAGES)
-    check_lengths(conversations, prompt_encoder(model_source(config.target)))
+    check_lengths(conversations, encoder_of(build.lazy_target(config)))
     return [(c.category, c.prompt()) for c in conversations]
 
 
@@ -100,9 +100,9 @@ def _naming_options(config: Config, folder: Path) -> list[str]:
     """The options that load the trained drafter as it was made, beside the same target."""
     drafter = config.drafter | {"path": str(folder)}
     name, usual = find_drafter(kind := drafter.pop("_target_"))
-    target = replace(config.target, mtp_head=None, small_model=None)  # which only fill in a path
+    target = build.target_options(config)
     return [
-        *changed_options("target", asdict(target), asdict(TargetConfig())),
+        *changed_options("target", target, asdict(TargetConfig())),
         *changed_options("chat", asdict(config.chat), asdict(ChatConfig())),
         f"drafter={name}" if name else f"drafter._target_={kind}",
         *changed_options("drafter", drafter, usual),

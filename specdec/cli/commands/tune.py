@@ -1,6 +1,7 @@
 """`specdec tune`: measures the cost table afresh."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from specdec.cli import build
@@ -27,7 +28,8 @@ class TuneFolder(JobFolder):
 
 def main(config: Config, job: Job) -> None:
     nodes = [config.drafter, *config.also.values()]
-    drafters = [drafter for drafter in map(build.build_drafter, nodes) if drafter]
+    chosen = [build.choose_drafter(replace(config, drafter=node)) for node in nodes]
+    drafters = [drafter for _, drafter in chosen if drafter]
     with hold(folder := TuneFolder(job.folder, {}), threads=build.thread_count(config)):
         target = build.build_target(config)
         table = tune(target, *drafters)
