@@ -62,7 +62,9 @@ def download(
 def _weight_sizes(name: str, revision: str | None, patterns: list[str]) -> dict[str, int]:
     """Empty if the hub will not list its files. Fetching them then says why."""
     with suppress(Exception):
-        tree = hub.HfApi().list_repo_tree(name, revision=revision, recursive=True)
+        api = hub.HfApi()
+        commit = api.model_info(name, revision=revision).sha  # a listing would retry, this does not
+        tree = api.list_repo_tree(name, revision=commit, recursive=True)
         sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
         wanted = filter_repo_objects(sizes, allow_patterns=patterns)
         return {file: sizes[file] for file in wanted if file.endswith(".safetensors")}

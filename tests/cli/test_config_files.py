@@ -110,7 +110,7 @@ def test_a_report_does_not_expand_aliases(tmp_path):
 
 @pytest.mark.parametrize("text", ["???", "a\x85b\u2028 \r\n\\${oc.env:HOME} ${x \\"])
 def test_text_survives_a_rerun(composed, text):
-    first = composed(*(f"{name}={text}" for name in ("prompt", "stop", "grammar.regex")))
+    first = composed("drafter=model", *(f"{n}={text}" for n in ("prompt", "stop", "grammar.regex")))
     assert (first.prompt, first.stop, first.grammar.regex) == (text, [text], text)
     first.drafter["weights"] = "1e3"
     write_config(Path(), saved_options(first))

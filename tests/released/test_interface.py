@@ -309,7 +309,7 @@ OPTIONS = {
         small(prompt_tokens=4),
         specdec.FixedGate(3, nodes=12, beam=1),
     ),
-    "gate.nodes=2 gate.beam=2": lambda: (small(), specdec.CostGate(nodes=2, beam=2)),
+    "drafter=model gate.nodes=2 gate.beam=2": lambda: (small(), specdec.CostGate(nodes=2, beam=2)),
     "drafter=mix drafter@drafter.parts.second=model drafter.enough=0.1 gate=reference": lambda: (
         drafters.MixDrafter([drafters.NgramDrafter(), small()], enough=0.1),
         specdec.ReferenceGate(),
