@@ -5,7 +5,9 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -42,6 +44,21 @@ COPIED = re.compile(
     r"|generation_config|processor_config).*\.(json|txt|jinja)|.*\.(model|tiktoken)"
     r"|rotation\.safetensors"
 )
+_tokenizers: ContextVar[dict[tuple[str, str], Any] | None] = ContextVar("tokenizers", default=None)
+
+
+@contextmanager
+def sharing_tokenizers() -> Iterator[None]:
+    """Within it, the same files give the same tokenizer, which no one may then change.
+
+    One takes a fifth of a second to open, and a command needs it for its prompts, its target and
+    often its drafter.
+    """
+    token = _tokenizers.set({})
+    try:
+        yield
+    finally:
+        _tokenizers.reset(token)
 
 
 @dataclass(frozen=True)
@@ -105,15 +122,29 @@ class Checkpoint:
 
     def copy_settings(self, folder: Path) -> list[str]:
         """Copies the COPIED files, which leave out config.json, and returns their names."""
-        files = *self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*.jinja")
-        names = [file.relative_to(self.folder).as_posix() for file in files]
-        copied = list(filter(COPIED.fullmatch, names))
+        copied = self._tokenizer_files()
         for name in copied:
             with replacing(folder / name) as scratch:
                 shutil.copyfile(self.folder / name, scratch)
         return copied
 
     def open_tokenizer(self) -> Any:
+        if (opened := _tokenizers.get()) is None:
+            return self._read_tokenizer()
+        files = [self.folder / name for name in self._tokenizer_files()]
+        config = self.read_config()
+        kind = [config.get("model_type"), config.get("tokenizer_class")]  # these choose its class
+        key = digest_of(sorted(files)), str(kind)
+        if key not in opened:
+            opened[key] = self._read_tokenizer()
+        return opened[key]
+
+    def _tokenizer_files(self) -> list[str]:
+        files = *self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*.jinja")
+        names = [file.relative_to(self.folder).as_posix() for file in files]
+        return list(filter(COPIED.fullmatch, names))
+
+    def _read_tokenizer(self) -> Any:
         try:
             tokenizer = mlx_lm_utils.load_tokenizer(self.folder, {"trust_remote_code": False})
             find_template(tokenizer, self.folder)

@@ -18,7 +18,6 @@ from specdec.options.schema import Config, DataConfig
 from specdec.prompts import Conversation, read_prompts
 from specdec.prompts.reading import as_conversations
 from specdec.runs.arms import Arm, PlannedArm, plan_arm, request_of
-from specdec.runs.compare import check_lengths
 from specdec.runs.inputs import LazyTarget, checkpoint_of, encoder_of, loaded
 from specdec.sampling import AcceptRule, find_rule
 from specdec.speculation import Drafter, Gate
@@ -73,6 +72,8 @@ def read_conversations(config: Config) -> list[Conversation]:
         raise SpecdecError("Both prompt= and data.path= are given. Leave one out.")
     found = as_conversations(found, config.chat.template_kwargs)
     if config.data.skip_unusable:
+        from specdec.runs.compare import check_lengths  # it loads pandas and SciPy
+
         return check_lengths(found, encoder_of(lazy_target(config)), skip=True)
     return found
 

@@ -1,11 +1,13 @@
 """Runs a command's jobs under Hydra, and reports each error in one line."""
 
+import gc
 import importlib
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -34,7 +36,7 @@ from specdec.cli.terminal import VisibleFormatter, guarded_output, visible
 from specdec.cli.tracking import tracking
 from specdec.errors import SpecdecError, first_line
 from specdec.options.config import read_config, store_defaults
-from specdec.options.schema import FIELDS, Config, is_read_by
+from specdec.options.schema import FIELDS, LOADING, Config, is_read_by
 from specdec.store.files import check_is_folder
 
 log = logging.getLogger(__name__)
@@ -117,10 +119,11 @@ class Task:
         with tracking(config, self.command, folder, home, varied) as tracker:
             # Imported late, so that bad options are refused before MLX has to load.
             module = importlib.import_module(f"specdec.cli.commands.{self.command}")
+            _resume_collector()
             in_sweep = sweep_job is not None
-            module.main(
-                config, Job(folder, in_sweep, tracker, self.arguments, self.arms, self._compose)
-            )
+            job = Job(folder, in_sweep, tracker, self.arguments, self.arms, self._compose)
+            with _sharing_tokenizers(self.command):
+                module.main(config, job)
         self._warn_of_unread()
 
     def _compose(self, overrides: list[str]) -> Config:
@@ -198,6 +201,21 @@ def _call_hydra(job: Callable[[DictConfig], None]) -> None:
         raise SpecdecError(
             "The options are nested too deeply, or a config includes itself. Flatten them."
         ) from None
+
+
+def _resume_collector() -> None:
+    """`main` pauses it for the imports. What they made stays, so it need never be walked."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+
+
+def _sharing_tokenizers(command: str) -> AbstractContextManager[None]:
+    if command not in LOADING:  # the others need not import mlx-lm
+        return nullcontext()
+    from specdec.checkpoints.checkpoint import sharing_tokenizers
+
+    return sharing_tokenizers()
 
 
 def _set_up_logging() -> None:

@@ -1,6 +1,8 @@
 """The entry point: gives the help, or picks the command."""
 
+import atexit
 import difflib
+import gc
 import importlib.metadata
 import sys
 
@@ -15,6 +17,9 @@ def main(argv: list[str] | None = None) -> int:
     if words == ["--version"]:
         print(importlib.metadata.version("specdec"))
         return 0
+    if argv is None:  # the process is ours
+        gc.disable()  # until `launch` has imported the command
+        atexit.register(gc.freeze)  # or Python would collect once more as it ends
     from specdec.cli import launch  # it loads Hydra, which the help need not wait for
 
     if words[0] not in COMMANDS:

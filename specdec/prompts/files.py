@@ -9,9 +9,6 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from specdec.errors import SpecdecError, first_line
 from specdec.prompts.csv_files import TITLE_LINES, csv_rows, opening_header
 from specdec.prompts.json_files import json_rows, numbered_lines, yaml_rows
@@ -99,6 +96,9 @@ def _text_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _parquet_rows(data: bytes, path: Path, columns: Columns) -> Iterator[Row]:
+    import pyarrow as pa  # it is slow to import, and every command imports this file
+    import pyarrow.parquet as pq
+
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         check_count(file.metadata.num_rows, path)

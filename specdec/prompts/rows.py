@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Self
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any, Self
 
 from specdec.chat.images import IMAGES_KEY
 from specdec.errors import SpecdecError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +134,7 @@ class Columns:
         wanted = {*group, *FURTHER_FIELDS, *self.places}.difference(self.ignored)
         return [name for name in names if not group or plain_name(name) in wanted]
 
-    def read_from(self, schema: pa.Schema) -> list[str]:
+    def read_from(self, schema: "pa.Schema") -> list[str]:
         """The columns of a table that are worth reading. Any others with text are noted."""
         names = self.worth_reading(schema.names)
         texts = {c.name: c.name for c in schema if c.name not in names and "string" in str(c.type)}

@@ -4,8 +4,10 @@ import functools
 import hashlib
 import json
 import logging
+import mmap
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -32,7 +34,7 @@ def cached(key: str, encode: Callable[[], Matrix], writes: bool) -> Matrix:
     folder = cache_folder("weights") / f"{FORMAT_VERSION}-{key}"
     for file in sorted(folder.glob("*.safetensors")):
         with suppress(OSError):
-            if xxhash.xxh3_128_hexdigest(file.read_bytes()) == file.stem:
+            if _checksum(file) == file.stem:
                 loaded: Any = mx.load(str(file), return_metadata=True)
                 return from_tensors(loaded[0], json.loads(loaded[1]["matrix"]))
             log.warning("The cached weights %s are damaged, so they are encoded again.", file)
@@ -46,6 +48,14 @@ def cached(key: str, encode: Callable[[], Matrix], writes: bool) -> Matrix:
         except OSError as error:
             _warn_once(error.strerror)
     return matrix
+
+
+def _checksum(file: Path) -> str | None:
+    """Maps the file, since a copy of it would take longer than the hash."""
+    if not file.stat().st_size:
+        return None
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return xxhash.xxh3_128_hexdigest(data)
 
 
 @functools.cache

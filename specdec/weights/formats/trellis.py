@@ -9,7 +9,6 @@ import re
 
 import mlx.core as mx
 import numpy as np
-from scipy.linalg import hadamard
 
 from specdec.kernels import Matrix
 from specdec.kernels.select import native_encoder
@@ -36,6 +35,8 @@ def signs() -> np.ndarray:
 @functools.cache
 def rotation() -> np.ndarray:
     """Orthogonal. Weights and activations are both multiplied by it, from the right."""
+    from scipy.linalg import hadamard  # it is slow to import
+
     return (signs()[:, None] * hadamard(BLOCK) / BLOCK**0.5).astype(np.float32)
 
 
