@@ -19,6 +19,7 @@ from specdec.kernels.interface import (
     MixtureParts,
     MixtureSpec,
     Norm,
+    Penalties,
     Projection,
     Rope,
     Span,

@@ -171,6 +171,15 @@ class Filters(NamedTuple):
     min_p: float = 0.0
 
 
+class Penalties(NamedTuple):
+    """Applied in this order. The last two are OpenAI's."""
+
+    repetition: float  # scales the logit of each token of the text
+    presence: float  # comes off the logit of each token of the output
+    frequency: float  # likewise, for each time that the output has it
+    prompt_length: int
+
+
 class Projection(Protocol):
     @property
     def nbytes(self) -> int: ...
@@ -363,6 +372,15 @@ class Kernels(Protocol):
 
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         """(rows, k): the columns of each row's largest values, in no set order."""
+
+    def penalise(
+        self,
+        logits: mx.array,
+        tokens: Sequence[int],
+        draft: Sequence[int] | mx.array,
+        penalties: Penalties,
+    ) -> mx.array:
+        """The last row follows `tokens + draft`, and each row before it one token less."""
 
     def probs(self, logits: mx.array, filters: Filters) -> mx.array:
         """The probabilities that `sample` draws from, at a temperature above 0."""

@@ -24,6 +24,7 @@ from specdec.kernels.interface import (
     MixtureParts,
     MixtureSpec,
     Norm,
+    Penalties,
     Projection,
     Span,
     run_in_turn,
@@ -231,6 +232,16 @@ class NativeKernels:
 
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         return self.module.top_k(self.backend, logits.astype(mx.float32), k)
+
+    def penalise(
+        self,
+        logits: mx.array,
+        tokens: Sequence[int],
+        draft: Sequence[int] | mx.array,
+        penalties: Penalties,
+    ) -> mx.array:
+        floats, drafted = logits.astype(mx.float32), mx.asarray(draft, mx.int32)
+        return self.module.penalise(self.backend, floats, tokens, drafted, *penalties)
 
     def probs(self, logits: mx.array, filters: Filters) -> mx.array:
         return self.module.probs(self.backend, logits.astype(mx.float32), *filters)

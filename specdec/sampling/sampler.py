@@ -7,9 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from specdec.errors import SpecdecError, check_integer, check_number
-from specdec.kernels import Filters, Kernels
+from specdec.kernels import Filters, Kernels, Penalties
 from specdec.sampling.keys import Draws
-from specdec.sampling.penalties import CountPenalty, Penalty, RepetitionPenalty
 
 # As in mlx-lm: (every token so far, logits of shape (1, vocabulary)) -> logits.
 LogitsProcessor = Callable[[mx.array, mx.array], mx.array]
@@ -46,16 +45,10 @@ class Sampling:
         values = asdict(self).items()
         return {name: value for name, value in values if value or name not in COUNT_PENALTIES}
 
-    def penalties(self, prompt_length: int) -> list[Penalty]:
-        """Those that are turned on."""
-        penalties: list[Penalty] = []
-        if self.repetition_penalty != 1:
-            penalties.append(RepetitionPenalty(self.repetition_penalty))
-        if self.presence_penalty or self.frequency_penalty:
-            penalties.append(
-                CountPenalty(self.presence_penalty, self.frequency_penalty, prompt_length)
-            )
-        return penalties
+    def penalties(self, prompt_length: int) -> Penalties | None:
+        """None if all are off."""
+        values = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        return None if values == (1, 0, 0) else Penalties(*values, prompt_length)
 
     @property
     def is_greedy(self) -> bool:
@@ -177,9 +170,9 @@ class Sampler:
     def _penalise(
         self, logits: mx.array, tokens: Sequence[int], draft: Sequence[int] | mx.array
     ) -> mx.array:
-        for penalty in self._penalties:
-            logits = penalty(logits, tokens, draft)
-        return logits
+        if self._penalties is None:
+            return logits
+        return self._kernels.penalise(logits, tokens, draft, self._penalties)
 
 
 def tree_paths(draft: Sequence[int], parents: Sequence[int]) -> list[tuple[int, ...]]:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from specdec.kernels import Filters, select_kernels
+from specdec.kernels import Filters, Penalties, select_kernels
 from specdec.sampling import Draws, Sampler, Sampling
 
 FILTERS = [
@@ -96,6 +96,22 @@ def test_an_extreme_penalty_stays_in_range_on_float16_logits(kernels, penalty):
     logits = mx.array([[70, 90, 80, -1] if penalty < 1 else [-3, -1, -2, -np.inf]], mx.float16)
     sampler = Sampler(kernels, Sampling(repetition_penalty=penalty), Draws(0, ""))
     assert sampler.draw(logits, [0, 1, 2]).item() == 1
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_each_row_is_penalised_by_its_own_past(kernels, rows):
+    logits = np.random.default_rng(0).normal(0, 3, (rows, 9)).astype(np.float32)
+    tokens, draft, prompt_length = [1, 2, 99, 2, 3, 3], [3, 1, 8], 3  # 99 is an image's
+    expected = logits.copy()
+    for row, scores in enumerate(expected):
+        text = (tokens + draft)[: len(tokens + draft) - (rows - 1 - row)]
+        for token in set(text) - {99}:
+            scores[token] *= 1.25 if scores[token] < 0 else 0.8
+            uses = text[prompt_length:].count(token)
+            scores[token] -= 0.5 * bool(uses) + 0.25 * uses
+    penalties = Penalties(1.25, 0.5, 0.25, prompt_length)
+    found = kernels.penalise(mx.array(logits), tokens, mx.array(draft), penalties)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 def awkward_logits(size):

@@ -80,6 +80,7 @@ void bind_backend(nb::module_& m) {
                      float temperature, int top_k, float top_p, float min_p) {
     return sample(b.it, logits, std::move(keys), {temperature, top_k, top_p, min_p});
   });
+  bind_function(m, "penalise", penalise);
   m.def("race", [](Handle<Backend>& b, const mx::array& logits, std::vector<uint64_t> keys,
                    float temperature, int count) {
     return race(b.it, logits, std::move(keys), temperature, count);

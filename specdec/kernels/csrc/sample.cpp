@@ -16,7 +16,40 @@ uint32_t mix(uint32_t h) {
 
 // In (0, 1). stock/sample.py makes the same numbers.
 float uniform(uint64_t key, uint32_t token) {
-  return ((mix(mix(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 9) + 0.5f) * 0x1p-23f;
+  return (int32_t(mix(mix(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 9) + 0.5f) * 0x1p-23f;
+}
+
+// Visits the few tokens that pass a test, which a visit may tighten. Blocks are tested as vectors.
+template <typename Test, typename Visit>
+void for_each_passing(int n, Test passes, Visit visit) {
+  constexpr int kBlock = 32;
+  for (int first = 0; first < n; first += kBlock) {
+    const int end = std::min(n, first + kBlock);
+    int any = 0;
+#pragma omp simd reduction(| : any)
+    for (int token = first; token < end; ++token) any |= passes(token);
+    for (int token = first; any && token < end; ++token) {
+      if (passes(token)) visit(token);
+    }
+  }
+}
+
+// The k-th largest logit. `kept` has room for them all.
+float kth_largest(const float* logits, int n, int k, float* kept) {
+  float floor = -INFINITY;
+  int count = 0;
+  auto keep_best = [&] {
+    std::nth_element(kept, kept + k - 1, kept + count, std::greater());
+    floor = kept[k - 1], count = k;
+  };
+  for_each_passing(
+      n, [&](int i) { return logits[i] > floor; },
+      [&](int i) {
+        kept[count++] = logits[i];
+        if (count == 2 * k) keep_best();
+      });
+  if (count >= k) keep_best();
+  return floor;
 }
 
 // The lowest gap, logit - top, that the filters keep. Ties stay together. Weights cannot rank the
@@ -28,18 +61,14 @@ float cutoff(const Isa& isa, const float* logits, float top, const float* weight
   if (!top_k && !top_p) return by_min_p;
 
   float* ranked = scratch<struct Candidates>(n);
-  float floor = -INFINITY;  // of the logits
-  if (top_k) {
-    floor = std::partial_sort_copy(logits, logits + n, ranked, ranked + filters.top_k,
-                                   std::greater())[-1];
-  }
+  float floor = top_k ? kth_largest(logits, n, filters.top_k, ranked) : -INFINITY;  // a logit
   if (top_p) {
     // All the weights below this add up to less than top-p drops, so they need no sorting.
     const float least = top_k ? 0 : std::min(1.0f, (1 - filters.top_p) * total / n);
     int count = 0;
-    for (int i = 0; i < n; ++i) {
-      if (logits[i] >= floor && weights[i] >= least) ranked[count++] = logits[i];
-    }
+    for_each_passing(
+        n, [=](int i) { return (logits[i] >= floor) & (weights[i] >= least); },
+        [&](int i) { ranked[count++] = logits[i]; });
     std::sort(ranked, ranked + count, std::greater());
     float* falling = scratch<struct CandidateWeights>(count);
     isa.exp_shifted(ranked, top, 1 / filters.temperature, count, falling);
@@ -62,13 +91,15 @@ int draw(const Isa& isa, const float* logits, int n, uint64_t key, const Filters
   const float floor = cutoff(isa, logits, top, weights, n, total, filters);
 
   float best = -std::log(uniform(key, winner));
-  for (int token = 0; token < n; ++token) {
-    if (logits[token] - top < floor) continue;
-    // -log(u) >= 1 - u, which rules out nearly every token without a logarithm.
-    const float u = uniform(key, token);
-    if (1 - u >= best * weights[token]) continue;
-    if (const float time = -std::log(u) / weights[token]; time < best) best = time, winner = token;
-  }
+  // -log(u) >= 1 - u, which rules out nearly every token without a logarithm.
+  auto may_win = [&](int token) { return 1 - uniform(key, token) < best * weights[token]; };
+  auto is_kept = [=](int token) { return logits[token] - top >= floor; };
+  auto run = [&](int token) {
+    if (!is_kept(token) || !may_win(token)) return;
+    const float time = -std::log(uniform(key, token)) / weights[token];
+    if (time < best) best = time, winner = token;
+  };
+  floor == -INFINITY ? for_each_passing(n, may_win, run) : for_each_passing(n, is_kept, run);
   return winner;
 }
 
@@ -126,6 +157,36 @@ mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
           draw(backend->isa, in.floats(0) + row * n, n, keys[row], filters);
     });
   });
+}
+
+mx::array penalise(std::shared_ptr<Backend> backend, const mx::array& logits,
+                   std::vector<int32_t> tokens, const mx::array& draft, float repetition,
+                   float presence, float frequency, int prompt_length) {
+  require_matrix("the logits", logits, -1, -1);
+  require_vector("the draft", draft, mx::int32, draft.size());
+  const int rows = logits.shape(0), n = logits.shape(1), known = tokens.size();
+  const int length = known + draft.size();
+  auto work = [=, tokens = std::move(tokens)](const Inputs& in, void* out) {
+    backend->pool.run(rows, [&](size_t row) {
+      const float* x = in.floats(0) + row * n;
+      float* y = static_cast<float*>(out) + row * n;
+      int* uses = scratch<struct Uses, int>(n);  // by the output; only the text's tokens are set
+      auto for_each_token = [&](int first, auto visit) {
+        for (int at = first; at < length - (rows - 1 - int(row)); ++at) {
+          const int id = at < known ? tokens[at] : static_cast<const int*>(in.data[1])[at - known];
+          if (id >= 0 && id < n) visit(id);
+        }
+      };
+      std::copy_n(x, n, y);
+      for_each_token(0, [&](int id) { uses[id] = 0; });
+      for_each_token(std::clamp(prompt_length, 0, known), [&](int id) { ++uses[id]; });
+      for_each_token(0, [&](int id) {
+        const float scaled = x[id] < 0 ? x[id] * repetition : x[id] / repetition;
+        y[id] = uses[id] ? scaled - (frequency * uses[id] + presence) : scaled;
+      });
+    });
+  };
+  return launch("Penalise", logits.shape(), mx::float32, {logits, draft}, work);
 }
 
 mx::array probs(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters) {

@@ -20,6 +20,11 @@ mx::array sample(std::shared_ptr<Backend> backend, const mx::array& logits,
 mx::array race(std::shared_ptr<Backend> backend, const mx::array& logits,
                std::vector<uint64_t> keys, float temperature, int count);
 
+// As `Kernels.penalise`. draft: (count,) int32. An id outside the vocabulary is passed over.
+mx::array penalise(std::shared_ptr<Backend> backend, const mx::array& logits,
+                   std::vector<int32_t> tokens, const mx::array& draft, float repetition,
+                   float presence, float frequency, int prompt_length);
+
 // The probabilities that `sample` draws from, at a temperature above 0.
 mx::array probs(std::shared_ptr<Backend> backend, const mx::array& logits, Filters filters);
 

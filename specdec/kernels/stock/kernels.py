@@ -29,6 +29,7 @@ from specdec.kernels.stock.compiling import compiled_on_gpu
 from specdec.kernels.stock.delta_net import StockDeltaNet
 from specdec.kernels.stock.layout import StockSpan
 from specdec.kernels.stock.linear import StockLinear, run_experts, stacked
+from specdec.kernels.stock.penalties import penalise
 from specdec.kernels.stock.sample import probs, sample
 from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection, race_by_draws
 
@@ -141,5 +142,6 @@ class StockKernels:
     def race(self, logits: mx.array, keys: list[int], filters: Filters, count: int) -> mx.array:
         return race_by_draws(self, logits, keys, filters, count)
 
+    penalise = staticmethod(penalise)
     probs = staticmethod(probs)
     sample = staticmethod(sample)
