@@ -147,6 +147,7 @@ class Engine:
                 if all(plan.is_plain for plan in plans.values()):
                     self._ahead = runner.launch(plans, ahead=True)
             runner.finish(launched)
+            self._ahead = self._ahead and runner.apply_masks(self._ahead)
             self._has_batched |= len(launched.batch) > 1
         chunks = scheduler.collect(self._taps)
         if chunks and chunks[0].result:

@@ -87,6 +87,18 @@ class Runner:
 
         return Pass(plain.batch, advance(plain.batch, commit), plain.drafting, plain.idle)
 
+    def apply_masks(self, ahead: Pass) -> Pass:
+        """Judges the rows that were launched before a grammar had read their anchors."""
+
+        def judge(sequence: Sequence, verified: Verified) -> Verified:
+            if verified.judgement is None:
+                drafted = Drafted.fit(sequence, verified.drafted.plan, NO_DRAFT, grows=False)
+                verified = self._verifier.judge(sequence, drafted, verified.output)
+                mx.async_eval(verified.work)
+            return verified
+
+        return ahead._replace(batch=ahead.batch | advance(ahead.batch, judge))
+
     def _fork(self, batch: dict[Sequence, Verified]) -> dict[Sequence, Verified]:
         """Commits each whole prompt that has other samples, which draw their first tokens from the
         same logits and feed no rows. Returns all the samples of those requests."""

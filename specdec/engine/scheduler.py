@@ -105,7 +105,7 @@ class Scheduler:
         if list(plain.batch) != self.active or self._can_admit():
             return False
         return not any(
-            sequence.text.constraint is not None
+            sequence.text.may_be_forced
             or sequence.sampler.processors
             or self._speculator.is_probing(sequence)
             or len(sequence.text.tokens) + 1 >= sequence.text.limit

@@ -47,11 +47,16 @@ class Drafted(NamedTuple):
     fed: DraftTree  # the draft, and then any scratch rows
 
     @classmethod
-    def fit(cls, sequence: Sequence, plan: Planned, draft: DraftTree) -> "Drafted":
-        """Fits the draft to any constraint, and its scratch rows to the target's context."""
+    def fit(
+        cls, sequence: Sequence, plan: Planned, draft: DraftTree, grows: bool = True
+    ) -> "Drafted":
+        """Fits the draft to any constraint, and its scratch rows to the target's context.
+
+        If it `grows`, it gains the tokens that are forced. An unread anchor has no mask yet.
+        """
         text, scratch, masked = sequence.text, draft.scratch, None
-        if text.constraint is not None and plan.emits:
-            depth = 0 if plan.is_prompt else sequence.max_depth
+        if text.constraint is not None and plan.emits and text.unread is None:
+            depth = sequence.max_depth if grows and not plan.is_prompt else 0
             ends = text.end_tokens
             masked = constrain(draft, text.constraint, text.mask, depth, ends, sequence.lossy)
             draft = masked.draft
@@ -93,7 +98,7 @@ class Verified(NamedTuple):
     drafted: Drafted
     output: Output
     prompt_logprobs: LogprobReader | None  # set for a chunk of a prompt that is scored
-    judgement: Judgement | None  # set if the plan `emits`
+    judgement: Judgement | None  # set if the plan `emits`, once any mask is known
     work: list[Any]
 
 

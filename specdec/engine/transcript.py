@@ -10,7 +10,10 @@ from specdec.engine.request import Request
 from specdec.engine.text import TextStream
 from specdec.errors import SpecdecError, check_integer
 from specdec.speculation import Constraint
+from specdec.speculation.masks import forced_token
 from specdec.target import Target
+
+FREE_RUN = 6  # after so many tokens that a grammar left open, the next is seldom forced
 
 
 class Transcript:
@@ -42,6 +45,7 @@ class Transcript:
         self._max_tokens = request.max_tokens
         self._vocab_size = target.vocab_size
         self._forced: list[int] = []
+        self._free_run = 0
         self.constraint: Constraint | None = None
         if request.constraint is not None:
             self.constraint = request.constraint.start(target, self.end_tokens)
@@ -50,6 +54,11 @@ class Transcript:
     @property
     def is_prefilling(self) -> bool:
         return len(self.tokens) == len(self.prompt)
+
+    @property
+    def may_be_forced(self) -> bool:
+        """Whether a grammar may well force the token after next, which could then share a pass."""
+        return self.constraint is not None and self._free_run < FREE_RUN
 
     @property
     def has_news(self) -> bool:
@@ -111,6 +120,7 @@ class Transcript:
             raise SpecdecError(f"A constraint's mask must be a NumPy array of {size} booleans.")
         if not mask.any():
             raise SpecdecError("The grammar allows no token here. Loosen it, or simplify it.")
+        self._free_run = self._free_run + 1 if forced_token(mask) is None else 0
         return mask.copy()
 
     def _reason_to_stop(self, token: int) -> str | None:

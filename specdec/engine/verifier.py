@@ -47,6 +47,8 @@ class Verifier:
             output = replace(output, logits=output.logits[len(plan.chunk) - plan.emits :])
         if not plan.emits:
             return Verified(drafted, output, prompt_logprobs, None, work)
+        if sequence.text.constraint is not None and drafted.masked is None:
+            return Verified(drafted, output, None, None, [*work, output.logits])
 
         logits = output.logits
         if drafted.fed is not drafted.draft:

@@ -68,6 +68,16 @@ def test_samples_fit_the_schema(tmp_path, rule):
     assert len({a["name"] for a in animals}) > 1
 
 
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "n": 2}])
+def test_a_step_that_is_launched_early_takes_its_own_mask(target, options):
+    options = FREE | {"regex": "([ab][cd][ef]){4}forced[g-z]{9}", "n": 1} | options
+    waiting = decode(target, [1], logits_processors=[lambda _, logits: logits], **options)
+    for early, late in zip(decode(target, [1], **options), waiting, strict=True):
+        assert early.tokens == late.tokens and re.fullmatch(options["regex"], early.text)
+        # The first forced token comes from a step that was under way.
+        assert [sum(r.notes["forced"] for r in x.rounds) for x in (early, late)] == [5, 6]
+
+
 def test_forced_tokens_share_a_pass_and_need_no_drafter(target):
     never = type("Never", (NgramDrafter,), {"propose": lambda *_: 1 / 0})()
     for drafter in (None, never):
