@@ -143,7 +143,7 @@ def megabytes(pid: int) -> float:
 
 def against_generate(client: httpx.Client, options: list[str], max_tokens: int) -> None:
     config = compose_config(options)
-    target, drafter = build.build_target(config), build.build_drafter(config.drafter)
+    target, drafter = build.build_target(config), build.choose_drafter(config)[1]
     texts, totals, alone = [c.turns[0] for c in read_prompts(None)[:CLIENTS]], [], []
     specdec.generate(target, "Hi", drafter=drafter, max_tokens=8)
     streamed(client, "Hi", 8)

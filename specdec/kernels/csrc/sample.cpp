@@ -69,12 +69,21 @@ float cutoff(const Isa& isa, const float* logits, float top, const float* weight
     for_each_passing(
         n, [=](int i) { return (logits[i] >= floor) & (weights[i] >= least); },
         [&](int i) { ranked[count++] = logits[i]; });
-    std::sort(ranked, ranked + count, std::greater());
     float* falling = scratch<struct CandidateWeights>(count);
-    isa.exp_shifted(ranked, top, 1 / filters.temperature, count, falling);
+    int sorted = 0;
+    auto sort_to = [&](int end) {  // most rows reach top-p within their first few tokens
+      std::nth_element(ranked + sorted, ranked + end - 1, ranked + count, std::greater());
+      std::sort(ranked + sorted, ranked + end, std::greater());
+      isa.exp_shifted(ranked + sorted, top, 1 / filters.temperature, end - sorted,
+                      falling + sorted);
+      sorted = end;
+    };
+    sort_to(top_k ? count : std::min(count, 64));
     double left = filters.top_p * (top_k ? std::accumulate(falling, falling + count, 0.0) : total);
     int last = 0;  // the likeliest token stays, however small top-p is
-    while (last + 1 < count && (left -= falling[last]) > 0) ++last;
+    while (last + 1 < count && (left -= falling[last]) > 0) {
+      if (++last == sorted) sort_to(std::min(count, 4 * sorted));
+    }
     floor = ranked[last];
   }
   return std::max(floor - top, by_min_p);

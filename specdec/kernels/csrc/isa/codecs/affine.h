@@ -18,13 +18,16 @@ struct Affine {
 
   // What `write_field` would make of a word of 4-bit or 8-bit codes, only faster: the first half
   // of them go to the even places, and the second half to the odd ones.
-  static uint32_t interleave(uint32_t word) {
+  template <typename Word>
+  static Word interleave(Word word) {
     word = (word & 0xff0000ff) | (word & 0x0000ff00) << 8 | (word & 0x00ff0000) >> 8;
     if (Bits == 8) return word;
     return (word & 0xf00ff00f) | (word & 0x00f000f0) << 4 | (word & 0x0f000f00) >> 4;
   }
 
-  static void pack(const Panels& w, const CodedRow& row, int lane, uint8_t* panel) {
+  static void pack(const Panels& panels, const CodedRow& given, int lane, uint8_t* panel) {
+    const Panels w = panels;  // copies, or each byte that is stored might have changed them
+    const CodedRow row = given;
     const int size = w.group_size;
     for (int group = 0; group < w.inputs / size; ++group, panel += group_bytes(w)) {
       write_line(w, panel, lane, row.scales + group * bytes_of(w.format));
@@ -32,8 +35,10 @@ struct Affine {
       const uint8_t* codes = row.codes + group * size * Bits / 8;
       uint8_t* words = panel + 2 * line_bytes(w) + 4 * lane;
       if constexpr (Bits % 4 == 0) {
-        for (int i = 0; i < size * Bits / 32; ++i) {
-          store(words + i * kWordBytes, interleave(load<uint32_t>(codes + 4 * i)));
+        using FourWords = uint32_t __attribute__((vector_size(16)));
+        for (int i = 0; i < size * Bits / 32; i += 4) {
+          const FourWords four = interleave(load<FourWords>(codes + 4 * i));
+          for (int j = 0; j < 4; ++j) store(words + (i + j) * kWordBytes, four[j]);
         }
       } else {
         for (int i = 0; i < size; ++i)
