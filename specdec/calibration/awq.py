@@ -29,7 +29,7 @@ def scale_inputs(
     modules = dict(model.named_modules())
     for source, readers in _sites(modules):
         are_floats = not any(
-            "scales" in modules[p] or "coded" in modules[p] for p in [source, *readers]
+            "scales" in modules[p] or hasattr(modules[p], "coded") for p in [source, *readers]
         )
         if are_floats and all(map(is_calibrated, readers)):
             scales = _shrink(modules[source], _scales(importance[readers[0]]))

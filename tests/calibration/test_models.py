@@ -53,6 +53,12 @@ def uneven(tmp_path_factory):
     return folder
 
 
+def test_a_model_that_was_saved_with_palettes_is_not_spoiled(uneven, tmp_path):
+    quantize(str(uneven), "lut6", tmp_path / "saved", threads=1)
+    exact = logits(tmp_path / "saved", "stored", threads=1)
+    assert error(logits(tmp_path / "saved", "q8-calibrated", threads=1), exact) < 1e-3
+
+
 @pytest.mark.parametrize("bits", [4, 6])
 def test_it_loses_less_than_rounding_at_the_same_size(uneven, path, bits):
     exact, found = oracle_logits(uneven, PROMPT), []
