@@ -17,7 +17,7 @@ namespace {
 
 const Isa& isa = CHECKED();
 const int kWidth = 2 * isa.lanes;
-constexpr int kInputs = 320, kRows = 11;
+constexpr int kInputs = 512, kRows = 11;
 std::mt19937 generator(0);
 int checks = 0, failures = 0;
 
@@ -31,6 +31,8 @@ Floats normal(size_t count) {
   for (float& value : x) value = std::normal_distribution<float>()(generator);
   return x;
 }
+
+const Floats kInputScales = normal(kInputs);
 
 // The largest difference, over the largest expected value.
 double distance(const Floats& found, const Floats& expected) {
@@ -61,8 +63,8 @@ unsigned bits_at(const uint8_t* stream, int at, int count, int size) {
   return value;
 }
 
-float trellis_level(const uint8_t* block, int bits, int t) {
-  const uint32_t x = 34038481 * bits_at(block, (63 - t) * bits, 12, 64 * bits) + 76625530;
+float trellis_level(const uint8_t* circle, int bits, int t, int size = 64) {
+  const uint32_t x = 34038481 * bits_at(circle, (size - 1 - t) * bits, 12, size * bits) + 76625530;
   return int((x & 255) + (x >> 8 & 255) + (x >> 16 & 255) + (x >> 24)) - 510;
 }
 
@@ -74,6 +76,12 @@ float weight_of(const Codec& codec, const CodedRow& row, int k) {
     return scales[k / 64] * code + reinterpret_cast<const float*>(row.biases)[k / 64];
   if (mode == "int8") return scales[0] * (code - 128);
   if (mode == "palette") return scales[0] * row.table[code];
+  auto bun = [&](const uint8_t* codes, int circle, int t) {
+    return trellis_level(codes + circle * 32 * codec.bits, codec.bits, t, 256) / 147.80054f;
+  };
+  if (mode == "bun") return scales[0] * bun(row.codes, k / 256, k % 256);
+  if (codec.transposed)
+    return kInputScales[k] * bun(row.codes - row.index * kInputs * codec.bits / 8, k, row.index);
   float sum = 0;
   for (int t = 0; t < 64; ++t) {
     const int sign = __builtin_parity(t & k % 64) ^ (0x9e3779b97f4a7c15 >> k % 64 & 1);
@@ -100,16 +108,18 @@ Floats project(const Panels& w, const Floats& x, int tile_rows, bool staged) {
 void check_codec(const Codec& codec) {
   const std::string name = codec.mode + std::to_string(codec.bits);
   Panels w{nullptr, 0, kInputs, Format::f32, &codec, 64};
-  std::vector<uint8_t> panel(w.panel_bytes = codec.panel_bytes(w)), codes(kInputs * codec.bits / 8);
-  w.data = panel.data();
+  std::vector<uint8_t> panel(w.panel_bytes = codec.panel_bytes(w));
+  w.data = panel.data(), w.input_scales = kInputScales.data();
+  const int row_bytes = kInputs * codec.bits / 8;
+  std::vector<uint8_t> codes(256 * row_bytes);  // a transposed codec reads all of 256 rows
+  for (uint8_t& byte : codes) byte = generator();
   Floats weights, unpacked(kWidth * kInputs);
   int16_t table[64];
   for (int lane = 0; lane < kWidth; ++lane) {
-    for (uint8_t& byte : codes) byte = generator();
     for (int16_t& entry : table) entry = lane % 4 ? entry : int(generator() % 2047) - 1023;
     const Floats ranges = normal(2 * kInputs / 64);
     const auto* scales = reinterpret_cast<const uint8_t*>(ranges.data());
-    const CodedRow row{codes.data(), scales, scales + 4 * kInputs / 64, table};
+    const CodedRow row{&codes[lane * row_bytes], scales, scales + 4 * kInputs / 64, table, lane};
     codec.pack(w, row, lane, panel.data());
     for (int k = 0; k < kInputs; ++k) weights.push_back(weight_of(codec, row, k));
   }

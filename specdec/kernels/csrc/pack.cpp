@@ -48,7 +48,9 @@ Panels describe(const Matrix& m, const Isa& isa) {
           "the group size must be 32, 64 or 128, got ", group_size);
   require(m.weight.dtype() == mx::uint32 && columns % (group_size * m.bits / 32) == 0,
           "quantised weights must be uint32 and hold whole groups");
-  const mx::Shape shape{rows, codec.grouped ? inputs / group_size : 1};
+  require(!codec.circle || (codec.transposed ? rows : inputs) % codec.circle == 0,
+          "trellis weights must hold whole circles of ", codec.circle);
+  const mx::Shape shape{codec.transposed ? inputs : rows, codec.grouped ? inputs / group_size : 1};
   const bool has_biases =
       m.biases && m.biases->shape() == shape && m.biases->dtype() == m.scales->dtype();
   require(m.scales->shape() == shape && has_biases == codec.grouped,
@@ -98,6 +100,12 @@ Packed::Packed(Backend& backend, std::vector<Matrix> parts, bool paired)
     require(!part.table || outputs_ % 4 == 0, "a part with tables must start at a multiple of 4");
     outputs_ += part.weight.shape(0);
   }
+  if (panels_.codec && panels_.codec->transposed) {
+    require(parts.size() == 1,
+            "a transposed matrix has scales for its inputs, so it cannot be stacked");
+    input_scales_ = to_floats("scales", mx::flatten(*parts[0].scales), panels_.inputs);
+    panels_.input_scales = input_scales_.data();
+  }
   if (paired) {
     require(parts.size() == 2 && parts[0].weight.shape() == parts[1].weight.shape(),
             "a gated projection needs two matrices of one shape");
@@ -140,8 +148,9 @@ void Packed::pack_channel(const Matrix& part, int row, int channel) {
   if (p.codec) {
     const uint8_t* table =
         p.codec->table_size ? row_of(part.table, row / part.group_size) : nullptr;
-    const CodedRow coded{from, row_of(part.scales, row), row_of(part.biases, row),
-                         reinterpret_cast<const int16_t*>(table)};
+    const uint8_t* scales = p.codec->transposed ? nullptr : row_of(part.scales, row);
+    const CodedRow coded{from, scales, row_of(part.biases, row),
+                         reinterpret_cast<const int16_t*>(table), row};
     return p.codec->pack(p, coded, lane, panel);
   }
   for (size_t k = 0, size = bytes_of(p.format); k < size_t(p.inputs); ++k) {

@@ -43,7 +43,7 @@ class Packed {
   int outputs_ = 0;
   Panels panels_;
   std::unique_ptr<Bytes> bytes_;
-  std::vector<float> bias_;
+  std::vector<float> bias_, input_scales_;
 };
 
 }  // namespace specdec

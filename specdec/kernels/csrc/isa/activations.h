@@ -28,41 +28,6 @@ inline void with_block(const Panels& w, Body&& body) {
   takes_bytes(w) ? sized.template operator()<int8_t>() : sized.template operator()<int16_t>();
 }
 
-// The orthogonal map of a rotated format: these signs, then a Hadamard transform of 64 values.
-constexpr uint64_t kSigns = 0x9e3779b97f4a7c15;  // a set bit is -1
-
-inline void flip_signs(float* x) {
-#pragma GCC unroll 16
-  for (int i = 0; i < 64; i += kLanes) {
-    Words signs;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) signs[lane] = uint32_t(kSigns >> (i + lane)) << 31;
-    store(x + i, load<Words>(x + i) ^ signs);
-  }
-}
-
-inline void hadamard(float* x) {
-  for (int i = 0; i < 64; i += kLanes) {
-    Floats own = load<Floats>(x + i) * 0.125f;
-#pragma GCC unroll 4
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      Floats partner, signs;
-#pragma GCC unroll 16
-      for (int j = 0; j < kLanes; ++j)
-        partner[j] = own[j ^ distance], signs[j] = j & distance ? -1 : 1;
-      own = partner + signs * own;
-    }
-    store(x + i, own);
-  }
-  for (int distance = kLanes; distance < 64; distance *= 2) {
-    for (int i = 0; i < 64; i += kLanes) {
-      if (i & distance) continue;
-      const Floats a = load<Floats>(x + i), b = load<Floats>(x + i + distance);
-      store(x + i, a + b), store(x + i + distance, a - b);
-    }
-  }
-}
-
 // A word of 8-bit weights holds its inputs in the order 0, 2, 1, 3.
 inline Floats in_word_order(Floats x) {
   Floats swapped;
@@ -93,13 +58,10 @@ inline void round_block(const float* x, bool reorder, B& block) {
 void quantize(const Panels& w, const float* x, int row, int rows, void* tile) {
   with_block(w, [&]<typename B>() {
     auto* block = static_cast<B*>(tile) + row;
-    for (const float* end = x + w.inputs; x < end; x += B::Size, block += rows) {
+    for (int first = 0; first < w.inputs; first += B::Size, block += rows) {
       float turned[64];
-      if (w.codec->rotated) {
-        std::memcpy(turned, x, sizeof turned);
-        flip_signs(turned), hadamard(turned);
-      }
-      round_block(w.codec->rotated ? turned : x, kByteWeights && w.byte_activations, *block);
+      if (w.codec->turn) w.codec->turn(w, first, x + first, turned);
+      round_block(w.codec->turn ? turned : x + first, kByteWeights && w.byte_activations, *block);
     }
   });
 }

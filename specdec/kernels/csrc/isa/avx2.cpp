@@ -17,6 +17,9 @@ inline Floats load_f16(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at
 inline Halves to_f16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 inline Octets low_bytes(Words x) { return __builtin_convertvector(x, Octets); }
 
+inline Chars load_table(const void* at) {
+  return Chars(_mm256_broadcastsi128_si256(load<__m128i>(at)));
+}
 inline Chars look_up(Chars table, Chars index) {
   return Chars(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
@@ -31,8 +34,11 @@ inline Ints quad_total(Words sum) {
 inline Words dot_pairs(Words sum, Words w, Words x) {
   return sum + Words(_mm256_madd_epi16(__m256i(w), __m256i(x)));
 }
-inline Words byte_sum(Words x) {
-  return Words(quad_total(dot_quads(Words{}, x, 0x01010101 - Words{})));
+inline Shorts byte_sums(Shorts x) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(x), _mm256_set1_epi8(1)));
+}
+inline Shorts high_products(Shorts a, Shorts b) {
+  return Shorts(_mm256_mulhi_epu16(__m256i(a), __m256i(b)));
 }
 inline void keep_in_registers(Words& a, Words& b) { asm volatile("" : "+x"(a), "+x"(b)); }
 

@@ -25,7 +25,6 @@ inline Words dot_pairs(Words sum, Words w, Words x) {
 }
 #endif
 inline Ints quad_total(Words sum) { return Ints(sum); }
-inline Words byte_sum(Words x) { return dot_quads(Words{}, x, 0x01010101 - Words{}); }
 inline void keep_in_registers(Words&, Words&) {}
 
 }  // namespace

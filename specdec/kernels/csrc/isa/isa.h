@@ -16,6 +16,7 @@ constexpr size_t bytes_of(Format format) { return format == Format::f32 ? 4 : 2;
 // ---- Projections ----
 
 struct Codec;
+struct Tile;
 
 // A weight matrix, cut into panels of 2 * lanes output channels. Every lane of a vector belongs
 // to one channel, so no sum ever crosses lanes and a row's order of summing is fixed.
@@ -27,13 +28,15 @@ struct Panels {
   Format format;                 // of dense weights, or of coded ones' scales
   const Codec* codec = nullptr;  // null if dense
   int group_size = 0;
-  bool byte_activations = false;  // 8-bit weights meet 8-bit activations, not 16-bit ones
+  bool byte_activations = false;        // 8-bit weights meet 8-bit activations, not 16-bit ones
+  const float* input_scales = nullptr;  // of a transposed codec
 };
 
 // One output channel, as a checkpoint stores it.
 struct CodedRow {
   const uint8_t *codes, *scales, *biases;
   const int16_t* table;
+  int index = 0;  // in its matrix
 };
 
 // Limits on a decoded code, so that integer sums cannot overflow. With 16-bit activations, 64
@@ -45,14 +48,21 @@ constexpr size_t kEncoderScratch = 5 << 20;
 struct Codec {
   const char* mode;
   int bits;
-  int largest;           // magnitude of a decoded code
-  bool grouped = false;  // has a scale and a bias for each group, not a scale for each channel
-  bool fused = false;    // fused.h reads it too
-  bool rotated = false;  // the weights are stored rotated, so the activations are rotated to match
+  int largest;              // magnitude of a decoded code
+  bool grouped = false;     // has a scale and a bias for each group, not a scale for each channel
+  bool fused = false;       // fused.h reads it too
+  int circle = 0;           // of a trellis: the weights whose codes overlap
+  bool transposed = false;  // a circle runs along the channels, and each input has a scale
   int table_size = 0;
   size_t (*panel_bytes)(const Panels&);
   void (*pack)(const Panels&, const CodedRow&, int lane, uint8_t* zeroed_panel);
   void (*decode)(const Panels&, const uint8_t* panel, int first_block, int count, void* decoded);
+  // Adds a tile of up to `few_rows` to the panel's sums, with the bits that staging would give.
+  void (*multiply)(const Panels&, const uint8_t* panel, const Tile&, void* sums) = nullptr;
+  int few_rows = 0;
+  // A linear map of the 64 activations from `first` on, to meet the codes; and its transpose.
+  using Turn = void (*)(const Panels&, int first, const float* from, float* to);
+  Turn turn = nullptr, turn_back = nullptr;
   // From blocks of 64 floats to their codes, where that is too slow for Python.
   void (*encode)(const float* x, int blocks, void* scratch, uint32_t* out) = nullptr;
 };

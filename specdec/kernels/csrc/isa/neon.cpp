@@ -19,7 +19,12 @@ inline Words load_halves(const void* at) { return vmovl_u16(load<uint16x4_t>(at)
 inline Floats load_f16(const void* at) { return vcvt_f32_f16(load<float16x4_t>(at)); }
 inline Halves to_f16(Floats x) { return Halves(vcvt_f16_f32(x)); }
 inline Octets low_bytes(Words x) { return __builtin_convertvector(x, Octets); }
-inline Words byte_sum(Words x) { return vdotq_u32(Words{}, uint8x16_t(x), vdupq_n_u8(1)); }
+inline Shorts byte_sums(Shorts x) { return vpaddlq_u8(uint8x16_t(x)); }
+inline Shorts high_products(Shorts a, Shorts b) {
+  return vuzp2q_u16(Shorts(vmull_u16(vget_low_u16(a), vget_low_u16(b))),
+                    Shorts(vmull_high_u16(a, b)));
+}
+inline Chars load_table(const void* at) { return load<Chars>(at); }
 inline Chars look_up(Chars table, Chars index) { return vqtbl1q_s8(table, uint8x16_t(index & 15)); }
 
 inline Words dot_quads(Words sum, Words w, Words x) {

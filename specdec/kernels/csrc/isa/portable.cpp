@@ -8,8 +8,7 @@ constexpr bool kWideSums = false, kByteWeights = false;
 namespace specdec {
 namespace {
 
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Words load_bytes(const void* at) { return __builtin_convertvector(load<Octets>(at), Words); }
@@ -31,10 +30,12 @@ inline Halves to_f16(Floats x) {
 }
 inline Octets low_bytes(Words x) { return __builtin_convertvector(x, Octets); }
 
-inline Words byte_sum(Words x) {
-  const Words pairs = (x & 0x00ff00ff) + (x >> 8 & 0x00ff00ff);
-  return (pairs & 0xffff) + (pairs >> 16);
+inline Shorts byte_sums(Shorts x) { return (x & 0xff) + (x >> 8); }
+inline Shorts high_products(Shorts a, Shorts b) {
+  for (int i = 0; i < 2 * kLanes; ++i) a[i] = uint32_t(a[i]) * b[i] >> 16;
+  return a;
 }
+inline Chars load_table(const void* at) { return load<Chars>(at); }
 [[gnu::noinline]] Chars look_up(Chars table, Chars index) {
   Chars found;
   for (int i = 0; i < 16; ++i) found[i] = table[index[i] & 15];
@@ -46,9 +47,9 @@ inline Ints high_shorts(Words x) { return Ints(x) >> 16; }
 
 // The sum stays in 16 bits: 8 calls * 2 products * 15 * 127 < 2^15, and so is 2 * 2 * 63 * 127.
 inline Words dot_quads(Words sum, Words w, Words x) {
-  const Shorts even = (Shorts(w) & 0xff) * (Shorts(UnsignedShorts(x) << 8) >> 8);
-  const Shorts odd = (Shorts(w) >> 8) * (Shorts(x) >> 8);
-  return Words(Shorts(sum) + even + odd);
+  const Signed even = (Signed(w) & 0xff) * (Signed(Shorts(x) << 8) >> 8);
+  const Signed odd = (Signed(w) >> 8) * (Signed(x) >> 8);
+  return Words(Signed(sum) + even + odd);
 }
 inline Ints quad_total(Words sum) { return low_shorts(sum) + high_shorts(sum); }
 inline Words dot_pairs(Words sum, Words w, Words x) {

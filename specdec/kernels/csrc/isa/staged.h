@@ -86,6 +86,10 @@ void staged_panel(const Panels& w, const uint8_t* panel, const Band& band, Float
 
 inline void staged_panel(const Panels& w, const uint8_t* panel, const Band& band,
                          Floats (*sums)[2]) {
+  const Tile& tile = band.tiles[0];
+  if (band.count == 1 && tile.rows <= w.codec->few_rows) {
+    return w.codec->multiply(w, panel, {tile.activations, tile.rows, band.lookahead, 0, 0}, sums);
+  }
   with_block(w, [&]<typename B>() {
     if constexpr (kWideSums || !B::kBytes) {
       staged_panel<B::kSteps, B>(w, panel, band, sums);
@@ -109,13 +113,14 @@ void unpack(const Panels& w, int channel, float* out) {
   for (int block = 0; block < w.inputs / size; ++block, out += size) {
     Decoded d;
     w.codec->decode(w, panel, block, 1, &d);
+    float turned[64], *to = w.codec->turn_back ? turned : out;
     for (int k = 0; k < size; ++k) {
       const int code = w.codec->largest <= kLargestByteCode
                            ? uint8_t(d.steps[k / 4][half][lane] >> k % 4 * 8)
                            : int16_t(d.steps[k / 2][half][lane] >> k % 2 * 16);
-      out[k] = d.scales[half][lane] * code + d.biases[half][lane];
+      to[k] = d.scales[half][lane] * code + d.biases[half][lane];
     }
-    if (w.codec->rotated) hadamard(out), flip_signs(out);
+    if (w.codec->turn_back) w.codec->turn_back(w, block * size, turned, out);
   }
 }
 

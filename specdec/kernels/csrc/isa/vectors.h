@@ -16,6 +16,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));  // two in each lane
 using Octets = uint8_t __attribute__((vector_size(kLanes)));
 using Chars = int8_t __attribute__((vector_size(4 * kLanes)));
 

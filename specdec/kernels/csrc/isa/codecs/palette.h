@@ -7,7 +7,7 @@
 
 #include <utility>
 
-#include "fields.h"
+#include "channels.h"
 
 namespace specdec {
 namespace {
@@ -59,29 +59,34 @@ struct Palette {
     }
   }
 
-  static void decode(const Panels& w, const uint8_t* panel, int first, int count, void* to) {
-    constexpr auto kBytes = std::make_index_sequence<sizeof(Chars)>();
-    for (int half = 0; half < 2; ++half) {
-      const uint8_t* at = panel + line_bytes(w) + half * sizeof(Words);
-      Chars lows[kParts], highs[kParts];
-#pragma GCC unroll 4
-      for (int part = 0; part < kParts; ++part, at += 2 * kWordBytes) {
-        lows[part] = load<Chars>(at), highs[part] = load<Chars>(at + kWordBytes);
-      }
-      const Floats scales = read_line(w, panel, half);
-      auto* out = static_cast<Decoded*>(to);
-      for (int block = first; block < first + count; ++block, ++out) {
-        out->scales[half] = scales, out->biases[half] = Floats{};
-#pragma GCC unroll 16
-        for (int step = 0; step < 16; ++step) {
-          const Chars index = Chars(read_field<Bits>(at + code_bytes(Bits, 64 * block), step));
-          const Chars low = entries(lows, index), high = entries(highs, index);
-          out->steps[2 * step][half] = zip<0>(low, high, kBytes);
-          out->steps[2 * step + 1][half] = zip<8>(low, high, kBytes);
+  struct Reader {
+    static constexpr int kOffset = 0, kFewRows = 3;
+    Floats scales[2];
+    Chars lows[2][kParts], highs[2][kParts];
+    const uint8_t* words;
+
+    Reader(const Panels& w, const uint8_t* panel) : words(panel + header_bytes(w)) {
+      for (int half = 0; half < 2; ++half) {
+        scales[half] = read_line(w, panel, half);
+        const uint8_t* at = panel + line_bytes(w) + half * sizeof(Words);
+        for (int part = 0; part < kParts; ++part, at += 2 * kWordBytes) {
+          lows[half][part] = load<Chars>(at), highs[half][part] = load<Chars>(at + kWordBytes);
         }
       }
     }
-  }
+
+    [[gnu::always_inline]] Words fields(int block, int step, int half) const {
+      return read_field<Bits>(words + block * code_bytes(Bits, 64) + half * sizeof(Words),
+                              step / 2);
+    }
+
+    [[gnu::always_inline]] Words codes(Words indices, int step, int half) const {
+      constexpr auto kBytes = std::make_index_sequence<sizeof(Chars)>();
+      const Chars low = entries(lows[half], Chars(indices)),
+                  high = entries(highs[half], Chars(indices));
+      return step % 2 ? zip<8>(low, high, kBytes) : zip<0>(low, high, kBytes);
+    }
+  };
 
   static constexpr Codec kCodec{.mode = "palette",
                                 .bits = Bits,
@@ -89,7 +94,9 @@ struct Palette {
                                 .table_size = 1 << Bits,
                                 .panel_bytes = panel_bytes,
                                 .pack = pack,
-                                .decode = decode};
+                                .decode = decode_blocks<Reader>,
+                                .multiply = multiply_few<Reader>,
+                                .few_rows = Reader::kFewRows};
 };
 
 }  // namespace

@@ -1,57 +1,63 @@
-// The bitshift trellis code (QTIP; Tseng et al., 2024), in circular blocks of 64 weights.
-// weight = scale * (level(state) - 510), where a state is 12 neighbouring bits of the block.
-// A panel is { scales, words }.
+// Our trellis format: circles of 64 weights, each rotated first, and its encoder.
+// weight = scale * (level - 510)
 #pragma once
 
-#include "../rowwise.h"
-#include "fields.h"
+#include "circles.h"
 
 namespace specdec {
 namespace {
 
-constexpr int kStateBits = 12, kMiddleLevel = 510;
+// The orthogonal map of each block: these signs, then a Hadamard transform of 64 values.
+constexpr uint64_t kSigns = 0x9e3779b97f4a7c15;  // a set bit is -1
+
+inline void flip_signs(float* x) {
+#pragma GCC unroll 16
+  for (int i = 0; i < 64; i += kLanes) {
+    Words signs;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) signs[lane] = uint32_t(kSigns >> (i + lane)) << 31;
+    store(x + i, load<Words>(x + i) ^ signs);
+  }
+}
+
+inline void hadamard(float* x) {
+  for (int i = 0; i < 64; i += kLanes) {
+    Floats own = load<Floats>(x + i) * 0.125f;
+#pragma GCC unroll 4
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      Floats partner, signs;
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j)
+        partner[j] = own[j ^ distance], signs[j] = j & distance ? -1 : 1;
+      own = partner + signs * own;
+    }
+    store(x + i, own);
+  }
+  for (int distance = kLanes; distance < 64; distance *= 2) {
+    for (int i = 0; i < 64; i += kLanes) {
+      if (i & distance) continue;
+      const Floats a = load<Floats>(x + i), b = load<Floats>(x + i + distance);
+      store(x + i, a + b), store(x + i + distance, a - b);
+    }
+  }
+}
 
 template <int Bits>
 struct Trellis {
+  using Codes = Circles<Bits, 64>;
   static constexpr int kWords = 2 * Bits;  // in a block
   static constexpr int kBranches = 1 << Bits, kNodes = 1 << (kStateBits - Bits);
 
-  static Words level(Words state) { return byte_sum(state * 34038481 + 76625530); }
-
-  static size_t panel_bytes(const Panels& w) { return line_bytes(w) + code_bytes(Bits, w.inputs); }
-
-  static void pack(const Panels& w, const CodedRow& row, int lane, uint8_t* panel) {
-    write_line(w, panel, lane, row.scales);
-    for (int i = 0; i < w.inputs * Bits / 32; ++i) {
-      std::memcpy(panel + line_bytes(w) + i * kWordBytes + 4 * lane, row.codes + 4 * i, 4);
-    }
+  static void turn(const Panels& w, int first, const float* from, float* to) {
+    float rotated[64];
+    std::memcpy(rotated, from, sizeof rotated);
+    flip_signs(rotated), hadamard(rotated);
+    pair_up(w, first, rotated, to);
   }
 
-  // Weight t adds its bits at (63 - t) * Bits, below those of the weights before it.
-  [[gnu::always_inline]] static Words state(const Words (&words)[kWords], int t) {
-    const int word = (63 - t) * Bits / 32, shift = (63 - t) * Bits % 32;
-    Words bits = words[word] >> shift;
-    if (shift > 32 - kStateBits) bits |= words[(word + 1) % kWords] << (32 - shift);
-    return bits & ((1 << kStateBits) - 1);
-  }
-
-  static void decode(const Panels& w, const uint8_t* panel, int first, int count, void* to) {
-    auto* out = static_cast<Decoded*>(to);
-    for (int block = first; block < first + count; ++block, ++out) {
-      for (int half = 0; half < 2; ++half) {
-        out->scales[half] = read_line(w, panel, half);
-        out->biases[half] = -float(kMiddleLevel) * out->scales[half];
-        const uint8_t* at = panel + line_bytes(w) + code_bytes(Bits, 64 * block);
-        Words words[kWords];
-#pragma GCC unroll 8
-        for (int i = 0; i < kWords; ++i)
-          words[i] = load<Words>(at + (2 * i + half) * sizeof(Words));
-#pragma GCC unroll 32
-        for (int t = 0; t < 64; t += 2) {
-          out->steps[t / 2][half] = level(state(words, t)) | level(state(words, t + 1)) << 16;
-        }
-      }
-    }
+  static void turn_back(const Panels& w, int first, const float* from, float* to) {
+    unpair(w, first, from, to);
+    hadamard(to), flip_signs(to);
   }
 
   // Viterbi's search, with a block in each lane. A node is the bits that a state hands on to the
@@ -109,7 +115,7 @@ struct Trellis {
   static void encode(const float* x, int blocks, void* scratch, uint32_t* out) {
     Search& search = *static_cast<Search*>(scratch);
     for (uint32_t s = 0; s < 1 << kStateBits; ++s) {
-      search.levels[s] = int(level(s - Words{})[0]) - kMiddleLevel;
+      search.levels[s] = int(Levels().codes(s - Words{})[0] & 0xffff) - kMiddleLevel;
     }
     for (int first = 0; first < blocks; first += kLanes) {
       const int count = smaller(kLanes, blocks - first);
@@ -138,10 +144,14 @@ struct Trellis {
   static constexpr Codec kCodec{.mode = "trellis",
                                 .bits = Bits,
                                 .largest = 2 * kMiddleLevel,
-                                .rotated = true,
-                                .panel_bytes = panel_bytes,
-                                .pack = pack,
-                                .decode = decode,
+                                .circle = 64,
+                                .panel_bytes = Codes::panel_bytes,
+                                .pack = Codes::pack,
+                                .decode = decode_blocks<Codes>,
+                                .multiply = multiply_few<Codes>,
+                                .few_rows = Codes::kFewRows,
+                                .turn = turn,
+                                .turn_back = turn_back,
                                 .encode = encode};
 };
 
