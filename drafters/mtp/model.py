@@ -42,6 +42,7 @@ class MtpModel(StepModel):
 
         self.state_size = size = weights.tap_size("final")
         self.kernels, self._embed, self.head = weights.kernels, weights.target.embed, weights.head()
+        self._read_final = weights.read_final
         self._token_norm = spec.norm(weights, "mtp.pre_fc_norm_embedding")
         evenly = mx.sqrt(mx.square(size).mean()) / size
         self._state_norm = spec.norm(weights, "mtp.pre_fc_norm_hidden", unit=evenly)
@@ -57,7 +58,7 @@ class MtpModel(StepModel):
         self._norm = spec.norm(weights, "mtp.norm", unit=size)
 
     def read(self, taps: Mapping[Tap, mx.array]) -> mx.array:
-        return taps["final"]
+        return self._read_final(taps["final"])
 
     def remember(
         self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches

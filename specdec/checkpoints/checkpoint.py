@@ -19,6 +19,7 @@ from mlx_lm import utils as mlx_lm_utils
 
 from specdec.chat.template import find_template
 from specdec.checkpoints.architecture import GRAPH, Architecture
+from specdec.checkpoints.bun import FOLD, open_trellis_model, trellis_entries
 from specdec.checkpoints.compat import load_model
 from specdec.checkpoints.hub import at_revision, download
 from specdec.checkpoints.saved_model import MARK, REPAIR, Record
@@ -37,12 +38,13 @@ FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", *DECODERS, ROTAT
 SETTINGS = re.compile(
     r"(.*config|tokenizer.*|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template.*)"
     r"\.(json|txt)|.*\.(jinja|model|tiktoken|index\.json)|rotation\.safetensors|decoder\..*"
+    r"|turboquant_fold\.json"
 )
 # The files that are copied unchanged when a model is quantised or exported.
 COPIED = re.compile(
     r"(tokenizer|vocab|merges|special_tokens|added_tokens|(additional_)?chat_template"
     r"|generation_config|processor_config).*\.(json|txt|jinja)|.*\.(model|tiktoken)"
-    r"|rotation\.safetensors"
+    r"|rotation\.safetensors|turboquant_fold\.json"
 )
 _tokenizers: ContextVar[dict[tuple[str, str], Any] | None] = ContextVar("tokenizers", default=None)
 
@@ -77,6 +79,10 @@ class Checkpoint:
         """The name by which `find_checkpoint` finds exactly these files again."""
         return at_revision(self.name, self.commit)
 
+    @property
+    def is_rotated(self) -> bool:
+        return any((self.folder / name).exists() for name in (ROTATION, FOLD))
+
     @cached_property
     def digest(self) -> str:
         """Changes with any byte of the weights, configs, tokenizer or chat templates."""
@@ -109,8 +115,13 @@ class Checkpoint:
             check_whole(file)
         try:
             tensors = read_tensors(self.folder, files)
-            load = partial(load_model, self.folder, files, tensors, architecture)
-            model, quantization = record.open_model(load) if record else load()
+            load = partial(load_model, self.folder, files, tensors)
+            if record:
+                model, quantization = record.open_model(partial(load, architecture))
+            elif trellis_entries(architecture.config):
+                model, quantization = open_trellis_model(architecture, load)
+            else:
+                model, quantization = load(architecture)
         except SpecdecError:
             raise
         except (Exception, SystemExit) as error:  # a bad config can raise anything

@@ -10,6 +10,7 @@ import numpy as np
 from specdec.kernels import AttentionSpec, Kernels, Matrix, Rope, Span
 from specdec.kernels.metal import MetalKernels
 from specdec.kernels.stock import StockKernels
+from specdec.weights.formats.bun import from_stored
 from specdec.weights.formats.palette import PaletteMatrix
 from specdec.weights.formats.trellis import TrellisMatrix
 
@@ -47,6 +48,9 @@ def _coded_matrices(random: np.random.Generator, dtype: mx.Dtype) -> Iterator[Ma
         else:
             table = mx.array(random.integers(-1023, 1024, (3, 2**bits), np.int16))
             yield kind(codes, scales, bits=bits, group_size=4, mode="palette", table=table)
+    words = mx.array(random.integers(0, 2**32, (64, 48), np.uint32))  # two circles of 3 bits
+    for axis in (0, 1):
+        yield from_stored(words, mx.array(random.uniform(0.1, 0.2, 64), dtype), 3, axis)
 
 
 def _attend(kernels: Kernels, spec: AttentionSpec, x: mx.array, parents: list[int]) -> mx.array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 import numpy as np
@@ -29,6 +29,9 @@ class Matrix:
     table: mx.array | None = None  # for formats that look their codes up
     path: str = ""  # the module's path in its model, which keys calibration's statistics
     global_scale: mx.array | None = None  # (experts,), in nvfp4
+
+    circle: ClassVar[int] = 64  # in a trellis, the codes of so many weights form a circle
+    unit: ClassVar[float] = 1.0  # multiplies the scales
 
     @property
     def arrays(self) -> list[mx.array]:

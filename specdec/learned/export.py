@@ -5,7 +5,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from specdec.checkpoints.checkpoint import GRAPH, ROTATION, find_checkpoint
+from specdec.checkpoints.checkpoint import GRAPH, find_checkpoint
 from specdec.checkpoints.saved_model import MARK
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
@@ -89,7 +89,7 @@ def export_drafter(
 
 def _check_target(target: Target, verifier: str | None) -> None:
     checkpoint = find_checkpoint(target.source)
-    if (checkpoint.folder / ROTATION).exists():
+    if checkpoint.is_rotated:
         raise SpecdecError(
             f"vLLM would feed it rotated states from {target.name}. Use the original."
         )

@@ -1,10 +1,12 @@
 """A checkpoint's tensors, handed out strictly."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
 
+from specdec.checkpoints.bun import Fold
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, Matrix
 from specdec.learned.head import FullMatrix, Head, cut_head
@@ -33,6 +35,8 @@ class StoredWeights(Weights):
         super().__init__(target, kernels, Settings(f"The config of {stored.name}", stored.config))
         self._stored, self._converter, self._unused = stored, converter, set(stored.tensors)
         self._check_target()
+        if stored.fold:
+            self._use_folded_target(stored.fold)
         converter.check_exceptions(stored.tensors)
         # Stock MLX would widen a matrix of another type than its input at every call.
         self._dtype = None if self.kernels.native else target.embed([0]).dtype
@@ -130,6 +134,17 @@ class StoredWeights(Weights):
             f"{name} in {self._stored.name} has the shape {list(found)}, but {list(shape)} is "
             f"needed for {self.target.name}. {ADVICE}"
         )
+
+    def _use_folded_target(self, fold: Fold) -> None:
+        """Takes the target's embedding, head and states as they are stored, not turned back."""
+        folded_by = getattr(self.target.network, "folded_by", None)
+        if not (found := folded_by and folded_by(fold)):
+            raise SpecdecError(
+                f"{self._stored.name} has a rotation folded in, which {self.target.name} lacks. "
+                "Use it with the model that it came with."
+            )
+        network, self.read_final = found
+        self.target = replace(self.target, network=network)
 
     def _check_target(self) -> None:
         """Refuses a drafter made for another target, by its config's sizes and fingerprint."""

@@ -11,6 +11,7 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
+from specdec.checkpoints.bun import Fold
 from specdec.checkpoints.checkpoint import check_whole, fingerprint
 from specdec.checkpoints.hub import download
 from specdec.errors import SpecdecError, check_integer, first_line
@@ -44,6 +45,14 @@ class Stored:
     revision: str = ""  # a hash of samples of its weights
     digest: str = ""  # a hash of every byte of its files
     text_vocab: int = 0  # ids that each sequence may add to `vocabulary`
+    fold: Fold | None = None  # the rotation that mlx-bun folded into it, along with its model
+
+    def check_trainable(self) -> None:
+        if self.fold:
+            raise SpecdecError(
+                f"{self.name} was folded by mlx-bun, so it cannot be trained further. "
+                "Start from the original model's head."
+            )
 
     @property
     def identity(self) -> str:
@@ -93,7 +102,7 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
     else:
         folder = folder if folder.is_dir() else _download(name, sidecars, prefix)
         files = _tensor_files(folder, sidecars, prefix)
-    if any((folder / record).exists() for record in OUR_RECORDS):
+    if is_ours := any((folder / record).exists() for record in OUR_RECORDS):
         check_unchanged(folder, "Copy it again, or repeat the command that made it.")
     if (folder / MASK_EMBEDDING).exists():
         raise SpecdecError(
@@ -111,6 +120,7 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
         )
     config, listed = folder / "config.json", folder / VOCABULARY
     vocabulary, text_vocab = read_vocabulary(listed) if listed.is_file() else (None, 0)
+    model_folder = folder.absolute().parent if folder.name == prefix.rstrip(".") else folder
     return Stored(
         name,
         read_json(config) if config.is_file() else {},
@@ -119,6 +129,7 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
         fingerprint(config.read_bytes() if config.is_file() else b"", files),
         digest_of([*filter(Path.is_file, (config, listed)), *files]),
         text_vocab,
+        Fold.read(model_folder) if prefix and not is_ours else None,
     )
 
 

@@ -20,6 +20,8 @@ class Weights(ABC):
 
     def __init__(self, target: Target, kernels: Kernels, config: Settings) -> None:
         self.target, self.kernels, self.config = target, kernels, config
+        # Turns the target's "final" tap into the basis that these weights read.
+        self.read_final: Callable[[mx.array], mx.array] = lambda tap: tap
 
     @abstractmethod
     def has(self, name: str) -> bool:

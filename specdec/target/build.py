@@ -14,7 +14,7 @@ from specdec.checkpoints.checkpoint import GRAPH, Checkpoint, find_checkpoint
 from specdec.checkpoints.rotary import rope_axes
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels
-from specdec.system.memory import release_memory
+from specdec.system.memory import memory_size, release_memory
 from specdec.system.progress import progress_bar
 from specdec.target.families import Builder, find_family, text_model_of
 from specdec.target.fixed_rows import FixedRows
@@ -57,6 +57,7 @@ def open_target(
     else:
         model, config, revision = open_adapted(checkpoint, adapter)
         converter.meet(model)
+        _check_expansion(model, kernels, converter, checkpoint.name)
         if calibration:
             calibration.apply(model, converter)
         axes = rope_axes(architecture.rope("full_attention"), architecture.kind or "")
@@ -99,6 +100,17 @@ def prompt_encoder(path: str | os.PathLike[str]) -> Encoder:
     context_length = checkpoint.read_architecture().context_length
     tokenizer, vision = checkpoint.open_tokenizer(), Vision(checkpoint)
     return partial(encode_prompt, tokenizer, vision.encode, context_length=context_length)
+
+
+def _check_expansion(model: nn.Module, kernels: Kernels, converter: Converter, name: str) -> None:
+    """Refuses stored codes that the kernels would expand past the machine's memory."""
+    coded = [module for module in model.modules() if hasattr(module, "coded")]
+    size = sum(m.weight.nbytes for m in coded if kernels.expands(m.coded.mode, False))
+    if converter.name == "stored" and size > memory_size():
+        raise SpecdecError(
+            f"Stock MLX would expand the codes of {name} to {size / 1e9:.0f} GB, which is more "
+            "than this machine's memory. On a Mac, target.kernels=metal keeps them packed."
+        )
 
 
 def _build(model: nn.Module, builder: Builder, name: str) -> Network:

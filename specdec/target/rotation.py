@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from specdec.checkpoints.bun import Fold
 from specdec.checkpoints.checkpoint import ROTATION, Checkpoint, check_whole
 from specdec.errors import SpecdecError
 from specdec.kernels import Kernels, Matrix, Projection
@@ -38,7 +39,8 @@ class Rotation(NamedTuple):
 
 def read_rotation(checkpoint: Checkpoint, hidden: int) -> Rotation | None:
     if not (file := checkpoint.folder / ROTATION).exists():
-        return None
+        fold = Fold.read(checkpoint.folder)
+        return _rotation_of(fold, hidden) if fold else None
     check_whole(file)
     loaded: Any = mx.load(str(file), return_metadata=True)
     tensors, version = loaded[0], loaded[1].get("format_version", "1")
@@ -55,6 +57,14 @@ def read_rotation(checkpoint: Checkpoint, hidden: int) -> Rotation | None:
     )
 
 
+def _rotation_of(fold: Fold, hidden: int) -> Rotation:
+    if fold.size != hidden:
+        raise fold.refusal(f"has hiddenSize={fold.size}, where the model has {hidden}")
+    if fold.gain is None:
+        raise fold.refusal("has no final_gain")
+    return Rotation(fold.rotate(mx.eye(hidden)), mx.array(fold.gain, mx.float32))
+
+
 @dataclass(frozen=True)
 class RotatedCheckpoint(Checkpoint):
     """A checkpoint as it is once rotated. Its head is no longer tied."""
@@ -63,7 +73,7 @@ class RotatedCheckpoint(Checkpoint):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, kernels: Kernels) -> "RotatedCheckpoint":
-        if (checkpoint.folder / ROTATION).exists():
+        if checkpoint.is_rotated:
             raise SpecdecError(f"{checkpoint.name} is rotated already. Leave quantize.rotate out.")
         return cls(checkpoint.name, checkpoint.folder, f"{checkpoint.revision}+rotated", kernels)
 
@@ -80,7 +90,7 @@ class RotatedCheckpoint(Checkpoint):
                 f"{self.name} cannot be rotated: that needs a tuned family which norms only each "
                 "layer's inputs. Leave quantize.rotate out."
             )
-        if any("scales" in module or "coded" in module for module in model.modules()):
+        if any("scales" in module or hasattr(module, "coded") for module in model.modules()):
             raise SpecdecError(f"{self.name} is quantised already. Rotate the original model.")
         gain = text_model_of(model).model.norm.weight.astype(mx.float32)
         return Rotation(random_basis(gain.size), gain)
@@ -160,13 +170,26 @@ class RotatedNetwork(Wrapper):
         super().__init__(inner)
         self._rotation, kernels = rotation, inner.kernels
         basis = rotation.basis.astype(inner.embedding.lookup(mx.array([0])).dtype)
-        self._into, self._back = (kernels.projection([Matrix(m)]) for m in (basis.T, basis))
+        into, back = (kernels.projection([Matrix(m)]) for m in (basis.T, basis))
+        self._into, self._back = into, back
         self._gain = rotation.gain.astype(basis.dtype)
-        inverse = mx.where(self._gain == 0, 0, 1 / self._gain)
-        self.embedding = RotatedTable(inner.embedding, self._into, self._back)
+        self._inverse = inverse = mx.where(self._gain == 0, 0, 1 / self._gain)
+        self.embedding = RotatedTable(inner.embedding, into, back)
         self.head = RotatedTable(
-            inner.head, lambda x: self._into(x * inverse), lambda rows: self._back(rows) * inverse
+            inner.head, lambda x: into(x * inverse), lambda rows: back(rows) * inverse
         )
+
+    def folded_by(self, fold: Fold) -> tuple[Network, Change] | None:
+        """For a drafter that was folded with the model: the network as it is stored, and what turns
+        a final state into that basis. None if the model has another rotation."""
+        if fold.size != self.hidden_size:
+            return None
+        probe = mx.cos(mx.arange(fold.size, dtype=mx.float32))[None]
+        if not mx.allclose(
+            self._into(probe.astype(self._gain.dtype)), fold.rotate(probe), atol=0.1
+        ):
+            return None
+        return self.inner, lambda x: self._into(x * self._inverse)
 
     def with_layers(self, kept: Sequence[int]) -> Network:
         return RotatedNetwork(self.inner.with_layers(kept), self._rotation)

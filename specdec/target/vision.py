@@ -15,6 +15,7 @@ from specdec.chat.encoding import PromptTooLong
 from specdec.chat.images import MAX_FRAMES, Image
 from specdec.chat.markers import drop_breaks
 from specdec.chat.media import Media, MediaTokens
+from specdec.checkpoints.bun import FOLD
 from specdec.checkpoints.checkpoint import Checkpoint
 from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels
@@ -81,6 +82,11 @@ class Vision:
             raise SpecdecError(
                 f"{self._checkpoint.name} takes no {max(kinds)}s here. Use a model of one of these "
                 f"types: {', '.join(able)}."
+            )
+        if (self._checkpoint.folder / FOLD).exists():
+            raise SpecdecError(
+                f"{self._checkpoint.name} was folded by mlx-bun, and takes no {max(kinds)}s here. "
+                "Use the original model."
             )
         if len(kinds) > 1:
             raise SpecdecError("A prompt has both images and videos. Give one kind.")

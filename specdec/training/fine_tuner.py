@@ -64,6 +64,7 @@ class FineTuner:
         self._first = first = loader.with_options(
             loader.open(target, drafter.name), target, drafter.follows_text
         )
+        first.check_trainable()
         if not first.tensors:
             raise SpecdecError(f"{drafter.name} has no trained tensors. Run `specdec train` first.")
         self._options = TrainConfig(

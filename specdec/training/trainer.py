@@ -101,6 +101,8 @@ class Trainer:
                 f"drafter.draft_vocab has ids that {target.name} lacks. Remove them."
             )
         init = None if options.init is None else drafter.loader.read(options.init)
+        if init:
+            init.check_trainable()
         self._frozen = self._freeze(init)
         drafter.build(first := Parameters(self._frozen, {}))  # this settles its taps
         if self._frozen.init:

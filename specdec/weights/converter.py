@@ -190,7 +190,7 @@ def _join(matrices: list[Matrix], join: Callable[[list[mx.array]], mx.array]) ->
 
 
 def read_matrix(leaf: nn.Module) -> Matrix:
-    if (coded := getattr(leaf, "coded", None)) is not None:  # from `specdec quantize`
+    if (coded := getattr(leaf, "coded", None)) is not None:  # in a format that mlx-lm lacks
         return replace(coded, bias=leaf.get("bias"))
     if "scales" not in leaf:
         return Matrix(leaf.weight, bias=leaf.get("bias"))

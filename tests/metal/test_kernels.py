@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.architectures import TUNED
 from support.doubles import decode, trace
+from support.folded import write_folded
 from support.tiny import random_tokens, write_checkpoint
 
 import specdec
@@ -48,6 +49,14 @@ def test_a_packed_product_is_that_of_the_decoded_weights(metal, name):
     )
     np.testing.assert_allclose(projection.lookup(mx.array([36, 2])), dense[[36, 2]], atol=1e-6)
     assert projection.nbytes < dense.nbytes / 3
+
+
+@pytest.mark.slow
+def test_mlx_buns_checkpoint_stays_packed(metal, tmp_path):
+    folder, tokens = write_folded(tmp_path / "folded"), random_tokens(3)
+    ours, stock = (specdec.load_target(folder, kernels=name) for name in ("metal", "stock"))
+    np.testing.assert_allclose(ours.logits(tokens), stock.logits(tokens), atol=1e-3)
+    assert not ours.expanded and ours.network.nbytes < stock.network.nbytes / 2
 
 
 @pytest.mark.slow

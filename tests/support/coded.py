@@ -16,10 +16,24 @@ def as_integer(words):
     return int.from_bytes(np.asarray(words).tobytes(), "little")
 
 
+def trellis_states(words, bits):
+    size = 32 * len(words) // bits
+    circle = as_integer(words) * (1 + 2 ** (size * bits))  # twice round
+    return [circle >> (size - 1 - t) * bits & 4095 for t in range(size)]
+
+
 def trellis_block(words, bits):
-    circle = as_integer(words) * (1 + 2 ** (64 * bits))  # twice round
-    states = [circle >> (63 - t) * bits & 4095 for t in range(64)]
-    return [sum(((34038481 * s + 76625530) % 2**32).to_bytes(4)) - 510 for s in states]
+    hashes = [(34038481 * s + 76625530) % 2**32 for s in trellis_states(words, bits)]
+    return [sum(hashed.to_bytes(4)) - 510 for hashed in hashes]
+
+
+def decode_bun(words, scales, bits, axis):
+    """The (outputs, inputs) weights, in float32, of tensors as mlx-bun stores them."""
+    rows = np.hstack(list(words)) if words.ndim == 3 else words
+    levels = np.array([trellis_block(circle, bits) for circle in rows.reshape(-1, 8 * bits)])
+    values = (levels / 147.800537109375).astype(np.float32).reshape(len(rows), -1)
+    stored = scales.astype(np.float32)[:, None] * values
+    return stored if axis == 1 else stored.T
 
 
 def decode(m):

@@ -13,34 +13,57 @@ from specdec.kernels.stock.kernels import StockKernels
 from specdec.kernels.stock.layout import StockSpan
 from specdec.kernels.stock.linear import StockLinear
 
-CODED_MODES = ("palette", "trellis")
-SIMD, PRODUCT_THREADS, ATTENTION_THREADS = 32, 128, 256  # some chips refuse larger groups
+SIMD, PRODUCT_THREADS, MOST_THREADS = 32, 128, 256  # some chips refuse larger groups
 TILE_ROWS = 8
 FEW_ROWS = 32  # past this, as in a prompt, stock attention is the faster
 
 
 @functools.cache
 def _kernel(name: str, *inputs: str) -> Any:
-    source = Path(__file__).with_name(f"{name}.metal").read_text(encoding="utf-8")
-    return mx.fast.metal_kernel(f"specdec_{name}", list(inputs), ["out"], source)
+    header = _source("codes") if "codes" in inputs else ""
+    return mx.fast.metal_kernel(f"specdec_{name}", list(inputs), ["out"], _source(name), header)
+
+
+def _source(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.metal").read_text(encoding="utf-8")
 
 
 class CodedLinear(StockLinear):
     def product(self, x: mx.array) -> mx.array:
-        m, rows, outputs = self.matrix, len(x), len(self.matrix.weight)
-        tile, channels = min(rows, TILE_ROWS), PRODUCT_THREADS // SIMD
-        sizes = {"ROWS": tile, "INPUTS": m.inputs, "OUTPUTS": outputs, "BITS": m.bits}
-        codes = {"TRELLIS": m.table is None, "CHANNELS": m.group_size or 1}
+        m = self.matrix
         table = m.scales if m.table is None else m.table  # a trellis leaves it unread
-        (y,) = _kernel("coded_product", "x", "codes", "scales", "table", "rows")(
-            inputs=[m.rotate(x), m.weight, m.scales, table, mx.array(rows)],
-            template=[("T", x.dtype), *sizes.items(), *codes.items()],
-            grid=(-(-outputs // channels) * PRODUCT_THREADS, -(-rows // tile), 1),
-            threadgroup=(PRODUCT_THREADS, 1, 1),
+        codes = {"TRELLIS": m.table is None, "CHANNELS": m.group_size or 1}
+        channels = PRODUCT_THREADS // SIMD
+        return self._launch("coded_product", x, PRODUCT_THREADS, channels, codes, table=table)
+
+    def _launch(
+        self, name: str, x: mx.array, threads: int, channels: int, own: dict[str, int], **more: Any
+    ) -> mx.array:
+        """Each group of `threads` takes so many `channels`, and a tile of rows."""
+        m, rows, outputs = self.matrix, len(x), len(self.matrix.weight)
+        tile = min(rows, TILE_ROWS)
+        sizes = {"ROWS": tile, "INPUTS": m.inputs, "OUTPUTS": outputs, "BITS": m.bits}
+        inputs = {"x": m.rotate(x), "codes": m.weight, "scales": m.scales, **more}
+        inputs |= {"rows": mx.array(rows), "unit": mx.array(m.unit, mx.float32)}
+        (y,) = _kernel(name, *inputs)(
+            inputs=list(inputs.values()),
+            template=[("T", x.dtype), *sizes.items(), ("CIRCLE", m.circle), *own.items()],
+            grid=(-(-outputs // channels) * threads, -(-rows // tile), 1),
+            threadgroup=(threads, 1, 1),
             output_shapes=[(rows, outputs)],
             output_dtypes=[x.dtype],
         )
         return y
+
+
+class TransposedLinear(CodedLinear):
+    def product(self, x: mx.array) -> mx.array:
+        groups = {"GROUPS": MOST_THREADS // SIMD}
+        return self._launch("transposed_product", x, MOST_THREADS, SIMD, groups)
+
+
+LINEARS = dict.fromkeys(("palette", "trellis", "bun"), CodedLinear)
+LINEARS["bun_transposed"] = TransposedLinear
 
 
 class TreeAttention(StockAttention):
@@ -63,8 +86,8 @@ class TreeAttention(StockAttention):
         (out,) = _kernel("tree_attention", *names)(
             inputs=[queries, keys, values, paths, depths, sizes, mx.array(spec.scale, mx.float32)],
             template=[("T", queries.dtype), *heads.items()],
-            grid=(ATTENTION_THREADS, spec.heads, span.rows),
-            threadgroup=(ATTENTION_THREADS, 1, 1),
+            grid=(MOST_THREADS, spec.heads, span.rows),
+            threadgroup=(MOST_THREADS, 1, 1),
             output_shapes=[queries.shape],
             output_dtypes=[queries.dtype],
         )
@@ -76,10 +99,10 @@ class MetalKernels(StockKernels):
     padding = Padding(is_on=False)
 
     def expands(self, mode: str, of_experts: bool) -> bool:
-        return super().expands(mode, of_experts) and (of_experts or mode not in CODED_MODES)
+        return super().expands(mode, of_experts) and (of_experts or mode not in LINEARS)
 
     def _linear(self, matrix: Matrix) -> StockLinear:
-        return CodedLinear(matrix) if matrix.mode in CODED_MODES else super()._linear(matrix)
+        return LINEARS.get(matrix.mode, super()._linear)(matrix)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         if spec.cache_bits or spec.bidirectional:

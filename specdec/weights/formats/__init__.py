@@ -7,6 +7,7 @@ import re
 from specdec.errors import SpecdecError
 from specdec.kernels import Matrix
 from specdec.weights.format import Format
+from specdec.weights.formats import bun
 
 for module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{module.name}")
@@ -25,4 +26,5 @@ def find_format(name: str) -> Format | None:
 
 
 def matrix_type(mode: str) -> type[Matrix]:
-    return next((kind.matrix for kind in Format.__subclasses__() if kind.mode == mode), Matrix)
+    ours = {kind.mode: kind.matrix for kind in Format.__subclasses__()}
+    return (ours | bun.MATRICES).get(mode, Matrix)

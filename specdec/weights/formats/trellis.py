@@ -15,7 +15,7 @@ from specdec.kernels.select import native_encoder
 from specdec.weights.format import BLOCK, Format, Importance, as_scales
 
 STATE_BITS = 12
-SIGNS = 0x9E3779B97F4A7C15  # before the Hadamard transform, a set bit is -1; as in activations.h
+SIGNS = 0x9E3779B97F4A7C15  # before the Hadamard transform, a set bit is -1; as in trellis.h
 BLOCKS_AT_ONCE = 1024  # on stock MLX, where a search keeps up to 256 KB for each
 IN_MLP = re.compile(r"(^|\.)(mlp|ffn|feed_forward|block_sparse_moe|shared_mlp)\.")
 
@@ -40,6 +40,14 @@ def rotation() -> np.ndarray:
     return (signs()[:, None] * hadamard(BLOCK) / BLOCK**0.5).astype(np.float32)
 
 
+def read_states(m: Matrix) -> mx.array:
+    """(circles, weights of a circle): each weight's state. A circle is read backwards."""
+    count, places = m.circle * m.bits // 32, m.bits * np.arange(m.circle)[::-1]
+    words, shifts = m.weight.reshape(-1, count), mx.array(places % 32, mx.uint32)
+    low, high = (words[:, mx.array((places // 32 + i) % count)] for i in (0, 1))
+    return (low >> shifts | high << 1 << (31 - shifts)) & (2**STATE_BITS - 1)
+
+
 class TrellisMatrix(Matrix):
     def rotate(self, x: mx.array) -> mx.array:
         blocks = x.reshape(-1, BLOCK) * mx.array(signs())
@@ -50,11 +58,7 @@ class TrellisMatrix(Matrix):
 
     def dense(self) -> mx.array:
         assert self.scales is not None
-        words, places = self.weight.reshape(-1, 2 * self.bits), self.bits * np.arange(BLOCK)[::-1]
-        low, high = (words[:, mx.array((places // 32 + i) % (2 * self.bits))] for i in (0, 1))
-        shifts = mx.array(places % 32, mx.uint32)
-        states = (low >> shifts | high << 1 << (31 - shifts)) & (2**STATE_BITS - 1)
-        values = mx.array(levels())[states] @ mx.array(rotation().T)
+        values = mx.array(levels())[read_states(self)] @ mx.array(rotation().T)
         return (values.reshape(*self.weight.shape[:-1], -1) * self.scales).astype(self.scales.dtype)
 
 
