@@ -1,5 +1,9 @@
 """Sphinx's settings for `make docs`. Its root is the repository's, so links work in both."""
 
+from sphinx.util import inspect
+
+from specdec.options.plugins import Plugin
+
 project = "specdec"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 root_doc = "docs/index"
@@ -9,18 +13,22 @@ html_title = "specdec"
 myst_heading_anchors = 4
 
 default_role = "code"  # docstrings put code in single backticks
-autodoc_default_options = {"members": True, "exclude-members": "__new__"}
+autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
-autodoc_class_signature = "separated"  # a plug-in's `__new__` would hide its arguments
 python_use_unqualified_type_names = True
 maximum_signature_line_length = 90
 
 
 def setup(app):
-    app.connect("autodoc-skip-member", keep_constructors)
+    app.connect("autodoc-process-signature", show_constructor)
 
 
-def keep_constructors(app, kind, name, member, skip, options):
-    """A constructor shows a class's arguments, even if it has no docstring."""
-    return False if name == "__init__" and member is not object.__init__ else None
+def show_constructor(app, kind, name, member, options, signature, returns):
+    """A plug-in's `__new__` takes anything, and would hide the arguments of its `__init__`."""
+    if kind != "class" or not issubclass(member, Plugin):
+        return None
+    if member.__init__ is Plugin.__init__:
+        return "()", None
+    arguments = inspect.signature(member.__init__, bound_method=True)
+    return inspect.stringify_signature(arguments, show_return_annotation=False), None
