@@ -85,9 +85,17 @@ class Projection::Product {
     });
   }
 
+  // The schedule's, or fewer if the threads' shares of a small matrix would be uneven.
+  int even_streams() const {
+    for (int streams = schedule_.streams; streams > 1; --streams) {
+      const int at_once = streams * pool_.threads(), turns = divide_up(panels_, at_once);
+      if (turns >= 4 && 16 * turns * at_once <= 17 * panels_) return streams;
+    }
+    return 1;
+  }
+
   void run_by_tile() const {
-    int streams = schedule_.streams;
-    while (streams > 1 && panels_ < 8 * streams * pool_.threads()) streams /= 2;  // too few tasks
+    const int streams = even_streams();
     const int gap = divide_up(panels_, streams);
     const int full = panels_ - (streams - 1) * gap;  // the last stream's length
     share_out(gap, streams * w_.panel_bytes, [&](int first, int end) {
