@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models import cache as caches
 from mlx_lm.models import deepseek_v2, llama, rope_utils
-from mlx_lm.models.base import create_causal_mask
+from mlx_lm.models.base import create_attention_mask
 
 from specdec.checkpoints.architecture import Architecture
 from specdec.checkpoints.rotary import ROPE_TYPES, LongRotary, Rotary, read_rope, scaled_rope
@@ -147,15 +147,10 @@ def _takes_a_mask(attention: nn.Module) -> bool:
 
 
 def _mask_window(attention: nn.Module, window: int) -> None:
-    base: Any = type(attention)
-
     def call(self: nn.Module, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        rows, offset = x.shape[1], 0 if cache is None else cache.offset
-        if offset + rows > window:
-            mask = create_causal_mask(rows, offset, window_size=window)
-        return base.__call__(self, x, mask, cache)
+        return self.under_mask(x, create_attention_mask(x, cache, window, return_array=True), cache)
 
-    override(attention, __call__=call, window=window)
+    override(attention, __call__=call, under_mask=type(attention).__call__, window=window)
 
 
 def override(module: nn.Module, **members: Any) -> None:

@@ -76,7 +76,7 @@ class Verifier:
 
         tokens: abc.Iterable[int] = judgement.verdict
         if any(cast(list[bool], judgement.overflowed.tolist())):
-            if drafted.fed.tokens and not self._target.exact:
+            if drafted.fed.tokens and not (self._target.exact and self._target.network.tuned):
                 drafted, output, _, judgement, _ = self._verify_apart(sequence, drafted)
                 assert judgement is not None
             tokens = self._before_overflow(sequence, drafted.draft, judgement)

@@ -193,6 +193,29 @@ class NativeKernels:
             return self.module.run_layers(layers, x, layout, caches)
         return run_in_turn(layers, x, layout, caches)
 
+    def program(self, input_widths: Sequence[int]) -> Any:
+        """An empty list of kernels, to run as one node. csrc/program.h has its steps."""
+        return self.module.program(self.backend, input_widths)
+
+    def lower(self, outputs: Sequence[mx.array]) -> None:
+        """Puts our kernels in place of MLX's products and arithmetic, in these lazy arrays."""
+        self.module.lower(self.backend, outputs)
+
+    def scan(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        decays: mx.array,
+        state: mx.array,
+        betas: mx.array | None = None,
+    ) -> tuple[mx.array, mx.array]:
+        """The outputs and the new state of csrc/scan.h's recurrence, for a batch of one."""
+        given = queries, keys, values, decays, state, betas
+        arrays = (x if x is None else x.squeeze(0) for x in given)
+        new_state, outputs = mx.split(self.module.scan(self.backend, *arrays), [state.size])
+        return outputs.reshape(values.shape), new_state.reshape(state.shape)
+
     def layout(self, spans: list[Span]) -> Layout:
         return self.module.layout(spans)
 

@@ -81,7 +81,7 @@ def open_target(
         end_tokens=_end_tokens(config, tokenizer),
         tokenizer=tokenizer,
         network=network,
-        vision=Vision(checkpoint, kernels),
+        vision=Vision(checkpoint, kernels, quantised=converter.quantises),
         config=config,
         rows=rows,
         kv_bits=kv_bits,
@@ -117,7 +117,7 @@ def _build(model: nn.Module, builder: Builder, name: str) -> Network:
     build = find_family(model)
     if builder.kv_bits and not build:
         raise SpecdecError(
-            f"{name} takes the generic path, whose cache is mlx-lm's. Leave kv_bits out."
+            f"{name} takes the generic path, which has no quantised cache. Leave kv_bits out."
         )
     try:
         if build:
@@ -130,11 +130,12 @@ def _build(model: nn.Module, builder: Builder, name: str) -> Network:
             f"Cannot speculate on {name}: {first_line(error).rstrip('.')}. "
             "Check its config.json, and docs/targets.md for the architectures that work."
         ) from error
-    log.warning(
-        "%s takes the generic path: it verifies no trees, is not bit-identical, and on a CPU is "
-        "slow. docs/targets.md lists the tuned families, and says how to add one.",
-        name,
-    )
+    limits = "it verifies no trees"
+    if not network.exact and builder.kernels.native:
+        limits += ", and a draft only a row at a time, so a drafter cannot speed it up"
+    elif not network.exact:
+        limits += ", and a drafter may flip a near-tie"
+    log.warning("%s takes the generic path: %s. See docs/targets.md.", name, limits)
     return network
 
 

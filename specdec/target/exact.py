@@ -13,9 +13,11 @@ WIDTHS = (2, 3, 5, 9, 17, 35)
 
 def check_exact(target: Target) -> None:
     """Passes of several widths, beside another sequence, must give single steps' very bits."""
-    if not target.network.tuned:
+    if not target.network.exact:
         cause = "is an exported graph" if target.graph else "takes the generic path"
-        raise SpecdecError(f"{target.name} {cause}, which cannot be exact. Leave target.exact out.")
+        raise SpecdecError(
+            f"{target.name} {cause}, and cannot be exact here. Leave target.exact out."
+        )
     count = min(sum(WIDTHS), target.context_length)
     tokens = random.Random(0).choices(range(target.vocab_size), k=count)
     cache = target.new_cache()

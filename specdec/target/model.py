@@ -92,7 +92,7 @@ class Target:
     @property
     def exact(self) -> bool:
         """Whether a row's logits are bit-identical whatever shares its pass."""
-        return self.kernels.exact and self.network.tuned
+        return self.kernels.exact and self.network.exact
 
     @property
     def takes_trees(self) -> bool:

@@ -48,6 +48,7 @@ class Network(Protocol):
     depth: int
     nbytes: int  # one pass reads this much of the weights
     tuned: bool  # built from our fused layers, not run through mlx-lm's
+    exact: bool  # on exact kernels, a row's result does not depend on the others of its pass
     path: str  # what runs it, if it is not tuned
     packs: bool  # sequences share a pass, and do not each pay for their own
     takes_trees: bool

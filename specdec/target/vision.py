@@ -21,7 +21,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.kernels import Kernels
 from specdec.kernels.native import NativeKernels
 from specdec.kernels.schedules import apply_cached
-from specdec.target.tower import use_kernels
+from specdec.target.tower import on_kernels
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,10 @@ FOR_VIDEOS_TOO = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 class Vision:
     """Nothing is loaded before the first image."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels | None = None) -> None:
-        self._checkpoint, self._kernels = checkpoint, kernels
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels | None = None, quantised: bool = False
+    ) -> None:
+        self._checkpoint, self._kernels, self._quantised = checkpoint, kernels, quantised
 
     def encode(self, text: str, images: list[Image], context_length: int) -> MediaTokens:
         """`text` is the chat as its template writes it, with a marker for each image."""
@@ -66,6 +68,8 @@ class Vision:
             deeper = getattr(embedded, "deepstack_visual_embeds", None)
             states = [embedded.inputs_embeds[0, rows], *([] if deeper is None else deeper)]
             media.states = mx.concatenate(states, axis=1)
+            if self._own_kernels:
+                self._own_kernels.lower([media.states])
             mx.eval(media.states)
         if (positions := getattr(embedded, "position_ids", None)) is not None:
             media.positions = np.asarray(positions).reshape(3, -1).T
@@ -126,16 +130,22 @@ class Vision:
     def _model(self) -> Any:
         """mlx-vlm's whole model, loaded lazily. Of its text model, only the embedding is read."""
         model = _mlx_vlm().load_model(self._checkpoint.folder, lazy=True, trust_remote_code=False)
-        towers = [part for name, part in model.children().items() if name != "language_model"]
         if mx.default_device() == mx.cpu:  # where MLX is slow in any other type
             model.set_dtype(mx.float32)
-        if self._kernels and self._kernels.native:
-            # A pool runs one product at a time, so on the target's each would stall a server.
-            kernels = NativeKernels(self._kernels.name, self._kernels.threads)
-            apply_cached(kernels)
-            for tower in towers:
-                use_kernels(tower, kernels)
+        if kernels := self._own_kernels:
+            for name, part in model.children().items():
+                if name != "language_model":
+                    model[name] = on_kernels(part, kernels, self._quantised)
         return model
+
+    @cached_property
+    def _own_kernels(self) -> NativeKernels | None:
+        """A pool runs one product at a time, so on the target's each would stall a server."""
+        if not (self._kernels and self._kernels.native):
+            return None
+        kernels = NativeKernels(self._kernels.name, self._kernels.threads)
+        apply_cached(kernels)
+        return kernels
 
     @contextmanager
     def _failing(self, part: str) -> Iterator[None]:

@@ -52,6 +52,10 @@ class Converter:
         return any(format and format.calibrated for format in formats)
 
     @property
+    def quantises(self) -> bool:
+        return self.base is not None and not isinstance(self.base, Floats)
+
+    @property
     def is_slow(self) -> bool:
         formats = [self.base, *(format for _, format in self._rules)]
         return self.calibrates or any(format and format.slow for format in formats)

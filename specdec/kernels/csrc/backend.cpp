@@ -45,20 +45,10 @@ class Kernel : public mx::UnaryPrimitive {
   const char* name() const override { return name_; }
 
   void eval_cpu(const std::vector<mx::array>& arrays, mx::array& out) override {
-    out.set_data(allocate(out.nbytes()));
     Inputs inputs;
     for (const auto& array : arrays) inputs.data.push_back(array.data<void>());
-    // MLX keeps the inputs alive until the task has run; the task keeps its output.
-    auto task = [name = name_, work = work_, inputs = std::move(inputs), data = out.data<void>(),
-                 size = out.nbytes(), alive = out.data_shared_ptr()] {
-      try {
-        (*work)(inputs, data);
-      } catch (...) {
-        std::memset(data, 0xff, size);  // NaN or -1, since the tasks behind this one still run
-        throw std::runtime_error(std::string(name) + ": " + current_error());
-      }
-    };
-    queue_task(stream(), std::move(task));
+    queue_work(stream(), name_, out,
+               [work = work_, inputs = std::move(inputs)](void* data) { (*work)(inputs, data); });
   }
 
   void eval_gpu(const std::vector<mx::array>&, mx::array&) override {
@@ -105,6 +95,22 @@ mx::allocator::Data allocate(size_t size) {
   mx::allocator::Data data = mx::allocator::malloc(size);
   if (size > 0 && !data.buffer().ptr()) throw std::bad_alloc();
   return data;
+}
+
+void queue_work(mx::Stream stream, const char* name, mx::array& out,
+                std::function<void(void* out)> work) {
+  out.set_data(allocate(out.nbytes()));
+  // MLX keeps the inputs alive until the task has run; the task keeps its output.
+  auto task = [name, work = std::move(work), data = out.data<void>(), size = out.nbytes(),
+               alive = out.data_shared_ptr()] {
+    try {
+      work(data);
+    } catch (...) {
+      std::memset(data, 0xff, size);  // NaN or -1, since the tasks behind this one still run
+      throw std::runtime_error(std::string(name) + ": " + current_error());
+    }
+  };
+  queue_task(stream, std::move(task));
 }
 
 mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, std::vector<mx::array> inputs,

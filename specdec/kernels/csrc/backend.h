@@ -40,6 +40,10 @@ using Work = std::function<void(const Inputs&, void* out)>;
 mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype, std::vector<mx::array> inputs,
                  Work work);
 
+// For a primitive's `eval_cpu`: allocates `out`, and has the stream's thread fill it in.
+void queue_work(mx::Stream stream, const char* name, mx::array& out,
+                std::function<void(void* out)> work);
+
 // Raises Python's ValueError unless `ok`.
 template <typename... Parts>
 void require(bool ok, const Parts&... parts) {

@@ -15,9 +15,12 @@
 #include "experts.h"
 #include "gradients.h"
 #include "layer.h"
+#include "lowering.h"
 #include "matmul.h"
+#include "program.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "scan.h"
 #include "tuning.h"
 
 namespace nb = nanobind;
@@ -259,6 +262,39 @@ void bind_layer(nb::module_& m) {
   });
 }
 
+void bind_generic(nb::module_& m) {
+  using Self = Handle<Program>;
+  bind_function(m, "scan", scan);
+  m.def("lower", [](Handle<Backend>& b, const std::vector<mx::array>& x) { lower(b.it, x); });
+  nb::enum_<Operation>(m, "Operation")
+      .value("add", Operation::add)
+      .value("subtract", Operation::subtract)
+      .value("multiply", Operation::multiply)
+      .value("divide", Operation::divide)
+      .value("minimum", Operation::minimum)
+      .value("maximum", Operation::maximum)
+      .value("sigmoid", Operation::sigmoid)
+      .value("tanh", Operation::tanh)
+      .value("erf", Operation::erf)
+      .value("silu", Operation::silu)
+      .value("gelu_approx", Operation::gelu_approx)
+      .value("gelu", Operation::gelu);
+  nb::class_<Self>(m, "Program")
+      .def("constant", [](Self& p, std::vector<float> row) { return p.it->constant(row); })
+      .def("gather", [](Self& p, std::vector<Program::Run> runs) { return p.it->gather(runs); })
+      .def("elementwise",
+           [](Self& p, Operation f, int a, int b) { return p.it->elementwise(f, a, b); })
+      .def("norm", [](Self& p, int x, std::vector<float> gain, float eps,
+                      bool centred) { return p.it->norm(x, gain, eps, centred); })
+      .def("project", [](Self& p, Handle<Projection>& w, int x) { return p.it->project(w.it, x); })
+      .def("attend", [](Self& p, Handle<Attention>& a, int x) { return p.it->attend(a.it, x); })
+      .def("__call__", [](Self& p, std::vector<mx::array> x) { return p.it->apply(x); })
+      .def("__call__", [](Self& p, std::vector<mx::array> x, Handle<Layout>& layout,
+                          KVCache& cache) { return p.it->apply(x, layout.it, &cache); });
+  m.def("program",
+        [](Handle<Backend>& b, std::vector<int> widths) { return make<Program>(b.it, widths); });
+}
+
 void bind_training(nb::module_& m) {
   bind_function(m, "matmul", matmul);
   bind_function(m, "rms_norm_gradient", rms_norm_gradient);
@@ -283,5 +319,6 @@ NB_MODULE(_native, m) {
   bind_delta_net(m);
   bind_experts(m);
   bind_layer(m);
+  bind_generic(m);
   bind_training(m);
 }

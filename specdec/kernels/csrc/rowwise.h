@@ -5,6 +5,19 @@
 
 namespace specdec {
 
+// Calls work(row) for each row of `width` values. A task gets enough rows to be worth handing over.
+template <typename Work>
+void each_row(Pool& pool, int rows, int width, Work work) {
+  constexpr int kTaskValues = 8192;
+  const Split tasks(rows, divide_up(kTaskValues, width));
+  pool.run(tasks.count, [&](int task) {
+    for (int row = tasks.start(task), end = tasks.start(task + 1); row < end; ++row) work(row);
+  });
+}
+
+// The work of `softmax` on one row.
+void softmax_row(const Isa& isa, const float* x, int n, float scale, float* out);
+
 // (residual + norm(x)) * scale
 mx::array rms_norm(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& gain,
                    float eps, const std::optional<mx::array>& residual, float scale);

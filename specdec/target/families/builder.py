@@ -29,6 +29,10 @@ class Builder:
     kv_bits: int = 0
     rope_axes: tuple[int, ...] = ()
 
+    @property
+    def half_cache(self) -> bool:
+        return self.converter.name.partition("+")[0] != "f32"
+
     def norm(self, module: nn.Module) -> Norm:
         gain = self.converter.vector(module.weight)
         if offset := gain_offset(module):
@@ -67,7 +71,7 @@ class Builder:
             head_dim,
             module.scale,
             rope,
-            half_cache=self.converter.name.partition("+")[0] != "f32",
+            half_cache=self.half_cache,
             cache_bits=self.kv_bits,
             query_norm=self.norm(module.q_norm) if "q_norm" in module else None,
             key_norm=self.norm(module.k_norm) if "k_norm" in module else None,

@@ -43,7 +43,7 @@ UNSCALED = Scales()
 class Stack(ABC, Generic[L]):
     """Embedding, layers, final norm and head."""
 
-    tuned = packs = takes_trees = True
+    tuned = exact = packs = takes_trees = True
     path, takes_embeddings = "", False
 
     def __init__(

@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from specdec.checkpoints.rotary import LongRotary
 from specdec.errors import SpecdecError
-from specdec.kernels import LayerCache, Projection
+from specdec.kernels import Attention, LayerCache, Projection
+from specdec.kernels.native import NativeKernels
 from specdec.target.families import Builder
 from specdec.target.generic.cache import GenericCache
 from specdec.target.generic.modules import (
@@ -20,8 +21,10 @@ from specdec.target.generic.modules import (
     after_each_call,
     swap_matrices,
 )
+from specdec.target.generic.paged import PagedCache
+from specdec.target.generic.programs import Programs
 from specdec.target.long_rope import LongRopeNetwork
-from specdec.target.network import Network, Packed, Result, Share, Tap, by_sequence
+from specdec.target.network import (PREFILL_CHUNK, Network, Packed, Result, Share, Tap, by_sequence, joined)
 
 
 class Observer:
@@ -47,17 +50,14 @@ class GenericNetwork:
 
     def __init__(self, model: nn.Module, builder: Builder) -> None:
         self.kernels, self._model, self._observer = builder.kernels, model, Observer()
-        self._long_ropes = [m for m in model.modules() if isinstance(m, LongRotary)]
-        self._is_long = False
+        self._long_ropes: list[LongRotary] = []
+        self._attentions: dict[int, Attention] = {}
+        self._is_long = self._in_turn = False
         self.new_caches()  # refuses a cache that we do not know, before the slow part
         self.nbytes = swap_matrices(model, builder)
         self.depth = len(model.layers)
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
-        for index, layer in enumerate(model.layers):
-            after_each_call(layer, partial(self._observer.after_layer, index))
-
-        self.vocab_size = self._try([0], self._new_cache()).shape[-1]
-        self.hidden_size = self._observer.states[self.depth - 1].shape[-1]
+        self.vocab_size = self._new_cache().feed(mx.array([0])).shape[-1]
         inside = {id(module) for layer in model.layers for module in layer.modules()}
         self._tables: list[Linear] = []  # the embedding, and the head unless they are tied
         for module in model.modules():
@@ -65,7 +65,17 @@ class GenericNetwork:
             if is_head and id(module) not in inside:
                 module.before = self._observer.before_head
                 self._tables.append(module)
+
+        if self.kernels.native:
+            self._use_programs(builder.half_cache)
+        self._long_ropes = [m for m in self._model.modules() if isinstance(m, LongRotary)]
+        for index, layer in enumerate(self._model.layers):
+            after_each_call(layer, partial(self._observer.after_layer, index))
         self._check_rollback()
+        self.exact = self.kernels.native and self._rows_are_independent()
+        self._in_turn = self.kernels.native and not self.exact
+        self.hidden_size = self._observer.states[self.depth - 1].shape[-1]
+        self._observer.states = {}
 
     @property
     def embedding(self) -> Projection:
@@ -96,11 +106,33 @@ class GenericNetwork:
     def __call__(self, batch: Packed) -> Result:
         return by_sequence(self._run, batch)
 
+    def _use_programs(self, half_cache: bool) -> None:
+        """Traces the model, in a pass that is never evaluated."""
+        model, programs = self._model, Programs(cast(NativeKernels, self.kernels), half_cache)
+        self._model = programs.rebuild(model)
+        cache = self._new_cache()
+        programs.offer(cache.leaves)
+        try:
+            cache.feed(mx.array([0, 1]))
+        except AttributeError:  # it reads a layer's keys from outside it, so they stay mlx-lm's
+            self._model = programs.rebuild(model)
+        else:
+            paged = [(i, x) for i, x in enumerate(cache.leaves) if isinstance(x, PagedCache)]
+            self._attentions = {index: leaf.attention for index, leaf in paged}
+
     def _run(self, share: Share) -> Result:
-        tokens, span, (cache,), scored, taps = share
+        if not (self._in_turn and 1 < share.scored < PREFILL_CHUNK):
+            return self._pass(share)
+        # A draft goes a row at a time, as plain decoding does. A prompt's passes score one row.
+        steps = [share._replace(tokens=token, scored=1) for token in share.tokens[:, None]]
+        logits, states = joined(list(map(self._pass, steps)))
+        return logits[-share.scored :], states
+
+    def _pass(self, share: Share) -> Result:
+        tokens, _, (cache,), scored, taps = share
         self._observer.scored = max(scored, 1)
         rows = cache.feed(tokens)
-        states = {tap: self._tap(tap, span.rows) for tap in taps}
+        states = {tap: self._tap(tap, len(tokens)) for tap in taps}
         self._observer.states = {}
         return rows[-scored:] if scored else mx.zeros((0, self.vocab_size), rows.dtype), states
 
@@ -115,13 +147,17 @@ class GenericNetwork:
 
     def _new_cache(self) -> GenericCache:
         model, long_ropes, is_long = self._model, self._long_ropes, self._is_long
+        kernels = self.kernels
 
         def run(tokens: mx.array, cache: list[Any]) -> mx.array:
             for rope in long_ropes:
                 rope.is_long = is_long
-            return model(tokens[None], cache=cache)[0]
+            logits = model(tokens[None], cache=cache)[0]
+            if kernels.native:
+                cast(NativeKernels, kernels).lower([logits])
+            return logits
 
-        return GenericCache(model, run)
+        return GenericCache(model, run, kernels, self._attentions, self._in_turn)
 
     def _tap(self, tap: Tap, rows: int) -> mx.array:
         state = self._observer.states.get(tap)
@@ -145,6 +181,13 @@ class GenericNetwork:
             return self._try([0], cache)
 
         first, second = after_rejecting([2, 2]), after_rejecting([3, 1])
-        self._observer.states = {}
         if not mx.abs(first - second).max() <= 0.05 * mx.std(first):
             raise SpecdecError("rejected tokens leave a trace after its cache is rolled back")
+
+    def _rows_are_independent(self) -> bool:
+        """Whether a wide pass gives the very bits of single steps. Our kernels see to that, unless
+        the model's code takes another branch for one row."""
+        stepped, wide, tokens = self._new_cache(), self._new_cache(), [3, 1, 2, 0]
+        steps = [self._try([token], stepped) for token in tokens]
+        self._try(tokens[:1], wide)
+        return bool(mx.array_equal(self._try(tokens[1:], wide), steps[-1], equal_nan=True))

@@ -83,7 +83,7 @@ class GraphCache:
 
 
 class GraphNetwork:
-    tuned = packs = has_experts = False
+    tuned = exact = packs = has_experts = False
     takes_trees = takes_embeddings = True
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:

@@ -187,6 +187,35 @@ struct DeltaStep {
   float* out;
 };
 
+// ---- The generic path ----
+
+// These have MLX's names. From `sigmoid` on, they ignore their right operand.
+enum class Operation {
+  add,
+  subtract,
+  multiply,
+  divide,
+  minimum,
+  maximum,
+  sigmoid,
+  tanh,
+  erf,
+  silu,
+  gelu_approx,
+  gelu
+};
+
+// One token through one head's state S, which is [value dimension][key dimension]:
+// S <- S * decay;  S <- S + u key^T;  out = S query.
+// u is `value`, or with `beta` the delta rule's beta * (value - S key).
+struct ScanStep {
+  int key_dim, value_dim;
+  const float *query, *key, *value;
+  const float* decay;  // [key dimension]
+  const float* beta;   // may be null
+  float* out;
+};
+
 // ---- Training's products ----
 
 constexpr int kMatmulBlock = 128;  // along the summed axis
@@ -244,6 +273,9 @@ struct Isa {
   int (*argmax)(const float* x, int n);
   // out = exp((x - top) * scale); returns the sum.
   float (*exp_shifted)(const float* x, float top, float scale, int n, float* out);
+  void (*elementwise)(Operation, const float* left, const float* right, int n, float* out);
+  void (*centre)(const float* x, int n, float* out);  // subtracts the mean
+  void (*scan_step)(const ScanStep&, const float* from, float* to);
 
   // `bytes` asks for 8-bit operands, and `right` says which of the two this is.
   size_t (*matmul_block_bytes)(bool bytes);

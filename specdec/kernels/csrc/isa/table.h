@@ -25,6 +25,7 @@
 #include "codecs/palette.h"
 #include "codecs/trellis.h"
 #include "delta.h"
+#include "generic.h"
 #include "grid_search.h"
 #include "matmul.h"
 #include "projection.h"
@@ -74,6 +75,9 @@ constexpr Isa make_isa(const char* name) {
           all_within,
           argmax,
           exp_shifted,
+          elementwise,
+          centre,
+          scan_step,
           matmul_block_bytes,
           pack_strip,
           multiply_panels,

@@ -1,0 +1,86 @@
+"""What a module that is no program calls in place of MLX's and mlx-lm's slowest functions.
+
+Each has the arguments of the function that it replaces, and leaves the cases that it does not
+cover to that. `NativeKernels.lower` then puts the arithmetic and products on our kernels.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import gated_delta, ssm
+
+from specdec.kernels.native import NativeKernels
+
+
+def substitutes(kernels: NativeKernels) -> dict[Any, Callable[..., Any]]:
+    return {
+        ssm.ssm_attn: partial(state_space, kernels),
+        gated_delta.gated_delta_ops: partial(delta_rule, kernels),
+        **{real: partial(convolve, real) for real in (mx.conv1d, mx.conv2d, mx.conv3d)},
+    }
+
+
+def state_space(
+    kernels: NativeKernels,
+    x: mx.array,
+    A_log: mx.array,
+    B: mx.array,
+    C: mx.array,
+    D: mx.array,
+    dt: mx.array,
+    dt_bias: mx.array,
+    state: mx.array | None,
+    time_step_limit: tuple[float, float],
+    mask: None = None,
+    lengths: None = None,
+) -> tuple[mx.array, mx.array]:
+    """Mamba-2, a token at a time. mlx-lm's sums by chunks, so a row depends on its chunk."""
+    assert mask is None and lengths is None, "only a batch has padding"
+    steps = mx.clip(mx.logaddexp(dt + dt_bias, 0), *time_step_limit)[..., None]
+    decays = mx.exp(-mx.exp(A_log)[:, None] * steps)
+    state = mx.zeros((1, *x.shape[2:], B.shape[-1])) if state is None else state
+    y, state = kernels.scan(C, B, steps * x, decays, state)
+    return y + x * D[:, None], state
+
+
+def delta_rule(
+    kernels: NativeKernels,
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    g: mx.array,
+    beta: mx.array,
+    state: mx.array,
+    mask: None = None,
+) -> tuple[mx.array, mx.array]:
+    assert mask is None, "only a batch has padding"
+    return kernels.scan(q, k, v, g.reshape(*beta.shape, -1), state, beta)
+
+
+def convolve(
+    real: Callable[..., mx.array],
+    x: mx.array,
+    weight: mx.array,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> mx.array:
+    """x is (batch, *sizes, channels), and `weight` is (outputs, *taps, channels of a group)."""
+    batch, *sizes, channels = x.shape
+    outputs, *taps, _ = weight.shape
+    if not np.any(padding) and np.all(np.equal(dilation, 1)):
+        if len(taps) == 1 and stride == 1 and groups == channels == outputs:  # before a recurrence
+            rows, by_tap = sizes[0] - taps[0] + 1, mx.contiguous(weight[..., 0].T)
+            return reduce(mx.add, (x[:, i : i + rows] * by_tap[i] for i in range(taps[0])))
+        counts, rests = np.divmod(sizes, taps)
+        if groups == 1 and np.all(np.equal(stride, taps)) and not rests.any():  # an image's patches
+            x = x.reshape(batch, *np.stack([counts, taps], axis=1).ravel().tolist(), channels)
+            x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), -1)
+            patches = x.reshape(batch, *counts.tolist(), prod(taps) * channels)
+            return patches @ weight.reshape(outputs, -1).T
+    return real(x, weight, stride, padding, dilation, groups)
