@@ -1,4 +1,4 @@
-"""Writes 4-bit checkpoints of about 1B random parameters, one for each tuned family."""
+"""Writes quantised checkpoints of random weights, in the sizes of published models."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,8 @@ from mlx_lm.utils import _get_classes
 from tokenizers import Tokenizer, models
 
 COMMON = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "tie_word_embeddings": True}
-# The head sizes, vocabularies and layer patterns are those of the published models.
+# The tuned families, at about 1B parameters. The head sizes, vocabularies and layer patterns are
+# those of the published models.
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": {
         "hidden_size": 2048,
@@ -62,24 +63,72 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
 }
 
+GPT2_SIZES = {  # its gated MLP has as many weights as GPT-2's plain one
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 12,
+    "head_dim": 64,
+    "vocab_size": 50257,
+}
+SMOL_SIZES = GPT2_SIZES | {  # SmolLM2-135M's, whose many small layers show any overhead
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+}
+EXPERT_SIZES = GPT2_SIZES | {
+    "intermediate_size": 768,
+    "num_key_value_heads": 4,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "tie_word_embeddings": False,
+}
+MAMBA_SIZES = GPT2_SIZES | {  # Mamba-2 130M's
+    "num_hidden_layers": 24,
+    "intermediate_size": 1536,
+    "num_heads": 24,
+    "state_size": 128,
+    "n_groups": 1,
+    "conv_kernel": 4,
+    "use_bias": False,
+    "use_conv_bias": True,
+    "layer_norm_epsilon": 1e-5,
+    "time_step_limit": [0.0, 100.0],
+    "time_step_rank": 48,
+}
+# A model on the generic path, as a hub name or a config, and a tuned one of its size.
+PAIRS: dict[str, tuple[str | dict[str, Any], dict[str, Any]]] = {
+    "gpt2": ("openai-community/gpt2", GPT2_SIZES | {"model_type": "llama"}),
+    "olmo2": (SMOL_SIZES | {"model_type": "olmo2"}, SMOL_SIZES | {"model_type": "llama"}),
+    "gemma2": (GPT2_SIZES | {"model_type": "gemma2"}, GPT2_SIZES | {"model_type": "llama"}),
+    "gpt_oss": (EXPERT_SIZES | {"model_type": "gpt_oss"}, EXPERT_SIZES | {"model_type": "mixtral"}),
+    "mamba2": (MAMBA_SIZES | {"model_type": "mamba2"}, GPT2_SIZES | {"model_type": "llama"}),
+}
 
-def write_random_model(family: str, folder: Path) -> None:
-    config = {"model_type": family, **COMMON, **CONFIGS[family]}
+
+def write_random_model(config: dict[str, Any], folder: Path, bits: int) -> None:
+    config = COMMON | config
     model_class, args_class = _get_classes(config)
     model = model_class(args_class.from_dict(dict(config)))
-    nn.quantize(model, group_size=64, bits=4)  # lazy: only the shapes are used
+    nn.quantize(model, group_size=64, bits=bits)  # lazy: only the shapes are used
 
+    # Codes are uniform, so these give weights with no mean and a usual size.
+    step = 2.0 ** -(bits + 4)
+    grid = {"scales": step, "biases": -(2**bits - 1) / 2 * step}
     rng, weights = np.random.default_rng(0), {}
     for name, value in dict(tree_flatten(model.parameters())).items():
         if value.dtype == mx.uint32:
             weights[name] = mx.array(rng.integers(0, 2**32, value.shape, np.uint32))
         else:
-            # Codes are uniform from 0 to 15, so these give weights with no mean and a usual size.
-            constant = {"scales": 2**-8, "biases": -7.5 * 2**-8}.get(name.rpartition(".")[2])
+            constant = grid.get(name.rpartition(".")[2])
             floats = value if constant is None else mx.full(value.shape, constant)
             weights[name] = floats.astype(mx.bfloat16)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    config["quantization"] = {"group_size": 64, "bits": 4}
+    config["quantization"] = {"group_size": 64, "bits": bits}
     (folder / "config.json").write_text(json.dumps(config))
     Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')

@@ -22,6 +22,7 @@ from specdec.kernels.interface import (
     Penalties,
     Projection,
     Rope,
+    SharedExpert,
     Span,
 )
 from specdec.kernels.native import KERNEL_VERSION, MLX_VERSION

@@ -133,6 +133,15 @@ class DeltaSpec:
     norm: Norm  # on each head of the output
 
 
+class SharedExpert(NamedTuple):
+    """A gated MLP that takes every row. Its share is the sigmoid of `scorer`'s one output."""
+
+    scorer: Matrix
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
 @dataclass(frozen=True)
 class MixtureSpec:
     """A mixture of experts, each a gated MLP. A row goes to the few that the router scores best."""
@@ -144,6 +153,7 @@ class MixtureSpec:
     down: Matrix
     chosen: int
     renormalises: bool = True  # the softmax is over the chosen experts, not over all
+    shared: SharedExpert | None = None
 
 
 class Span(NamedTuple):

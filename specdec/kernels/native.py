@@ -126,17 +126,18 @@ class NativeKernels:
         return lambda x, indices, is_sorted=False: run(x, indices)  # it groups the rows itself
 
     def mixture(self, spec: MixtureSpec) -> Mixture:
-        if spec.gate.format != spec.up.format:
+        stacks, shared = (spec.gate, spec.up, spec.down), spec.shared
+        mlps = [[stack.take(i) for stack in stacks] for i in range(len(spec.gate.weight))]
+        mlps += [[shared.gate, shared.up, shared.down]] if shared else []
+        if any(gate.format != up.format for gate, up, _ in mlps):
             return UnfusedMixture(self, spec)
         experts = [
-            (
-                self.projection([spec.gate.take(i), spec.up.take(i)], spec.norm, "silu"),
-                self.projection([spec.down.take(i)]),
-            )
-            for i in range(len(spec.gate.weight))
+            (self.projection([gate, up], spec.norm, "silu"), self.projection([down]))
+            for gate, up, down in mlps
         ]
         router = self.projection([spec.router], spec.norm)
-        return self.module.mixture(router, experts, spec.chosen, spec.renormalises)
+        scorer = self.projection([shared.scorer], spec.norm) if shared else None
+        return self.module.mixture(router, experts, spec.chosen, spec.renormalises, scorer)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return self.module.attention(

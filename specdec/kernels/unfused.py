@@ -53,6 +53,14 @@ class UnfusedMixture:
         self._gate, self._up, self._down = map(kernels.experts, stacks)
         every = sum(array.nbytes for stack in stacks for array in stack.arrays)
         self.nbytes = self._router.nbytes + every * spec.chosen // len(spec.gate.weight)
+        self._shared: list[Projection] = []
+        if shared := spec.shared:
+            gate_up = kernels.projection([shared.gate, shared.up], gate="silu")
+            self._shared = [
+                gate_up,
+                *(kernels.projection([m]) for m in (shared.down, shared.scorer)),
+            ]
+        self.nbytes += sum(part.nbytes for part in self._shared)
 
     def __call__(self, x: mx.array, residual: mx.array) -> mx.array:
         kernels = self._kernels
@@ -67,7 +75,11 @@ class UnfusedMixture:
         gates, values = (half(rows, experts, is_sorted) for half in (self._gate, self._up))
         y = self._down(kernels.gate("silu", gates, values), experts, is_sorted)
         y = (y[mx.argsort(order)] if is_sorted else y).reshape(*chosen.shape, -1)
-        return residual + (y * shares[..., None].astype(y.dtype)).sum(axis=1)
+        y = (y * shares[..., None].astype(y.dtype)).sum(axis=1)
+        if self._shared:
+            gate_up, down, scorer = self._shared
+            y += kernels.gate("sigmoid", mx.broadcast_to(scorer(x), y.shape), down(gate_up(x)))
+        return residual + y
 
 
 def route(

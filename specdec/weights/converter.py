@@ -24,7 +24,8 @@ from specdec.weights.formats.floats import Floats
 
 MATRIX_MODULES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
 STACK_MODULES = (SwitchLinear, QuantizedSwitchLinear)  # these hold experts
-ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "router.layer")  # small, and hurt by few bits
+# These are small, and hurt by few bits.
+ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "router.layer", "shared_expert_gate")
 
 
 class Converter:

@@ -177,7 +177,10 @@ GENERIC = {
 }
 GENERIC = {name: config | {"model_type": name} for name, config in GENERIC.items()}
 # Tuned families too. `TUNED` stays as it is, since the release's recorded outputs are of those.
-MORE_TUNED = {n: GENERIC.pop(n) for n in ("phi3", "granite", "gemma3_text", "mixtral", "qwen3_moe")}
+MORE_TUNED = {
+    name: GENERIC.pop(name)
+    for name in ("phi3", "granite", "gemma3_text", "mixtral", "qwen3_moe", "qwen3_5_moe")
+}
 MORE_TUNED["smollm3"] = LLAMA | {
     "model_type": "smollm3",
     "no_rope_layers": [1, 0],

@@ -232,10 +232,11 @@ void bind_experts(nb::module_& m) {
       .def_prop_ro("nbytes", [](Handle<Mixture>& mix) { return mix.it->nbytes(); });
   using Expert = std::tuple<Handle<Projection>, Handle<Projection>>;
   m.def("mixture", [](Handle<Projection>& router, const std::vector<Expert>& handles, int chosen,
-                      bool renormalises) {
+                      bool renormalises, const std::optional<Handle<Projection>>& shared_gate) {
     std::vector<GatedMlp> experts;
     for (const auto& [gate_up, down] : handles) experts.emplace_back(gate_up.it, down.it);
-    return make<Mixture>(router.it, std::move(experts), chosen, renormalises);
+    return make<Mixture>(router.it, std::move(experts), chosen, renormalises,
+                         shared_gate ? shared_gate->it : nullptr);
   });
 }
 

@@ -52,20 +52,32 @@ class GatedMlp final : public FeedForward {
 };
 
 // Each row goes to the `chosen` experts that the router scores highest. Any norm is inside the
-// router and the experts.
+// router and the experts. With a `shared_gate`, every row also goes to the last expert, whose share
+// is the sigmoid of that gate's score.
 class Mixture final : public FeedForward {
  public:
-  Mixture(Part router, std::vector<GatedMlp> experts, int chosen, bool renormalises)
-      : router_(router), experts_(experts), chosen_(chosen), renormalises_(renormalises) {
-    require(router->outputs() == std::ssize(experts) && chosen > 0 && chosen <= router->outputs(),
+  Mixture(Part router, std::vector<GatedMlp> experts, int chosen, bool renormalises,
+          Part shared_gate)
+      : router_(router),
+        shared_gate_(shared_gate),
+        experts_(experts),
+        chosen_(chosen),
+        renormalises_(renormalises) {
+    require(router->outputs() + bool(shared_gate) == std::ssize(experts) && chosen > 0 &&
+                chosen <= router->outputs(),
             "the router must score every expert, and choose from one to all");
+    require(!shared_gate || (shared_gate->inputs() == hidden() && shared_gate->outputs() == 1),
+            "the shared expert's gate must give one score");
     for (const auto& expert : experts) {
       require(expert.hidden() == hidden(), "the experts must fit the router");
     }
   }
 
   int hidden() const override { return router_->inputs(); }
-  size_t nbytes() const override { return router_->nbytes() + chosen_ * experts_[0].nbytes(); }
+  size_t nbytes() const override {
+    const size_t shared = shared_gate_ ? shared_gate_->nbytes() + experts_.back().nbytes() : 0;
+    return router_->nbytes() + chosen_ * experts_[0].nbytes() + shared;
+  }
 
   // An expert's rows go together, so that its weights are read once. A row sums its experts in
   // the order of their numbers, whatever the other rows chose.
@@ -78,7 +90,7 @@ class Mixture final : public FeedForward {
       used.push_back(expert);
       starts.push_back(start * n);
     }
-    float* all = scratch<struct Routed>(rows * chosen_ * n);
+    float* all = scratch<struct Routed>(rows * (chosen_ + bool(shared_gate_)) * n);
     auto run_expert = [&](int u) {
       const std::vector<Route>& own = routes[used[u]];
       float* y = all + starts[u];
@@ -111,10 +123,10 @@ class Mixture final : public FeedForward {
 
   // For each expert, the rows that chose it, with their weights.
   std::vector<std::vector<Route>> route(const float* x, size_t rows) const {
-    const int count = experts_.size();
+    const int count = router_->outputs();
     float* scores = scratch<struct RouterScores>(rows * count);
     router_->run(x, rows, nullptr, scores);
-    std::vector<std::vector<Route>> routes(count);
+    std::vector<std::vector<Route>> routes(experts_.size());
     std::vector<int> order(count);
     for (size_t row = 0; row < rows; ++row, scores += count) {
       // NaN cannot be sorted. As infinity, it still makes the row's result NaN.
@@ -129,10 +141,17 @@ class Mixture final : public FeedForward {
         routes[order[rank]].push_back({row, odds(rank) / total});
       }
     }
+    if (shared_gate_) {
+      scores = scratch<struct RouterScores>(rows);
+      shared_gate_->run(x, rows, nullptr, scores);
+      for (size_t row = 0; row < rows; ++row) {
+        routes.back().push_back({row, 1 / (1 + std::exp(-scores[row]))});
+      }
+    }
     return routes;
   }
 
-  Part router_;
+  Part router_, shared_gate_;  // the second may be null
   std::vector<GatedMlp> experts_;
   int chosen_;
   bool renormalises_;

@@ -1,5 +1,6 @@
 #include "lowering.h"
 
+#include <numeric>
 #include <string_view>
 #include <unordered_set>
 
@@ -70,11 +71,15 @@ void lowered_select(Backend& backend, const Operands& in, int rows, float* out) 
   });
 }
 
-// Zeros at either end only rotate the lanes of the sum, which `lane_sum` folds to the same bits.
+// The weights are added one by one, so that masked keys, wherever they are, change no bit.
 void lowered_softmax(Backend& backend, const Operands& in, int rows, float* out) {
   const int n = in[0].size(-1);
   each_row(backend.pool, rows, n, [&](size_t row) {
-    softmax_row(backend.isa, in[0].row<struct Left>(row), n, 1, out + row * n);
+    const float* x = in[0].row<struct Left>(row);
+    float* y = out + row * n;
+    backend.isa.exp_shifted(x, x[backend.isa.argmax(x, n)], 1, n, y);
+    const float inverse = 1 / std::accumulate(y, y + n, 0.0);
+    for (int i = 0; i < n; ++i) y[i] *= inverse;
   });
 }
 

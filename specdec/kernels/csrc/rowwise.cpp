@@ -43,18 +43,16 @@ mx::array soft_cap(std::shared_ptr<Backend> backend, const mx::array& x, float c
   });
 }
 
-void softmax_row(const Isa& isa, const float* x, int n, float scale, float* out) {
-  const float inverse = 1 / isa.exp_shifted(x, x[isa.argmax(x, n)], scale, n, out);
-  for (int i = 0; i < n; ++i) out[i] *= inverse;
-}
-
 mx::array softmax(std::shared_ptr<Backend> backend, const mx::array& x, float scale) {
   require_matrix("the logits", x, -1, -1);
   const int rows = x.shape(0), n = x.shape(1);
   return launch("Softmax", x.shape(), mx::float32, {x}, [=](const Inputs& in, void* out) {
     backend->pool.run(rows, [&](size_t row) {
-      softmax_row(backend->isa, in.floats(0) + row * n, n, scale,
-                  static_cast<float*>(out) + row * n);
+      const Isa& isa = backend->isa;
+      const float* logits = in.floats(0) + row * n;
+      float* y = static_cast<float*>(out) + row * n;
+      const float inverse = 1 / isa.exp_shifted(logits, logits[isa.argmax(logits, n)], scale, n, y);
+      for (int i = 0; i < n; ++i) y[i] *= inverse;
     });
   });
 }

@@ -15,9 +15,6 @@ void each_row(Pool& pool, int rows, int width, Work work) {
   });
 }
 
-// The work of `softmax` on one row.
-void softmax_row(const Isa& isa, const float* x, int n, float scale, float* out);
-
 // (residual + norm(x)) * scale
 mx::array rms_norm(std::shared_ptr<Backend> backend, const mx::array& x, const mx::array& gain,
                    float eps, const std::optional<mx::array>& residual, float scale);

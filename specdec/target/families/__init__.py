@@ -5,9 +5,9 @@ from collections.abc import Callable
 import mlx.nn as nn
 
 from specdec.checkpoints.patch import Mlp
-from specdec.target.families.builder import Builder
+from specdec.target.families.builder import Builder, Experts
 from specdec.target.families.gemma import GemmaStack
-from specdec.target.families.llama import Experts, LlamaLike
+from specdec.target.families.llama import LlamaLike
 from specdec.target.families.qwen3_5 import build_qwen3_5
 from specdec.target.network import Network
 
@@ -23,8 +23,6 @@ FAMILIES: dict[str, Build] = {
     "qwen3_5": build_qwen3_5,
     **dict.fromkeys(("gemma3_text", "gemma4_text"), GemmaStack),
 }
-# Experts beside a shared MLP, which the fused layers lack.
-UNFUSED = {"qwen3_5": "num_experts", "gemma4_text": "enable_moe_block"}
 
 
 def text_model_of(model: nn.Module) -> nn.Module:
@@ -36,6 +34,6 @@ def find_family(model: nn.Module) -> Build | None:
     model = text_model_of(model)
     name = type(model).__module__.removeprefix("mlx_lm.models.")
     has_other_activation = any(isinstance(part, Mlp) for part in model.modules())
-    if has_other_activation or (name in UNFUSED and getattr(model.args, UNFUSED[name])):
+    if has_other_activation or (name == "gemma4_text" and model.args.enable_moe_block):
         return None
     return FAMILIES.get(name)

@@ -12,13 +12,29 @@ import mlx.nn as nn
 from mlx_lm.models import gemma3_text
 
 from specdec.checkpoints.rotary import read_rope
-from specdec.kernels import Activation, Attention, AttentionSpec, Kernels, Matrix, Norm, Projection
+from specdec.kernels import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Kernels,
+    Matrix,
+    MixtureSpec,
+    Norm,
+    Projection,
+    SharedExpert,
+)
 from specdec.system.progress import Progress
-from specdec.target.layer import GatedMlp, Mixer
+from specdec.target.layer import FeedForward, GatedMlp, Mixer, MixtureOfExperts
 from specdec.weights import Converter
 
 L = TypeVar("L")
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+
+
+@dataclass(frozen=True)
+class Experts:
+    block: str  # the layer's module that holds `switch_mlp`
+    router: str  # its matrix in that module
 
 
 @dataclass(frozen=True)
@@ -99,6 +115,24 @@ class Builder:
         else:
             gate, up = matrices["mlp.gate_proj"], matrices["mlp.up_proj"]
         return GatedMlp(projection([gate, up], self.norm(norm), activation), projection([down]))
+
+    def feed_forward(
+        self, module: nn.Module, m: dict[str, Matrix], args: Any, experts: Experts | None
+    ) -> FeedForward:
+        """The layer's experts, or if it has none its gated MLP."""
+        norm = module.post_attention_layernorm
+        if experts is None or "switch_mlp" not in module[experts.block]:
+            return self.mlp(norm, m)
+
+        def mlp_of(owner: str) -> list[Matrix]:
+            return [m[f"{experts.block}.{owner}.{name}_proj"] for name in ("gate", "up", "down")]
+
+        scorer = m.get(f"{experts.block}.shared_expert_gate")
+        shared = SharedExpert(scorer, *mlp_of("shared_expert")) if scorer else None
+        routing = args.num_experts_per_tok, getattr(args, "norm_topk_prob", True)
+        router, (gate, up, down) = m[f"{experts.block}.{experts.router}"], mlp_of("switch_mlp")
+        spec = MixtureSpec(self.norm(norm), router, gate, up, down, *routing, shared)
+        return MixtureOfExperts(self.kernels.mixture(spec))
 
 
 def gain_offset(norm: nn.Module) -> float:

@@ -1,23 +1,15 @@
 """Llama, and the pre-norm decoders that differ from it in a few names or factors."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.nn as nn
 
 from specdec.checkpoints.rotary import LongRotary
-from specdec.kernels import Matrix, MixtureSpec
-from specdec.target.families.builder import QKV, Builder
+from specdec.target.families.builder import QKV, Builder, Experts
 from specdec.target.families.stack import PreNormStack, Scales
-from specdec.target.layer import FeedForward, Layer, Mixer, MixtureOfExperts
+from specdec.target.layer import Layer, Mixer
 from specdec.target.long_rope import LongRopeNetwork
 from specdec.target.network import Network
-
-
-@dataclass(frozen=True)
-class Experts:
-    block: str  # the layer's module that holds `switch_mlp`
-    router: str  # its matrix in that module
 
 
 @dataclass(frozen=True)
@@ -46,21 +38,9 @@ class LlamaLike:
                 longs.append(builder.attention(attention, *sizes))
                 attention.rope = both.short
             mixer = builder.mixer(module, m, builder.attention(attention, *sizes), self.qkv)
-            return Layer(kernels, mixer, self._feed_forward(module, m, args, builder))
+            return Layer(kernels, mixer, builder.feed_forward(module, m, args, self.experts))
 
         embedding, head = builder.take_embedding_and_head(model)
         layers, norm = builder.take_layers(body, layer), builder.norm(body.norm)
         stack = PreNormStack(kernels, embedding, layers, norm, head, args.vocab_size, scales=scales)
         return LongRopeNetwork(stack, stack.with_attention(longs), rope.switch) if longs else stack
-
-    def _feed_forward(
-        self, module: nn.Module, m: dict[str, Matrix], args: Any, builder: Builder
-    ) -> FeedForward:
-        norm, experts = module.post_attention_layernorm, self.experts
-        if experts is None or "switch_mlp" not in module[experts.block]:
-            return builder.mlp(norm, m)
-        gate, up, down = (m[f"{experts.block}.switch_mlp.{n}_proj"] for n in ("gate", "up", "down"))
-        routing = args.num_experts_per_tok, getattr(args, "norm_topk_prob", True)
-        router = m[f"{experts.block}.{experts.router}"]
-        spec = MixtureSpec(builder.norm(norm), router, gate, up, down, *routing)
-        return MixtureOfExperts(builder.kernels.mixture(spec))

@@ -1,13 +1,14 @@
-"""Qwen3.5 and 3.8: Gated DeltaNet layers, with gated attention every few."""
+"""Qwen3.5 and 3.8: Gated DeltaNet layers, with gated attention every few, and perhaps experts."""
 
 import mlx.nn as nn
 
 from specdec.kernels import DeltaSpec, Matrix
-from specdec.target.families.builder import Builder
+from specdec.target.families.builder import Builder, Experts
 from specdec.target.families.stack import PreNormStack
 from specdec.target.layer import Layer, Mixer
 
 DELTA_INPUTS = tuple(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "b", "a"))
+EXPERTS = Experts("mlp", router="gate")
 
 
 def build_qwen3_5(model: nn.Module, builder: Builder) -> PreNormStack:
@@ -34,7 +35,7 @@ def build_qwen3_5(model: nn.Module, builder: Builder) -> PreNormStack:
 
     def layer(module: nn.Module) -> Layer[Mixer]:
         m = builder.converter.matrices(module)
-        return Layer(kernels, mixer(module, m), builder.mlp(module.post_attention_layernorm, m))
+        return Layer(kernels, mixer(module, m), builder.feed_forward(module, m, args, EXPERTS))
 
     embedding, head = builder.take_embedding_and_head(model)
     layers, norm = builder.take_layers(model.model, layer), builder.norm(model.model.norm)

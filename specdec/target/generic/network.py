@@ -24,7 +24,16 @@ from specdec.target.generic.modules import (
 from specdec.target.generic.paged import PagedCache
 from specdec.target.generic.programs import Programs
 from specdec.target.long_rope import LongRopeNetwork
-from specdec.target.network import (PREFILL_CHUNK, Network, Packed, Result, Share, Tap, by_sequence, joined)
+from specdec.target.network import (
+    PREFILL_CHUNK,
+    Network,
+    Packed,
+    Result,
+    Share,
+    Tap,
+    by_sequence,
+    joined,
+)
 
 
 class Observer:

@@ -68,7 +68,9 @@ class Programs:
         for cache in self._offered:
             cache.make_mask = partial(self._make_mask, getattr(cache, "max_size", 0))
 
-    def _make_mask(self, size: int, rows: int, window_size: int | None = None, **_: Any) -> mx.array:
+    def _make_mask(
+        self, size: int, rows: int, window_size: int | None = None, **_: Any
+    ) -> mx.array:
         """Always an array, by which to know the window when a layer is given it."""
         window = window_size or size
         self._masks.append((create_causal_mask(rows, window_size=window or None), Mask(window)))
