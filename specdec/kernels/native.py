@@ -202,6 +202,10 @@ class NativeKernels:
         """Puts our kernels in place of MLX's products and arithmetic, in these lazy arrays."""
         self.module.lower(self.backend, outputs)
 
+    def depthwise(self, x: mx.array, weight: mx.array) -> mx.array:
+        """`mx.conv1d` with a group for each channel, for a batch of one."""
+        return self.module.depthwise(self.backend, x, weight)
+
     def scan(
         self,
         queries: mx.array,
@@ -212,9 +216,8 @@ class NativeKernels:
         betas: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
         """The outputs and the new state of csrc/scan.h's recurrence, for a batch of one."""
-        given = queries, keys, values, decays, state, betas
-        arrays = (x if x is None else x.squeeze(0) for x in given)
-        new_state, outputs = mx.split(self.module.scan(self.backend, *arrays), [state.size])
+        both = self.module.scan(self.backend, queries, keys, values, decays, state, betas)
+        new_state, outputs = mx.split(both, [state.size])
         return outputs.reshape(values.shape), new_state.reshape(state.shape)
 
     def layout(self, spans: list[Span]) -> Layout:

@@ -22,6 +22,7 @@ MODELS = {
     "4-bit cache": (LLAMA, {"kv_bits": 4}),
     "recurrent": (TUNED["qwen3_5"] | {"text_config": QWEN3_5_TEXT | SMALL | TWO_LAYERS}, {}),
     "generic": (GENERIC["olmo2"], {}),
+    "generic, with mlx-lm's attention": (GENERIC["llama4"], {}),
 }
 
 

@@ -18,7 +18,7 @@ KINDS = {
     "4-bit pages": (TUNED["qwen3"], {"kv_bits": 4}),
     "window and shared": (TUNED["gemma4"], {}),
     "recurrent": (TUNED["qwen3_5"], {}),
-    "generic": (GENERIC["olmo2"], {}),
+    "generic pages": (GENERIC["olmo2"], {}),
     "generic window": (GENERIC["cohere2"], {}),
     "generic recurrent": (GENERIC["lfm2"], {}),
 }

@@ -103,7 +103,8 @@ def test_it_is_not_claimed_if_its_self_check_fails(llama, tmp_path, monkeypatch)
     with pytest.raises(SpecdecError, match=r"3 rows .* differ from single steps"):
         specdec.load_target(llama, weights="q4", kernels="stock", exact=True)
     with pytest.raises(SpecdecError, match="generic path"):
-        specdec.load_target(write_checkpoint(tmp_path, GENERIC["olmo2"]), exact=True)
+        folder = write_checkpoint(tmp_path, GENERIC["olmo2"])
+        specdec.load_target(folder, kernels="stock", exact=True)
 
 
 def test_the_baseline_has_the_exact_tokens_at_the_unpadded_pace(llama, monkeypatch):

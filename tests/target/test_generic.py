@@ -24,7 +24,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def target(folder, path):
-    return load_target(folder, kernels=path)
+    return load_target(folder, weights="f32", kernels=path)
 
 
 def test_logits_match_mlx_lm(target, folder):
@@ -49,7 +49,7 @@ def test_quantising_on_load_equals_mlx_lm_on_quantised_weights(folder, path):
 
 @pytest.mark.parametrize(("prompt_length", "width", "passes"), [(3, 10, 1), (20, 3, 3)])
 def test_state_after_rollback_equals_a_fresh_run(target, prompt_length, width, passes):
-    check_rollback(target, prompt_length, width, passes, atol=2e-3)
+    check_rollback(target, prompt_length, width, passes, atol=0 if target.exact else 2e-3)
 
 
 def test_a_batch_with_rejections_gives_mlx_lms_tokens(target, folder):

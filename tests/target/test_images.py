@@ -75,6 +75,13 @@ def test_a_videos_frames_do_too(folders, path, name):
     check_against_mlx_vlm(folders[name], path, messages, videos=[video.transpose(0, 3, 1, 2)])
 
 
+@pytest.mark.parametrize("name", ["idefics3", "qwen2_vl"])
+def test_a_quantised_target_has_a_tower_of_8_bits(folders, native_path, name):
+    targets = (load_target(folders[name], weights=weights) for weights in ("f32", "q4"))
+    exact, rounded = (target.encode(chat(image(CAT))).media.states for target in targets)
+    assert 0 < np.abs(rounded - exact).max() < 0.1 * np.std(np.array(exact))
+
+
 def test_chunks_batches_and_a_prefix_cache_never_mix_images_up(folders):
     target = load_target(folders["qwen3_vl"], weights="f32")
     pictures = [image(CAT)], [image(random_image(2))], [], [image(CAT)]

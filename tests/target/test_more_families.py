@@ -92,8 +92,8 @@ def test_a_tree_across_longropes_switch_gives_each_path_a_fresh_passs_logits(tmp
     np.testing.assert_allclose(after, target.logits([*TOKENS[:14], 1, 3, 6, 7], 1), atol=1e-3)
 
 
-@pytest.mark.parametrize("config", [GENERIC["olmo2"], CONFIGS["smollm3"]], ids=["slow", "tuned"])
-def test_only_the_generic_path_says_that_it_is_slow(tmp_path, caplog, config):
+@pytest.mark.parametrize("config", [GENERIC["olmo2"], CONFIGS["smollm3"]], ids=["generic", "tuned"])
+def test_only_the_generic_path_warns_of_its_limits(tmp_path, caplog, config):
     with caplog.at_level(logging.WARNING):
         target = load_target(write_checkpoint(tmp_path, config))
     assert ("takes the generic path" in caplog.text) != target.network.tuned

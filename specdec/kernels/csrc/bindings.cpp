@@ -265,6 +265,7 @@ void bind_layer(nb::module_& m) {
 
 void bind_generic(nb::module_& m) {
   using Self = Handle<Program>;
+  bind_function(m, "depthwise", depthwise);
   bind_function(m, "scan", scan);
   m.def("lower", [](Handle<Backend>& b, const std::vector<mx::array>& x) { lower(b.it, x); });
   nb::enum_<Operation>(m, "Operation")

@@ -199,4 +199,4 @@ class GenericNetwork:
         stepped, wide, tokens = self._new_cache(), self._new_cache(), [3, 1, 2, 0]
         steps = [self._try([token], stepped) for token in tokens]
         self._try(tokens[:1], wide)
-        return bool(mx.array_equal(self._try(tokens[1:], wide), steps[-1], equal_nan=True))
+        return bool(mx.array_equal(self._try(tokens[1:], wide)[-1], steps[-1][0], equal_nan=True))

@@ -1,12 +1,11 @@
 """What a module that is no program calls in place of MLX's and mlx-lm's slowest functions.
 
-Each has the arguments of the function that it replaces, and leaves the cases that it does not
-cover to that. `NativeKernels.lower` then puts the arithmetic and products on our kernels.
+Each has the arguments of the function that it replaces. `NativeKernels.lower` then puts the
+arithmetic and the products on our kernels.
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
-from math import prod
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -20,7 +19,7 @@ def substitutes(kernels: NativeKernels) -> dict[Any, Callable[..., Any]]:
     return {
         ssm.ssm_attn: partial(state_space, kernels),
         gated_delta.gated_delta_ops: partial(delta_rule, kernels),
-        **{real: partial(convolve, real) for real in (mx.conv1d, mx.conv2d, mx.conv3d)},
+        **{real: partial(convolve, kernels, real) for real in (mx.conv1d, mx.conv2d, mx.conv3d)},
     }
 
 
@@ -62,6 +61,7 @@ def delta_rule(
 
 
 def convolve(
+    kernels: NativeKernels,
     real: Callable[..., mx.array],
     x: mx.array,
     weight: mx.array,
@@ -73,14 +73,14 @@ def convolve(
     """x is (batch, *sizes, channels), and `weight` is (outputs, *taps, channels of a group)."""
     batch, *sizes, channels = x.shape
     outputs, *taps, _ = weight.shape
-    if not np.any(padding) and np.all(np.equal(dilation, 1)):
-        if len(taps) == 1 and stride == 1 and groups == channels == outputs:  # before a recurrence
-            rows, by_tap = sizes[0] - taps[0] + 1, mx.contiguous(weight[..., 0].T)
-            return reduce(mx.add, (x[:, i : i + rows] * by_tap[i] for i in range(taps[0])))
-        counts, rests = np.divmod(sizes, taps)
-        if groups == 1 and np.all(np.equal(stride, taps)) and not rests.any():  # an image's patches
-            x = x.reshape(batch, *np.stack([counts, taps], axis=1).ravel().tolist(), channels)
-            x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), -1)
-            patches = x.reshape(batch, *counts.tolist(), prod(taps) * channels)
-            return patches @ weight.reshape(outputs, -1).T
-    return real(x, weight, stride, padding, dilation, groups)
+    is_simple = (batch, len(taps), stride, padding, dilation) == (1, 1, 1, 0, 1)
+    if is_simple and groups == channels == outputs:  # as before a recurrence
+        return kernels.depthwise(x, weight)
+    counts, rests = np.divmod(sizes, taps)
+    is_tiling = np.all(np.equal(stride, taps)) and np.all(np.equal(dilation, 1))
+    if groups > 1 or not is_tiling or np.any(padding) or rests.any():
+        return real(x, weight, stride, padding, dilation, groups)
+    # An image's patches, as the rows of a product.
+    x = x.reshape(batch, *np.stack([counts, taps], axis=1).ravel().tolist(), channels)
+    x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), -1)
+    return x.reshape(batch, *counts.tolist(), -1) @ weight.reshape(outputs, -1).T

@@ -78,36 +78,36 @@ class Programs:
 
     def _trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Run:
         values = [*args, *kwargs.values()]
-        at = [i for i, x in enumerate(values) if _width(x)]
-        (leading,) = {values[i].shape[:-1] for i in at}
-        trace = Trace(self._kernels, [_width(values[i]) for i in at], self._half_cache)
-        rows = np.arange(ROWS).reshape(*[1] * (len(leading) - 1), ROWS, 1)
-        cache_at = [i for i, x in enumerate(values) if any(x is c for c in self._offered)]
-        require(len(cache_at) <= 1, "it has several caches")
-        size = max((getattr(values[i], "max_size", 0) for i in cache_at), default=0)
-        cache = symbols.Cache()
-
-        def stand_in(i: int, x: Any) -> Any:
-            if i in at:
-                return trace.symbol(at.index(i), rows.repeat(_width(x), axis=-1))
-            if i in cache_at or x is None:
-                return None if x is None else cache
-            masks = [mask for array, mask in self._masks if array is x]
-            require(masks and (not size or masks[0].window == size), "it has other arguments")
-            return masks[0]
-
-        given = [stand_in(*entry) for entry in enumerate(values)]
+        inputs = [i for i, x in enumerate(values) if _width(x)]
+        shapes = {values[i].shape[:-1] for i in inputs}
+        require(len(shapes) == 1, "its inputs are not rows of one pass")
+        rows = np.arange(ROWS).reshape(*[1] * (len(shapes.pop()) - 1), ROWS, 1)
+        trace = Trace(self._kernels, [_width(values[i]) for i in inputs], self._half_cache)
+        given = [
+            trace.symbol(inputs.index(i), rows.repeat(_width(x), axis=-1))
+            if i in inputs
+            else self._stand_in(x)
+            for i, x in enumerate(values)
+        ]
         named = dict(zip(kwargs, given[len(args) :], strict=True))
-        result = self._on_symbols(module)(*given[: len(args)], **named)
-        require(result.shape[:-1] == rows.shape[:-1] and (result.rows == rows).all(), "moves rows")
-        trace.finish(result)
-        require(cache.is_written == trace.is_causal, "it does not read its cache")
-        if not cache.is_written:
-            return self._without_cache(trace, at, list(map(_kind, values)))
-        assert trace.attention is not None
-        self._offered.remove(values[cache_at[0]])
-        PagedCache.replace(values[cache_at[0]], self._kernels, trace.attention)
-        return lambda values: values[cache_at[0]].run(trace.program, [values[i] for i in at])
+        trace.finish(self._on_symbols(module)(*given[: len(args)], **named), rows)
+
+        written = [i for i, x in enumerate(given) if isinstance(x, symbols.Cache) and x.is_written]
+        require(len(written) == (trace.mask is not None), "it does not attend to its cache")
+        if not (trace.attention and trace.mask):
+            return self._without_cache(trace, values, inputs)
+        (at,) = written
+        require(getattr(values[at], "max_size", 0) in (0, trace.mask.window), "it has two windows")
+        self._offered.remove(values[at])
+        PagedCache.replace(values[at], self._kernels, trace.attention)
+        return lambda values: values[at].run(trace.program, [values[i] for i in inputs])
+
+    def _stand_in(self, x: Any) -> Mask | symbols.Cache | None:
+        if any(x is cache for cache in self._offered):
+            return symbols.Cache()
+        mask = next((mask for array, mask in self._masks if array is x), None)
+        require(mask or x is None, "it has an argument that is no input, mask or cache")
+        return mask
 
     def _on_symbols(self, module: nn.Module) -> Any:
         if type(module) is Linear and not module.before:
@@ -118,11 +118,13 @@ class Programs:
             return None
         return self._symbolic.copy(module, self._on_symbols)
 
-    def _without_cache(self, trace: Trace, at: list[int], kinds: list[Any]) -> Run:
-        program, attention = trace.program, trace.attention
+    def _without_cache(self, trace: Trace, first: Sequence[Any], at: list[int]) -> Run:
+        """A module may be called again with other sizes, or with an argument that was None."""
+        program, attention, count = trace.program, trace.attention, len(first)
+        kinds = {i: _kind(x) for i, x in enumerate(first) if i in at or x is None}
 
         def run(values: Sequence[Any]) -> mx.array | None:
-            if list(map(_kind, values)) != kinds:
+            if len(values) != count or any(_kind(values[i]) != kind for i, kind in kinds.items()):
                 return None
             inputs = [values[i] for i in at]
             return self._by_image(program, attention, inputs) if attention else program(inputs)

@@ -5,7 +5,7 @@ and other globals, so the original, and everything else that uses it, stays as i
 """
 
 from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import mlx.nn as nn
@@ -51,11 +51,17 @@ class Scope:
         if isinstance(real, ModuleType) and _is_mlx(vars(real)):
             return Namespace(self._globals(vars(real)))
         if isinstance(real, FUNCTIONS) and _is_mlx(names := getattr(real, "__globals__", {})):
-            own = self._globals(names)
-            function = FunctionType(real.__code__, own, None, real.__defaults__, real.__closure__)
+            own, cells = self._globals(names), tuple(map(self._cell, real.__closure__ or ()))
+            function = FunctionType(real.__code__, own, None, real.__defaults__, cells)
             function.__kwdefaults__ = real.__kwdefaults__
             return function
         return real
+
+    def _cell(self, cell: CellType) -> CellType:
+        """nn.SiLU and the like hold their function in a closure."""
+        held = cell.cell_contents
+        is_leaf = callable(held) and not getattr(held, "__closure__", None)
+        return CellType(self._view(held)) if is_leaf else cell
 
     def _globals(self, real: dict[str, Any]) -> dict[str, Any]:
         if id(real) not in self._views:

@@ -8,7 +8,7 @@ does the same to every row. Anything else raises.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,7 +20,6 @@ from specdec.kernels.native import NativeKernels
 
 ROWS = 3  # a trace has this many. An address is column * ROWS + row
 NO_ROPE = Rope(())
-OFFSET = object()  # a cache's length, which only RoPE may use
 MOVES = ("reshape", "transpose", "swapaxes", "moveaxis", "flatten", "squeeze", "split")
 
 
@@ -33,12 +32,24 @@ def require(condition: Any, reason: str) -> None:
         raise Untraceable(reason)
 
 
+class Unknown:
+    """Something whose value differs from pass to pass, so that code cannot branch on it."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Untraceable("it depends on a value")
+
+    __bool__ = __eq__ = __iter__ = _refuse
+
+
+OFFSET = Unknown()  # a cache's length, which only RoPE may use
+
+
 class Trace:
     def __init__(self, kernels: NativeKernels, widths: Sequence[int], half_cache: bool) -> None:
         self.kernels, self.half_cache = kernels, half_cache
         self.program, self._inputs = kernels.program(widths), len(widths)
         self.attention: Attention | None = None
-        self.is_causal = False  # whether that reads a cache
+        self.mask: Mask | None = None  # that attention's, if it reads a cache
         self._starts = np.cumsum([0, *widths]).tolist()  # columns run on across the registers
 
     def symbol(self, register: int, rows: np.ndarray) -> "Symbol":
@@ -73,7 +84,9 @@ class Trace:
     def result(self, register: int, rows: np.ndarray) -> "Symbol":
         return self.symbol(self._added(register, rows.size // ROWS), rows)
 
-    def finish(self, x: "Symbol") -> None:
+    def finish(self, x: "Symbol", rows: np.ndarray) -> None:
+        """Makes x the result. `rows` is (..., 1): where the inputs had their rows."""
+        require(x.shape[:-1] == rows.shape[:-1] and (x.rows == rows).all(), "it moves its rows")
         last = len(self._starts) - 2
         require(last >= self._inputs and self.register(x) >= last, "its last step is no result")
 
@@ -89,7 +102,7 @@ def _by_row(rows: np.ndarray) -> np.ndarray:
 
 def move(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Applies a function that only rearranges elements."""
-    leaves = [x for _, x in tree_flatten(list(args))]
+    leaves = dict(tree_flatten(list(args))).values()
     if not (symbols := [x for x in leaves if isinstance(x, Symbol)]):
         return function(*args, **kwargs)
     require(not any(isinstance(x, mx.array) for x in leaves), "a symbol is joined to an array")
@@ -118,7 +131,7 @@ def _operator(operation: str, order: int = 1) -> Callable[["Symbol", Any], Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Symbol:
+class Symbol(Unknown):
     trace: Trace
     addresses: mx.array
     rope: Rope = NO_ROPE  # that attention is to apply
@@ -158,9 +171,6 @@ class Symbol:
         if name not in MOVES:
             raise AttributeError(name)
         return partial(move, getattr(mx.array, name), self)
-
-    def __bool__(self) -> bool:
-        raise Untraceable("it branches on a value")
 
 
 @dataclass(frozen=True)
@@ -229,7 +239,7 @@ def attend(
         half_cache=trace.half_cache,
         bidirectional=not is_causal,
     )
-    trace.attention, trace.is_causal = trace.kernels.attention(spec), is_causal
+    trace.attention, trace.mask = trace.kernels.attention(spec), mask
     return trace.result(trace.program.attend(trace.attention, trace.register(joined)), q.rows)
 
 

@@ -61,7 +61,9 @@ void centre(const float* x, int n, float* out) {
 void scan_step(const ScanStep& step, const float* from, float* to) {
   const int n = step.key_dim;
   for (int v = 0; v < step.value_dim; ++v, from += n, to += n) {
-    auto decayed = [&](int i) { return load_some(from + i, n - i) * load_some(step.decay + i, n - i); };
+    auto decayed = [&](int i) {
+      return load_some(from + i, n - i) * load_some(step.decay + i, n - i);
+    };
     float change = step.value[v];
     if (step.beta) {
       Floats recalled{};
