@@ -139,7 +139,10 @@ class NativeKernels:
         scorer = self.projection([shared.scorer], spec.norm) if shared else None
         return self.module.mixture(router, experts, spec.chosen, spec.renormalises, scorer)
 
-    def attention(self, spec: AttentionSpec) -> Attention:
+    def attention(
+        self, spec: AttentionSpec, score_cap: float = 0.0, sinks: mx.array | None = None
+    ) -> Attention:
+        """The last two, Gemma 2's soft cap and gpt-oss's sinks, are for the generic path."""
         return self.module.attention(
             self.backend,
             heads=spec.heads,
@@ -161,6 +164,8 @@ class NativeKernels:
             shared=spec.shared,
             writes_only=spec.writes_only,
             bidirectional=spec.bidirectional,
+            score_cap=score_cap,
+            sinks=[] if sinks is None else _floats(sinks),
         )
 
     def delta_net(self, spec: DeltaSpec) -> Attention:

@@ -50,7 +50,7 @@ def test_drafts_change_no_bit(tmp_path, native_path, name):
     check_drafts_change_no_bit(target)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "olmo2", "cohere2"])
+@pytest.mark.parametrize("name", ["gpt2", "olmo2", "cohere2", "gemma2"])
 def test_a_whole_layer_is_one_node(tmp_path, native_path, name):
     target = load_target(write_checkpoint(tmp_path, GENERIC[name]))
     taps = target.forward([Rows(target.new_cache(), [1, 2, 3])], [1])[0].taps
@@ -151,3 +151,10 @@ def test_convolutions_match_mlx(kernels, convolve, x, weight, options):
     given = normal(*x), normal(*weight)
     found = operators.convolve(kernels, convolve, *given, **options)
     np.testing.assert_allclose(found, convolve(*given, **options), atol=1e-5)
+
+
+def test_gemma_2s_cap_on_the_scores_is_applied(tmp_path, native_path):
+    changes = {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16}
+    folder, tokens = write_checkpoint(tmp_path, GENERIC["gemma2"], **changes), random_tokens(20)
+    logits = load_target(folder, weights="f32").logits(tokens)
+    np.testing.assert_allclose(logits, oracle_logits(folder, tokens), atol=1e-3)

@@ -143,11 +143,13 @@ class Attention::Pass {
                     opened.view ? opened.view->data() + task.kv_head * span.committed : nullptr,
                     task.first > 0,
                     opened.chunk};
+    queries.score_cap = o_.score_cap;
     for (int i = 0; i < task.count; ++i) {
       float* query = vectors + i * cache.padded_dim;
       prepare(row_of(i), raw_of(i), o_.query_gain, query);
       for (int d = 0; d < o_.dim; ++d) query[d] *= o_.scale;
       queries.slots[i] = span.first_slot() + row_of(i) - span.first_row;
+      if (!o_.sinks.empty()) queries.sinks[i] = &o_.sinks[head_of(i)];
       if (opened.chunk)
         queries.shares[i] = opened.logged[row_of(i) - span.first_row]->of(head_of(i));
     }
@@ -187,6 +189,7 @@ Attention::Attention(std::shared_ptr<Backend> backend, AttentionOptions options)
     require(gain->empty() || std::ssize(*gain) == o_.dim,
             "a head's gain must have the head's size");
   }
+  require(o_.sinks.empty() || std::ssize(o_.sinks) == o_.heads, "each head needs a sink");
   require(o_.window >= 0, "the window cannot be negative");
 }
 

@@ -23,6 +23,8 @@ struct AttentionOptions {
   bool shared;         // reads the cache that an earlier layer wrote, and takes no keys or values
   bool writes_only;    // takes no queries, and returns a column of zeros
   bool bidirectional;  // a chain's rows also see the later rows of their pass
+  float score_cap;     // a soft cap on the scores, or 0
+  std::vector<float> sinks;  // each head's score of a key that has no value, or empty
 };
 
 class Attention : public std::enable_shared_from_this<Attention> {

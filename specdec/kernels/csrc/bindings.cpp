@@ -176,17 +176,19 @@ void bind_attention(nb::module_& m) {
       [](Handle<Backend>& b, int heads, int kv_heads, int dim, float scale, Floats frequencies,
          std::vector<int> axes, float rope_scale, bool interleaved, int window, bool half_cache,
          int cache_bits, Floats query_gain, Floats key_gain, bool norm_values, float eps,
-         bool gated, bool shared, bool writes_only, bool bidirectional) {
+         bool gated, bool shared, bool writes_only, bool bidirectional, float score_cap,
+         Floats sinks) {
         return make<Attention>(
             b.it,
             AttentionOptions{heads, kv_heads, dim, scale, frequencies, axes, rope_scale,
                              interleaved, window, half_cache, cache_bits, query_gain, key_gain,
-                             norm_values, eps, gated, shared, writes_only, bidirectional});
+                             norm_values, eps, gated, shared, writes_only, bidirectional,
+                             score_cap, sinks});
       },
       "backend"_a, "heads"_a, "kv_heads"_a, "dim"_a, "scale"_a, "frequencies"_a, "axes"_a,
       "rope_scale"_a, "interleaved"_a, "window"_a, "half_cache"_a, "cache_bits"_a, "query_gain"_a,
       "key_gain"_a, "norm_values"_a, "eps"_a, "gated"_a, "shared"_a, "writes_only"_a,
-      "bidirectional"_a);
+      "bidirectional"_a, "score_cap"_a, "sinks"_a);
 }
 
 void bind_delta_net(nb::module_& m) {

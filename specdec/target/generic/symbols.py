@@ -14,6 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
+from mlx_lm.models import gemma2
 
 from specdec.kernels import Attention, AttentionSpec, Projection, Rope
 from specdec.kernels.native import NativeKernels
@@ -219,11 +220,18 @@ def layer_norm(x: Symbol, weight: mx.array | None, bias: mx.array | None, eps: f
 
 
 def attend(
-    q: Symbol, k: Symbol, v: Symbol, *, scale: float, mask: Any = None, sinks: Any = None
+    q: Symbol,
+    k: Symbol,
+    v: Symbol,
+    *,
+    scale: float,
+    mask: Any = None,
+    sinks: mx.array | None = None,
+    cap: float = 0.0,
 ) -> Symbol:
     """Each is (1, heads, rows, head size). With no cache and no mask, each row sees all."""
     trace, is_causal = q.trace, isinstance(mask, Mask)
-    require(sinks is None and (is_causal or mask is None), "its scores have other terms")
+    require(is_causal or mask is None, "its scores have other terms")
     require(k.is_cached == v.is_cached == is_causal, "its keys are not the cache's")
     require(q.rope == k.rope and v.rope is NO_ROPE, "queries and keys are rotated differently")
     joined = Symbol(trace, mx.concatenate([q.addresses, k.addresses, v.addresses], axis=1))
@@ -239,8 +247,18 @@ def attend(
         half_cache=trace.half_cache,
         bidirectional=not is_causal,
     )
-    trace.attention, trace.mask = trace.kernels.attention(spec), mask
+    trace.attention, trace.mask = trace.kernels.attention(spec, cap, sinks), mask
     return trace.result(trace.program.attend(trace.attention, trace.register(joined)), q.rows)
+
+
+def capped_attention(module: nn.Module, x: Symbol, mask: Mask, cache: Cache) -> Symbol:
+    """Gemma 2's, for which mlx-lm multiplies the scores out, since MLX's attention has no cap."""
+    projections = module.q_proj, module.k_proj, module.v_proj
+    q, k, v = (p(x).reshape(1, ROWS, -1, module.head_dim).swapaxes(1, 2) for p in projections)
+    q, k = module.rope(q, cache.offset), module.rope(k, cache.offset)
+    cap = module.attn_logit_softcapping
+    y = attend(q, *cache.update_and_fetch(k, v), scale=module.scale, mask=mask, cap=cap)
+    return module.o_proj(y.swapaxes(1, 2).flatten(2))
 
 
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "minimum", "maximum")
@@ -259,4 +277,5 @@ SUBSTITUTES = {
     mx.fast.rms_norm: rms_norm,
     mx.fast.layer_norm: layer_norm,
     mx.fast.scaled_dot_product_attention: attend,
+    gemma2.Attention.__call__: capped_attention,
 }

@@ -204,6 +204,7 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   auto scores = [&](int i) { return q.scores + i * q.score_stride; };
   float tops[kMaxQueries];
   for (int i = 0; i < q.count; ++i) {
+    if (q.score_cap) soft_cap(scores(i) + begin, q.score_cap, end - begin, scores(i) + begin);
     mask(rows, q, q.slots[i], begin, end, scores(i));
     if (q.visible) mask_view(q.visible, begin, rows.committed, scores(i));
     tops[i] = row_max(scores(i) + begin, end - begin);
@@ -232,7 +233,7 @@ void attend_in(const HeadCache& cache, const Ancestry& rows, const Queries& q) {
   }
 
   for (int i = 0; i < q.count; ++i) {
-    const float total = lane_sum(sums[i]);
+    const float total = lane_sum(sums[i]) + (q.sinks[i] ? exp(splat(*q.sinks[i] - tops[i]))[0] : 0);
     float* out = q.out + i * cache.padded_dim;
     for (int d = 0; d < cache.dim; d += kLanes) store(out + d, load<Floats>(out + d) / total);
     if (q.chunk) tally(rows, first, last, scores(i), total, q.chunk, q.shares[i]);

@@ -173,7 +173,9 @@ struct Queries {
   bool is_warm = false;              // the head was just read for other queries
   // If `chunk` is set, each query's weights are summed over so many positions at a time.
   int chunk = 0;
-  float* shares[kMaxQueries] = {};  // [chunk], zeroed
+  float* shares[kMaxQueries] = {};       // [chunk], zeroed
+  float score_cap = 0;                   // if set, a score becomes cap * tanh(score / cap)
+  const float* sinks[kMaxQueries] = {};  // if set, the score of one more key, which has no value
 };
 
 // ---- The gated delta rule ----
