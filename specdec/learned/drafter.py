@@ -13,6 +13,7 @@ from specdec.learned.stored import Stored
 from specdec.learned.weights import Weights
 from specdec.speculation import Drafter
 from specdec.speculation.protocols import optional
+from specdec.system.memory import release_memory
 from specdec.target import Target
 
 Model = TypeVar("Model")  # what `build` returns
@@ -94,6 +95,7 @@ class LearnedDrafter(Drafter, CheckpointLayout, Generic[Model]):
     def attach(self, target: Target) -> None:
         if not self.loader.is_loaded_for(target):
             self.attach_stored(self.loader.open(target, self.name), target)
+            release_memory()  # the tensors took it, before they were packed
 
     def attach_stored(self, stored: Stored, target: Target) -> None:
         """As `attach`, with tensors that are in memory: read from `path`, or under training."""

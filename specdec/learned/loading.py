@@ -65,13 +65,13 @@ class StoredWeights(Weights):
                 )
             return self._converter.convert(Matrix(weight), path=stem)
         # The sizes of the codes and the scales tell how MLX quantised it.
-        weight, scales = self._take(name), self._take(f"{stem}.scales")
+        weight, scales = self._find(name), self._find(f"{stem}.scales")
         bits, group_size = 32 * weight.shape[-1] // shape[-1], shape[-1] // scales.shape[-1]
         mode = FLOAT_MODES.get((bits, group_size)) if scales.dtype == mx.uint8 else "affine"
         is_affine = bits in (2, 3, 4, 5, 6, 8) and group_size in (32, 64, 128)
         if mode is None or (mode == "affine" and not is_affine):
             raise self._misfit(name, weight.shape, shape)
-        self._take(name, (*shape[:-1], shape[-1] * bits // 32))
+        weight = self._take(name, (*shape[:-1], shape[-1] * bits // 32))
         groups = (*shape[:-1], shape[-1] // group_size)
         scales = self._take(f"{stem}.scales", groups)
         biases = self._take(f"{stem}.biases", groups) if mode == "affine" else None
@@ -119,13 +119,18 @@ class StoredWeights(Weights):
                 f"{self._stored.name} has the unexpected tensor {unused[0]}{more}. {ADVICE}"
             )
 
-    def _take(self, name: str, shape: Sequence[int] | None = None) -> mx.array:
+    def _find(self, name: str, shape: Sequence[int] | None = None) -> mx.array:
         if not self.has(name):
             raise SpecdecError(f"{self._stored.name} lacks the tensor {name}. {ADVICE}")
         tensor = self._stored.tensors[name]
         if not tensor.size or not tensor.ndim or (shape and tensor.shape != tuple(shape)):
             raise self._misfit(name, tensor.shape, shape or ())
+        return tensor
+
+    def _take(self, name: str, shape: Sequence[int]) -> mx.array:
+        self._find(name, shape)
         self._unused.discard(name)
+        tensor = self._stored.take(name)
         is_float = mx.issubdtype(tensor.dtype, mx.floating)
         return tensor.astype(self._dtype) if self._dtype and is_float else tensor
 

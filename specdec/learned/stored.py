@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -46,6 +46,14 @@ class Stored:
     digest: str = ""  # a hash of every byte of its files
     text_vocab: int = 0  # ids that each sequence may add to `vocabulary`
     fold: Fold | None = None  # the rotation that mlx-bun folded into it, along with its model
+    # By a tensor's id: that tensor, and a second handle on its place in the file.
+    spares: dict[int, tuple[mx.array, mx.array]] = field(default_factory=dict, repr=False)
+
+    def take(self, name: str) -> mx.array:
+        """The tensor. The first time it is a handle that is not kept here, so that its memory is
+        freed once it is packed: a large drafter would otherwise be held twice while it loads."""
+        tensor = self.tensors[name]
+        return self.spares.pop(id(tensor), (tensor, tensor))[1]
 
     def check_trainable(self) -> None:
         if self.fold:
@@ -130,6 +138,7 @@ def read_stored(path: str | os.PathLike[str], sidecars: Sequence[str], prefix: s
         digest_of([*filter(Path.is_file, (config, listed)), *files]),
         text_vocab,
         Fold.read(model_folder) if prefix and not is_ours else None,
+        {id(tensors[k]): (tensors[k], spare) for k, spare in _read_tensors(files, prefix).items()},
     )
 
 

@@ -102,6 +102,13 @@ def test_a_drafter_drafts_as_on_the_unfolded_model(
     np.testing.assert_allclose(our_logits, logits, atol=5e-3)
 
 
+def test_a_drafters_tensors_are_freed_as_they_are_packed(targets, tmp_path):
+    drafter = DFlash2Drafter(folder := write_dflash2(tmp_path / "dflash2"), "q4")
+    stored, before = drafter.loader.open(targets[0], "dflash2"), mx.get_active_memory()
+    drafter.attach_stored(stored, targets[0])
+    assert mx.get_active_memory() - before < (folder / "model.safetensors").stat().st_size / 2
+
+
 def test_a_folded_head_is_refused_by_another_basis_and_by_training(targets, folded, tmp_path):
     other = edited(folded, tmp_path / "other", FOLD, lambda fold: fold.update(seed=7))
     for target, head in [(targets[1], folded), (targets[0], other)]:
