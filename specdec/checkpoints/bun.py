@@ -130,8 +130,8 @@ class Fold:
 
     def refusal(self, cause: str) -> SpecdecError:
         return SpecdecError(
-            f"{self.file} {cause}, so specdec cannot undo its rotation. Use a newer checkpoint, "
-            "or move the file away and use only drafters that read no taps."
+            f"{self.file} {cause}, so specdec cannot undo mlx-bun's rotation. Use a newer "
+            "checkpoint, or move the file away and use only drafters that read no taps."
         )
 
     def signs(self) -> mx.array:
