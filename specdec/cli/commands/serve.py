@@ -55,7 +55,9 @@ def main(config: Config, job: Job) -> None:
         if config.output_dir is not None:
             stack.enter_context(hold(folder))
         engine, costs = build_engine(arm)
-        recorders = [folder.recorder(engine, costs, serve.keep_text)] if config.output_dir else []
+        recorders = []
+        if config.output_dir and costs:
+            recorders.append(folder.recorder(engine, costs, serve.keep_text))
         server = Server(engine, address, defaults, serve.queue, serve.grace_seconds, recorders)
         for kind in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, kind, signal.signal(kind, lambda *_: server.stop()))
@@ -69,10 +71,12 @@ def main(config: Config, job: Job) -> None:
     log.info("Stopped.%s", f" Records are in {job.folder}" if recorders else "")
 
 
-def build_engine(arm: PlannedArm) -> tuple[Engine, CostTable]:
+def build_engine(arm: PlannedArm) -> tuple[Engine, CostTable | None]:
     config, drafter = arm.config, arm.drafter
     target = build.build_target(config)
-    costs = fitting_costs(arm.costs, target, [drafter] if drafter else [])
+    costs = arm.costs
+    if drafter or config.output_dir is not None:  # only a gate and the records read the table
+        costs = fitting_costs(costs, target, [drafter] if drafter else [])
     if drafter:
         drafter.attach(target)
     cache_bytes, prefix_bytes = default_budgets(target)
