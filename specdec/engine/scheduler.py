@@ -120,7 +120,8 @@ class Scheduler:
                 if not (sequence.error or sequence.text.is_prefilling):
                     with failing(sequence):
                         sequence.memory.save(self._prefixes, sequence.text)
-                self._speculator.forget(sequence)
+                text = sequence.text
+                self._speculator.end(sequence, len(text.prompt), text.answered, text.is_whole)
         chunks = [s.chunk(taps) for s in ended + self._running if s.text.has_news]
         self._running = self._unfinished()
         return chunks

@@ -61,6 +61,15 @@ class Transcript:
         return self.constraint is not None and self._free_run < FREE_RUN
 
     @property
+    def answered(self) -> int:
+        return len(self.tokens) - len(self.prompt)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the answer came to its own end, short of its limit."""
+        return self.finish_reason in ("end_token", "stop") and len(self.tokens) < self.limit
+
+    @property
     def has_news(self) -> bool:
         return bool(self.finish_reason) or len(self.tokens) > self.streamed
 
@@ -129,6 +138,6 @@ class Transcript:
         self.stream.add(token)
         if self.stream.stopped:
             return "stop"
-        if len(self.tokens) - len(self.prompt) == self._max_tokens:
+        if self.answered == self._max_tokens:
             return "max_tokens"
         return None if len(self.tokens) < self.limit else "context"

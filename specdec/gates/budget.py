@@ -1,5 +1,6 @@
 """The prices of a round for a sequence that decodes alone."""
 
+import math
 from collections.abc import Sequence
 
 from specdec.speculation import Prices
@@ -21,6 +22,7 @@ class Budget:
         self._draft = [0.0, *(prices.draft(depth, context) for depth in range(1, width + 1))]
         self.drafts_for_free = self._draft[-1] < NEARLY_FREE * self._verify[0]
         self.charges_for_empty_drafts = not (self.drafts_for_free or prices.whole_rounds)
+        self._branch_ms: dict[int, float] = {}  # the least that a branch's row adds, by width
         self.could_pay = self.plan([1.0] * width) > 0
 
     def plan(self, probs: Sequence[float]) -> int:
@@ -47,11 +49,11 @@ class Budget:
     def has_room_for_branches(self) -> bool:
         """Whether some rows past the best chain's cost less than a second choice would bring."""
         best, verify = self._best, self._verify
-        worth = SECOND_CHOICE * (1 - self._probs[0]) / self._rate
-        return any(
-            verify[rows] - verify[best] < worth * min(rows - best, 3)
-            for rows in range(best + 1, len(verify))
-        )
+        if best not in self._branch_ms:
+            wider = range(best + 1, len(verify))
+            added = ((verify[rows] - verify[best]) / min(rows - best, 3) for rows in wider)
+            self._branch_ms[best] = min(added, default=math.inf)
+        return self._branch_ms[best] < SECOND_CHOICE * (1 - self._probs[0]) / self._rate
 
     def worth_a_look(self) -> int:
         """The width for a drafter that cannot be stopped between steps. An unsure token can be

@@ -5,28 +5,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specdec.errors import check_integer
 from specdec.gates.budget import Budget
 from specdec.gates.estimate import Estimate
+from specdec.gates.history import Answer, History
 from specdec.gates.static import StaticEstimate, static_prices
 from specdec.speculation import MAX_BEAM, MAX_WIDTH, Candidate, Features, Gate, Prices, Situation
 from specdec.speculation.draft import first_choices
 
 FIRST_PROBE, LAST_PROBE = 4, 32  # plain steps between probes
 CONTEXT_STEP = 64  # a sequence's prices are looked up again after this many tokens
-SHORT_ANSWER = 32  # an answer is assumed to go on for this many tokens plus its length so far
 IDLE_SHARE = 0.02  # catching up may add this share to plain steps' time, even with no gain
+# A drafter of a lower acceptance in earlier answers is probed less, and catches up for less.
+USELESS, USELESS_SHARE = 0.1, 0.004
 
 
 @dataclass(slots=True)
 class State:
     estimate: Estimate
+    history: History  # as it was when the sequence started
     budget: Budget | None = None
     idle: int = 0  # rounds since the last draft was judged
     first_context: int | None = None
     patience: int = FIRST_PROBE
+    idle_share: float = IDLE_SHARE
     reports: bool = False  # whether the drafter has given its confidence
     asks: bool = False  # whether it has given that between its steps
     static: StaticEstimate | None = None  # set once the drafter has given a static draft
@@ -44,6 +48,7 @@ class CostGate(Gate):
     of its tokens are verified, in a tree of up to `nodes` if rows are cheap enough. At width 0 it
     now and then drafts a token that it does not verify, to see whether the drafter has improved.
     It leaves a drafter idle whose prefill, or whose catching up, would cost more than it saves.
+    It learns across prompts how long answers are, and what acceptance to expect at their start.
     A static draft runs at the gate's full width while it repays all its rows, and is else idle.
     """
 
@@ -54,13 +59,30 @@ class CostGate(Gate):
         check_integer("gate.nodes", nodes, 0, MAX_WIDTH)
         check_integer("gate.beam", beam, 1, MAX_BEAM)
         self._nodes, self._beam = nodes, beam
+        self._history = History()
 
     @property
     def name(self) -> str:
         return "cost" if self._nodes else "cost, chains"
 
+    def state_dict(self) -> dict[str, Any]:
+        answers = self._history.answers
+        return {"answers": answers} if answers else {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._history = History(Answer(*answer) for answer in saved.get("answers", ()))
+
     def start(self) -> State:
-        return State(Estimate(self.width))
+        prior = self._history.prior
+        state = State(Estimate(self.width, prior), self._history)
+        if prior.acceptance < USELESS:
+            state.patience, state.idle_share = LAST_PROBE, USELESS_SHARE
+        return state
+
+    def on_end(self, state: State, prompt: int, length: int, is_whole: bool) -> None:
+        estimate = state.estimate
+        answer = Answer(prompt, length, is_whole, estimate.tried, estimate.right, estimate.odds)
+        self._history = History([*self._history.answers, answer])
 
     def plan(self, situation: Situation) -> list[int]:
         candidates, prices = situation.candidates, situation.prices
@@ -110,7 +132,7 @@ class CostGate(Gate):
             state, estimate = candidate.state, candidate.state.static
             state.priced = state.probing = False
             saving = max(0.0, estimate.saving(step, row_ms))
-            is_due = saving or estimate.is_worth_a_try(step, row_ms, IDLE_SHARE)
+            is_due = saving or estimate.is_worth_a_try(step, row_ms, state.idle_share)
             is_able = is_due and _repays_catching_up(candidate, prices, step, saving)
             return candidate.limit if is_able else 0
 
@@ -172,7 +194,7 @@ class CostGate(Gate):
         age = 1 + 2 * state.idle if right and state.probing else 1
         state.estimate.learn(tried, right, state.confidences, age)
         if right:
-            state.patience = FIRST_PROBE
+            state.patience, state.idle_share = FIRST_PROBE, IDLE_SHARE
         elif state.probing:
             state.patience = min(2 * state.patience, LAST_PROBE)
         state.idle, state.confidences = 0, ()
@@ -191,8 +213,10 @@ def _repays_catching_up(candidate: Candidate, prices: Prices, step: float, savin
     if not (candidate.behind and (ms := prices.catch_up(candidate.behind))):
         return True
     emitted = candidate.context - state.first_context
-    saved = saving * min(candidate.room, SHORT_ANSWER + emitted)
-    return ms <= saved + IDLE_SHARE * step * min(candidate.behind, emitted)
+    ms -= state.idle_share * step * min(candidate.behind, emitted)
+    if ms <= 0 or ms > saving * candidate.room:  # the answer's length cannot matter
+        return ms <= 0
+    return ms <= saving * state.history.tokens_to_come(state.first_context, emitted, candidate.room)
 
 
 class BatchPlan(NamedTuple):

@@ -323,6 +323,12 @@ class Gate(Stateful, ABC):
         """Hears how the drafter's first choices fared, up to the first that was wrong. This also
         judges a token that was left out of the pass, against what the target then emitted."""
 
+    def on_end(self, state: Any, prompt: int, length: int, is_whole: bool) -> None:
+        """Hears that a sequence has ended, with the tokens of its prompt and of its answer.
+
+        A whole answer ended by itself, and not at a limit, by an error or by a cancellation.
+        """
+
     def notes(self, state: Any) -> Mapping[str, float]:
         """Values to record with the round that has just ended, as the columns gate.NAME."""
         return {}

@@ -146,8 +146,11 @@ class Speculator(Generic[S]):
         # The sequence will hold this, and a cycle would keep its cache alive.
         return partial(_goes_on, self._gate, state.gate_state, weakref.ref(sequence))
 
-    def forget(self, sequence: S) -> None:
-        self.states.pop(sequence, None)
+    def end(self, sequence: S, prompt: int, length: int, is_whole: bool) -> None:
+        """Takes the arguments of `Gate.on_end`, which hears only of sequences that it started."""
+        if state := self.states.pop(sequence, None):
+            with failing(sequence):
+                self._gate.on_end(state.gate_state, prompt, length, is_whole)
 
     def plan(self, sequences: Sequence[S], prompt_rows: int = 0) -> None:
         """Settles the widths of sequences that share a pass. The gate is asked once a round."""

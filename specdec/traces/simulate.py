@@ -162,7 +162,9 @@ class Replay:
             times = draft_ms, prices.verify(rows, context), gate_ms
             yield Round(width, kept.depth, rows, accepted, len(emitted), context, *times, notes)
             sequence.anchor += len(emitted)
-        speculator.forget(sequence)
+        speculator.end(
+            sequence, output.prompt_length, len(tokens), len(tokens) < output.most_tokens
+        )
 
     def _catch_up_ms(self, rows: int) -> float:
         """By the table, or if that has no such price, at the rate that the trace timed."""
