@@ -11,9 +11,31 @@ LONGEST = 32  # a match is not followed further back than this
 
 @dataclass
 class Index:
+    """Where each n-gram of a growing text was last used."""
+
     tokens: Sequence[int]
+    sizes: range  # of the n-grams, the longest first
     follows: dict[tuple[int, ...], int] = field(default_factory=dict)  # n-gram -> position after
     indexed: int = 0
+
+    def follow(self, draft: Sequence[int], width: int) -> tuple[list[int], int]:
+        """What followed the end of the text and the draft before, and the length of that match."""
+        tokens = self.tokens
+        for end in range(self.indexed, len(tokens)):
+            for n in self.sizes:
+                if n <= end:
+                    self.follows[tuple(tokens[end - n : end])] = end
+        self.indexed = len(tokens)
+
+        tail = [*tokens[-max(LONGEST, self.sizes[0]) :], *draft]
+        for n in self.sizes:
+            if (start := self.follows.get(tuple(tail[-n:]))) is not None:
+                while n < min(start, LONGEST) and tokens[start - n - 1] == tail[-n - 1]:
+                    n += 1
+                # A match close to the end is a loop, so the copy wraps round.
+                period = [*tokens[start : start + width], *draft]
+                return [period[i % len(period)] for i in range(width)], n
+        return [], 0
 
 
 class NgramDrafter(Drafter):
@@ -29,24 +51,11 @@ class NgramDrafter(Drafter):
         return "ngram"
 
     def start(self, context: DraftContext) -> Index:
-        return Index(context.tokens)
+        return Index(context.tokens, self._sizes)
 
     def propose(self, state: Index, width: int) -> Draft:
-        tokens = state.tokens
-        for end in range(state.indexed, len(tokens)):
-            for n in self._sizes:
-                if n <= end:
-                    state.follows[tuple(tokens[end - n : end])] = end
-        state.indexed = len(tokens)
-
-        for n in self._sizes:
-            if (start := state.follows.get(tuple(tokens[-n:]))) is not None:
-                # A match close to the end is a loop, so the copy wraps round.
-                period = len(tokens) - start
-                while n < min(start, LONGEST) and tokens[start - n - 1] == tokens[-n - 1]:
-                    n += 1
-                # The longer the match, the likelier that it goes on.
-                confidence = [(n + i) / (n + i + HALFWAY) for i in range(width)]
-                draft = [tokens[start + i % period] for i in range(width)]
-                return Draft(draft, {"confidence": confidence})
-        return Draft()
+        draft, n = state.follow((), width)
+        if not draft:
+            return Draft()
+        # The longer the match, the likelier that it goes on.
+        return Draft(draft, {"confidence": [(n + i) / (n + i + HALFWAY) for i in range(width)]})

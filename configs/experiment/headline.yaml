@@ -11,4 +11,10 @@ drafter:
   enough: 0.7
   calibration: [0.429, 0.95, -0.814, 0.49, 1.165, -1.095, -0.182]
   parts:
-    second: {adapted: true, weights: "q4-calibrated+embed_tokens:q8", prompt_tokens: 128}
+    second:
+      adapted: true
+      weights: q4-calibrated+embed_tokens:q8
+      prompt_tokens: 128
+      copies: true
+      guesses: 3
+      use_taps: false

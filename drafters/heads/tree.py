@@ -67,6 +67,10 @@ class StaticTreeBuilder(DraftBuilder):
         return mx.array([[anchor, *self._paths[tip]][-1] for tip in self._tips], mx.int32)
 
     @property
+    def paths(self) -> list[list[int]]:
+        return [self._paths[tip] for tip in self._tips]
+
+    @property
     def parents(self) -> None:
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 from drafters.mix.calibration import Calibration, part_feature
@@ -76,14 +77,15 @@ class FusedTree(TreeBuilder):
         """Adds what the earlier parts offer below the nodes that were not continued."""
         node = -1
         while node < len(self._offers) - 1:
-            if not self._offers[node].is_placed and self._offers[node].depth < self._deepest:
+            offer = self._offers[node]
+            if offer.children and not offer.is_placed and offer.depth < self._deepest:
                 self.branch(node, [])
             node += 1
         return replace(self.draft() if branches else self.chain(), spared=spared)
 
     def _ranked(self, parent: Offer) -> list[tuple[int, float]]:
         probs = self._calibration.probs([child.confidences for child in parent.children.values()])
-        return sorted(zip(parent.children, probs, strict=True), key=lambda pair: -pair[1])
+        return sorted(zip(parent.children, probs, strict=True), key=itemgetter(1), reverse=True)
 
 
 def _numbers(values: Any) -> list[Any]:

@@ -28,6 +28,7 @@ from specdec.learned import (
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_WEIGHTS = "q8"  # a quantised model keeps a draft vocabulary's few rows in this format
+MAX_GUESSES = 16
 # The recipe is described in docs/training.md. None takes the taps from the target's depth.
 RECIPE: dict[str, object] = {"rank": 16, "taps": None, "anchors": 0.2, "gamma": 2.0}
 
@@ -38,7 +39,10 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
     A name is loaded when the drafter first meets a target, on that target's kernels.
     With `prompt_tokens`, it reads only so many of a longer prompt: a quarter from its start, and
     the rest from its end. That spares it most of a long prefill.
+    With `copies`, lookups in the part that it skips correct its logits.
     With `adapted`, it takes the update that ships for this model and the target, if one does.
+    With `guesses`, a step also takes up to so many tokens from a lookup, which may spare steps.
+    Without `use_taps`, a trained one decodes with no taps, and so keeps its accepted tokens' rows.
     """
 
     shipped = shipped("model")
@@ -54,9 +58,14 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         text_vocab: int | None = None,
         recipe: dict[str, object] | None = None,
         adapted: bool = False,
+        copies: bool = False,
+        guesses: int = 0,
+        use_taps: bool = True,
     ) -> None:
         if prompt_tokens is not None and not (isinstance(prompt_tokens, int) and prompt_tokens > 0):
             raise SpecdecError(f"prompt_tokens must be 1 or more, or null, not {prompt_tokens!r}.")
+        if not (isinstance(guesses, int) and 0 <= guesses <= MAX_GUESSES):
+            raise SpecdecError(f"guesses must be from 0 to {MAX_GUESSES}, not {guesses!r}.")
         if path is None:
             raise SpecdecError(
                 "This target names no small model. Set drafter.path, or use drafter=ngram."
@@ -68,7 +77,8 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         self.loader: ModelLoader = ModelLoader(
             type(self), path, weights, draft_vocab, text_vocab, given=given, adapted=adapted
         )
-        self._prompt_tokens = prompt_tokens
+        self._prompt_tokens, self._copies, self._guesses = prompt_tokens, copies, guesses
+        self._use_taps = use_taps
         self._recipe = read_recipe(RECIPE, recipe)
         self._pretrained = cache(Pretrained)
         self._plain_model: Target | None = None  # it serves again for another target
@@ -112,7 +122,7 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         update = read_update(base, weights, stored.digest)
         from_taps = tap_projection(weights, base.config.integer("hidden_size"))
         weights.check_all_used()
-        self.taps = tuple(read_taps(weights.config))
+        self.taps = tuple(read_taps(weights.config)) if self._use_taps else ()
         target.check_taps(self.taps)
         self._plain_model, self._has_update = None, True
         self._use(self.loader.load_model(base.name, target, update), target, stored, from_taps)
@@ -188,8 +198,14 @@ class ModelDrafter(BuildsDrafts, LearnedDrafter[Any]):
         self.expanded = model.expanded
         self.checkpoint_digest = stored.identity
         self.top_choices = 0 if translates else stored.top_choices
+        # A translated text may change behind the index, and a padded id cannot be fed.
+        guesses = 0 if translates or model.vocab_size < target.vocab_size else self._guesses
+        from_taps = from_taps if self._use_taps else None
         self._key = f", {stored.scores}" if cut else ""
-        decoder = Decoder(reader, model, self._prompt_tokens, cut, from_taps)
+        self._key += ", copying" if self._copies else ""
+        self._key += f", {guesses} guesses" if guesses else ""
+        self._key += "" if self._use_taps else ", no taps"
+        decoder = Decoder(reader, model, self._prompt_tokens, cut, from_taps, self._copies, guesses)
         self._decoder = Translator(target, model, decoder) if translates else decoder
         self.loader.note_loaded(target)
 

@@ -35,6 +35,11 @@ class DraftBuilder(ABC):
         """The tips' parents as `Rows` takes them, if the anchor is committed and every later tip
         is still pending. None is a chain."""
 
+    @property
+    @abstractmethod
+    def paths(self) -> list[list[int]]:
+        """For each tip, the draft's tokens down to it. Reading it may wait for them."""
+
     @abstractmethod
     def add(
         self,
@@ -85,6 +90,10 @@ class ChainBuilder(DraftBuilder):
     @property
     def parents(self) -> None:
         return None
+
+    @property
+    def paths(self) -> list[list[int]]:
+        return [list(map(int, self._tokens))]
 
     def add(
         self,
@@ -151,6 +160,10 @@ class TreeBuilder(DraftBuilder):
     def parents(self) -> list[int] | None:
         return [self._row(self._parents[tip]) for tip in self._tips] if self.depth else None
 
+    @property
+    def paths(self) -> list[list[int]]:
+        return [self._path(tip) for tip in self._tips]
+
     def add(
         self,
         head: Head,
@@ -159,7 +172,7 @@ class TreeBuilder(DraftBuilder):
         confidence: mx.array | None = None,
     ) -> None:
         self._fed += self._tips if self.depth else []
-        paths = [self._path(tip) for tip in self._tips]
+        paths = self.paths
         first = len(self._tokens)
         sources: list[int] = []
         for source, choices in enumerate(

@@ -1,5 +1,6 @@
 """Scores a draft vocabulary, and draws from it with the target's own noise."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,8 +59,17 @@ class Head:
         return logits
 
     @cached_property
-    def core(self) -> frozenset[int]:
-        return frozenset(() if self.ids is None else np.asarray(self.ids).tolist())
+    def core(self) -> dict[int, int]:
+        """The column of each of its `ids`."""
+        ids = () if self.ids is None else np.asarray(self.ids).tolist()
+        return {token: column for column, token in enumerate(ids)}
+
+    def column(self, token: int) -> int | None:
+        """None if it does not score that token."""
+        return token if self.ids is None else self.core.get(token)
+
+    def logprobs(self, logits: mx.array) -> mx.array:
+        return self._kernels.log_softmax(logits)
 
     def entropy(self, logits: mx.array) -> mx.array:
         """(rows,): in nats, and like the confidence at a temperature of 1."""
@@ -134,6 +144,7 @@ class TextHead(Head):
         vars(self).update(vars(shared))
         self._shared, self._source, self._context = shared, full, context
         self._added: dict[int, int] = {}  # their rows in the full matrix, the oldest first
+        self._columns: dict[int, int] = {}  # theirs in the logits
         self._matrix: Matrix | None = None
         self._read = 0  # tokens
 
@@ -152,8 +163,12 @@ class TextHead(Head):
             arrays = [mx.concatenate([old[-kept:], new]) for old, new in pairs]
         self._matrix = Matrix(arrays[0], bias=arrays[1] if len(arrays) > 1 else None)
         assert self._shared.ids is not None and self._shared.rows is not None
+        self._columns = dict(zip(self._added, itertools.count(len(self._shared.ids))))
         self.ids = mx.concatenate([self._shared.ids, ids])
         self.rows = mx.concatenate([self._shared.rows, rows])
+
+    def column(self, token: int) -> int | None:
+        return self._columns.get(token, self._shared.column(token))
 
     def extend(self, logits: mx.array, x: mx.array) -> mx.array:
         if (matrix := self._matrix) is None:

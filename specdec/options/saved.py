@@ -20,7 +20,7 @@ UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError, yaml.
 REPLAY_OPTIONS = [
     name for name, found in FIELDS.items() if "replay" in found.commands and found.effect != "none"
 ]
-# By class, the arguments that a config from release 0.1 lacks, and the value that each then has.
+# By class, the arguments that an older config lacks, and the value that each then has.
 NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "specdec.CostGate": {"nodes": 31, "beam": 1},
     "specdec.FixedGate": {"nodes": 0, "beam": 4},
@@ -30,6 +30,9 @@ NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
         "text_vocab": None,
         "recipe": {},
         "adapted": False,
+        "copies": False,
+        "guesses": 0,
+        "use_taps": True,
     },
     "drafters.MixDrafter": {"enough": None, "calibration": None},
     "drafters.Eagle3Drafter": {"text_vocab": None, "recipe": {}},

@@ -1,8 +1,14 @@
 import numpy as np
 import pytest
 from scipy import stats
-from support.doubles import decode
-from support.tiny import oracle_greedy, random_tokens, write_checkpoint
+from support.doubles import decode, spy_on_passes
+from support.tiny import (
+    CHAT_TEMPLATE,
+    oracle_greedy,
+    random_tokens,
+    write_checkpoint,
+    write_tokenizer,
+)
 
 import specdec
 from drafters import (
@@ -153,3 +159,17 @@ def test_a_model_stops_drafting_at_the_end_of_its_own_context(target, tmp_path):
 def test_bad_arguments_are_refused(make):
     with pytest.raises(SpecdecError):
         make()
+
+
+def test_a_model_reads_the_chat_templates_opening_once(tmp_path, path, monkeypatch):
+    opening = "You are a tiny model "
+    folder = write_checkpoint(tmp_path / "model")
+    write_tokenizer(folder, chat_template=opening + CHAT_TEMPLATE)
+    target = specdec.load_target(folder, weights="f32", kernels=path)
+    (drafter := ModelDrafter(folder, "f32")).attach(target)
+    passes, rows = spy_on_passes(monkeypatch, drafter.model), []
+    for prompt in ("abc", "xyz"):
+        passes.clear()
+        assert {r.accepted for r in decode(target, prompt, drafter, 3, max_tokens=9).rounds} == {3}
+        rows.append(sum(map(sum, passes)))
+    assert rows[0] - rows[1] == (len(f"{opening}u:") if drafter.model.exact else 0)

@@ -55,3 +55,11 @@ def test_adapted_takes_an_update_only_where_it_fits(llama, relative, tmp_path, m
         drafter.attach(given)
         expected.attach(given)
         assert (drafter.cost_key, drafter.taps) == (expected.cost_key, expected.taps)
+
+    tapped, untapped = ModelDrafter(trained), ModelDrafter(trained, use_taps=False)
+    guessing = ModelDrafter(trained, guesses=2)
+    results = [decode(target, "abab" * 4, each) for each in (tapped, untapped, guessing)]
+    assert results[0].tokens == results[1].tokens
+    assert (bool(tapped.taps), untapped.taps) == (True, ())
+    firsts = [[round.confidences[0] for round in result.rounds[:-1]] for result in results]
+    assert firsts[2] == pytest.approx(firsts[0], abs=1e-2)
