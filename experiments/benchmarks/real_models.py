@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from matplotlib.cbook import get_sample_data
 
@@ -21,11 +22,14 @@ from specdec.checks.speed import load_with_mlx_lm
 from specdec.report.tables import format_table
 from specdec.target.graphs import Asked
 from specdec.target.graphs.export import export_graph
+from specdec.weights import Converter
 
 FAMILIES = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct")
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PICTURES = ("grace_hopper.jpg", "logo2.png")  # which come with matplotlib
 PROMPTS = [conversation.turns[0][:300] for conversation in read_prompts(limit=4)]
+# An export's weights, and ours that match them. Its embedding is never a palette.
+CORE_ML = {"stored": "f32", "lut6": "lut6+embed_tokens:f32"}
 TOKENS = 32
 Rows = Iterator[list[str]]
 
@@ -79,15 +83,23 @@ def ncnn() -> Rows:
 
 
 def coreml() -> Rows:
-    """The first row shows what float16 itself does to this model."""
-    ours = specdec.load_target(name := smollm2("135M"), weights="f32")
-    (model := load_with_mlx_lm(name, "stored")).set_dtype(mx.float16)
+    for weights, our_weights in CORE_ML.items():
+        yield _in_float16(weights, our_weights)
+        yield _exported("coreml", weights, our_weights)
+
+
+def _in_float16(weights: str, our_weights: str) -> list[str]:
+    """What float16 itself does to the model with those weights."""
+    ours = specdec.load_target(name := smollm2("135M"), weights=our_weights)
+    model, converter = load_with_mlx_lm(name, "stored"), Converter(weights)
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.weight = Converter("f32").convert(converter.matrix(module)).weight
+    model.set_dtype(mx.float16)
     texts = list(map(ours.encode, PROMPTS))
     halves = np.vstack([model(mx.array([text]))[0] for text in texts])
     expected = np.vstack(list(map(ours.logits, texts)))
-    yield [f"{name} in float16, on mlx-lm", "specdec", *_compare(halves, expected), ""]
-    yield _exported("coreml", "stored", "f32")
-    yield _exported("coreml", "lut6", "lut6+embed_tokens:f32")  # an export's is never a palette
+    return [f"{name}, {weights}, in float16 on mlx-lm", "specdec", *_compare(halves, expected), ""]
 
 
 def _exported(runtime: str, weights: str, our_weights: str) -> list[str]:
