@@ -1,6 +1,7 @@
 # @package _global_
 # The fastest lossless set-up found for the 1.7B at 4 bits, chosen on training prompts: n-gram
 # lookup where its match is long, and otherwise the 135M at 4 bits, as it was trained for this target.
+# That reads only the ends of a long prompt, and copies from the rest.
 # For the paper's prompts, add data=spec-bench data.path=question.jsonl.
 defaults:
   - override /target: smollm2-1.7b
