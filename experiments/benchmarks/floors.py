@@ -3,7 +3,7 @@
 import ctypes
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -46,7 +46,7 @@ class Floors:
             for rows in counts
         }
 
-    def _fastest(self, work: Callable[..., object], patterns: list[tuple[int, ...]]) -> Timed:
+    def _fastest(self, work: Callable[..., object], patterns: Sequence[tuple[int, ...]]) -> Timed:
         jobs = {pattern: partial(self._time, work, pattern) for pattern in patterns}
         times = interleaved(jobs, repeats=3)
         return jobs[min(times, key=times.__getitem__)]
