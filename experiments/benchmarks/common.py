@@ -27,9 +27,13 @@ def make_parser(description: str | None, size: str, weights: str) -> argparse.Ar
     return parser
 
 
-def load(args: argparse.Namespace) -> specdec.Target:
+def load(args: argparse.Namespace, kv_bits: int | None = None) -> specdec.Target:
     target = specdec.load_target(
-        args.model, weights=args.weights, kernels=args.kernels, threads=args.threads
+        args.model,
+        weights=args.weights,
+        kernels=args.kernels,
+        threads=args.threads,
+        kv_bits=kv_bits,
     )
     print(f"{target.describe()}; {describe_hardware()}\n")
     return target

@@ -47,8 +47,9 @@ def main() -> None:
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 4000])
     parser.add_argument("--rows", type=int, nargs="+", default=list(range(2, 33)))
     parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--kv-bits", type=int)
     args = parser.parse_args()
-    target = load(args)
+    target = load(args, args.kv_bits)
     tune_schedules(target.kernels, afresh=False)  # as before any run
     for context in args.contexts:
         measure(target, context, args.rows, args.repeats)

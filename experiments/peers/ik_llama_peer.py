@@ -14,7 +14,7 @@ from specdec import Target
 
 PROGRAMS = ("llama-spec-bench", "llama-quantize", "llama-imatrix")
 # Repacked weights and merged projections. The empty prefix turns its chat template off.
-OPTIONS = ("-rtr", "-mqkv", "--in-prefix", "", "--no-escape", "--temp", "0")
+OPTIONS = ("-rtr", "-mqkv", "--in-prefix", "", "--no-escape", "--temp", "0", "--log-disable")
 DRAFTS = [(1, 0), (3, 0), (3, 0.5), (7, 0.7)]
 
 

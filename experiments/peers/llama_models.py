@@ -18,7 +18,10 @@ FORMATS = {
     "IQ4_XS imatrix": ("IQ4_XS", True),
 }
 # The fork writes its own kind of matrix, and has no option to read special tokens as such.
-IMATRIX_OPTIONS = {"llama.cpp": ("gguf", "--parse-special"), "ik_llama.cpp": ("dat",)}
+IMATRIX_OPTIONS = {
+    "llama.cpp": ("gguf", "--parse-special"),
+    "ik_llama.cpp": ("dat", "--log-disable"),
+}
 
 
 def quantised(engine: str, build: Path, files: Path, model: str, format: str) -> Path:

@@ -25,12 +25,10 @@ def test_tokens_and_rounds(models, release, kernels, setup):
     found = decode(models[kernels], setup, stored["seed"])
     assert [output["tokens"] for output in found] == [o["tokens"] for o in stored["outputs"]]
 
-    # 0.2.0 changed a mix's drafts.
+    # 0.2.0 changed a mix's drafts, and the cost gate's widths beside a prompt's rows.
     family, drafter, gate, sampling, prompts = setup.split()
-    changed_since = drafter in ("mix", "enough")
+    changed_since = drafter in ("mix", "enough") or (gate == "cost" and prompts != "1")
     # Since 0.2.0, sampling ranks every sibling by its noise, and recurrent layers take trees.
     has_other_trees = gate == "tree" and (sampling != "greedy" or family == "qwen3_5")
-    # And the cost gate learns from the prompts before.
-    has_learned = gate == "cost" and prompts != "1"
-    if not (has_other_trees or has_learned or (release is V0_1 and changed_since)):
+    if not (has_other_trees or (release is V0_1 and changed_since)):
         assert found == stored["outputs"]
