@@ -12,6 +12,7 @@ from support.hub import serving_hub
 from support.tiny import write_checkpoint
 
 import specdec
+from specdec.cli import build
 from specdec.cli.main import main
 from specdec.kernels import available_kernels, select_kernels
 from specdec.target.network import PREFILL_CHUNK
@@ -160,6 +161,9 @@ def cli(llama, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("specdec.costs.measure.SWEEPS", 1)
     monkeypatch.setattr("specdec.costs.measure.MIN_SAMPLES", 1)
+    # Commands share this process, where a relative path may have named another test's model.
+    if any(str(llama) not in options for options in build._loaded):
+        build._loaded.clear()
     log = logging.getLogger("specdec")
     for setting in ("handlers", "propagate", "level"):
         monkeypatch.setattr(log, setting, getattr(log, setting))

@@ -86,7 +86,8 @@ def _holds(folder: Path, command: str, arguments: Arguments) -> bool:
                 saved = Path(source["model"]).name, source["weights"]
                 return saved == (Path(config.target.path).name, config.target.weights)
             config = replace(config, prompt=arguments.prompt or config.prompt)
-            return with_short_paths(read_saved_config(folder)) == saved_options(config)
+            asked = saved_options(config)
+            return with_short_paths(read_saved_config(folder, asked)) == asked
     return False
 
 

@@ -1,6 +1,6 @@
 """The width with the most expected tokens for the time."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -20,6 +20,7 @@ CONTEXT_STEP = 64  # a sequence's prices are looked up again after this many tok
 IDLE_SHARE = 0.02  # catching up may add this share to plain steps' time, even with no gain
 # A drafter of a lower acceptance in earlier answers is probed less, and catches up for less.
 USELESS, USELESS_SHARE = 0.1, 0.004
+MAX_MEMORY = 1024  # answers, all of which are gone through when one ends
 
 
 @dataclass(slots=True)
@@ -48,17 +49,18 @@ class CostGate(Gate):
     of its tokens are verified, in a tree of up to `nodes` if rows are cheap enough. At width 0 it
     now and then drafts a token that it does not verify, to see whether the drafter has improved.
     It leaves a drafter idle whose prefill, or whose catching up, would cost more than it saves.
-    It learns across prompts how long answers are, and what acceptance to expect at their start.
+    From its last `memory` answers it learns how long answers are, and what acceptance to expect.
     A static draft runs at the gate's full width while it repays all its rows, and is else idle.
     """
 
     needs_prices = True
 
-    def __init__(self, width: int = 8, nodes: int = 31, beam: int = 1) -> None:
+    def __init__(self, width: int = 8, nodes: int = 31, beam: int = 1, memory: int = 64) -> None:
         super().__init__(width)
         check_integer("gate.nodes", nodes, 0, MAX_WIDTH)
         check_integer("gate.beam", beam, 1, MAX_BEAM)
-        self._nodes, self._beam = nodes, beam
+        check_integer("gate.memory", memory, 0, MAX_MEMORY)
+        self._nodes, self._beam, self._memory = nodes, beam, memory
         self._history = History()
 
     @property
@@ -82,7 +84,7 @@ class CostGate(Gate):
     def on_end(self, state: State, prompt: int, length: int, is_whole: bool) -> None:
         estimate = state.estimate
         answer = Answer(prompt, length, is_whole, estimate.tried, estimate.right, estimate.odds)
-        self._history = History([*self._history.answers, answer])
+        self._history = History(deque([*self._history.answers, answer], maxlen=self._memory))
 
     def plan(self, situation: Situation) -> list[int]:
         candidates, prices = situation.candidates, situation.prices

@@ -7,7 +7,6 @@ import numpy as np
 
 from specdec.gates.estimate import POOLED_WEIGHT, PRIOR, PRIOR_WEIGHT, Prior
 
-REMEMBERED = 64  # answers
 SHORT_ANSWER = 32  # with no evidence, an answer goes on for this many tokens plus its length so far
 FADE = 0.95  # an answer's drafts lose this much of their weight with each later answer
 HALF_TRUSTED = 3  # trials at which an answer's acceptance gets half of the full weight
@@ -29,7 +28,7 @@ class History:
     """The latest answers, the oldest first."""
 
     def __init__(self, answers: Iterable[Answer] = ()) -> None:
-        self.answers = list(answers)[-REMEMBERED:]
+        self.answers = list(answers)
         self.prior = _fit_prior(self.answers)
 
     def tokens_to_come(self, prompt: int, emitted: int, room: int) -> float:

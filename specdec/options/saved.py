@@ -22,7 +22,7 @@ REPLAY_OPTIONS = [
 ]
 # By class, the arguments that an older config lacks, and the value that each then has.
 NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "specdec.CostGate": {"nodes": 31, "beam": 1},
+    "specdec.CostGate": {"nodes": 31, "beam": 1, "memory": 0},
     "specdec.FixedGate": {"nodes": 0, "beam": 4},
     "drafters.ModelDrafter": {
         "prompt_tokens": None,
@@ -62,10 +62,17 @@ def config_text(options: Mapping[str, Any]) -> str:
     return yaml.dump(escaped, None, _Dumper, sort_keys=False, allow_unicode=True)
 
 
-def read_saved_config(folder: Path) -> dict[str, Any]:
-    """The options that were written, and the default of each that is newer than the file."""
+def read_saved_config(folder: Path, asked: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The options that were written, and the default of each that is newer than the file.
+
+    `asked` is a job to compare it with. A config from before `gate.memory` reruns with 0, while the
+    command that wrote it now asks for more. Both must know the folder, so it takes the asked value.
+    """
     text = (folder / CONFIG).read_text(encoding="utf-8")
-    return with_defaults(_unescaped(dict(parse_yaml(text))))
+    saved = _unescaped(dict(parse_yaml(text)))
+    if asked and "memory" in (gate := asked.get("gate") or {}):
+        saved = _filled(saved, {"gate": {"memory": gate["memory"]}})
+    return with_defaults(saved)
 
 
 def replay_options(given: Mapping[str, Any]) -> dict[str, Any]:

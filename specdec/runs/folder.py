@@ -28,7 +28,7 @@ class ConfiguredFolder(JobFolder):
 
     def saved_options(self) -> Mapping[str, Any] | None:
         with suppress(*UNREADABLE):
-            saved = with_short_paths(read_saved_config(self.path))
+            saved = with_short_paths(read_saved_config(self.path, self.options))
             # A model's commit is an input: work on another is stale, and not another job's.
             saved["target"]["revision"] = self.options["target"]["revision"]
             return saved

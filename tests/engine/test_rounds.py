@@ -85,7 +85,8 @@ def test_nothing_leaks_from_one_prompt_to_the_next(target, relative, kind):
     curves = {1: {1: 1.0, 9: 3.0}, 1024: {1: 1.0, 9: 3.0}}
     cheap = {1024: {1: 0.1, 8: 0.8}}
     costs = specdec.CostTable(cost_key(target), curves, {drafter.cost_key: cheap})
-    options = {"drafter": drafter, "gate": specdec.CostGate(), "costs": costs, "max_tokens": 50}
+    gate = specdec.CostGate(memory=0)
+    options = {"drafter": drafter, "gate": gate, "costs": costs, "max_tokens": 50}
 
     alone = trace(decode(target, PROMPT, **options))
     assert len({width for width, *_ in alone}) > 1

@@ -56,8 +56,10 @@ def test_a_step_launches_no_more_kernels_than_mlx_lms(tmp_path):
 
 def test_freed_buffers_are_released_after_each_chunk_and_every_256_tokens(llama, monkeypatch):
     target, releases = specdec.load_target(llama, kernels="stock"), []
+    drafter = ModelDrafter(target, prompt_tokens=8)
+    drafter.attach(target)  # loading releases them too
     monkeypatch.setattr(mx, "clear_cache", lambda: releases.append(1))
-    decode(target, random_tokens(505), ModelDrafter(target, prompt_tokens=8), max_tokens=30)
+    decode(target, random_tokens(505), drafter, max_tokens=30)
     assert len(releases) == 2 + 1
 
 

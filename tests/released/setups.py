@@ -41,8 +41,8 @@ GATES = {
     "threshold": lambda: specdec.ThresholdGate(threshold=0.15),
     "heuristic": lambda: specdec.HeuristicGate(first=3),
     "reference": lambda: specdec.ReferenceGate(),
-    "cost": lambda: specdec.CostGate(),
-    "beam": lambda: specdec.CostGate(beam=2),
+    "cost": lambda: specdec.CostGate(memory=0),
+    "beam": lambda: specdec.CostGate(beam=2, memory=0),
     "bandit": lambda: specdec.BanditGate(),
 }
 WARM = {"temperature": 0.8}

@@ -172,7 +172,7 @@ def test_a_trace_opens_and_replays_to_the_stored_figures(release):
 
     stored = read_json(release.stored / "replay/summary.json")
     table = specdec.CostTable.load(release.stored / "replay/costs.json")
-    summary = specdec.replay(trace, specdec.CostGate(), table).summary()
+    summary = specdec.replay(trace, specdec.CostGate(memory=0), table).summary()
     for name in ("exact", "doubts", "tokens_per_round", "width_zero_share", "tree_share", "gate"):
         assert summary[name] == stored[name]
     assert summary["oracle_speedup"] == pytest.approx(stored["oracle_speedup"])
