@@ -29,8 +29,12 @@ RECORDS = EXPERIMENTS / "records"
 STYLE = STYLES[DEFAULT]
 # Of each report: the tasks that resemble a drafter's training data, then its tables and figures.
 REPORTS = {
-    "headline": ([], ["main", "overview", "rejections", "headroom"], ["verify_cost"]),
-    "headline-avx2": ([], ["main", "overview"], ["verify_cost"]),
+    "headline": (
+        [],
+        ["main", "overview", "definitions", "rejections", "headroom"],
+        ["verify_cost"],
+    ),
+    "headline-avx2": ([], ["main", "overview", "definitions"], ["verify_cost"]),
     "headline-maths-code": (["maths", "code"], ["main"], []),
     "headline-long": ([], ["overview"], []),
     "load": ([], ["load"], ["gain_by_load"]),
@@ -127,6 +131,7 @@ def build(folder: Path, draws: bool = True) -> None:
     """Fills `folder`, and writes beside it paper.md: the text with each table in its place."""
     peers = _read("peers.json")
     tables, drawn = peer_tables(peers), {"peers": "Speed against KL from float32."}
+    tables += [replace(table, name="peers-ik") for table in peer_tables(_read("peers-ik.json"))]
     if draws:
         with canvas.styled(STYLE):
             canvas.save(peers_figure(peers, STYLE), folder, "peers")

@@ -15,21 +15,24 @@ from specdec import Target
 PROGRAMS = ("llama-spec-bench", "llama-quantize", "llama-imatrix")
 # Repacked weights and merged projections. The empty prefix turns its chat template off.
 OPTIONS = ("-rtr", "-mqkv", "--in-prefix", "", "--no-escape", "--temp", "0", "--log-disable")
-DRAFTS = [(1, 0), (3, 0), (3, 0.5), (7, 0.7)]
+DRAFTS = [f"draft:n_max={n},p_min={p}" for n, p in [(3, 0), (1, 0), (3, 0.5), (7, 0.7)]]
+LOOKUPS = [
+    *(f"ngram-{kind}:n_max=3,ngram_size_n=3,ngram_size_m=3" for kind in ("map-k", "simple")),
+    *(f"suffix:n_max={n},suffix_min_match_len={length}" for n, length in [(3, 3), (7, 5)]),
+]
+
+
+def _choices(stages: list[str]) -> list[str]:
+    """Flash attention is on by default. The first stage, the likeliest, is also tried without."""
+    choices = [f"--spec-type {stage}" for stage in stages]
+    return [*choices, f"{choices[0]} --flash-attn off"]
 
 
 class IkLlamaCpp:
     settings: Mapping[str, Sequence[str]] = {
         "plain": ["--flash-attn on", "--flash-attn off"],
-        "draft model": [f"--spec-type draft:n_max={n},p_min={p}" for n, p in DRAFTS],
-        "n-gram": [
-            *(
-                f"--spec-type suffix:n_max={n},suffix_min_match_len={m}"
-                for n, m in [(3, 3), (7, 5)]
-            ),
-            "--spec-type ngram-simple:n_max=3,ngram_size_n=3,ngram_size_m=3",
-            "--spec-type ngram-map-k:n_max=3,ngram_size_n=3,ngram_size_m=3",
-        ],
+        "draft model": _choices(DRAFTS),
+        "n-gram": _choices(LOOKUPS),
     }
 
     def __init__(self, checkout: Path, model: Path, drafter: Path, ours: Target) -> None:
