@@ -20,6 +20,7 @@ PAGES = {
         r"^[1-9]\d* tokens have a successor",
         r"RecycleDrafter .* 3/3",
         r"^The widest pass had [2-5] rows",
+        r"^The gate kept up to [1-5] nodes",
         r"^OneLayerDrafter is trained",
     ],
     "tutorial": [r"^\d+ tokens in \d+ rounds", r"EchoDrafter .* 10/10", "Arms that took turns"],
