@@ -184,19 +184,22 @@ def accuracy_summary(g: pd.DataFrame) -> dict[str, Any]:
     }
 
 
+def question_rates(g: pd.DataFrame, arm: str) -> pd.Series:
+    """Spec-Bench's speeds, by run and prompt: the tokens over the time, prefill included."""
+    wall = g[f"{arm}prefill_seconds"] + g[f"{arm}decode_seconds"]
+    sums = g.assign(wall=wall).groupby(["run", "prompt_id"])[[f"{arm}new_tokens", "wall"]].sum()
+    return sums[f"{arm}new_tokens"] / sums.wall
+
+
 def peers_definitions(g: pd.DataFrame) -> dict[str, float | None]:
     """The speed-up and the tokens a round as Spec-Bench and DFlash define them."""
-
-    def question_rate(arm: str) -> float:
-        wall = g[f"{arm}prefill_seconds"] + g[f"{arm}decode_seconds"]
-        sums = g.assign(wall=wall).groupby(["run", "prompt_id"])[[f"{arm}new_tokens", "wall"]].sum()
-        return (sums[f"{arm}new_tokens"] / sums.wall).mean()
 
     def time_a_token(arm: str) -> float:
         return (g[f"{arm}decode_seconds"] / g[f"{arm}new_tokens"]).mean()
 
+    rate, plain_rate = (question_rates(g, arm).mean() for arm in ("", "baseline_"))
     return {
-        "Spec-Bench speed-up": _ratio(question_rate(""), question_rate("baseline_")),
+        "Spec-Bench speed-up": _ratio(rate, plain_rate),
         "Spec-Bench mean accepted": tokens_per_round(g),
         "DFlash speed-up": _ratio(time_a_token("baseline_"), time_a_token("")),
         "DFlash acceptance length": ((g.emitted - g.forced) / g.rounds).mean(),

@@ -15,6 +15,7 @@ from specdec.report.canvas import Canvas, styled
 from specdec.report.headroom import headroom_table
 from specdec.report.latex import latex_table
 from specdec.report.markup import Table
+from specdec.report.prefill import prefill_table
 from specdec.report.rejections import cause_table, class_table, position_table
 from specdec.report.replays import replay_names, replay_table
 from specdec.report.results import find_results, pairs_table, run_tables
@@ -23,6 +24,7 @@ from specdec.report.traffic import load_table
 
 # Each gives None if the runs hold nothing for it.
 FURTHER_TABLES = (
+    prefill_table,
     pairs_table,
     load_table,
     accuracy_table,

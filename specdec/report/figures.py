@@ -15,6 +15,7 @@ from specdec.analysis.methods import Method
 from specdec.analysis.metrics import acceptance_counts, acceptance_intervals, note
 from specdec.analysis.settings import is_fixed
 from specdec.report.canvas import COLOURS, MAX_LINES, Canvas, look, not_shown
+from specdec.report.contexts import speedup_by_context
 from specdec.report.panels import Line, Panels
 from specdec.report.styles import Style
 from specdec.report.widths import (
@@ -161,7 +162,7 @@ def gain_by_load(methods: list[Method], results: pd.DataFrame, style: Style) -> 
 
 
 FIGURES = (
-    *(verify_cost, acceptance_by_position, speedup_by_depth),
+    *(verify_cost, acceptance_by_position, speedup_by_depth, speedup_by_context),
     *(depth_by_acceptance, gate_width, round_time, gain_by_load),
 )
 CAPTIONS = {
@@ -171,6 +172,10 @@ CAPTIONS = {
         "Bands are 95% intervals over conversations."
     ),
     "speedup_by_depth": "Speed-up over plain decoding by the draft's width, with 95% intervals.",
+    "speedup_by_context": (
+        "Speed-up over plain decoding by the prompt's length, with 95% intervals. "
+        "A point pools the prompts that are nearest to one power of two."
+    ),
     "depth_by_acceptance": "Speed-up over plain decoding, by fixed width and by acceptance.",
     "gate_width": "The mean width that was verified, along the output.",
     "round_time": "Where a round's time goes.",

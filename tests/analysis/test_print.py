@@ -139,7 +139,7 @@ def test_six_tasks_two_targets_and_eight_methods_fit_the_page(tmp_path, style, m
         assert not re.search(r"resizebox|scalebox|width=\\|\\fontsize\{[0-6]\}", file.read_text())
 
     text_width, column_width = WIDTHS[style]
-    assert set(drawn) == set(CAPTIONS) - {"gain_by_load"}
+    assert set(drawn) == set(CAPTIONS) - {"gain_by_load", "speedup_by_context"}
     for figure in drawn.values():
         assert (
             0

@@ -18,9 +18,10 @@ def write_run(
     categories=("a_1", "b&c"),
     columns=None,
     fields=None,
+    lengths=(9,),
     **manifest,
 ):
-    """`seconds` is (prompts, 2): with the drafter, and plainly. Prompts alternate in category.
+    """`seconds` is (prompts, 2): with the drafter, and plainly. Categories and lengths alternate.
 
     `columns` replace those of the rounds, and `fields` those of each generation.
     """
@@ -34,7 +35,7 @@ def write_run(
             "text": "x",
             "tokens": tokens,
             "baseline_tokens": tokens,
-            "prompt_length": 9,
+            "prompt_length": lengths[i % len(lengths)],
             "finish_reason": "max_tokens",
             "divergence": None,
             "decode_seconds": ours,
