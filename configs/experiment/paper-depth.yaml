@@ -6,8 +6,9 @@ defaults:
   - override /gate: fixed
 
 data:
-  limit: 4
-max_tokens: 48
+  limit: 24
+max_tokens: 96
+explain: 0
 hydra:
   sweeper:
     params:

@@ -1,12 +1,12 @@
 # @package _global_
-# Four drafters on a sample of Spec-Bench. Give its question.jsonl as data.path.
+# Three drafters and a mix, on Spec-Bench. Give its question.jsonl as data.path.
 defaults:
-  - /drafter@also.model: model
+  - /drafter@also.mix: mix
   - /drafter@also.mtp: mtp
   - /drafter@also.dflash2: dflash2
   - override /target: smollm2-360m
   - override /drafter: ngram
   - override /data: spec-bench
 
-data:
-  limit: 36
+also:
+  mix: {enough: 0.5}

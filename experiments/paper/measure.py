@@ -16,6 +16,7 @@ import yaml
 
 import specdec
 from experiments.paper import formats
+from experiments.paper.prompts import write_context_prompts
 from specdec import read_prompts
 from specdec.checkpoints.checkpoint import find_checkpoint
 from specdec.store.files import read_lines, write_json, write_text
@@ -26,26 +27,33 @@ HELD_OUT = f"data.path={WORK}/prompts/test.jsonl"
 SPEC_BENCH = "data.path={data}/spec_bench/question.jsonl"
 Q4 = "target.weights=q4"
 TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=96"
-HEADLINE = "experiment=headline", "data=spec-bench", SPEC_BENCH, "data.limit=48"
+CONTEXTS = f"data.path={WORK}/prompts/context.jsonl"
+SAMPLE = SPEC_BENCH, "data.limit=120", "data.seed=1"  # the first seed that gives each task 20
+HEADLINE = "experiment=headline", "data=spec-bench", *SAMPLE
+DRAFTERS = "experiment=paper-drafters", *SAMPLE
+DEPTH_CONFIG = EXPERIMENTS.parent / "configs/experiment/paper-depth.yaml"
+DEPTHS = yaml.safe_load(DEPTH_CONFIG.read_bytes())["hydra"]["sweeper"]["params"]
 RUNS = {
-    "trained": ["experiment=trained", HELD_OUT, "data.limit=42"],
-    "trained-width-4": [
-        *("experiment=trained", HELD_OUT, "data.limit=42", "gate=fixed", "gate.width=4")
-    ],
-    "drafters": ["experiment=paper-drafters", SPEC_BENCH],
-    "depth": ["-m", "experiment=paper-depth"],
-    "rules": ["-m", "experiment=paper-rules"],
-    "choices": ["experiment=paper-choices", *TUNING, "explain=0"],
-    "ablation": ["experiment=paper-ablation", "data=spec-bench", SPEC_BENCH, "data.limit=12"],
-    "load": [
-        *("--compare", "target=smollm2-360m", "drafter=mtp", "load.rate=0.1,0.3,1,3,10", HELD_OUT),
-        *("data.limit=24", "max_tokens=64", "batch_size=32", "explain=0"),
-    ],
     "headline": [*HEADLINE],
+    "spec-bench": ["experiment=paper-spec-bench", SPEC_BENCH],
+    "drafters": [*DRAFTERS],
+    "drafters-width-4": [*DRAFTERS, "gate=fixed", "gate.width=4", "explain=0"],
+    # As arms of one run, its points share their plain decoding and the machine's drift.
+    "depth": ["--compare", "experiment=paper-depth", *(f"{k}={v}" for k, v in DEPTHS.items())],
+    "context": ["experiment=paper-context", CONTEXTS],
+    # The appendix.
     "headline-avx2": [*HEADLINE, "target.kernels=avx2"],
     "headline-maths-code": [
         *("experiment=headline", HELD_OUT, "data.categories=[maths,code]", "data.limit=12")
     ],
+    "trained": ["experiment=trained", HELD_OUT, "data.limit=42"],
+    "choices": ["experiment=paper-choices", *TUNING, "explain=0"],
+    "load": [
+        *("--compare", "target=smollm2-360m", "drafter=mtp", "load.rate=0.1,0.3,1,3,10", HELD_OUT),
+        *("data.limit=24", "max_tokens=64", "batch_size=32", "explain=0"),
+    ],
+    "weights": ["-m", "experiment=paper-weights", HELD_OUT],
+    # The paper shows none of these, but benchmarks/roofline.py reads their cost tables.
     "headline-long": [
         *("experiment=headline", HELD_OUT, "data.categories=chat", "data.limit=4"),
         *("max_tokens=1024", "data.template={{prompt}} Answer in at least 1000 words."),
@@ -54,11 +62,9 @@ RUNS = {
         *("-m", "gate=fixed", "gate.width=4", "gate.nodes=0,24", HELD_OUT, "data.limit=6"),
         *("drafter=model", "max_tokens=64", Q4),
     ],
-    "never-right": [
-        *("target=smollm2-360m", "drafter=synthetic", "drafter.acceptance=0", "data.limit=10")
+    "cache": [
+        *("-m", "experiment=paper-cache", CONTEXTS, "data.categories=length-4000", "data.limit=1")
     ],
-    "weights": ["-m", "experiment=paper-weights", HELD_OUT],
-    "cache": ["-m", "experiment=paper-cache", f"data.path={WORK}/prompts/long.jsonl"],
 }
 TRACED = ("mtp", "dflash2", "ngram")
 TABLES = "costs=null,m1-max,1-or-64"
@@ -121,28 +127,14 @@ def measure_gates() -> None:
 REPLAYS = {"gates": measure_gates}
 
 
-def write_long_prompt(data: str) -> str:
-    """Spec-Bench's articles, joined and cut to about 4,000 tokens."""
-    found = read_prompts(f"{data}/spec_bench/question.jsonl", categories="summarization", limit=12)
-    tokenizer = find_checkpoint(formats.MODEL).open_tokenizer()
-    articles = "\n\n".join(c.turns[0].removeprefix("Summarize: ") for c in found)
-    text = tokenizer.decode(tokenizer.encode(articles, verbose=False)[: formats.LONG_CONTEXT - 50])
-    prompt = f"{text}\n\nSummarize each of these articles in a paragraph."
-    write_text(WORK / "prompts/long.jsonl", json.dumps({"prompt": prompt}) + "\n")
-    return prompt
-
-
-def measure_passes(name: str, long_prompt: str) -> None:
-    """Beside a sweep over formats: their quality, and their costs taken in turns."""
-    if not (file := WORK / name / "passes.json").exists():
-        if name == "cache":
-            found = formats.measure_caches(long_prompt)
-        else:
-            prompts = read_prompts(WORK / "prompts/test.jsonl", limit=6)
-            names = list(specdec.load_runs(WORK / name).runs.weights)
-            found = formats.measure_weights(names, [c.turns[0] for c in prompts])
+def measure_formats() -> None:
+    """Beside the sweep over formats: their quality, and their costs taken in turns."""
+    if not (file := WORK / "weights/passes.json").exists():
+        prompts = read_prompts(WORK / "prompts/test.jsonl", limit=6)
+        names = list(specdec.load_runs(file.parent).runs.weights)
+        found = formats.measure_weights(names, [c.turns[0] for c in prompts])
         write_json(file, {"format_version": 1, "formats": found})
-    shutil.copy(file, RECORDS / name)
+    shutil.copy(file, RECORDS / "weights")
 
 
 def main() -> None:
@@ -155,7 +147,9 @@ def main() -> None:
         parser.error(f"there is no experiment {min(unknown)}")
     script = [sys.executable, str(EXPERIMENTS / "drafters/prompts.py")]
     subprocess.run([*script, args.data, str(WORK / "prompts")], check=True)
-    long_prompt = write_long_prompt(args.data)
+    questions = Path(args.data, "spec_bench/question.jsonl")
+    tokenizer = find_checkpoint(formats.MODEL).open_tokenizer()
+    write_context_prompts(questions, tokenizer, WORK / "prompts/context.jsonl")
     for name in args.only or names:
         if name in REPLAYS:
             REPLAYS[name]()
@@ -163,8 +157,8 @@ def main() -> None:
             words = [word.format(data=args.data) for word in RUNS[name]]
             command("run", *words, "skip_finished=true", f"output_dir={WORK / name}")
             publish(WORK / name, RECORDS / name)
-        if name in ("weights", "cache"):
-            measure_passes(name, long_prompt)
+        if name == "weights":
+            measure_formats()
 
 
 if __name__ == "__main__":
