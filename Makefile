@@ -40,7 +40,7 @@ test-address test-thread: test-%: setup
 		$(BIN)/python tests/support/with_build.py build/$* portable $(KERNEL_TESTS) --capture=sys \
 		-k "not (stock or affinity or extension or idle)" $(ARGS)
 
-paper: setup ## Rebuild experiments/paper.md, its tables and its figures from the records
+paper: setup ## Build experiments/paper.pdf and paper.md from the records. Needs pandoc and pdflatex
 	$(BIN)/python -m experiments.paper.build
 
 needs_data = $(if $(DATA),,$(error Give DATA=FOLDER, the public data that experiments/README.md lists))

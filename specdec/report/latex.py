@@ -29,6 +29,7 @@ SHORT_TITLE, MAX_WORD, MAX_CELL = 4.0, 9.0, 20.0
 BOLD = 1.16  # bold text is this much wider
 SMALLEST = 7  # points, for an interval under its span and for a table that nothing else fits
 EM = {9: 9.25, 8: 8.5, 7: 7.97}  # in points, as Computer Modern's small sizes are cut wider
+WIDE = "It takes both columns: use table*."
 PAGE_ROWS = 10  # a longer table may break across the pages of report.tex
 
 
@@ -55,7 +56,7 @@ def latex_table(table: Table, style: Style) -> str:
     layouts = (Layout(table, fit) for fit in _fits(table, style))
     layout = next(layout for layout in layouts if layout.gap >= MIN_GAP or layout.is_narrowest)
     is_wide = layout.fit.width > style.column_width
-    place = "It takes both columns: use table*." if is_wide else "It fits in one column."
+    place = WIDE if is_wide else "It fits in one column."
     comments = [f"% {one_line(text)}" for text in [table.caption, *table.notes, place]]
     return "\n".join([*comments, *layout.lines()]) + "\n"
 
