@@ -87,7 +87,8 @@ def stream(
         drafter: by default none, which decodes plainly.
         gate: by default `CostGate`.
         costs: by default the cached table, which is measured on first use.
-        accept: `match`, `ratio`, `block`, the lossy `typical`, or an `AcceptRule`.
+        accept: `match` by default. Or `ratio`, `block`, `recursive`, `traversal`, the lossy
+            `typical`, or an `AcceptRule`.
         prefix_cache: a `PrefixCache`, so that a prompt can start from an earlier call's cache.
         max_tokens: 256 by default.
         temperature, top_k, top_p, min_p, repetition_penalty: by default greedy, and all off.

@@ -21,7 +21,12 @@ CACHED_PRICES = 100_000
 
 @dataclass(frozen=True)
 class CostTable:
-    """The milliseconds that verifying and drafting take on one machine, by rows and context."""
+    """The milliseconds that verifying and drafting take on one machine.
+
+    `verify_ms` is `{context length: {rows: milliseconds}}`, and `draft_ms` has such curves by width
+    for each drafter. `note` is a remark to print with results. `tune` measures a table, and `load`
+    reads one.
+    """
 
     key: dict[str, Any]  # the machine, kernels and model that it was measured on
     verify_ms: Curves
@@ -38,9 +43,11 @@ class CostTable:
 
     @property
     def step_ms(self) -> float:
+        """The time of a plain step, at the table's shortest context."""
         return TablePrices(self, {}, {}).verify(1, 0)
 
     def prices(self, drafter: str) -> "TablePrices":
+        """The `Prices` for the drafter with this `cost_key`."""
         if self.whole_rounds:
             return WholeRoundPrices(self, {}, {})
         name = drafter if drafter in self.draft_ms else ANY_DRAFTER
@@ -106,6 +113,7 @@ class CostTable:
                 )
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as JSON, which `load` reads."""
         FORMAT.write(Path(path), vars(self))
 
     @classmethod

@@ -30,7 +30,11 @@ class Logprobs(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """One sequence's part in one pass after its prefill."""
+    """The counts and times of one draft and the pass that verified it, for one sequence.
+
+    `draft_ms` and `verify_ms` are its milliseconds of drafting and of the target's pass. `other_ms`
+    covers accepting, committing and detokenising.
+    """
 
     width: int  # what the gate allowed
     drafted: int  # the length of the draft that was verified, or a tree's depth
@@ -49,6 +53,7 @@ class Round:
 
     @property
     def total_ms(self) -> float:
+        """The sum of its three times."""
         return self.draft_ms + self.verify_ms + self.other_ms
 
     @property
@@ -60,7 +65,10 @@ class Round:
 
 @dataclass(frozen=True)
 class Generation:
-    """One finished answer, with its rounds and its times."""
+    """One finished answer, with its rounds and its times.
+
+    `prompt_tokens` is the prompt as the target read it, after any chat template.
+    """
 
     text: str  # it leaves out the end token and the stop string
     tokens: list[int]  # these include both
@@ -79,6 +87,7 @@ class Generation:
 
     @property
     def decode_seconds(self) -> float:
+        """The time of all its rounds, which leaves out the target's prefill."""
         return sum(round.total_ms for round in self.rounds) / 1000
 
     def _repr_html_(self) -> str:
@@ -96,7 +105,10 @@ class Generation:
 
 @dataclass(slots=True)
 class Chunk:
-    """What one pass added to a sequence. The chunks' texts join to the whole text."""
+    """What one pass added to a sequence: its new `text`, `tokens` and any `logprobs`.
+
+    The chunks' texts join to the whole text.
+    """
 
     text: str
     tokens: list[int]

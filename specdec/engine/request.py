@@ -17,7 +17,11 @@ MAX_LOGPROBS = 256
 
 @dataclass(frozen=True)
 class Request:
-    """What `Engine.add` takes. `help(specdec.stream)` describes most of the fields."""
+    """What `Engine.add` takes.
+
+    `sampling` holds the temperature, the filters and the penalties. Any field that is not described
+    here is the option of that name in `specdec.stream`.
+    """
 
     prompt: Prompt
     max_tokens: int = 256

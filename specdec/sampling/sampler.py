@@ -19,7 +19,12 @@ COUNT_PENALTIES = ("presence_penalty", "frequency_penalty")
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: penalties, logits processors, temperature, top-k, top-p, min-p."""
+    """How tokens are drawn. By default, decoding is greedy.
+
+    The steps are applied in this order: penalties, logits processors, temperature, top-k, top-p,
+    min-p. `top_p` keeps the likeliest tokens that hold that much of the probability. `min_p` drops
+    each token with less than that share of the likeliest one's probability.
+    """
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps all

@@ -61,7 +61,11 @@ class Branching:
 
 @dataclass(frozen=True)
 class DraftContext:
-    """A drafter's view of one sequence."""
+    """A drafter's view of one sequence, which `Drafter.start` is given.
+
+    The first `prompt_length` of its `tokens` are the prompt. Draw through `sampler` to share the
+    target's random noise, so that the two agree more often.
+    """
 
     # The prompt and the output so far. The engine appends to it; never change it. Its last token,
     # the anchor, has not been through the target yet, and a draft continues from there.
@@ -85,7 +89,12 @@ class DraftContext:
 
 @dataclass(frozen=True)
 class Draft:
-    """Proposed tokens: a chain, unless they have `parents`. Any past the width are dropped."""
+    """What a drafter proposes to follow the anchor, which is the text's last token.
+
+    `tokens` are the target's ids. They form a chain, unless `parents` makes them a tree: `Draft([a,
+    b, c], parents=[-1, -1, 0])` offers "a c" and "b". Tokens deeper than the round's width are
+    dropped. An empty `Draft()` makes the round a plain step.
+    """
 
     tokens: Sequence[int] | mx.array = ()
     # Named values for the gate, one for each token. "confidence" is the probability that the
@@ -116,7 +125,12 @@ class Draft:
 
 @dataclass(frozen=True)
 class Verification:
-    """Every row that the target scored for a sequence in one pass, rejected ones too."""
+    """What `Drafter.on_verify` is shown: each row of a sequence in one pass, rejected ones too.
+
+    A row is one token of the pass. `tokens`, `parents`, `logits` and each of the drafter's `taps`
+    have an entry for every row. The gate may have cut or reordered the draft, so use `rows_of` to
+    find the row of a drafted token.
+    """
 
     tokens: Sequence[int]  # row 0 is the anchor; then come the draft and any scratch rows
     parents: Sequence[int]  # each row's parent row; the anchor's is -1
@@ -135,7 +149,11 @@ class Verification:
 
 
 class Drafter(Stateful, ABC):
-    """Keep all that belongs to a sequence in the state that `start` returns, never on `self`."""
+    """The base class of drafters. Only `propose` must be defined.
+
+    Keep all that belongs to a sequence in the state that `start` returns, never on `self`. What it
+    learns across prompts goes on `self`, and through `state_dict` and `load_state_dict`.
+    """
 
     taps: tuple[Tap, ...] = ()  # the target's hidden states that it is to receive
     needs_continuation = False  # it asks for the target's output, which is made off the clock
@@ -255,7 +273,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Situation:
-    """What a gate knows when it plans a round."""
+    """What a gate knows when it plans a round. `candidates` are the sequences that could draft."""
 
     candidates: Sequence[Candidate]
     prompt_rows: int  # the rows of other sequences' prompts, which share this round's pass
@@ -264,9 +282,11 @@ class Situation:
 
 
 class Gate(Stateful, ABC):
-    """Keep all that belongs to a sequence in the state that `start` returns, never on `self`.
+    """The base class of gates, which choose how much to draft. Only `plan` must be defined.
 
-    A gate never sees the clock, so runs are repeatable.
+    Keep all that belongs to a sequence in the state that `start` returns, never on `self`. Set
+    `needs_prices` to be given the cost table's prices. A gate never sees the clock, so runs are
+    repeatable.
     """
 
     needs_prices = False

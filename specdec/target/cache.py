@@ -31,6 +31,7 @@ class Cache:
 
     @property
     def pending(self) -> int:
+        """How many rows have been run, but are neither committed nor dropped yet."""
         return len(self._parents)
 
     @property

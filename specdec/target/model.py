@@ -31,7 +31,7 @@ MAX_PENDING = 2**15  # a cache holds this many pending rows, unless the context 
 
 @dataclass(frozen=True)
 class Rows:
-    """One sequence's share of a pass."""
+    """One sequence's share of a pass: the `tokens` to run, after those in its `cache`."""
 
     cache: Cache
     tokens: Sequence[int] | mx.array  # an int32 array may be unevaluated
@@ -52,7 +52,12 @@ class Output:
 
 @dataclass(eq=False)
 class Target:
-    """Made by `load_target`."""
+    """The model whose text is wanted. `load_target` makes one.
+
+    It has the model's `tokenizer`, `context_length` and `end_tokens`. `weights` names its format,
+    `kv_bits` is set if its cache is quantised, and `revision` is its commit on the hub, or a hash
+    for a folder.
+    """
 
     name: str
     source: str  # its name, with its commit if it is from the hub
@@ -73,6 +78,7 @@ class Target:
 
     @property
     def kernels(self) -> Kernels:
+        """The operators that it runs on, such as `softmax` and `top_k`."""
         return self.network.kernels
 
     @property
@@ -82,6 +88,7 @@ class Target:
 
     @property
     def hidden_size(self) -> int:
+        """The size of each hidden state."""
         return self.network.hidden_size
 
     @property
@@ -96,6 +103,7 @@ class Target:
 
     @property
     def takes_trees(self) -> bool:
+        """Whether one pass can verify a tree, and not only a chain."""
         kernels = self.kernels
         # Our Metal attention has no quantised cache, and stock MLX's is not exact on a tree.
         is_inexact = kernels.exact and not kernels.native and self.kv_bits is not None
@@ -178,6 +186,7 @@ class Target:
         )
 
     def new_cache(self) -> Cache:
+        """An empty cache, for one sequence."""
         claim_stream()
         return Cache(self.network.new_caches())
 

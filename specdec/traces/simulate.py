@@ -52,7 +52,10 @@ def replay(
 
 @dataclass
 class Replay:
-    """A trace played through one gate, on one cost table's clock."""
+    """The result of `replay`: a `trace` played through a `gate`, with the times of `costs`.
+
+    `rounds` has a list of `Round` for each of the trace's outputs.
+    """
 
     trace: Trace
     gate: Gate
@@ -81,11 +84,13 @@ class Replay:
 
     @cached_property
     def plain_ms(self) -> float:
+        """The time that plain decoding would take for all the outputs."""
         verify, outputs = self._prices.verify, self.trace.outputs
         return sum(verify(1, o.prompt_length + i) for o in outputs for i in range(len(o.drafts)))
 
     @property
     def speedup(self) -> float:
+        """Plain decoding's time, divided by the time under this gate."""
         return self.plain_ms / sum(r.total_ms for rounds in self.rounds for r in rounds)
 
     @cached_property
@@ -111,6 +116,7 @@ class Replay:
         return [row for o, rounds in pairs for row in round_rows(o.prompt_id, o.turn, rounds)]
 
     def summary(self) -> dict[str, Any]:
+        """The contents of a replay's summary.json, which docs/replay.md describes."""
         about, rounds = self.trace.about, pd.DataFrame(self.round_rows)
         best_speedup, best_width = self.best_fixed
         return {

@@ -80,7 +80,18 @@ class TraceInfo:
 
 @dataclass
 class Trace:
-    """What a drafter would propose at every position of some answers."""
+    """What a drafter would propose at every position of some answers.
+
+    `record_trace` makes one, `load_trace` reads one, and `replay` runs a gate over it.
+
+    `about` describes the recording: its `drafter`, the `drafter_key` under which `costs` prices
+    that, the target's name as `model`, the drafts' `width`, and any `doubts` that a replay would be
+    exact.
+
+    `outputs` has an entry for each answer, with its `prompt_id`, `turn`, `category`, `prompt` and
+    `tokens`, the target's `entropy` at each token, and the `drafts` that follow each token but the
+    last. `frame` gives the drafts as a table.
+    """
 
     about: TraceInfo
     outputs: list[TracedOutput]
