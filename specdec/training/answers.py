@@ -26,6 +26,7 @@ from specdec.training.shards import AnswersFolder, Shard, StoredAnswers
 
 SHARD_PROMPTS = 64
 PREFIX_BYTES = 2**28
+OF_TARGET = ("model_revision", "model_digest", "weights", "kv_bits")  # keys of an origin
 NO_IMAGES = "Training takes prompts of text. Leave their images out, with data.ignore=image."
 
 
@@ -44,15 +45,17 @@ def collect_answers(
 
     Args:
         prompts: (category, prompt). They are answered in an order that the request's seed fixes.
+            With none, it takes the answers that the folder has.
         request: everything but the prompt.
         tokens: stops at the first shard that brings prompts and answers to this many tokens.
         group: its processes take the shards in turn.
     """
     target.check_taps(taps)
     prompts = random.Random(request.seed).sample(prompts, len(prompts))
-    parts = [prompts[i : i + SHARD_PROMPTS] for i in range(0, len(prompts), SHARD_PROMPTS)]
     group = group or Group()
-    job = AnswersFolder(Path(folder), describe_origin(target, prompts, request))
+    job = AnswersFolder(Path(folder), origin_of(target, prompts, request, Path(folder)))
+    parts = [prompts[i : i + SHARD_PROMPTS] for i in range(0, len(prompts), SHARD_PROMPTS)]
+    parts = parts or [[] for _ in range(job.written)]
     shards, used, total = job.shards(len(parts)), list[Shard](), 0
     with (
         hold(job) if group.leads else nullcontext(),
@@ -63,6 +66,11 @@ def collect_answers(
         group.from_leader()
         check_shared(job.first_file)
         absent = [not shard.exists for shard in shards]
+        if any(absent) and not prompts:
+            raise SpecdecError(
+                f"{shards[absent.index(True)].folder} has lost its answers. Copy it again, or give "
+                "the prompts as data.path=."
+            )
         changes = [
             is_absent or bool(shard.missing(taps))
             for is_absent, shard in zip(absent, shards, strict=True)
@@ -95,6 +103,21 @@ def _complete(
         shard.write(next(fresh))
     if missing := shard.missing(taps):
         shard.write_taps([_with_taps(target, example, missing) for example in shard.read()])
+
+
+def origin_of(
+    target: Target, prompts: Sequence[tuple[str, Prompt]], request: Request, folder: Path
+) -> dict[str, object]:
+    """With no prompts, only the target is ours to say. The folder says the rest."""
+    ours = describe_origin(target, prompts, request)
+    if prompts:
+        return ours
+    job = AnswersFolder(folder, ours)
+    if not job.written or (saved := job.saved_options()) is None:
+        raise SpecdecError(
+            f"Training needs prompts, since {folder} holds no answers. Give data.path=FILE."
+        )
+    return {**saved, **{key: ours.get(key) for key in OF_TARGET if key in ours or key in saved}}
 
 
 def describe_origin(

@@ -132,6 +132,12 @@ class AnswersFolder(JobFolder):
             FORMAT.read(self.first_file, "Choose another train.answers."), self.options
         )
 
+    @property
+    def written(self) -> int:
+        """The shards up to the last one that has been written."""
+        files = self.path.glob("[0-9]" * 5 + "/tokens.safetensors")
+        return max((int(file.parent.name) + 1 for file in files), default=0)
+
     def shards(self, count: int) -> list[Shard]:
         """Some may exist already."""
         return [Shard(self.path / f"{number:05}") for number in range(count)]

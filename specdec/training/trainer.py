@@ -23,7 +23,7 @@ from specdec.speculation.digests import code_of
 from specdec.store.job import hold
 from specdec.system.memory import reusing_memory
 from specdec.target import Prompt, Target
-from specdec.training.answers import collect_answers, describe_origin
+from specdec.training.answers import collect_answers, origin_of
 from specdec.training.corpus import Corpus
 from specdec.training.distillation import Distillation, Listener
 from specdec.training.folder import TrainingFolder, TrainingRecord
@@ -52,7 +52,8 @@ def train(
     """Trains `drafter` on the target's greedy answers, saves it, and leaves it ready for use.
 
     The same call resumes a run that was stopped. `categories` has a label for each prompt.
-    `options` are the `train.` options of docs/training.md.
+    `options` are the `train.` options of docs/training.md. With no prompts, it trains on all that
+    the folder `answers` holds.
     """
     if isinstance(prompts, str) or len(categories or prompts) != len(prompts):
         raise SpecdecError("train takes a list of prompts, and a category for each or for none.")
@@ -93,6 +94,7 @@ class Trainer:
     ) -> None:
         self._drafter, self._target = check_trainable(drafter, output_dir), target
         self._prompts, self._request, self._options = prompts, request, options
+        self._answers = Path(options.answers or output_dir / "answers").expanduser()
         self.group = Group()
         check_training_options(options)
         check_integer("max_tokens", request.max_tokens, 2)
@@ -103,6 +105,7 @@ class Trainer:
         init = None if options.init is None else drafter.loader.read(options.init)
         if init:
             init.check_trainable()
+            init = drafter.prepare_init(init, target)
         self._frozen = self._freeze(init)
         drafter.build(first := Parameters(self._frozen, {}))  # this settles its taps
         if self._frozen.init:
@@ -135,7 +138,7 @@ class Trainer:
             answers = collect_answers(
                 self._target,
                 self._prompts,
-                os.path.expanduser(options.answers or folder / "answers"),
+                self._answers,
                 list(dict.fromkeys([*self._taps, *options.taps])),
                 self._request,
                 tokens=options.tokens,
@@ -177,7 +180,7 @@ class Trainer:
             "drafter": drafter.recipe_name,
             "config": self._frozen.config,
             "train": settings,
-            "answers": describe_origin(self._target, self._prompts, self._request),
+            "answers": origin_of(self._target, self._prompts, self._request, self._answers),
             "cuts_loops": True,
             "text_vocab": text_vocab if drafter.follows_text else 0,
         }

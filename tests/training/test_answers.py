@@ -95,3 +95,22 @@ def test_an_answer_that_loops_is_cut_where_it_first_repeats(tmp_path):
     (answers := StoredAnswers([Shard(tmp_path)], [0])).cut_loops()
     assert [e.tokens for e in answers] == [[9, 9, 9, 7, 8, 1, 2, 3], tokens[:20]]
     assert [e.taps[0][:, 0].tolist() for e in answers] == [list(range(7)), list(range(19))]
+
+
+def test_with_no_prompts_it_takes_what_the_folder_has(teacher, relative, tmp_path):
+    with pytest.raises(SpecdecError, match="holds no answers"):
+        collect_answers(teacher, [], tmp_path, [0], REQUEST)
+    written = collect_answers(teacher, PROMPTS, tmp_path, [0], REQUEST, tokens=60)
+    found = collect_answers(teacher, [], tmp_path, [0, 1], Request([], 99))
+    assert 4 < len(found) < len(PROMPTS)
+    assert found.without_taps == written.without_taps
+    assert found[0].taps.keys() == {0, 1}
+
+    with pytest.raises(SpecdecError, match="model_digest"):
+        collect_answers(specdec.load_target(relative, weights="f32"), [], tmp_path, [0], REQUEST)
+    (tmp_path / "00000/tokens.safetensors").unlink()
+    with pytest.raises(SpecdecError, match="00000 has lost its answers"):
+        collect_answers(teacher, [], tmp_path, [0], REQUEST)
+    (tmp_path / "00001/tokens.safetensors").unlink()
+    with pytest.raises(SpecdecError, match="holds no answers"):
+        collect_answers(teacher, [], tmp_path, [0], REQUEST)

@@ -164,3 +164,11 @@ def test_bad_requests_are_refused_and_nothing_is_overwritten(teacher, tmp_path):
     with pytest.raises(SpecdecError, match="depth=0"):
         MtpDrafter(recipe={"depth": 0})
     assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_stored_answers_alone_give_the_same_weights(teacher, tmp_path):
+    specdec.train(MtpDrafter(), teacher, PROMPTS, tmp_path / "first", **BRIEF)
+    options = BRIEF | {"answers": tmp_path / "first/answers"}
+    specdec.train(MtpDrafter(), teacher, [], tmp_path / "second", **options)
+    files = [(tmp_path / run / "mtp.safetensors").read_bytes() for run in ("first", "second")]
+    assert files[0] == files[1]

@@ -40,9 +40,10 @@ def main(config: Config, job: Job) -> None:
     if Group().size > 1 and config.output_dir is None:
         raise SpecdecError("Under mlx.launch, the processes need one folder. Give output_dir=.")
     request = request_of(config)
-    if (data.path or data.name) is None or config.prompt is not None:
+    has_prompts = (data.path or data.name) is not None
+    if not (has_prompts or options.answers) or config.prompt is not None:
         raise SpecdecError("Training needs a file of prompts. Give data.path=FILE, and no prompt=.")
-    prompts = _read_prompts(config)
+    prompts = _read_prompts(config) if has_prompts else []
     trainer = Trainer(drafter, loaded(build.lazy_target(config)), prompts, folder, request, options)
     if not trainer.group.leads:
         logging.getLogger("specdec").setLevel(logging.WARNING)
