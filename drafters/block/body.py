@@ -16,6 +16,7 @@ from specdec.learned import (
     Batch,
     CachedModel,
     DraftBuilder,
+    DraftState,
     Head,
     Layer,
     LayerCache,
@@ -102,10 +103,12 @@ class BlockBody(CachedModel):
             logits = logits * self._multiplier
         return self.kernels.soft_cap(logits, self._cap) if self._cap else logits
 
-    def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
+    def choose(
+        self, sequence: DraftState, states: mx.array, logits: mx.array, builder: DraftBuilder
+    ) -> None:
         """Builds one sequence's draft. Every slot is computed already, so no gate is asked."""
         for slot in range(len(logits)):
-            builder.add(head, for_tips(logits[slot : slot + 1], builder.tips))
+            builder.add(sequence.head, for_tips(logits[slot : slot + 1], builder.tips))
 
     def slot_losses(
         self, batch: Batch, states: mx.array, rows: np.ndarray, depths: np.ndarray

@@ -7,24 +7,27 @@ from typing import Any, ClassVar
 import mlx.core as mx
 import numpy as np
 
+from drafters import lookup_bias
 from drafters.block.body import BlockBody
 from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
 from drafters.trained import main_directions, shipped
-from specdec import Target
+from specdec import DraftContext, Target
 from specdec.learned import (
     Batch,
     DraftBuilder,
-    Head,
+    DraftState,
     LayerCache,
     LayerSpec,
     Layout,
     Matrix,
     Mlp,
     SelfAttention,
+    Stored,
     Weights,
 )
 
+LOOKUP = "lookup_bias"
 UNARY_SHARE = 0.3  # of the loss. The logits alone need only get the right token among the best.
 DELTAS_START = 0.1  # so that a convolution starts out near its base kernel
 
@@ -96,8 +99,11 @@ class DFlash2Body(BlockBody):
         self._predecessors, self._successors = table("predecessor"), table("successor")
         self._vocab_size = target.vocab_size
 
-    def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
+    def choose(
+        self, sequence: DraftState, states: mx.array, logits: mx.array, builder: DraftBuilder
+    ) -> None:
         """A greedy walk from the anchor, through each slot's best few tokens."""
+        head = sequence.head
         columns = self.kernels.top_k(logits, min(self._candidates, logits.shape[1]))
         ids = columns if head.ids is None else head.ids[columns]  # (slots, candidates)
         unary = mx.take_along_axis(logits, columns, axis=1)
@@ -119,12 +125,43 @@ class DFlash2Body(BlockBody):
         self, batch: Batch, states: mx.array, rows: np.ndarray, depths: np.ndarray
     ) -> mx.array:
         logits = self.scaled(self.head(states))
-        linked = self.linked(states, logits, mx.array(batch.tokens[rows]))
+        selected_from = self._before_selector(batch, states, logits, rows)
+        linked = self.linked(states, selected_from, mx.array(batch.tokens[rows]))
         unary = batch.distil(logits, rows)
         return UNARY_SHARE * unary + (1 - UNARY_SHARE) * batch.distil(linked, rows)
 
+    def _before_selector(
+        self, batch: Batch, states: mx.array, logits: mx.array, rows: np.ndarray
+    ) -> mx.array:
+        return logits
+
     def _layer(self, weights: Weights, name: str, spec: LayerSpec, mlp_size: int) -> ConvolvedLayer:
         return ConvolvedLayer(weights, name, spec, mlp_size, self.config)
+
+
+class LookupDFlash2Body(DFlash2Body):
+    """Also hears n-gram lookup's guess, before each slot's candidates are chosen."""
+
+    def __init__(self, weights: Weights, config: BlockConfig) -> None:
+        super().__init__(weights, config)
+        self._bias = lookup_bias.LookupBias(weights, LOOKUP)
+
+    def new_state(self, context: DraftContext) -> DraftState:
+        return lookup_bias.with_index(super().new_state(context))
+
+    def choose(
+        self, sequence: DraftState, states: mx.array, logits: mx.array, builder: DraftBuilder
+    ) -> None:
+        """A slot's tips share their candidates, so the guess is that for the first tip."""
+        for slot in range(len(logits)):
+            state, scores = states[slot : slot + 1], logits[slot : slot + 1]
+            scores = self._bias.in_draft(sequence, builder.paths[:1], state, scores)
+            super().choose(sequence, state, scores, builder)
+
+    def _before_selector(
+        self, batch: Batch, states: mx.array, logits: mx.array, rows: np.ndarray
+    ) -> mx.array:
+        return self._bias(states, logits, lookup_bias.guesses_in(batch, self.head)[rows])
 
 
 class DFlash2Drafter(DFlashDrafter):
@@ -134,7 +171,8 @@ class DFlash2Drafter(DFlashDrafter):
     architecture = "DFlash2DraftModel"
     shipped = shipped("dflash2")
     default_recipe: ClassVar[dict[str, object]] = DFlashDrafter.default_recipe | {
-        "selector_rank": 32
+        "selector_rank": 32,
+        "lookup": False,
     }
 
     def new_config(self, target: Target) -> dict[str, Any]:
@@ -145,7 +183,11 @@ class DFlash2Drafter(DFlashDrafter):
             "selector_rank": self._recipe.integer("selector_rank"),
             "selector_top_k": 16,
         }
-        return config
+        return config | ({lookup_bias.KEY: True} if self._recipe.flag("lookup") else {})
+
+    def prepare_init(self, stored: Stored, target: Target) -> Stored:
+        wanted = self._recipe.flag("lookup")
+        return lookup_bias.with_zero_bias(stored, target, LOOKUP) if wanted else stored
 
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
         values, config = super().starting_values(weights), weights.config.within("dflash_config")
@@ -162,8 +204,10 @@ class DFlash2Drafter(DFlashDrafter):
         settings = self.model.config.settings
         keys = "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
         sizes = {key: settings.integer(key) for key in keys}
-        # speculators' DFlash2 has no draft vocabulary.
+        # speculators' DFlash2 has no lookup bias, and no draft vocabulary.
+        tensors.pop(f"{LOOKUP}.weight", None)
         return super().export(target, tensors) | sizes | {"draft_vocab_size": target.vocab_size}
 
     def _body(self, weights: Weights, config: BlockConfig) -> BlockBody:
-        return DFlash2Body(weights, config)
+        body = LookupDFlash2Body if weights.config.flag(lookup_bias.KEY) else DFlash2Body
+        return body(weights, config)

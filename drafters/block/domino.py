@@ -14,7 +14,7 @@ from drafters.block.body import BlockBody, LogitBias, by_depth, for_tips
 from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
 from specdec import LearnedDrafter, Target
-from specdec.learned import Batch, DraftBuilder, Head, Weights
+from specdec.learned import Batch, DraftBuilder, DraftState, Weights
 
 
 class Gru:
@@ -52,15 +52,17 @@ class DominoBody(BlockBody):
         self._down = self.kernels.projection([down])
         self._bias = LogitBias(weights, "embed_proj.2", self, rank)
 
-    def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
-        memory, add_bias = None, self._bias.for_head(head)
+    def choose(
+        self, sequence: DraftState, states: mx.array, logits: mx.array, builder: DraftBuilder
+    ) -> None:
+        memory, add_bias = None, self._bias.for_head(sequence.head)
         for depth in range(len(logits)):
             tips = builder.tips
             state, scores = (for_tips(x[depth : depth + 1], tips) for x in (states, logits))
             memory = self._gru(self._embed(tips), memory)
             if depth >= self._uncorrected:
                 scores = add_bias(self._correction(state, memory), scores)
-            builder.add(head, scores)
+            builder.add(sequence.head, scores)
             memory = builder.carry(memory)
 
     def slot_losses(

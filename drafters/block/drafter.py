@@ -74,7 +74,7 @@ class BlockDrafter(BuildsDrafts, LearnedDrafter[BlockBody]):
         for state, builder, slots, rows in zip(states, builders, drafted, ends, strict=True):
             state.head.catch_up()
             logits = model.scaled(state.head.extend(shared[slice(*rows)], slots))
-            model.choose(state.head, slots, logits, builder)
+            model.choose(state, slots, logits, builder)
 
     def export(self, target: Target, tensors: dict[str, mx.array]) -> dict[str, Any]:
         config, settings = self.model.config, self.model.config.settings

@@ -10,7 +10,7 @@ from drafters.block.config import BlockConfig
 from drafters.block.dflash import DFlashDrafter
 from drafters.trained import main_directions
 from specdec import Target
-from specdec.learned import Batch, DraftBuilder, Head, Weights
+from specdec.learned import Batch, DraftBuilder, DraftState, Weights
 
 
 class Markov:
@@ -65,13 +65,16 @@ class DSparkBody(BlockBody):
             "confidence_head_with_markov": self._reads_token,
         }
 
-    def choose(self, head: Head, states: mx.array, logits: mx.array, builder: DraftBuilder) -> None:
-        memory, add_bias = None, self._markov and self._markov.bias.for_head(head)
+    def choose(
+        self, sequence: DraftState, states: mx.array, logits: mx.array, builder: DraftBuilder
+    ) -> None:
+        memory, add_bias = None, self._markov and self._markov.bias.for_head(sequence.head)
         for slot in range(len(logits)):
             tips = builder.tips
             state, scores = (for_tips(x[slot : slot + 1], tips) for x in (states, logits))
             scores, odds, memory = self._link(state, scores, tips, memory, add_bias)
-            builder.add(head, scores, confidence=None if odds is None else mx.sigmoid(odds))
+            confidence = None if odds is None else mx.sigmoid(odds)
+            builder.add(sequence.head, scores, confidence=confidence)
             memory = None if memory is None else builder.carry(memory)
 
     def slot_losses(

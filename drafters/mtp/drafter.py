@@ -5,7 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from drafters.mtp.model import GATED_TYPES, MtpModel
+from drafters import lookup_bias
+from drafters.mtp.model import GATED_TYPES, LOOKUP, LookupMtpModel, MtpModel
 from drafters.trained import (
     FINAL_GAIN_START,
     STEP_RECIPE,
@@ -15,7 +16,7 @@ from drafters.trained import (
     shipped,
 )
 from specdec import SpecdecError, Target
-from specdec.learned import StepDrafter, Weights
+from specdec.learned import StepDrafter, Stored, Weights
 
 
 class MtpDrafter(StepDrafter[MtpModel]):
@@ -47,7 +48,7 @@ class MtpDrafter(StepDrafter[MtpModel]):
         if not isinstance(norm_offset, bool | None):
             raise SpecdecError("drafter.norm_offset must be true, false or null.")
         self._norm_offset = norm_offset
-        self.recipe = read_recipe(STEP_RECIPE, recipe)
+        self.recipe = read_recipe(STEP_RECIPE | {"lookup": False}, recipe)
         self.unroll = self.recipe.integer("depth", high=255)
         self.regression = self.recipe.number("regression")
 
@@ -59,7 +60,8 @@ class MtpDrafter(StepDrafter[MtpModel]):
         config = weights.config.within("text_config")
         if config.get("hidden_size") is None:  # a sidecar with no config beside it
             config = settings_of(weights.target)
-        return MtpModel(weights, config, self._norm_offset)
+        model = LookupMtpModel if weights.config.flag(lookup_bias.KEY) else MtpModel
+        return model(weights, config, self._norm_offset)
 
     def new_config(self, target: Target) -> dict[str, Any]:
         if self._norm_offset:
@@ -71,7 +73,12 @@ class MtpDrafter(StepDrafter[MtpModel]):
             "mtp_sliding_window": self.recipe.integer("window", low=0),
             **layer_config(self.recipe, target),
             **super().new_config(target),
+            **({lookup_bias.KEY: True} if self.recipe.flag("lookup") else {}),
         }
+
+    def prepare_init(self, stored: Stored, target: Target) -> Stored:
+        wanted = self.recipe.flag("lookup")
+        return lookup_bias.with_zero_bias(stored, target, LOOKUP) if wanted else stored
 
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
         return {"mtp.norm.weight": FINAL_GAIN_START}

@@ -5,13 +5,19 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from drafters import lookup_bias
 from drafters.mtp.experts import MixtureOfExperts
+from specdec import DraftContext
 from specdec.learned import (
+    Batch,
+    DraftBuilder,
+    DraftState,
     Layer,
     LayerCaches,
     LayerSpec,
     Layout,
     Mlp,
+    Scorer,
     SelfAttention,
     Settings,
     StepModel,
@@ -20,6 +26,7 @@ from specdec.learned import (
 )
 
 LAYER = "mtp.layers.0"
+LOOKUP = "mtp.lookup_bias"
 GATED_TYPES = ("qwen3_5", "qwen3_next")
 
 
@@ -76,6 +83,26 @@ class MtpModel(StepModel):
         norm = self.kernels.rms_norm
         halves = [norm(self._embed(tokens), self._token_norm), norm(states, self._state_norm)]
         return self._fc(mx.concatenate(halves, axis=1))
+
+
+class LookupMtpModel(MtpModel):
+    """An MTP head that also hears n-gram lookup's guess."""
+
+    def __init__(self, weights: Weights, config: Settings, norm_offset: bool | None) -> None:
+        super().__init__(weights, config, norm_offset)
+        self._bias = lookup_bias.LookupBias(weights, LOOKUP)
+
+    def new_state(self, context: DraftContext) -> DraftState:
+        return lookup_bias.with_index(super().new_state(context))
+
+    def choose(
+        self, state: DraftState, scored: mx.array, logits: mx.array, builder: DraftBuilder
+    ) -> None:
+        builder.add(state.head, self._bias.in_draft(state, builder.paths, scored, logits))
+
+    def scorer(self, batch: Batch) -> Scorer:
+        guesses = lookup_bias.guesses_in(batch, self.head)
+        return lambda scored, rows: self._bias(scored, self.head(scored), guesses[rows])
 
 
 def _stores_gain_less_one(weights: Weights, spec: LayerSpec) -> bool:

@@ -15,7 +15,7 @@ from specdec.learned.loading import StoredWeights
 from specdec.learned.losses import Loss, Teacher
 from specdec.learned.pretrained import LowRankWeights, Pretrained, read_update
 from specdec.learned.settings import Settings
-from specdec.learned.stepwise import StepDrafter, StepModel, split_rows
+from specdec.learned.stepwise import Scorer, StepDrafter, StepModel, split_rows
 from specdec.learned.stored import Stored, is_made_for
 from specdec.learned.target_cache import TargetAttention
 from specdec.learned.trees import tree_builder
@@ -50,6 +50,7 @@ __all__ = [
     "Norm",
     "Places",
     "Pretrained",
+    "Scorer",
     "SelfAttention",
     "Settings",
     "StepDrafter",

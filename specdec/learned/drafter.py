@@ -56,6 +56,10 @@ class LearnedDrafter(Drafter, CheckpointLayout, Generic[Model]):
         """The config.json of a drafter that is about to be trained."""
         return {}
 
+    def prepare_init(self, stored: Stored, target: Target) -> Stored:
+        """The checkpoint that fine-tuning starts from, with anything that the recipe adds to it."""
+        return stored
+
     def starting_values(self, weights: Weights) -> dict[str, mx.array | float]:
         """By name, the tensors that training should not start at their defaults."""
         return {}

@@ -12,7 +12,8 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class Settings:
-    """Looks a key up in each of its sections in turn. A null counts as absent."""
+    """A config, such as a checkpoint's config.json. Each read checks its value, and an error names
+    the key. A key is looked up in each of its sections in turn, and a null counts as absent."""
 
     def __init__(self, source: str, *sections: Mapping[str, Any]) -> None:
         self.source, self._sections = source, sections

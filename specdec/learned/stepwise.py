@@ -5,7 +5,7 @@ the anchor have only the drafter's own state to go on, so they are dropped after
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from specdec.target.network import PREFILL_CHUNK
 FEW_ROWS = 8  # a pass of so few costs no more than one row, since it is bound by memory
 
 Feed = tuple[mx.array, mx.array]  # some rows' tokens, and their states
+Scorer = Callable[[mx.array, np.ndarray], mx.array]  # from states, and their rows of a batch
 
 
 class StepModel(CachedModel, ABC):
@@ -50,6 +51,16 @@ class StepModel(CachedModel, ABC):
         self, tokens: mx.array, states: mx.array, layout: Layout, caches: LayerCaches
     ) -> tuple[mx.array, mx.array]:
         """What the head scores, and the states for the next step."""
+
+    def choose(
+        self, state: DraftState, scored: mx.array, logits: mx.array, builder: DraftBuilder
+    ) -> None:
+        """Adds a depth to one sequence's draft, from a row for each of its tips."""
+        builder.add(state.head, logits)
+
+    def scorer(self, batch: Batch) -> Scorer:
+        """For training, what gives the logits that `choose` would draw from."""
+        return lambda scored, rows: self.head(scored)
 
 
 Model = TypeVar("Model", bound=StepModel)
@@ -89,7 +100,7 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
                     scored, carried, counts = scored[last], carried[last], [1] * len(live)
             each = (split_rows(x, counts) for x in (model.head(scored), scored))
             for state, builder, logits, x in zip(states, builders, *each, strict=True):
-                builder.add(state.head, state.head.extend(logits, x))
+                model.choose(state, x, state.head.extend(logits, x), builder)
             added = zip(states, builders, split_rows(carried, counts), strict=True)
             live = [(s, b, (b.tips, b.carry(x))) for s, b, x in added if b.goes_on()]
 
@@ -110,11 +121,11 @@ class StepDrafter(BuildsDrafts, LearnedDrafter[Model]):
         rows = batch.anchors
         fork = None  # the position at which each draft leaves its text
         losses = []
-        carried = states_before(rows)
+        carried, score = states_before(rows), model.scorer(batch)
         for _ in range(self.unroll):
             tokens = mx.array(batch.tokens[rows])
             scored, carried = model.step(tokens, carried, places(rows, fork), caches)
-            logits = model.head(scored)
+            logits = score(scored, rows)
             losses.append(self.row_losses(model, batch, scored, logits, rows))
             going = np.flatnonzero(batch.hits(logits, rows) & (batch.room[rows] > 1))
             if not len(going):
