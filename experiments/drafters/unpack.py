@@ -33,17 +33,17 @@ def example_of(row: dict[str, Any], tasks: PublicTasks, target: specdec.Target) 
 def main() -> None:
     parser = make_parser(__doc__, "360M", "q8a8")
     parser.add_argument("data", type=Path, help="the folder of public data")
-    parser.add_argument("shards", type=Path, help="holds 000.parquet, 001.parquet, ...")
     parser.add_argument("output", type=Path)
+    parser.add_argument("shards", type=Path, nargs="+", help="files such as 000.parquet")
     args = parser.parse_args()
     target, tasks = load(args), PublicTasks(args.data)
-    files = sorted(args.shards.glob("*.parquet"))
-    # The prompts are the endless series of answer.py, so further shards can join the same folder.
-    origin = describe_origin(target, [("", "answer.py")], specdec.Request([], MAX_TOKENS))
+    # The shards' names stand for their prompts, so a folder of other shards is refused.
+    names = [("", file.stem) for file in args.shards]
+    origin = describe_origin(target, names, specdec.Request([], MAX_TOKENS))
     folder = AnswersFolder(args.output, origin)
     with hold(folder):
         folder.prepare()
-        for shard, file in zip(folder.shards(len(files)), files, strict=True):
+        for shard, file in zip(folder.shards(len(args.shards)), args.shards, strict=True):
             if not shard.exists:
                 rows = pq.read_table(file).to_pylist()
                 shard.write([example_of(row, tasks, target) for row in rows])
