@@ -30,7 +30,6 @@ class LookupState(DraftState):
 
 class LookupBias:
     def __init__(self, weights: Weights, name: str) -> None:
-        self._kernels = weights.kernels
         self._project = weights.tap_projection(name, 2 * len(LENGTHS), ["final"], start=0)
 
     def in_draft(
@@ -43,15 +42,13 @@ class LookupBias:
 
     def __call__(self, x: mx.array, logits: mx.array, guesses: np.ndarray) -> mx.array:
         """`guesses` has a `Guess` for each row."""
-        columns, lengths = guesses.T
+        columns, lengths = mx.array(guesses[:, :1]), guesses[:, 1:]
         pairs = 2 * np.maximum(np.searchsorted(LENGTHS, lengths, "right") - 1, 0)
-        rows = mx.arange(len(guesses))
-        trust = self._project({"final": x})[rows[:, None], mx.array(pairs[:, None] + [0, 1])]
-        scores = mx.stop_gradient(logits)
-        best = self._kernels.top_k(scores, 1)[:, 0]
-        gap = scores[rows, best] - scores[rows, mx.array(columns)]
-        bias = (trust[:, 0] + trust[:, 1] * GAP_UNIT * gap) * mx.array(lengths > 0)
-        return logits.at[rows, mx.array(columns)].add(bias.astype(logits.dtype))
+        trust = mx.take_along_axis(self._project({"final": x}), mx.array(pairs + [0, 1]), axis=1)
+        a, b = mx.split(trust * mx.array((lengths > 0) * [1, GAP_UNIT]), 2, axis=1)
+        guessed = mx.take_along_axis(logits, columns, axis=1)
+        gap = mx.stop_gradient(logits.max(axis=1, keepdims=True) - guessed)
+        return mx.put_along_axis(logits, columns, guessed + a + b * gap, axis=1)
 
 
 def with_index(state: DraftState) -> LookupState:

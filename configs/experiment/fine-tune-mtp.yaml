@@ -1,12 +1,17 @@
 # @package _global_
-# Fine-tunes the mtp drafter that ships. docs/training.md says which prompts to give as data.path.
+# Fine-tunes the mtp drafter that ships, on stored answers. docs/training.md says which.
 defaults:
   - train-mtp
 
+max_tokens: 320
 train:
   init: smollm2-360m-mtp
-  answers: outputs/smollm2-360m-broad-answers
-  tokens: 160000
-  held_out: 48
-  learning_rate: 0.002
-  epochs: 1
+  answers: outputs/smollm2-360m-stored-answers
+  tokens: null
+  held_out: 250
+  learning_rate: 0.001
+  epochs: 2
+  evaluations: 2
+drafter:
+  recipe:
+    lookup: true

@@ -39,7 +39,6 @@ PLAIN_FORMATS = [
     ("trees/0", "1.7B", 4.5),
     ("headline-avx2", "1.7B", 4.5),
     ("headline-long", "1.7B", 4.5),
-    ("drafters", "360M", 8.5),
     ("cache/0", "360M", 8.5),
     ("weights/1", "360M", 8),
     ("weights/2", "360M", 6.5),
@@ -47,7 +46,7 @@ PLAIN_FORMATS = [
     ("weights/6", "360M", 3.5),
 ]
 CODED_FORMATS = [("weights/3", "360M", 6), ("weights/5", "360M", 4), ("weights/7", "360M", 3)]
-ICE_LAKE = [("headline", "1.7B", 4.5)]
+ICE_LAKE = [("headline-maths-code", "1.7B", 4.5)]
 # The shipped tables, with their chips' nominal GB/s and TFLOPS.
 MACS = {"m1-max": (400, 10.4), "m4-pro": (273, 9.2), "m1-max-cliff": (400, 10.4)}
 

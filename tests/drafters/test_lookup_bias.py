@@ -1,5 +1,6 @@
 """Heads that hear lookup's guess."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -8,6 +9,7 @@ from support.tiny import random_tokens
 
 import specdec
 from drafters import DFlash2Drafter, MtpDrafter, lookup_bias
+from specdec.learned import Example
 from specdec.learned.export import export_drafter
 
 pytestmark = pytest.mark.slow_on_stock
@@ -98,3 +100,18 @@ def test_an_export_leaves_it_out(teacher, tmp_path):
     assert "lookup_bias.weight" in load_file(tmp_path / "a/model.safetensors")
     assert "lookup_bias.weight" not in load_file(tmp_path / "out/model.safetensors")
     assert drafts(teacher, DFlash2Drafter(tmp_path / "out"), PROMPTS[0])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_one_goes_on_learning_its_bias(kind, teacher, tmp_path):
+    def bias_in(folder):
+        tensors = mx.load(str(tmp_path / folder / kind.tensor_files[0]))
+        return next(x for name, x in tensors.items() if name.endswith("lookup_bias.weight"))
+
+    specdec.train(kind(recipe=LOOKUP), teacher, PROMPTS, tmp_path / "first", **BRIEF)
+    tuner = specdec.FineTuner(kind(tmp_path / "first"), teacher)
+    request = specdec.Request(random_tokens(200), 14, end_tokens=())
+    (result,) = specdec.Engine(teacher, taps=tuner.taps).generate([request])
+    tuner.step([Example(result.prompt_tokens + result.tokens, 200, result.taps)])
+    tuner.save(tmp_path / "second")
+    assert not mx.allclose(bias_in("first"), bias_in("second"), rtol=0.02)

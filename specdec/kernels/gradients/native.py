@@ -134,9 +134,6 @@ class NativeGradients(StockGradients):
         """It has no gradient."""
         return self._forward.softmax(mx.stop_gradient(logits), scale)
 
-    def top_k(self, logits: mx.array, k: int) -> mx.array:
-        return self._forward.top_k(mx.stop_gradient(logits), k)
-
     def sample(self, logits: mx.array, keys: list[int], filters: Filters) -> mx.array:
         return self._forward.sample(mx.stop_gradient(logits), keys, filters)
 
