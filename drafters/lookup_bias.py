@@ -43,8 +43,8 @@ class LookupBias:
     def __call__(self, x: mx.array, logits: mx.array, guesses: np.ndarray) -> mx.array:
         """`guesses` has a `Guess` for each row."""
         columns, lengths = mx.array(guesses[:, :1]), guesses[:, 1:]
-        pairs = 2 * np.maximum(np.searchsorted(LENGTHS, lengths, "right") - 1, 0)
-        trust = mx.take_along_axis(self._project({"final": x}), mx.array(pairs + [0, 1]), axis=1)
+        pairs = 2 * np.maximum(np.searchsorted(LENGTHS, lengths, "right") - 1, 0) + np.arange(2)
+        trust = mx.take_along_axis(self._project({"final": x}), mx.array(pairs), axis=1)
         a, b = mx.split(trust * mx.array((lengths > 0) * [1, GAP_UNIT]), 2, axis=1)
         guessed = mx.take_along_axis(logits, columns, axis=1)
         gap = mx.stop_gradient(logits.max(axis=1, keepdims=True) - guessed)
