@@ -16,3 +16,4 @@ recipe:
   anchors: 0.7
   gamma: 2.0
   selector_rank: 32
+  lookup: false

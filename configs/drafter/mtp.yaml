@@ -12,3 +12,4 @@ recipe:
   window: 256
   depth: 4
   regression: 0.5
+  lookup: false

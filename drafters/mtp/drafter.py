@@ -18,6 +18,8 @@ from drafters.trained import (
 from specdec import SpecdecError, Target
 from specdec.learned import StepDrafter, Stored, Weights
 
+RECIPE = STEP_RECIPE | {"lookup": False}
+
 
 class MtpDrafter(StepDrafter[MtpModel]):
     """With no `path`: the head that ships for the target, or else the target's own.
@@ -48,7 +50,7 @@ class MtpDrafter(StepDrafter[MtpModel]):
         if not isinstance(norm_offset, bool | None):
             raise SpecdecError("drafter.norm_offset must be true, false or null.")
         self._norm_offset = norm_offset
-        self.recipe = read_recipe(STEP_RECIPE | {"lookup": False}, recipe)
+        self.recipe = read_recipe(RECIPE, recipe)
         self.unroll = self.recipe.integer("depth", high=255)
         self.regression = self.recipe.number("regression")
 

@@ -37,9 +37,9 @@ NEWER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "drafters.MixDrafter": {"enough": None, "calibration": None},
     "drafters.Eagle3Drafter": {"text_vocab": None, "recipe": {}},
     "drafters.DSparkDrafter": {"text_vocab": None, "recipe": {}},
-    "drafters.MtpDrafter": {"text_vocab": None},
+    "drafters.MtpDrafter": {"text_vocab": None, "recipe": {"lookup": False}},
     "drafters.DFlashDrafter": {"text_vocab": None},
-    "drafters.DFlash2Drafter": {"text_vocab": None},
+    "drafters.DFlash2Drafter": {"text_vocab": None, "recipe": {"lookup": False}},
 }
 # A number to Hydra, but text to PyYAML, such as 1e-3.
 EXPONENT = re.compile(r"[-+]?\d+(_\d+)*(\.[\d_]*)?[eE][-+]?\d+\Z", re.ASCII)

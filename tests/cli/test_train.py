@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from drafters import DFlash2Drafter, DFlashDrafter
-from drafters.trained import STEP_RECIPE
+from drafters.mtp.drafter import RECIPE as MTP_RECIPE
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_the_configs_and_python_have_the_same_defaults():
     def read(name):
         return yaml.safe_load((resources.files("specdec.configs") / f"{name}.yaml").read_text())
 
-    assert read("drafter/mtp")["recipe"] == STEP_RECIPE
+    assert read("drafter/mtp")["recipe"] == MTP_RECIPE
     for drafter in (DFlashDrafter, DFlash2Drafter):
         assert read(f"drafter/{drafter.kind}")["recipe"] == drafter.default_recipe
 
