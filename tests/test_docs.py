@@ -23,7 +23,7 @@ PAGES = {
         r"^The gate kept up to [1-5] nodes",
         r"^OneLayerDrafter is trained",
     ],
-    "tutorial": [r"^\d+ tokens in \d+ rounds", r"EchoDrafter .* 6/6", "Arms that took turns"],
+    "tutorial": [r"^\d+ tokens in \d+ rounds", r"EchoDrafter .* 18/18", "Arms that took turns"],
     "hardware": [r"^Acceptance: measured, on SmolLM2-360M", r"^The drafter's time: estimated"],
     "gates": [r"TopThree is lossy"],
 }
