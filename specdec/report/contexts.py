@@ -10,7 +10,7 @@ from specdec.analysis.methods import Method
 from specdec.analysis.speedups import over_plain
 from specdec.analysis.statistics import MIN_UNITS
 from specdec.report.canvas import Canvas, not_shown
-from specdec.report.panels import Line, Panels
+from specdec.report.panels import Line, Panels, sideways_shifts
 from specdec.report.styles import Style
 
 MAX_SHIFT = 0.12  # the most that a point is moved sideways, in doublings
@@ -26,12 +26,12 @@ def speedup_by_context(methods: list[Method], results: pd.DataFrame, style: Styl
         return None
     panels = Panels(lines, methods, style, "Tokens in the prompt", "Speed-up")
     labels = [line.label for line in panels.lines]
-    spread = min(MAX_SHIFT, 0.04 * (len(labels) - 1))  # so that no interval hides another
-    shifts = dict(zip(labels, np.logspace(-spread, spread, len(labels), base=2), strict=True))
+    shifts = sideways_shifts(labels, MAX_SHIFT)
 
     def plot(axes: Axes, line: Line, look: dict[str, Any]) -> Any:
         p = points[line.label]
-        lengths, gaps = p.length * shifts[line.label], [p.speedup - p.low, p.high - p.speedup]
+        lengths = p.length * 2 ** shifts[line.label]
+        gaps = [p.speedup - p.low, p.high - p.speedup]
         return axes.errorbar(lengths, p.speedup, np.abs(gaps), elinewidth=0.5, **look).lines[0]
 
     powers = [power for label in labels for power in points[label].index]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from specdec.analysis.methods import Method
@@ -75,3 +76,9 @@ class Panels:
         crowded_out = not_shown(self._crowded_out, "for lack of room")
         self.figure.add_key(entries | (keys or {}), [*remarks, *crowded_out])
         return self.figure
+
+
+def sideways_shifts(labels: Sequence[str], most: float) -> dict[str, float]:
+    """For lines whose points stand at the same places, so that no interval hides another."""
+    spread = min(most, 0.04 * (len(labels) - 1))
+    return dict(zip(labels, np.linspace(-spread, spread, len(labels)), strict=True))

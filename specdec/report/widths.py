@@ -16,7 +16,7 @@ from specdec.analysis.metrics import acceptance_counts, note
 from specdec.analysis.settings import Settings, chain_width
 from specdec.costs.closed_form import expected_speedup
 from specdec.report.canvas import Canvas, not_shown
-from specdec.report.panels import Line, Panels
+from specdec.report.panels import Line, Panels, sideways_shifts
 from specdec.report.styles import Style
 
 MAX_ROWS, MAX_COLUMNS = 24, 10  # the heat map's limits
@@ -31,10 +31,8 @@ def speedup_by_depth(methods: list[Method], results: pd.DataFrame, style: Style)
         return None
     panels = Panels(width_series(drafting), methods, style, "Draft width", "Speed-up")
     predictions = {line.label: _closed_form(line.methods) for line in panels.lines}
-    # Lines at the same widths are shifted, so that no interval hides another.
     fixed = [line.label for line in panels.lines if is_fixed_chain(line.methods[0])]
-    spread = min(MAX_SHIFT, 0.04 * (len(fixed) - 1))
-    shifts = dict(zip(fixed, np.linspace(-spread, spread, len(fixed)), strict=True))
+    shifts = sideways_shifts(fixed, MAX_SHIFT)
 
     def plot(axes: Axes, line: Line, look: dict[str, Any]) -> Any:
         measured = results.loc[[method.label for method in line.methods]]
