@@ -87,5 +87,7 @@ else
 	$(BIN)/python -m pip install --quiet --editable ".[dev,serve]" --config-settings=wheel.cmake=false
 	$(BIN)/python -m pip uninstall --quiet --yes mlx-cpu mlx-cuda-12 mlx-cuda-13
 	$(BIN)/python -m pip install --quiet "mlx[cuda$$(cat .venv/cuda)]"
+	@# MLX compiles its quantised products with a header that its wheel for CUDA 13 does not bring.
+	[ "$$(cat .venv/cuda)" != 13 ] || $(BIN)/python -m pip install --quiet "nvidia-cuda-crt==13.*"
 endif
 	touch $@

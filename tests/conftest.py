@@ -52,6 +52,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+def pytest_runtest_setup(item):
+    if item.config.getoption("device") == "gpu" and (mark := item.get_closest_marker("cpu_only")):
+        pytest.skip(*mark.args)
+
+
 def pytest_collection_finish():
     gc.freeze()  # every job collects garbage, and would walk all that the imports made
 

@@ -1,6 +1,11 @@
-"""Writes quantised checkpoints of random weights, in the sizes of published models."""
+"""Writes quantised checkpoints of random weights, in the sizes of published models.
 
+As a command, it writes one at full size and 4 bits, with SmolLM2's tokenizer, for `specdec check`.
+"""
+
+import argparse
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +15,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 from tokenizers import Tokenizer, models
+
+from experiments.benchmarks.full_size import TEXT
+from specdec.checkpoints.checkpoint import find_checkpoint
 
 COMMON = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "tie_word_embeddings": True}
 # The tuned families, at about 1B parameters. The head sizes, vocabularies and layer patterns are
@@ -61,6 +69,17 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_kv_shared_layers": 5,
         "vocab_size": 262144,
     },
+}
+QWEN3_8B_SIZES = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
+FULL_SIZE = {
+    "qwen3-8b": CONFIGS["qwen3"] | QWEN3_8B_SIZES | {"model_type": "qwen3"},
+    "qwen3.8-27b": TEXT | {"model_type": "qwen3_5", "mtp_num_hidden_layers": 0},
 }
 
 GPT2_SIZES = {  # its gated MLP has as many weights as GPT-2's plain one
@@ -132,3 +151,21 @@ def write_random_model(config: dict[str, Any], folder: Path, bits: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=FULL_SIZE)
+    parser.add_argument("folder", type=Path, help="a new folder")
+    args = parser.parse_args()
+    if args.folder.exists():
+        parser.error(f"{args.folder} exists. Name a new folder.")
+    small = find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    args.folder.mkdir(parents=True)
+    write_random_model(FULL_SIZE[args.name], args.folder, bits=4)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(small / name, args.folder / name)
+
+
+if __name__ == "__main__":
+    main()

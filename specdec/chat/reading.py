@@ -234,5 +234,5 @@ def _header(channels: Channels, may_reason: bool) -> Any:
     if may_reason:
         options.insert(0, f"(?P<reasoning>{forms.pattern(channels.reasoning_start.strip())})")
     next_message = regex.escape(channels.next_message)
-    header = "|".join(options) or r"[^\s\S]"  # which waits for a character, and matches none
+    header = "|".join(options) or "(?s:.)(?!)"  # which waits for a character, and matches none
     return regex.compile(rf"\s*(?:{next_message})?\s*(?P<header>{header})")

@@ -41,6 +41,9 @@ class Architecture:
             self._class = _config_class(inner) or _config_class(outer)
             self.settings = self._resolve(self.written)
             self.context_length = self._context_length()
+        except ImportError as error:
+            cause = first_line(error.__cause__ or error)
+            raise SpecdecError(f"transformers is broken ({cause}). Install it again.") from error
         except Exception as error:  # transformers' checks raise many kinds
             raise SpecdecError(
                 f"The config.json of {name} is not valid ({first_line(error)}). Correct it."

@@ -115,6 +115,7 @@ def test_a_trace_is_made_again_if_it_is_damaged(fresh):
     assert specdec.load_trace("a").outputs
 
 
+@pytest.mark.cpu_only("a GPU adds gradients in no fixed order")
 def test_training_and_what_it_makes(fresh, cli):
     words = *TRAIN, "drafter=mtp", "drafter._target_=mine.Head", "output_dir=head"
     run = "run", *QUICK, "drafter=mtp", "drafter.path=head", "skip_finished=true", "output_dir=a"

@@ -156,6 +156,7 @@ def test_a_bug_in_one_job_does_not_stop_the_rest(cli):
     assert [path.parent.name for path in Path("a").glob("*/summary.json")] == ["1"]
 
 
+@pytest.mark.cpu_only("a GPU's peak memory depends on what is in flight")
 def test_jobs_share_the_target_and_nothing_else(cli, monkeypatch):
     loads, load = [], specdec.load_target
     monkeypatch.setattr(

@@ -127,6 +127,7 @@ def test_memory_is_flat_and_caches_die(target, relative, monkeypatch):
 
 
 @pytest.mark.parametrize("phase", ["draft_ms", "verify_ms"])
+@pytest.mark.cpu_only("its slow operator is quick on a GPU")
 def test_lazy_work_is_billed_to_its_own_phase(target, monkeypatch, phase):
     def slow_zero():
         return (mx.random.uniform(shape=(1 << 21,)).sum() < 0).astype(mx.int32)

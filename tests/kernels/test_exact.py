@@ -97,6 +97,7 @@ def test_it_is_bit_identical_and_is_not_with_its_padding_off(family, tmp_path, m
         assert not logprobs_agree(target)
 
 
+@pytest.mark.cpu_only("with no padding, a GPU's own products already differ at 2 rows")
 def test_it_is_not_claimed_if_its_self_check_fails(llama, tmp_path, monkeypatch):
     reorder(monkeypatch, [3])
     monkeypatch.setattr(exact, "alike_counts", lambda matrix, dtype: list(range(1, 33)))

@@ -1,6 +1,5 @@
 """What the stock path must do as mlx-lm does, since on a GPU it would cost time or memory."""
 
-import io
 import json
 import os
 import subprocess
@@ -21,9 +20,10 @@ import specdec
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import CostGate, CostTable
 from specdec.costs.timers import DraftTimer, VerifyTimer
+from specdec.kernels.stock.cudnn import unfused_attention
 from specdec.target.network import GPU_PREFILL_CHUNK
 
-CUDNN = "MLX_CUDA_USE_CUDNN_SDPA"
+THRASHING = "MLX_ENABLE_CACHE_THRASHING_CHECK"
 MOE = MORE_TUNED["qwen3_moe"]
 
 
@@ -94,44 +94,62 @@ def test_nvfp4_experts_keep_their_global_scales(tmp_path, weights):
     np.testing.assert_allclose(found, model(mx.array([tokens]))[0], atol=0.25)
 
 
-@pytest.mark.parametrize(("given", "found"), [({}, "0"), ({CUDNN: "1"}, "1")])
-def test_cudnns_attention_is_off_unless_it_is_asked_for(given, found):
-    code = f"import mlx.core as mx, specdec.kernels; print(mx.config.get('{CUDNN}', -1))"
-    others = {name: value for name, value in os.environ.items() if "CUDNN" not in name}
+@pytest.mark.parametrize(("given", "found"), [({}, "0"), ({THRASHING: "1"}, "1")])
+def test_many_cudnn_plans_are_no_error_unless_that_is_asked_for(given, found):
+    read = f"mx.config.get('{THRASHING}', 1)"  # as MLX does on CUDA, before specdec is imported
+    code = f"import mlx.core as mx; {read}; import specdec.kernels; print({read})"
+    others = {name: value for name, value in os.environ.items() if name != THRASHING}
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=others | given, text=True).strip()
         == found
     )
 
 
-def test_on_cuda_only_a_prompts_long_passes_are_built_and_queued_for_cudnn(llama, monkeypatch):
+def test_on_cuda_no_draft_reaches_the_attention_that_cudnn_would_plan(llama, monkeypatch):
     target, prompt = specdec.load_target(llama, kernels="stock"), random_tokens(300)
-    expected, built, queued = decode(target, prompt).tokens, [], []
-    attend, queue = mx.fast.scaled_dot_product_attention, mx.async_eval
+    expected, fused_rows = decode(target, prompt).tokens, set()
+    attend = mx.fast.scaled_dot_product_attention
 
-    def attending(*arrays, **options):
-        built.append((out := attend(*arrays, **options), mx.config.get(CUDNN, -1)))
-        return out
-
-    def queuing(*arrays):
-        if mx.config.get(CUDNN, -1):
-            mx.export_to_dot(graph := io.StringIO(), *arrays)
-            assert "RMSNorm" not in graph.getvalue() and "Slice" not in graph.getvalue()
-            queued.extend(map(id, arrays))
-        queue(*arrays)
+    def attending(queries, *held, **options):
+        fused_rows.add(queries.shape[2])
+        return attend(queries, *held, **options)
 
     monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attending)
-    monkeypatch.setattr(mx, "async_eval", queuing)
     assert decode(target, prompt, SyntheticDrafter(0.7)).tokens == expected
-    assert {out.shape[2] for out, is_on in built if is_on} == {256}
-    assert {out.shape[2] for out, is_on in built if not is_on} >= {44, 5}
-    assert queued == [id(out) for out, is_on in built if is_on]
+    assert decode(target, prompt).tokens == expected
+    assert fused_rows == {1, 256}
 
-    built.clear()
-    monkeypatch.setenv(CUDNN, "0")
-    target.logits(prompt)
-    assert built and not any(is_on for _, is_on in built)
+
+@pytest.mark.parametrize("mask", ["none", "causal", "tree", "by head"])
+def test_unfused_attention_equals_mlxs_own(mask):
+    random = np.random.default_rng(0)
+    shapes = (1, 6, 5, 16), (1, 2, 11, 16), (1, 2, 11, 16)
+    arrays = [mx.array(random.normal(size=shape), mx.float32) for shape in shapes]
+    seen = mx.array(random.random((1, 6, 5, 11)) < 0.5) | (mx.arange(11) == 0)
+    given = {"none": None, "causal": "causal", "tree": seen[0, 0], "by head": seen}[mask]
+    expected = mx.fast.scaled_dot_product_attention(*arrays, scale=0.3, mask=given)
+    np.testing.assert_allclose(unfused_attention(*arrays, 0.3, given), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("weights", ["q8", "int8"])
+def test_on_cuda_the_quantised_products_that_mlx_fails_at_are_not_asked_for(
+    llama, monkeypatch, weights
+):
+    """Those are with a cache, with a single group in a row, and with scales that are a view."""
+    target = specdec.load_target(llama, weights=weights, kernels="stock", kv_bits=8)
+    tokens, multiply, all_scales = random_tokens(20), mx.quantized_matmul, []
+    expected = target.logits(tokens)
+
+    def multiplying(x, codes, scales, *rest, **options):
+        all_scales.append(scales)
+        return multiply(x, codes, scales, *rest, **options)
+
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "quantized_matmul", multiplying)
+    np.testing.assert_allclose(target.logits(tokens), expected, atol=0.02)
+    assert {scales.shape for scales in all_scales} == {(64, 2)}  # the MLPs' last matrices
+    assert all(np.array(scales, copy=False).flags.c_contiguous for scales in all_scales)
 
 
 def test_a_gpu_takes_a_prompt_in_long_chunks_unless_prefixes_are_kept(llama, monkeypatch):

@@ -21,6 +21,7 @@ from support.vision_cases import random_image, write_vision_checkpoint
 
 import drafters
 import specdec
+from specdec.target.network import PREFILL_CHUNK
 
 slow = pytest.mark.slow
 commands = V0_2.commands
@@ -167,7 +168,10 @@ def test_the_engine(example, byte_models):
     names = example("engine_1")
     assert re.match(r"0 cancelled .*\n1 (max_tokens|end_token) ", names["printed"])
     names = example("engine_2", specdec=specdec, target=names["target"])
-    assert len(names["first"].prompt_tokens) <= names["second"].cached_tokens
+    shared = len(names["first"].prompt_tokens)
+    if not names["target"].kernels.native:  # stock MLX keeps whole chunks of a prompt
+        shared -= shared % PREFILL_CHUNK
+    assert 0 < shared <= names["second"].cached_tokens
 
 
 def test_grammars(shell, example, byte_models):

@@ -164,6 +164,7 @@ def test_a_rotated_model_gives_its_logits_and_takes_the_originals_drafter(path):
     drafting(target, drafters.MtpDrafter(V0_1.stored / "mtp"))
 
 
+@pytest.mark.cpu_only("a GPU rounds some weights the other way")
 def test_cached_statistics_calibrate_a_model(shell, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     cached = shutil.copytree(STORED / "calibration", tmp_path / "cache/specdec/calibration")

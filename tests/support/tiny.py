@@ -110,8 +110,13 @@ def oracle_model(folder):
 
 
 def oracle_logits(folder, tokens):
-    model = oracle_model(folder)
-    return np.array(model(mx.array([tokens]))[0].astype(mx.float32))
+    return logits_on_cpu(oracle_model(folder), tokens)
+
+
+def logits_on_cpu(model, tokens):
+    """On a GPU, an oracle would share any fault of MLX's kernels there."""
+    with mx.stream(mx.cpu):
+        return np.array(model(mx.array([tokens]))[0].astype(mx.float32))
 
 
 def oracle_greedy(folder, prompt, count):

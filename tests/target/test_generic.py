@@ -7,7 +7,14 @@ from mlx_lm.models import olmo2
 from support.architectures import GENERIC
 from support.doubles import decode
 from support.rollback import check_rollback
-from support.tiny import oracle_greedy, oracle_logits, oracle_model, random_tokens, write_checkpoint
+from support.tiny import (
+    logits_on_cpu,
+    oracle_greedy,
+    oracle_logits,
+    oracle_model,
+    random_tokens,
+    write_checkpoint,
+)
 
 from drafters import SyntheticDrafter
 from specdec import FixedGate, Rows, SpecdecError, load_target
@@ -43,7 +50,7 @@ def test_quantising_on_load_equals_mlx_lm_on_quantised_weights(folder, path):
     tokens, model = random_tokens(12), oracle_model(folder)
     nn.quantize(model, class_predicate=eight_bits)
     target = load_target(folder, weights="q8", kernels=path)
-    np.testing.assert_allclose(target.logits(tokens), model(mx.array([tokens]))[0], atol=0.02)
+    np.testing.assert_allclose(target.logits(tokens), logits_on_cpu(model, tokens), atol=0.02)
     assert target.network.nbytes < (folder / "model.safetensors").stat().st_size / 2
 
 

@@ -25,7 +25,8 @@ def small_shards(monkeypatch):
 def test_shards_hold_the_targets_answers_and_their_taps(target, llama, tmp_path):
     ends = set(range(8))  # so that answers end at different steps
     request = Request([], 8, end_tokens=ends)
-    answers = collect_answers(target, PROMPTS, tmp_path, [0, "final"], request, batch_size=3)
+    folder = tmp_path / "answers"
+    answers = collect_answers(target, PROMPTS, folder, [0, "final"], request, batch_size=3)
     assert sorted((e.category, e.tokens[: e.prompt_length]) for e in answers) == sorted(PROMPTS)
     assert len({len(e.tokens) - e.prompt_length for e in answers}) > 2
     for e in answers:

@@ -87,6 +87,7 @@ def test_a_small_model_learns_its_targets_answers(taps, teacher, tmp_path):
         ModelDrafter(tmp_path / "out").attach(teacher)
 
 
+@pytest.mark.cpu_only("a GPU adds gradients in no fixed order")
 def test_a_stopped_run_resumes_to_the_same_weights(teacher, tmp_path, monkeypatch):
     options = BRIEF | {"batch_tokens": 10, "checkpoint_seconds": 0}
     whole = specdec.train(DFlash2Drafter(), teacher, PROMPTS, tmp_path / "whole", **options)

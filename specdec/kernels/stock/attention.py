@@ -12,7 +12,7 @@ from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
 from specdec.kernels.interface import AttentionSpec, Norm, Rope
 from specdec.kernels.stock.attention_log import AttentionLog
-from specdec.kernels.stock.cudnn import on_cudnn, suits_cudnn
+from specdec.kernels.stock.cudnn import avoids_cudnn, unfused_attention
 from specdec.kernels.stock.layout import StockSpan, by_sequence
 
 GROWTH = 256  # spare slots that a cache adds when it grows
@@ -52,7 +52,12 @@ class StockCache:
             array[:, :, first - self.start : end - self.start] = rows
 
     def read(self, oldest: int, end: int) -> list[mx.array]:
-        return [array[:, :, oldest - self.start : end - self.start] for array in self.state]
+        spec = self._spec
+        held = [array[:, :, oldest - self.start : end - self.start] for array in self.state]
+        if not spec.cache_bits or _reads_codes(spec):
+            return held
+        expand = partial(mx.dequantize, group_size=_grouping(spec)[0], bits=spec.cache_bits)
+        return [expand(*coded)[..., : spec.head_dim] for coded in (held[:3], held[3:])]
 
     def keep(self, committed: int, path: list[int]) -> None:
         if self.log:
@@ -85,13 +90,19 @@ class StockCache:
     def _scores(self, queries: mx.array, length: int) -> mx.array:
         """From (1, kv_heads, count, dim) to their products with the keys that it still holds."""
         spec, held = self._spec, self.read(self.start, length)
-        if not spec.cache_bits:
+        if not _reads_codes(spec):
             return queries @ held[0].swapaxes(2, 3)
         group, padding = _grouping(spec)
         codes, scales, biases = held[:3]
         return mx.quantized_matmul(
             mx.pad(queries, padding), codes, scales, biases, group_size=group, bits=spec.cache_bits
         )
+
+
+def _reads_codes(spec: AttentionSpec) -> bool:
+    """Whether attention multiplies by a quantised cache as it is. On CUDA, MLX refuses some such
+    products and gets others wrong, so there the cache is expanded as it is read."""
+    return bool(spec.cache_bits) and not mx.cuda.is_available()
 
 
 def _grouping(spec: AttentionSpec) -> tuple[int, list[tuple[int, int]]]:
@@ -154,7 +165,7 @@ class StockAttention:
         spec = self._spec
         seen = view[:, span.oldest(spec.window) :]
         seen = mx.pad(seen, [(0, 0), (0, len(span.parents))], constant_values=True)
-        if not spec.cache_bits:  # mlx-lm's quantised attention takes a mask for each KV head
+        if not _reads_codes(spec):  # mlx-lm's quantised attention takes a mask for each KV head
             seen = mx.repeat(seen, spec.heads // spec.kv_heads, axis=0)
         return seen[None, :, None] & span.sees(spec.window, spec.bidirectional)
 
@@ -167,11 +178,13 @@ class StockAttention:
 
     def _mix(self, queries: mx.array, held: Any, mask: Any) -> mx.array:
         spec = self._spec
-        if not spec.cache_bits:
-            attend = partial(mx.fast.scaled_dot_product_attention, scale=spec.scale, mask=mask)
-            if isinstance(mask, str) and suits_cudnn(queries.shape[2]):
-                return on_cudnn(attend, queries, *held)
-            return attend(queries, *held)
+        if not _reads_codes(spec):
+            keys, values = held
+            if avoids_cudnn(queries.shape[2]):
+                return unfused_attention(queries, keys, values, spec.scale, mask)
+            return mx.fast.scaled_dot_product_attention(
+                queries, keys, values, scale=spec.scale, mask=mask
+            )
         out = quantized_scaled_dot_product_attention(
             mx.pad(queries, self._padding),
             held[:3],

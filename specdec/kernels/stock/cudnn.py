@@ -1,30 +1,38 @@
-"""Gives cuDNN's attention the long passes of a prompt, and no others.
+"""Keeps short passes away from cuDNN's attention, which MLX takes on CUDA from 2 rows on.
 
-It is the only fused attention that CUDA has for 4 rows or more. But it builds a plan for each
-count of rows and keys, which would be a new plan in every round.
+cuDNN builds a plan for each count of rows and keys, so every round would wait for a new one.
+MLX 0.32.5 ignores its own switch for it, MLX_CUDA_USE_CUDNN_SDPA.
 """
 
 import os
-from collections.abc import Callable
 
 import mlx.core as mx
 
-SWITCH = "MLX_CUDA_USE_CUDNN_SDPA"
 MIN_ROWS = 256  # a pass of this many is taken to be worth a plan
+THRASHING_CHECK = "MLX_ENABLE_CACHE_THRASHING_CHECK"
 
-mx.config.update(SWITCH, mx.config.get(SWITCH, 0))
+# With this check on, MLX raises an error once prompts of many lengths have each had their plan.
+# `mx.config.get` cannot say whether the user set it, since it keeps the default of its first call.
+if THRASHING_CHECK not in os.environ:
+    mx.config.update(THRASHING_CHECK, 0)
 
 
-def suits_cudnn(rows: int) -> bool:
-    """A user who sets the switch has it so for every pass."""
-    return rows >= MIN_ROWS and mx.cuda.is_available() and SWITCH not in os.environ
+def avoids_cudnn(rows: int) -> bool:
+    return 1 < rows < MIN_ROWS and mx.cuda.is_available()
 
 
-def on_cudnn(attend: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
-    """MLX reads the switch as it builds an operator, and again as it queues it. So both happen
-    in the block, and all that the inputs need is queued before it."""
-    mx.async_eval(*inputs)
-    with mx.config.scoped_update(**{SWITCH: 1}):
-        out = attend(*inputs)
-        mx.async_eval(out)
-    return out
+def unfused_attention(
+    queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | str | None
+) -> mx.array:
+    """`mx.fast.scaled_dot_product_attention` for one sequence, in plain operators."""
+    _, heads, rows, dim = queries.shape
+    _, kv_heads, slots, _ = keys.shape
+    # The heads that share a KV head are the rows of one product, so no key is repeated.
+    grouped = (queries * scale).reshape(1, kv_heads, -1, dim)
+    scores = (grouped @ keys.swapaxes(2, 3)).reshape(1, heads, rows, slots)
+    if isinstance(mask, str):
+        mask = mx.arange(slots - rows, slots)[:, None] >= mx.arange(slots)
+    if mask is not None:
+        scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
+    weights = mx.softmax(scores, axis=-1, precise=True)
+    return (weights.reshape(1, kv_heads, -1, slots) @ values).reshape(1, heads, rows, -1)

@@ -10,6 +10,10 @@ from specdec.kernels.interface import NVFP4_RANGE, Matrix
 
 class StockLinear:
     def __init__(self, matrix: Matrix) -> None:
+        if matrix.scales is not None and matrix.biases is not None:
+            # CUDA refuses scales that are a view, and the other backends copy them in every call.
+            scales, biases = mx.contiguous(matrix.scales), mx.contiguous(matrix.biases)
+            matrix = replace(matrix, scales=scales, biases=biases)
         mx.eval(matrix.arrays)
         self.matrix = matrix
         self.nbytes = sum(array.nbytes for array in matrix.arrays)
@@ -24,6 +28,8 @@ class StockLinear:
         m = self.matrix
         if m.scales is None:
             return x @ m.weight.T
+        if m.scales.shape[-1] == 1 and mx.cuda.is_available():
+            return x @ m.dense().T  # on Hopper, MLX gets rows of a single group wrong
         return mx.quantized_matmul(
             x, m.weight, m.scales, m.biases, group_size=m.group_size, bits=m.bits, mode=m.mode
         )
