@@ -170,3 +170,12 @@ def test_weights_that_give_nans_are_not_passed_off_as_an_answer(tmp_path, path, 
     mx.save_safetensors(file, tensors)
     with pytest.raises(SpecdecError, match="not numbers"):
         generate(load_target(tmp_path, weights=weights, kernels=path), "hi")
+
+
+def test_a_broken_transformers_is_not_blamed_on_the_config(llama, monkeypatch):
+    def fail(name):
+        raise ImportError("Could not import LlamaConfig") from ImportError("No module named 'x'")
+
+    monkeypatch.setattr("specdec.checkpoints.architecture._config_class", fail)
+    with pytest.raises(SpecdecError, match=r"^transformers is broken \(No module named 'x'\)"):
+        load_target(llama)
