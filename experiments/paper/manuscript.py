@@ -11,6 +11,7 @@ import jinja2
 
 from experiments.paper.sources import STYLE, Plot, SetTable, Source, open_source
 from experiments.paper.tables import format_table, origin_table
+from experiments.paper.training import Trainings
 from specdec.report.contents import ReportOptions
 from specdec.report.latex import WIDE, latex_text
 from specdec.report.markup import markdown_text
@@ -45,6 +46,7 @@ class Manuscript:
             "table": self._table,
             "figure": self._figure,
             "formats": format_table,
+            "trainings": Trainings,
             "origins": lambda: origin_table(self._sources.values()),
         }
         self.text = "".join(map(self._passage, PASSAGE.split(template)))

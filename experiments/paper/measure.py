@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import yaml
 
 import specdec
-from experiments.paper import formats
+from experiments.paper import contest, formats, training
 from experiments.paper.prompts import write_context_prompts
 from specdec import read_prompts
 from specdec.checkpoints.checkpoint import find_checkpoint
@@ -30,14 +30,13 @@ TUNING = f"data.path={WORK}/prompts/tuning.jsonl", "data.limit=15", "max_tokens=
 CONTEXTS = f"data.path={WORK}/prompts/context.jsonl"
 SAMPLE = SPEC_BENCH, "data.limit=120", "data.seed=1"  # the first seed that gives each task 20
 HEADLINE = "experiment=headline", "data=spec-bench", *SAMPLE
-DRAFTERS = "experiment=paper-drafters", *SAMPLE
 DEPTH_CONFIG = EXPERIMENTS.parent / "configs/experiment/paper-depth.yaml"
 DEPTHS = yaml.safe_load(DEPTH_CONFIG.read_bytes())["hydra"]["sweeper"]["params"]
 RUNS = {
     "headline": [*HEADLINE],
     "spec-bench": ["experiment=paper-spec-bench", SPEC_BENCH],
-    "drafters": [*DRAFTERS],
-    "drafters-width-4": [*DRAFTERS, "gate=fixed", "gate.width=4", "explain=0"],
+    "drafters": ["experiment=paper-drafters", *SAMPLE],
+    "contest": ["experiment=paper-contest", *SAMPLE],
     # As arms of one run, its points share their plain decoding and the machine's drift.
     "depth": ["--compare", "experiment=paper-depth", *(f"{k}={v}" for k, v in DEPTHS.items())],
     "context": ["experiment=paper-context", CONTEXTS],
@@ -151,6 +150,8 @@ def main() -> None:
     tokenizer = find_checkpoint(formats.MODEL).open_tokenizer()
     write_context_prompts(questions, tokenizer, WORK / "prompts/context.jsonl")
     for name in args.only or names:
+        if name == "contest":
+            contest.prepare(args.data, tokenizer, training.folder_of(RECORDS / name))
         if name in REPLAYS:
             REPLAYS[name]()
         else:
