@@ -35,5 +35,5 @@ also:
   domino: {path: outputs/experiments/contest-drafters/domino}
 gate:
   width: 4
-max_tokens: 64
+max_tokens: 48
 explain: 0
