@@ -32,7 +32,7 @@ class Trainings:
             size, minutes = record["parameters"] / 1e6, record["seconds"] / 60
             rows.append([name, f"{size:.1f}M", f"{minutes:.1f}", f"{_last_score(record):.2f}"])
         caption = (
-            "Each drafter's trained parameters, its minutes of training on one core, "
+            "Each drafter's trained parameters, its minutes on one core of a busy machine, "
             f"and its tokens a round on {self.held_out} held-out prompts."
         )
         return set_table(Table(self._folder.name, caption, header, rows))
