@@ -10,8 +10,8 @@ train:
   tokens: null
   held_out: 250
   learning_rate: 0.001
-  epochs: 2
-  evaluations: 2
+  epochs: 1
+  evaluations: 1
 drafter:
   recipe:
     lookup: true
