@@ -23,7 +23,7 @@ target:
   weights: q8a8 # as in training
 also:
   rest: {corpus: outputs/experiments/contest-corpus.jsonl}
-  lookahead: {window: 3, n: 3, guesses: 3} # 12 rows a pass, where its paper's 56 need a GPU
+  lookahead: {window: 3, n: 3, guesses: 3} # at most 12 rows a pass, where its paper's 56 need a GPU
   medusa: {path: outputs/experiments/contest-drafters/medusa}
   hydra: {path: outputs/experiments/contest-drafters/hydra}
   mtp: {path: outputs/experiments/contest-drafters/mtp}

@@ -1,6 +1,8 @@
 """What the benchmark scripts share."""
 
 import argparse
+import subprocess
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from statistics import median
 from typing import TypeVar
@@ -37,6 +39,10 @@ def load(args: argparse.Namespace, kv_bits: int | None = None) -> specdec.Target
     )
     print(f"{target.describe()}; {describe_hardware()}\n")
     return target
+
+
+def run_module(module: str, *words: object) -> None:
+    subprocess.run([sys.executable, "-m", module, *map(str, words)], check=True)
 
 
 def interleaved(jobs: Mapping[Name, Callable[[], float]], repeats: int) -> dict[Name, float]:

@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
+from experiments.benchmarks.common import run_module
 from specdec.options.config import compose_config
 from specdec.store.files import write_text
 
@@ -22,7 +21,7 @@ def prepare(data: str, tokenizer: Any, records: Path) -> None:
     """Leaves each drafter where the contest's config expects it, and its record in `records`."""
     budget = compose_config(["experiment=train-contest"]).train
     arms = compose_config(["experiment=paper-contest"]).also
-    _run("experiments.drafters.unpack", data, budget.answers, *SHARDS)
+    run_module("experiments.drafters.unpack", data, budget.answers, *SHARDS)
     _write_corpus(tokenizer, Path(arms["rest"]["corpus"]))
     records.mkdir(exist_ok=True)
     for name in (*READ_THE_LAST_STATE, *READ_THREE_LAYERS):
@@ -30,7 +29,7 @@ def prepare(data: str, tokenizer: Any, records: Path) -> None:
         options = ["experiment=train-contest", f"drafter={name}", "target.threads=1"]
         if name in READ_THREE_LAYERS:
             options.append(f"++drafter.recipe.taps={budget.taps}")
-        _run("specdec", "train", *options, f"output_dir={folder}")
+        run_module("specdec", "train", *options, f"output_dir={folder}")
         shutil.copyfile(folder / "training.json", records / f"{name}.json")
 
 
@@ -39,7 +38,3 @@ def _write_corpus(tokenizer: Any, file: Path) -> None:
     answers = pq.read_table(SHARDS, columns=["tokens"])["tokens"].to_pylist()
     texts = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers)
     write_text(file, "".join(json.dumps({"prompt": text}) + "\n" for text in texts if text.strip()))
-
-
-def _run(module: str, *words: object) -> None:
-    subprocess.run([sys.executable, "-m", module, *map(str, words)], check=True)

@@ -6,8 +6,6 @@ It works in outputs/experiments, and goes on from what it finds there. Run nothi
 import argparse
 import json
 import shutil
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import pyarrow.parquet as pq
 import yaml
 
 import specdec
+from experiments.benchmarks.common import run_module
 from experiments.paper import contest, formats, training
 from experiments.paper.prompts import write_context_prompts
 from specdec import read_prompts
@@ -74,10 +73,6 @@ GATES = (
 )
 
 
-def command(*words: str) -> None:
-    subprocess.run([sys.executable, "-m", "specdec", *words], check=True)
-
-
 def publish(source: Path, target: Path) -> None:
     """Leaves out the text, which may quote a public prompt, and the folders in a path."""
     shutil.rmtree(target, ignore_errors=True)
@@ -100,7 +95,7 @@ def publish(source: Path, target: Path) -> None:
 
 def trace(name: str, *options: str) -> Path:
     if not (WORK / "traces" / name / "trace.json").exists():
-        command("trace", *options, f"output_dir={WORK}/traces/{name}")
+        run_module("specdec", "trace", *options, f"output_dir={WORK}/traces/{name}")
     return WORK / "traces" / name
 
 
@@ -108,7 +103,7 @@ def replay(name: str, traces: list[Path], sweeps: Sequence[Sequence[str]]) -> No
     """Keeps a line for each replay."""
     for number, sweep in enumerate(sweeps):
         given = f"trace={','.join(map(str, traces))}"
-        command("replay", "-m", given, *sweep, f"output_dir={WORK}/{name}/{number}")
+        run_module("specdec", "replay", "-m", given, *sweep, f"output_dir={WORK}/{name}/{number}")
     replays = specdec.load_runs(WORK / name).replays
     replays["config.trace"] = [Path(path).name for path in replays["config.trace"]]
     kept = replays.filter(regex=r"^(?!run$|folder$|config\.)|^config\.(gate\.|trace$|costs$)")
@@ -144,8 +139,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.only) - set(names):
         parser.error(f"there is no experiment {min(unknown)}")
-    script = [sys.executable, str(EXPERIMENTS / "drafters/prompts.py")]
-    subprocess.run([*script, args.data, str(WORK / "prompts")], check=True)
+    run_module("experiments.drafters.prompts", args.data, WORK / "prompts")
     questions = Path(args.data, "spec_bench/question.jsonl")
     tokenizer = find_checkpoint(formats.MODEL).open_tokenizer()
     write_context_prompts(questions, tokenizer, WORK / "prompts/context.jsonl")
@@ -156,7 +150,7 @@ def main() -> None:
             REPLAYS[name]()
         else:
             words = [word.format(data=args.data) for word in RUNS[name]]
-            command("run", *words, "skip_finished=true", f"output_dir={WORK / name}")
+            run_module("specdec", "run", *words, "skip_finished=true", f"output_dir={WORK / name}")
             publish(WORK / name, RECORDS / name)
         if name == "weights":
             measure_formats()

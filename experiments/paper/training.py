@@ -1,6 +1,5 @@
 """What the contest's drafters cost to train, and how they gained, from each one's training.json."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,9 @@ from experiments.paper.sources import STYLE, Plot, Report, SetTable, set_table
 from specdec.analysis.names import SPELLINGS
 from specdec.report import canvas
 from specdec.report.markup import Table
+from specdec.training.folder import FORMAT
+
+ADVICE = "Measure the contest again."
 
 
 def folder_of(contest: Path) -> Path:
@@ -17,7 +19,8 @@ def folder_of(contest: Path) -> Path:
 class Trainings:
     def __init__(self, contest: Report) -> None:
         self._folder = folder_of(contest.path)
-        found = {SPELLINGS[f.stem]: json.loads(f.read_bytes()) for f in self._folder.glob("*.json")}
+        files = self._folder.glob("*.json")
+        found = {SPELLINGS[f.stem]: FORMAT.read(f, ADVICE) for f in files}
         self._records: dict[str, Any] = {
             name: found[name] for name in sorted(found, key=lambda n: (-_last_score(found[n]), n))
         }

@@ -55,8 +55,8 @@ def test_the_probe_finds_the_counts_at_which_the_order_changes(monkeypatch, inpu
 @pytest.mark.parametrize(
     ("limits", "padded"),
     [
-        ([3, 17], [3, 3, 7, 16, 4]),
-        ([], [1, 2, 7, 20]),
+        ([3, 17], [3, 3, 9, 16, 3]),
+        ([], [1, 2, 9, 19]),
         ([3, *range(4, 33)], [9] * 6),
     ],
 )
@@ -65,7 +65,7 @@ def test_rows_are_padded_or_cut_to_one_class(monkeypatch, limits, padded):
     product, x = exact.ExactKernels().projection([matrix]), mx.random.normal((20, 512))
     whole = product(x)
     calls.clear()
-    assert all(mx.array_equal(product(x[:n]), whole[:n]) for n in (1, 2, 7, 20))
+    assert all(mx.array_equal(product(x[:n]), whole[:n]) for n in (1, 2, 9, 19))
     assert calls == padded
 
 

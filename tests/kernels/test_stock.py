@@ -20,7 +20,9 @@ import specdec
 from drafters import ModelDrafter, SyntheticDrafter
 from specdec import CostGate, CostTable
 from specdec.costs.timers import DraftTimer, VerifyTimer
+from specdec.kernels import Matrix
 from specdec.kernels.stock.cudnn import unfused_attention
+from specdec.kernels.stock.linear import StockLinear
 from specdec.target.network import GPU_PREFILL_CHUNK
 
 THRASHING = "MLX_ENABLE_CACHE_THRASHING_CHECK"
@@ -119,6 +121,20 @@ def test_on_cuda_no_draft_reaches_the_attention_that_cudnn_would_plan(llama, mon
     assert decode(target, prompt, SyntheticDrafter(0.7)).tokens == expected
     assert decode(target, prompt).tokens == expected
     assert fused_rows == {1, 256}
+
+
+@pytest.mark.parametrize(("rows", "taken"), [(1, 1), (3, 3), (4, 8), (7, 8), (8, 8), (9, 9)])
+def test_on_cuda_a_quantised_product_of_nearly_a_tile_is_padded_to_one(rows, taken, monkeypatch):
+    weight, scales, biases = mx.quantize(mx.random.normal((64, 128), key=mx.random.key(0)))
+    linear = StockLinear(Matrix(weight, scales, biases, bits=4, group_size=64))
+    x, multiply, counts = mx.random.normal((rows, 128)), mx.quantized_matmul, []
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        mx, "quantized_matmul", lambda x, *a, **k: counts.append(len(x)) or multiply(x, *a, **k)
+    )
+    expected = np.asarray(x) @ np.asarray(mx.dequantize(weight, scales, biases)).T
+    np.testing.assert_allclose(linear(x), expected, atol=0.05)
+    assert counts == [taken]
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "tree", "by head"])

@@ -7,6 +7,10 @@ import mlx.core as mx
 
 from specdec.kernels.interface import NVFP4_RANGE, Matrix
 
+# On CUDA, MLX reads quantised weights once for each row, up to the count at which it takes tiles.
+# So these counts are quicker when padded to that one.
+CUDA_PADDED_ROWS = range(4, 8)
+
 
 class StockLinear:
     def __init__(self, matrix: Matrix) -> None:
@@ -30,9 +34,13 @@ class StockLinear:
             return x @ m.weight.T
         if m.scales.shape[-1] == 1 and mx.cuda.is_available():
             return x @ m.dense().T  # on Hopper, MLX gets rows of a single group wrong
-        return mx.quantized_matmul(
+        rows = len(x)
+        if pads := rows in CUDA_PADDED_ROWS and mx.cuda.is_available():
+            x = mx.pad(x, [(0, CUDA_PADDED_ROWS.stop - rows), (0, 0)])
+        y = mx.quantized_matmul(
             x, m.weight, m.scales, m.biases, group_size=m.group_size, bits=m.bits, mode=m.mode
         )
+        return y[:rows] if pads else y
 
     def lookup(self, ids: mx.array) -> mx.array:
         # MLX checks no bounds, and a lazy id cannot raise. A bad one reads nothing, and gives NaN.
