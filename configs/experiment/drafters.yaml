@@ -1,14 +1,12 @@
 # @package _global_
 # What `make run` runs: the 360M with n-gram lookup, the two trained drafters, and a mix of lookup and MTP.
 defaults:
-  - /drafter@also.mix: mix
+  - /drafter@also.mix: mix-360m
   - /drafter@also.mtp: mtp
   - /drafter@also.dflash2: dflash2
   - override /target: smollm2-360m
   - override /drafter: ngram
 
-also:
-  mix: {enough: 0.5}
 data:
   limit: 15
 max_tokens: 64

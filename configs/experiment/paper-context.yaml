@@ -2,8 +2,6 @@
 # Speed-up against context. Give data.path the prompts of experiments/paper/prompts.py.
 defaults:
   - override /target: smollm2-360m
-  - override /drafter: mix
+  - override /drafter: mix-360m
 
-drafter:
-  enough: 0.5
 explain: 0

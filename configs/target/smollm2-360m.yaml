@@ -3,7 +3,7 @@ weights: q8
 small_model: HuggingFaceTB/SmolLM2-135M-Instruct
 shape: [960, 32, 49152]
 drafters:
-  - drafter=mix drafter.enough=0.5
+  - drafter=mix-360m
   - drafter=mtp
-  - drafter=ngram
   - drafter=dflash2
+  - drafter=ngram

@@ -34,7 +34,7 @@ DEPTHS = yaml.safe_load(DEPTH_CONFIG.read_bytes())["hydra"]["sweeper"]["params"]
 RUNS = {
     "headline": [*HEADLINE],
     "spec-bench": ["experiment=paper-spec-bench", SPEC_BENCH],
-    "drafters": ["experiment=paper-drafters", *SAMPLE],
+    "drafters": ["experiment=drafters", "data=spec-bench", *SAMPLE, "max_tokens=128"],
     "contest": ["experiment=paper-contest", *SAMPLE],
     # As arms of one run, its points share their plain decoding and the machine's drift.
     "depth": ["--compare", "experiment=paper-depth", *(f"{k}={v}" for k, v in DEPTHS.items())],
