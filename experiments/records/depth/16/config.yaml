@@ -1,5 +1,8 @@
+prompt: null
+image: null
 target:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
+  revision: a10cc1512eabd3dde888204e902eca88bddb4951
   weights: q8
   kernels: auto
   threads: null
@@ -14,6 +17,7 @@ drafter:
   _target_: drafters.SyntheticDrafter
   acceptance: 0.9
   wrong_from: null
+also: {}
 gate:
   _target_: specdec.FixedGate
   width: 2
@@ -21,9 +25,11 @@ gate:
   beam: 4
 accept:
   rule: match
+costs: null
+foreign_costs: false
 data:
   path: null
-  limit: 4
+  limit: 24
   categories: []
   seed: 0
   name: null
@@ -35,28 +41,26 @@ data:
   ignore: []
   skip_unusable: false
   tasks: {}
+max_tokens: 96
+batch_size: 1
+seed: 0
+stop: []
 sampling:
   temperature: 0.0
   top_k: 0
   top_p: 1.0
   min_p: 0.0
   repetition_penalty: 1.0
-max_tokens: 48
-seed: 0
-batch_size: 1
-prompt: null
-image: null
-stop: []
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
 chat:
   template_kwargs: {}
 grammar:
   json_schema: null
   regex: null
-also: {}
 load:
   rate: null
-costs: null
-foreign_costs: false
+name: null
 trace: null
 repeat: 0
 output_dir: null
