@@ -22,7 +22,7 @@ drafter:
     second:
       _target_: drafters.MtpDrafter
       path: null
-      weights: stored
+      weights: q4
       draft_vocab: null
       text_vocab: null
       norm_offset: null
@@ -36,8 +36,15 @@ drafter:
         regression: 0.5
         lookup: false
   _target_: drafters.MixDrafter
-  enough: 0.5
-  calibration: null
+  enough: 0.7
+  calibration:
+  - 0.023
+  - 0.814
+  - -0.615
+  - 0.828
+  - 1.068
+  - -0.87
+  - -0.535
 also: {}
 gate:
   _target_: specdec.CostGate
