@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from drafters.model import ModelDrafter
 from specdec import LearnedDrafter, SpecdecError, Target
+from specdec.learned import Stored
 
 
 class SkipDrafter(ModelDrafter):
@@ -25,6 +26,10 @@ class SkipDrafter(ModelDrafter):
     @property
     def name(self) -> str:
         return "skip"
+
+    def attach(self, target: Target) -> None:
+        if not self.loader.is_loaded_for(target):
+            self.attach_stored(Stored(self.name, {}, {}), target)  # there is no file to look for
 
     def load_model(self, target: Target) -> Target:
         depth, skipped = target.depth, self._layers

@@ -16,7 +16,7 @@ log = logging.getLogger("specdec")
 
 
 class MixDrafter(CompositeDrafter):
-    """Put the costliest part last. If it uses `BuildsDrafts`, the gate can stop it early.
+    """Put the costliest part last. If `build_drafts` makes its trees, it goes on from the others'.
 
     Args:
         enough: the parts draft in order, until a first token is this likely. By default all do.

@@ -32,10 +32,12 @@ def origin_table(sources: Iterable[Source]) -> SetTable:
         cpu = re.sub(r"\(R\)| Processor| @ \S+|, \d+ cores", "", made["hardware"])
         kernels = f"{made['kernels']}, version {made['kernel_version']}"
         version, commit = made.get("versions", {}).get("specdec"), made.get("commit")
-        rows.append([source.path.stem, cpu, kernels, version or "-", (commit or "-")[:7]])
+        short = re.sub(r"^(\w{7})\w*", r"\1", commit or "-")
+        rows.append([source.path.stem, cpu, kernels, version or "-", short])
     header = ["Record", "CPU", "Kernels", "specdec", "Commit"]
     notes = [
         "The code called itself 0.1.0 up to and including release 0.2.0.",
+        "A dirty commit had edits beyond it.",
         "The peer benchmark and the replays record no version but their kernels'.",
     ]
     return set_table(Table("records", "Where each record is from.", header, rows, 3, notes))

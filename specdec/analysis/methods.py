@@ -17,6 +17,7 @@ import pandas as pd
 from specdec.analysis import names as naming
 from specdec.analysis.records import Runs
 from specdec.analysis.settings import Settings, as_run, asked_settings, changes_plain
+from specdec.analysis.speedups import unit_size
 from specdec.costs.table import CostTable, TablePrices
 from specdec.errors import SpecdecError
 from specdec.store.kinds import COSTS
@@ -77,6 +78,12 @@ class Method:
     def took_turns_with(self, other: "Method") -> bool:
         """Whether the two were arms of the same runs, and so felt the same drift."""
         return bool(self.jobs) and self.jobs == other.jobs
+
+    def unit_size(self, methods: Iterable["Method"]) -> int:
+        """The conversations in its timed units, which any of these that it ran beside may widen."""
+        arms = [self, *filter(self.took_turns_with, methods)]
+        widest = max(int(arm.first.get("batch_size", 1)) for arm in arms)
+        return unit_size(widest, any(arm.settings.get("load.rate") for arm in arms))
 
     def has_load_of(self, other: "Method") -> bool:
         """If not, their waits differ by the load, and a ratio of the two would say nothing."""

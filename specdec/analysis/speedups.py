@@ -14,10 +14,14 @@ ARMS = ("", "baseline_")
 BATCHES_IN_A_GROUP = 4  # they are timed together. Runs that lack `timed_group` had 4 too
 
 
+def unit_size(widest_batch: int, is_loaded: bool = False) -> int:
+    """The conversations in a timed unit. A batch or a load needs a queue to refill from."""
+    return BATCHES_IN_A_GROUP * widest_batch if widest_batch > 1 or is_loaded else 1
+
+
 def with_timed_groups(g: pd.DataFrame, batch_size: int) -> pd.DataFrame:
     """Fills in `timed_group` for one run's generations, from their order if it was not recorded."""
-    size = 1 if batch_size == 1 else BATCHES_IN_A_GROUP * batch_size
-    by_order = pd.Series(pd.factorize(g.prompt_id)[0] // size, g.index)
+    by_order = pd.Series(pd.factorize(g.prompt_id)[0] // unit_size(batch_size), g.index)
     return g.assign(timed_group=g.get("timed_group", by_order).fillna(by_order).astype(int))
 
 

@@ -181,7 +181,7 @@ class WandbTracker(Tracker):
 
         from specdec.analysis import read_summary  # it loads pandas
 
-        part = "" if folder == self._folder else folder.name  # a drafter under `also`
+        part = "-".join(folder.relative_to(self._folder).parts)  # an arm, or empty for the job
         if (folder / SUMMARY).exists():
             summary = read_summary(folder)
             positions = summary.pop("acceptance_by_position", [])

@@ -57,7 +57,10 @@ class CostTable:
                 "Run `specdec tune` with that drafter."
             )
         factors = self.draft_batch_factor.get(name, {1: 1.0})
-        return TablePrices(self, self.draft_ms[name], factors, self.catch_up_ms.get(name))
+        return TablePrices(self, self.draft_ms[name], factors, self._catch_up(drafter))
+
+    def _catch_up(self, drafter: str) -> dict[int, float]:
+        return self.catch_up_ms.get(drafter) or self.catch_up_ms.get(ANY_DRAFTER, {})
 
     def with_drafter(self, drafter: str, measure: Callable[[], "CostTable"]) -> "CostTable":
         """Adds prices for the drafter to a hypothetical table that lacks them.
@@ -82,7 +85,7 @@ class CostTable:
             drafter,
             {length: scaled(curve) for length, curve in curves.items()},
             measured.draft_batch_factor.get(drafter, {1: 1.0}),
-            scaled(measured.catch_up_ms.get(drafter, {})),
+            self._catch_up(drafter) or scaled(measured._catch_up(drafter)),
         )
 
     def with_prices(

@@ -11,7 +11,7 @@ from specdec.learned.head import Head
 from specdec.learned.loader import CheckpointLayout, Loader, PathName
 from specdec.learned.stored import Stored
 from specdec.learned.weights import Weights
-from specdec.speculation import Drafter
+from specdec.speculation import Drafter, traits_of
 from specdec.speculation.protocols import optional
 from specdec.system.memory import release_memory
 from specdec.target import Target
@@ -114,8 +114,10 @@ class LearnedDrafter(Drafter, CheckpointLayout, Generic[Model]):
         self._key = f"{self.loader.weights}, {stored.scores}, {stored.revision}"
 
 
-def no_loss(drafter: object) -> SpecdecError:
-    return SpecdecError(
+def as_trainable(drafter: object) -> LearnedDrafter:
+    if isinstance(drafter, LearnedDrafter) and traits_of(drafter).trains:
+        return drafter
+    raise SpecdecError(
         f"The drafter {getattr(drafter, 'name', drafter)} defines no loss to train with. Use "
         "one with weights, such as drafter=mtp, or a LearnedDrafter of your own."
     )

@@ -70,7 +70,7 @@ class WeightedLoss(Loss):
             if name not in TERMS:
                 raise SpecdecError(
                     f"Unknown train.loss {name!r}. Choose from {', '.join(TERMS)}, or weigh them "
-                    "as in train.loss={ce:0.1,kl:1}."
+                    "as in 'train.loss={ce:0.1,kl:1}'."
                 )
             check_number(f"train.loss.{name}", weight, 1e-9, 1e9)
         self._weights = weights

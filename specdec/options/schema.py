@@ -29,7 +29,11 @@ class TargetConfig:
         defaults={"replay": ""},  # a replay's saved config may have no target
     )
     revision: str | None = option(
-        None, "a commit, branch or tag on the hub", kind="text", recorded_as="model_revision"
+        None,
+        "a commit, branch or tag on the hub",
+        kind="text",
+        recorded_as="model_revision",
+        shared=True,
     )
     weights: str = option(
         "stored",
@@ -39,7 +43,7 @@ class TargetConfig:
     kernels: str = option("auto", "stock, metal, or an instruction set", recorded_as="kernels")
     threads: int | None = option(None, "for the native kernels", recorded_as="threads")
     adapter: str | None = option(
-        None, "a LoRA adapter from mlx-lm", kind="path", recorded_as="model_digest"
+        None, "a LoRA adapter from mlx-lm", kind="path", recorded_as="model_digest", shared=True
     )
     kv_bits: int | None = option(
         None, "8 or 4 quantises the cache", commands=LOADING, recorded_as="kv_bits"

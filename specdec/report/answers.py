@@ -124,7 +124,7 @@ def _read_answers(
             if line.get("correct") is not None:
                 answer.remarks.append("right" if line["correct"] else "wrong")
             if fork := line["divergence"]:
-                answer.remarks.append(f"leaves plain decoding at token {fork['position'] + 1}")
+                answer.remarks.append(f"leaves plain decoding at token {fork['position']}")
 
 
 def _notes(folder: Path, ids: Collection[str]) -> Mapping[tuple[str, int], dict[int, str]]:

@@ -43,8 +43,8 @@ def how_compared(
     """What a ratio is of, why one has no interval, and what would settle those that are open."""
     notes = []
     too_few = set(results.method[results.timed_units < MIN_UNITS])
-    if sizes := [m.first.get("batch_size", 1) for m in methods if m.label in too_few]:
-        notes.append(too_few_units(int(max(sizes))))
+    if sizes := [m.unit_size(methods) for m in methods if m.label in too_few]:
+        notes.append(too_few_units(max(sizes)))
     by_task = results.groupby(["pooled", "task"], sort=False)[["prompts_needed", "conversations"]]
     counts = [
         f"{r.prompts_needed:,.0f} {'in all' if r.pooled else f'for {r.task}'} "

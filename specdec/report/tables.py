@@ -6,13 +6,12 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
-from specdec.analysis.speedups import BATCHES_IN_A_GROUP
 from specdec.analysis.statistics import MIN_UNITS
 
 UNDER_LOAD = "Under load, rates and speed-ups are a client's: from its arrival to its last token."
 
 
-def format_summaries(summaries: Sequence[Mapping[str, Any]], batch_size: int = 1) -> str:
+def format_summaries(summaries: Sequence[Mapping[str, Any]], unit_size: int = 1) -> str:
     """Plain decoding, then a row for each summary. They must share their baseline."""
     first = summaries[0]
     header = ["drafter", "gate", "tokens/s", "speed-up", "95% interval", "tokens/round"]
@@ -26,7 +25,7 @@ def format_summaries(summaries: Sequence[Mapping[str, Any]], batch_size: int = 1
         for s in summaries[: None if len(endings) > 1 else 1]
     ]
     if (units := first["timed_units"]) < MIN_UNITS:
-        notes.append(f"{too_few_units(batch_size)} This run has {units}.")
+        notes.append(f"{too_few_units(unit_size)} This run has {units}.")
     notes += [
         f"The speed-up of {s['drafter']} is not settled. That needs roughly {needed:,} prompts."
         for s in summaries
@@ -104,10 +103,10 @@ def _row(s: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def too_few_units(batch_size: int) -> str:
-    if batch_size == 1:
+def too_few_units(unit_size: int) -> str:
+    if unit_size == 1:
         return f"An interval needs {MIN_UNITS} prompts."
-    prompts = (MIN_UNITS - 1) * BATCHES_IN_A_GROUP * batch_size + 1
+    prompts = (MIN_UNITS - 1) * unit_size + 1
     return f"An interval needs {prompts} prompts, to make {MIN_UNITS} groups of batches."
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specdec.analysis.speedups import BATCHES_IN_A_GROUP
+from specdec.analysis.speedups import unit_size
 from specdec.chat.encoding import Encoder
 from specdec.chat.template import FIXED_DAY
 from specdec.checks.machine import find_divergence
@@ -82,10 +82,8 @@ def compare(
     for arm in _with_baselines(plains):
         warm_up(arm, conversations[0])
 
-    # A batch needs a queue to refill from, so there the arms alternate on groups of prompts.
     widest = max(arm.engine.batch_size for arm in arms)
-    is_one_by_one = widest == 1 and all(arm.rate is None for arm in arms)
-    size = 1 if is_one_by_one else BATCHES_IN_A_GROUP * widest
+    size = unit_size(widest, any(arm.rate is not None for arm in arms))
     firsts, earlier = itertools.cycle(range(len(_with_baselines(plains)))), earlier or {}
     done, total = len(earlier), sum(len(conversation.turns) for conversation in conversations)
     with progress_bar("Decoding", "prompts") as progress:

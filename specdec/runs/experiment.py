@@ -43,6 +43,7 @@ from specdec.sampling.rules import is_proved
 from specdec.speculation import gate_traits_of, restoring, traits_of
 from specdec.store.job import hold
 from specdec.store.kinds import COSTS, TOKENS
+from specdec.system.cores import usable_cpus
 from specdec.target import Target
 from specdec.training.online import save_learned
 
@@ -113,6 +114,11 @@ def _check_arms(arms: Sequence[PlannedArm]) -> None:
     for arm in arms:
         if arm.config.load.rate and isinstance(kernels_of(arm.target), ExactKernels):
             raise SpecdecError("target.exact would slow plain decoding under load. Leave it out.")
+    if len({kernels_of(arm.target).threads > usable_cpus() for arm in arms}) > 1:
+        raise SpecdecError(
+            f"An arm has more threads than the {usable_cpus()} usable CPUs, so it cannot be "
+            "compared with the others. Lower its target.threads."
+        )
     for one, other in combinations(arms, 2):
         if one.drafter is None or one.drafter is not other.drafter:
             continue

@@ -13,7 +13,7 @@ from specdec.runs.writer import generation_line, round_rows
 from specdec.speculation import restoring
 
 FIRST_CUT = 2  # prompts before any arm is dropped
-MARGIN = 0.25  # a arm is dropped once it trails the leader by MARGIN / sqrt(prompts)
+MARGIN = 0.25  # an arm is dropped once it trails the leader by MARGIN / sqrt(prompts)
 
 
 def race(

@@ -142,6 +142,8 @@ class Replay:
         }
 
     def _rounds(self, output: TracedOutput) -> Iterator[Round]:
+        if not output.drafts:
+            return  # the engine starts no gate for an answer that ends at its first token
         speculator, prices, tokens = self._speculator, self._prices, output.tokens
         sequence = TracedSequence(output, self.trace.about)
         sequence.goes_on = speculator.start(sequence)

@@ -14,12 +14,11 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.kernels.gradients import with_gradients
 from specdec.learned import Example, LearnedDrafter
-from specdec.learned.drafter import no_loss
+from specdec.learned.drafter import as_trainable
 from specdec.learned.loading import StoredWeights
 from specdec.learned.stored import VOCABULARY, Stored, target_fingerprint
 from specdec.options.option import check_values
 from specdec.options.schema import TrainConfig
-from specdec.speculation import traits_of
 from specdec.store.job import hold
 from specdec.store.kinds import FINE_TUNED
 from specdec.store.record import RecordFolder
@@ -57,8 +56,7 @@ class FineTuner:
         temperature: float = 1.0,
         seed: int = 0,
     ) -> None:
-        if not isinstance(drafter, LearnedDrafter) or not traits_of(drafter).trains:
-            raise no_loss(drafter)
+        drafter = as_trainable(drafter)
         self._drafter, self._target, self._seed = drafter, target, seed
         loader = drafter.loader
         self._first = first = loader.with_options(

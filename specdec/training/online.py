@@ -15,7 +15,7 @@ import numpy as np
 
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.learned import Example, LearnedDrafter
-from specdec.learned.drafter import no_loss
+from specdec.learned.drafter import as_trainable
 from specdec.learned.losses import find_loss
 from specdec.speculation import (
     CompositeDrafter,
@@ -23,7 +23,6 @@ from specdec.speculation import (
     Draft,
     DraftContext,
     Drafter,
-    traits_of,
 )
 from specdec.store.kinds import ONLINE_DRAFTER
 from specdec.target import Tap, Target
@@ -66,8 +65,7 @@ class OnlineDrafter(CompositeDrafter):
         loss: Any = "kl",
         temperature: float = 1.0,
     ) -> None:
-        if not isinstance(drafter, LearnedDrafter) or not traits_of(drafter).trains:
-            raise no_loss(drafter)
+        drafter = as_trainable(drafter)
         if drafter.loads_slowly:
             raise SpecdecError(
                 f"The drafter {drafter.name} loads too slowly to take new weights between prompts. "

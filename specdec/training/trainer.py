@@ -11,14 +11,14 @@ from specdec.engine import Request
 from specdec.errors import SpecdecError, check_integer
 from specdec.kernels.gradients import with_gradients
 from specdec.learned import LearnedDrafter, Loss
-from specdec.learned.drafter import no_loss
+from specdec.learned.drafter import as_trainable
 from specdec.learned.loading import StoredWeights
 from specdec.learned.losses import find_loss
 from specdec.learned.stored import TEXT_VOCAB, Stored, target_fingerprint
 from specdec.options.option import check_values
 from specdec.options.schema import TrainConfig
 from specdec.sampling import Sampling
-from specdec.speculation import MAX_WIDTH, traits_of
+from specdec.speculation import MAX_WIDTH
 from specdec.speculation.digests import code_of
 from specdec.store.job import hold
 from specdec.system.memory import reusing_memory
@@ -66,10 +66,9 @@ def train(
 
 
 def check_trainable(drafter: object, output_dir: Path) -> LearnedDrafter:
-    if not isinstance(drafter, LearnedDrafter) or not traits_of(drafter).trains:
-        raise no_loss(drafter)
-    drafter.loader.check_untrained(output_dir)
-    return drafter
+    learned = as_trainable(drafter)
+    learned.loader.check_untrained(output_dir)
+    return learned
 
 
 def check_training_options(options: TrainConfig) -> None:

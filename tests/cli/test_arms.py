@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import groupby
 from pathlib import Path
 
@@ -38,6 +39,23 @@ def test_any_option_is_an_arm_and_the_arms_take_turns(cli, monkeypatch):
     assert specdec.load_runs("again").runs.weights[0] == "q4"
 
 
+@pytest.mark.parametrize(
+    ("options", "needed"), [(["batch_size=1,8"], 97), (["batch_size=1", "load.rate=50,100"], 13)]
+)
+def test_an_arm_is_told_the_prompts_that_its_runs_units_need(cli, options, needed):
+    assert cli("run", "--compare", *options, *QUICK).status == 0
+    assert cli("report", "runs=r", defaults=False).status == 0
+    page = Path("r/report/index.html").read_text()
+    assert set(re.findall(r"An interval needs (\d+)", page)) == {str(needed)}
+
+
+def test_more_threads_than_cpus_are_refused_before_any_timing(cli, native_path, monkeypatch):
+    monkeypatch.setattr("specdec.runs.experiment.usable_cpus", lambda: 1)
+    done = cli("run", "--compare", "target.threads=1,2", *QUICK)
+    assert (done.status, "Lower its target.threads" in done.err) == (1, True)
+    assert not list(Path("r").rglob("generations.jsonl"))
+
+
 def test_stopped_arms_resume_as_one_run(cli, monkeypatch):
     add, calls = RunWriter.add, iter(range(99))
 
@@ -60,6 +78,8 @@ def test_stopped_arms_resume_as_one_run(cli, monkeypatch):
         (["run", "seed=1"], "from 2 to 32 arms, not 1"),
         (["run", "seed=range(10000000000)"], "from 2 to 32 arms"),
         (["run", "data.limit=1,2"], "must share data"),
+        (["run", "target.adapter=null,lora"], "must share target.adapter"),
+        (["run", "target.revision=a,b"], "must share target.revision"),
         (["run", "-m", "seed=1,2"], "without -m"),
         (["generate", "seed=1,2"], "goes with `specdec run`"),
     ],

@@ -103,6 +103,14 @@ def test_a_sweep_whose_last_job_fails(cli):
     assert [run["id"] for run in logged("a")] == [run["id"] for run in (*runs, runs[2])]
 
 
+def test_arms_with_the_same_further_drafter_are_logged_apart(cli):
+    words = "--compare", "gate=fixed", "gate.width=1,2", "+drafter@also.more=suffix", "prompt=Hi"
+    assert cli("run", *words, "logger=wandb", "output_dir=a").status == 0
+    (run,) = logged("a")
+    keys = {key for step in run["history"] for key in step if key.endswith("/speedup")}
+    assert keys == {f"{arm}/speedup" for arm in ("0", "0-more", "1", "1-more")}
+
+
 def test_a_resume_continues_its_run_and_another_job_does_not(cli, monkeypatch):
     words = "run", "data.limit=2", "name=Lookup", "logger=wandb", "output_dir=a"
     with monkeypatch.context() as patch:

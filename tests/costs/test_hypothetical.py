@@ -42,6 +42,13 @@ def test_a_written_table_reads_the_same_in_every_form(tmp_path, name, text):
     assert CostTable.load(tmp_path / "saved.json") == table
 
 
+@pytest.mark.parametrize("draft", ["", "draft_ms: {1: 1}", "draft_ms: {ngram: {1: 1}}"])
+def test_a_written_time_to_catch_up_is_kept_however_drafts_are_priced(tmp_path, draft):
+    table = load(tmp_path, "t.yaml", "verify_ms: {1: 20}\ncatch_up_ms: {100: 5000}\n" + draft)
+    here = CostTable({}, {0: {1: 10}}, {"ngram": {0: {1: 1}}}, catch_up_ms={"ngram": {100: 7}})
+    assert table.with_drafter("ngram", lambda: here).prices("ngram").catch_up(100) == 5000
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [

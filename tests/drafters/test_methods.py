@@ -110,6 +110,13 @@ def test_skip_drafts_as_the_model_without_those_layers(tmp_path, path):
         SkipDrafter(layers=[8]).attach(target)
 
 
+def test_skip_looks_for_no_other_model(target, monkeypatch):
+    asked = []
+    monkeypatch.setattr("specdec.learned.loader.read_architectures", asked.append)
+    assert any(r.drafted for r in decode(target, PROMPT, SkipDrafter()).rounds)
+    assert asked == []
+
+
 def test_the_published_methods_use_only_public_names():
     public = {"specdec": specdec.__all__, "specdec.learned": specdec.learned.__all__}
     names = "gates/bandit gates/likeliest sampling/recursive sampling/traversal sampling/typical"

@@ -191,6 +191,16 @@ def test_what_cannot_be_exact_is_flagged_or_refused(llama, relative, native_path
         load_trace(tmp_path)
 
 
+def test_an_answer_of_one_token_teaches_the_gate_nothing(target):
+    trace, _ = trace_of(target, NgramDrafter(1))
+    expected = replay(trace, CostGate(), TABLE).rounds
+    first, *others = trace.outputs
+    short = replace(first, prompt_id="short", tokens=first.tokens[:1], drafts=[])
+    trace.outputs = [first, *[short] * 5, *others]
+    found = [rounds for rounds in replay(trace, CostGate(), TABLE).rounds if rounds]
+    assert list(map(shape, found)) == list(map(shape, expected))
+
+
 def test_the_best_fixed_width_is_of_every_width(target):
     trace, _ = trace_of(target, SyntheticDrafter(0.9), max_tokens=24)
     costs = replace(TABLE, verify_ms={0: {1: 1e3, 7: 1.1e3, 8: 9e3, 9: 9e3}})
