@@ -39,6 +39,7 @@ class Method:
     setup: str = ""  # the details that its name leaves out
     aliases: tuple[str, ...] = ()  # what a user may call it, from the most to the least specific
     task_order: Sequence[str] = ()
+    unit_size: int = 1  # the conversations in each of its timed units
 
     @cached_property
     def first(self) -> pd.Series:
@@ -79,12 +80,6 @@ class Method:
         """Whether the two were arms of the same runs, and so felt the same drift."""
         return bool(self.jobs) and self.jobs == other.jobs
 
-    def unit_size(self, methods: Iterable["Method"]) -> int:
-        """The conversations in its timed units, which any of these that it ran beside may widen."""
-        arms = [self, *filter(self.took_turns_with, methods)]
-        widest = max(int(arm.first.get("batch_size", 1)) for arm in arms)
-        return unit_size(widest, any(arm.settings.get("load.rate") for arm in arms))
-
     def has_load_of(self, other: "Method") -> bool:
         """If not, their waits differ by the load, and a ratio of the two would say nothing."""
         return self.settings.get("load.rate") == other.settings.get("load.rate")
@@ -123,7 +118,8 @@ def find_methods(
     old_tasks.sort(key=lambda task: naming.rank([task, names.get(task, task)], order))
     tasks = list(dict.fromkeys(names.get(task, task) for task in old_tasks))
     methods.sort(key=lambda m: [naming.rank(each, order) for each in (m.group_aliases, m.aliases)])
-    return [replace(method, task_order=tasks) for method in methods]
+    sized = zip(methods, _unit_sizes(methods), strict=True)
+    return [replace(method, task_order=tasks, unit_size=size) for method, size in sized]
 
 
 def comparable_groups(runs: Runs) -> list[Runs]:
@@ -180,6 +176,19 @@ def _split(frame: pd.DataFrame, parts: Sequence[pd.DataFrame]) -> Iterator[pd.Da
     places = frame.groupby("run", observed=True).indices
     for runs in parts:
         yield frame.iloc[np.concatenate([places.get(run, np.zeros(0, int)) for run in runs.run])]
+
+
+def _unit_sizes(methods: Sequence[Method]) -> list[int]:
+    """Arms that took turns share their units, so a batch or a load in any of them counts."""
+    keys = [method.jobs or number for number, method in enumerate(methods)]
+    widest = dict.fromkeys(keys, 1)
+    loaded = set()
+    for key, method in zip(keys, methods, strict=True):
+        if method.is_batched:
+            widest[key] = max(widest[key], int(method.first.batch_size))
+        if method.settings.get("load.rate"):
+            loaded.add(key)
+    return [unit_size(widest[key], key in loaded) for key in keys]
 
 
 def _named(methods: Sequence[Method], also: Sequence[str] = ()) -> list[Method]:

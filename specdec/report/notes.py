@@ -43,7 +43,7 @@ def how_compared(
     """What a ratio is of, why one has no interval, and what would settle those that are open."""
     notes = []
     too_few = set(results.method[results.timed_units < MIN_UNITS])
-    if sizes := [m.unit_size(methods) for m in methods if m.label in too_few]:
+    if sizes := [m.unit_size for m in methods if m.label in too_few]:
         notes.append(too_few_units(max(sizes)))
     by_task = results.groupby(["pooled", "task"], sort=False)[["prompts_needed", "conversations"]]
     counts = [

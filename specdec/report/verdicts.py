@@ -69,7 +69,6 @@ class Verdict:
     leads: list[tuple[Entry, Ratio]]  # the winner's over each that competes, the runner-up first
     best: Method  # the winner, unless plain decoding won
     result: pd.Series  # its pooled figures
-    unit_size: int  # the conversations in each of its timed units
 
     @property
     def close(self) -> list[str]:
@@ -80,7 +79,7 @@ class Verdict:
     def why_untested(self) -> str:
         if self.result.timed_units >= MIN_UNITS:
             return "The times give no interval."
-        return too_few_units(self.unit_size)
+        return too_few_units(self.best.unit_size)
 
 
 def find_verdicts(methods: Sequence[Method], over_plain: pd.DataFrame) -> list[Verdict]:
@@ -89,20 +88,17 @@ def find_verdicts(methods: Sequence[Method], over_plain: pd.DataFrame) -> list[V
     for method in methods:
         if pd.notna(pooled.speedup[method.label]):
             groups[method.group].append(method)
-    return [_verdict(group, members, pooled, methods) for group, members in groups.items()]
+    return [_verdict(group, members, pooled) for group, members in groups.items()]
 
 
-def _verdict(
-    group: str, methods: Sequence[Method], pooled: pd.DataFrame, reported: Sequence[Method]
-) -> Verdict:
+def _verdict(group: str, methods: Sequence[Method], pooled: pd.DataFrame) -> Verdict:
     fair = set(find_rivals(methods))
     entries = [Entry(m, Ratio.of(pooled.loc[m.label]), i in fair) for i, m in enumerate(methods)]
     ranking = sorted([Entry(None, Ratio(1.0)), *entries], key=lambda entry: -entry.speedup.value)
     winner, *others = contest = [entry for entry in ranking if entry.competes]
     best = next(entry.method for entry in contest if entry.method)
     leads = [(other, _lead(winner, other)) for other in others]
-    result = pooled.loc[best.label]
-    return Verdict(group, ranking, winner, leads, best, result, best.unit_size(reported))
+    return Verdict(group, ranking, winner, leads, best, pooled.loc[best.label])
 
 
 def _lead(winner: Entry, other: Entry) -> Ratio:

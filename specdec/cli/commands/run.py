@@ -77,7 +77,7 @@ def _summaries(folders: Sequence[Path], records: Runs) -> str:
     for folder, summary in zip(folders[1:], summaries[1:], strict=True):
         if summary["drafter"] and counts[summary["drafter"]] > 1:
             summary["drafter"] += f" (also.{folder.name})"
-    return _joined(format_summaries(summaries, methods[0].unit_size(methods)), methods)
+    return _joined(format_summaries(summaries, methods[0].unit_size), methods)
 
 
 def _comparison(records: Runs) -> str:
