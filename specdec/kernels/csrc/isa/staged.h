@@ -73,7 +73,8 @@ void staged_panel(const Panels& w, const uint8_t* panel, const Band& band, Float
   for (int first = 0; first < blocks; first += kChunk) {
     const int count = smaller(kChunk, blocks - first);
     w.codec->decode(w, panel, first, count, decoded);
-    const uint8_t* ahead = panel + band.lookahead + size_t(first) * block_bytes;
+    // A chunk is decoded at once, so all of the next one must arrive during these products.
+    const uint8_t* ahead = panel + size_t(first + count) * block_bytes + band.lookahead;
     for (int t = 0, row = 0; t < band.count; row += band.tiles[t++].rows) {
       with_constant<kTileRows>(band.tiles[t].rows, [&]<int Rows>() {
         const B* x = static_cast<const B*>(band.tiles[t].activations) + first * Rows;
