@@ -11,6 +11,7 @@ from specdec.store.sources import short_hash
 from specdec.text.loops import length_before_loop
 
 BATCH = 32
+PREFIX_BYTES = 1 << 28  # the prompts share little but their template
 MARKER = "\0"
 Chat = list[dict[str, str]]
 
@@ -20,7 +21,7 @@ class Writer:
 
     def __init__(self, target: specdec.Target, folder: Path) -> None:
         self._target, self._folder = target, folder
-        prefixes = specdec.PrefixCache(target, 4 << 30)
+        prefixes = specdec.PrefixCache(target, PREFIX_BYTES)
         self._engine = specdec.Engine(target, batch_size=BATCH, prefix_cache=prefixes)
 
     def complete(self, chats: Sequence[Chat], most: int, temperature: float = 1.0) -> list[str]:
