@@ -76,12 +76,6 @@ class Task:
     failed: list[int] = field(default_factory=list)  # the numbers of a sweep's failed jobs
     warned: bool = False
 
-    @property
-    def use(self) -> str:
-        """The key of its defaults in the schema."""
-        is_loaded = self.command == "run" and "load.rate" in self.arguments.names
-        return "run under load" if is_loaded else self.command
-
     def __call__(self, composed: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             with guarded_output():  # again, for a launcher's process
@@ -130,7 +124,7 @@ class Task:
         return self._read(hydra.compose(HydraConfig.get().job.config_name, overrides))
 
     def _read(self, composed: DictConfig) -> Config:
-        config = read_config(composed, self.use)
+        config = read_config(composed, self.command)
         if self.arguments.prompt is not None:
             config.prompt = self.arguments.prompt
         typed = set(self.arguments.names)
@@ -176,7 +170,7 @@ def _run_under_hydra(task: Task) -> None:
     overrides = task.arms[0] if task.arms else arguments.overrides
     sys.argv = [f"specdec {task.command}", *arguments.flags, *HYDRA_SETTINGS, *overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors, not print them
-    store_defaults(task.use)
+    store_defaults(task.command)
     try:
         with keeping_sweep_record(default) as resolve:
             OmegaConf.register_new_resolver("output_folder", resolve, replace=True)

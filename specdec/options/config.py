@@ -16,7 +16,7 @@ from specdec.errors import SpecdecError
 from specdec.options.option import MISSING, check_values
 from specdec.options.paths import with_full_paths, with_short_paths
 from specdec.options.saved import saved_part, upgraded
-from specdec.options.schema import FIELDS, Config, defaults
+from specdec.options.schema import FIELDS, Config, batch_size_at, defaults
 
 # OmegaConf reads the text ??? as a missing value, and has no escape for it. So a literal ??? is
 # prefixed with a Unicode noncharacter, which `read_config` removes.
@@ -31,7 +31,11 @@ def store_defaults(command: str = "") -> None:
 def read_config(composed: DictConfig, command: str = "") -> Config:
     """Resolves and checks the options. Those that a config file leaves out take their defaults."""
     OmegaConf.to_container(composed, throw_on_missing=True)  # the merge would fill in a default
-    config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, defaults(command), composed)))
+    options = OmegaConf.merge(usual := defaults(command), composed)
+    if options.batch_size is None:
+        rate = OmegaConf.select(options, "load.rate")
+        options.batch_size = usual["batch_size"] or batch_size_at(rate)
+    config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, options)))
     _settle(config)
     check_values(config)
     return config

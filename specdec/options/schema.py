@@ -17,6 +17,8 @@ GATING = ("generate", "run", "recommend", "trace", "serve", "replay")
 PRICING = ("generate", "run", "trace", "check", "serve", "replay")
 LOGGING = ("run", "train", "replay")
 
+SERVED_BATCH = 32
+
 
 @dataclass
 class TargetConfig:
@@ -249,12 +251,12 @@ class Config:
     )
     batch_size: int = option(
         1,
-        "sequences that are decoded together",
+        f"sequences that are decoded together; a run takes 1, or {SERVED_BATCH} under load",
         effect="decoding",
         commands=("run", "check", "serve", "train", "replay"),
         recorded_as="batch_size",
         limits=(1, 1024),
-        defaults={"serve": 32, "train": 32, "run under load": 32},
+        defaults={"serve": SERVED_BATCH, "train": 32, "run": None},  # see `batch_size_at`
     )
     seed: int = option(0, "keys the draws", commands=(*PROMPTING, "train"))
     stop: Any = option(
@@ -355,6 +357,11 @@ def kind_of(name: str) -> Kind:
 def is_read_by(name: str, command: str) -> bool:
     found = OPTIONS.get(name) or OPTIONS.get(name.partition(".")[0].partition("/")[0])
     return found is not None and command in found.commands
+
+
+def batch_size_at(rate: float | None) -> int:
+    """A run's default. Under load, it batches as a server does."""
+    return SERVED_BATCH if rate else 1
 
 
 def defaults(command: str = "") -> dict[str, Any]:

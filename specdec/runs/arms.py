@@ -14,7 +14,14 @@ from specdec.gates import CostGate, FixedGate
 from specdec.options.config import saved_options
 from specdec.options.option import MISSING, check_values
 from specdec.options.plugins import as_data
-from specdec.options.schema import Config, DataConfig, GrammarConfig, SamplingConfig, TargetConfig
+from specdec.options.schema import (
+    Config,
+    DataConfig,
+    GrammarConfig,
+    SamplingConfig,
+    TargetConfig,
+    batch_size_at,
+)
 from specdec.prompts.reading import source_of
 from specdec.runs.inputs import LazyTarget, pinned_options
 from specdec.sampling import AcceptRule, Sampling, find_rule
@@ -131,7 +138,7 @@ def _config_of(
     """The config that would make this arm. It has ??? for what only Python can give."""
     given: dict[str, Any] = as_data(options)
     sampling = {f.name: given[f.name] for f in fields(SamplingConfig) if f.name in given}
-    plain = {key: given[key] for key in ("max_tokens", "seed", "batch_size") if key in given}
+    plain = {key: given[key] for key in ("max_tokens", "seed") if key in given}
     stop = given.get("stop") or []
     needs_file = options.get("json_schema") is not None or options.get("constraint") is not None
     config = Config(
@@ -145,6 +152,7 @@ def _config_of(
         sampling=SamplingConfig(**sampling),
         stop=[stop] if isinstance(stop, str) else stop,
         grammar=GrammarConfig(MISSING if needs_file else None, options.get("regex")),
+        batch_size=given.get("batch_size", batch_size_at(given.get("rate"))),
         **plain,
     )
     config.chat.template_kwargs = dict(options.get("template_kwargs") or {})

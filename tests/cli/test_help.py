@@ -13,7 +13,7 @@ def test_the_schema_knows_every_command():
 @pytest.mark.parametrize(
     ("name", "shown", "hidden"),
     [
-        ("run", ["max_tokens=128 ", "batch_size=1 ", "data.path=PATH", "gate.width="], "port="),
+        ("run", ["max_tokens=128 ", "batch_size=VALUE", "data.path=PATH", "gate.width="], "port="),
         ("serve", ["max_tokens=4096 ", "batch_size=32 ", "port=8000"], "data.path="),
         ("quantize", ["target.weights=", "quantize.rotate=false"], "target.kv_bits="),
     ],

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from scipy import stats
 
 import specdec
@@ -72,3 +73,23 @@ def test_a_run_under_load_reports_the_waits_beside_plain_decodings(cli):
     assert cli("report", "runs=r", defaults=False).status == 0
     assert Path("r/report/gain_by_load.png").exists()
     assert "load.rate must be" in cli("run", "load.rate=0").err
+
+
+@pytest.mark.parametrize(
+    ("options", "batch_size"),
+    [({}, 1), ({"rate": 1000}, 32), ({"rate": 1000, "batch_size": 1}, 1)],
+)
+def test_a_load_gets_a_servers_batch_from_a_file_and_from_python(cli, llama, options, batch_size):
+    Path("prompts.txt").write_text("abc")
+    target, prompts = specdec.load_target(llama), specdec.read_prompts("prompts.txt")
+    arms = [specdec.Arm(costs="m1-max")]
+    records = specdec.run_experiment(target, prompts, arms, "python", max_tokens=2, **options)
+    assert list(records.runs.batch_size) == [batch_size]
+
+    config = yaml.safe_load(Path("python/0/config.yaml").read_text())
+    if "batch_size" not in options:
+        del config["batch_size"]
+    Path("mine.yaml").write_text(yaml.safe_dump(config))
+    done = cli("run", "mine.yaml", "output_dir=file", defaults=False)
+    assert done.status == 0, done.err
+    assert list(specdec.load_runs("file").runs.batch_size) == [batch_size]
