@@ -52,6 +52,8 @@ def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
             )
         if not "".join(cells).strip(DELIMITERS + " \n\x1a\xa0"):
             continue
+        if opening.strip() == "```" and text.lstrip().startswith("```"):
+            continue  # it closes the fence round a table that was pasted from Markdown
         if cells[0][:200].strip(" \ufeff") == header[0].strip() and cells[1:] == header[1:]:
             continue  # files that were joined
         if any(cell.strip() for cell in cells[len(header) :]):

@@ -220,3 +220,9 @@ def test_data_sets_by_split_and_column(tmp_path, monkeypatch):
 
     datasets.DatasetDict(test=datasets.Dataset.from_pandas(FRAME)).save_to_disk(tmp_path / "saved")
     assert read_prompts(tmp_path / "saved") == EXPECTED
+
+
+def test_a_markdown_fence_round_a_table_is_no_prompt(tmp_path):
+    table = 'prompt,category\n"Fix this:\n```\nx =\n```",code\nHello,chat\n'
+    (file := tmp_path / "p.csv").write_text(f"```csv\n{table}```\n")
+    assert [c.turns[0] for c in read_prompts(file)] == ["Fix this:\n```\nx =\n```", "Hello"]
