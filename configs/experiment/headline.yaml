@@ -18,4 +18,3 @@ drafter:
       prompt_tokens: 128
       copies: true
       guesses: 3
-      use_taps: false
