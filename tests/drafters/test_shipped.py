@@ -8,6 +8,7 @@ from support.tiny import write_checkpoint
 
 import specdec
 from drafters import DFlash2Drafter, ModelDrafter, MtpDrafter
+from specdec.calibration import models
 from specdec.options.config import compose_config
 
 KINDS = {
@@ -27,6 +28,13 @@ def test_it_is_small_and_was_made_by_its_experiment(kind):
     assert setup["train"].items() <= vars(config.train).items()
     assert setup["answers"]["max_tokens"] == config.max_tokens
     assert setup["answers"]["weights"] == config.target.weights
+
+
+def test_the_small_models_calibration_statistics_ship_with_it():
+    (folder,) = ModelDrafter.shipped
+    update = ModelDrafter().loader.read(folder).digest[:16]
+    (file,) = models.SHIPPED.glob("*+*")
+    assert file.stem.endswith(f"+{update}")
 
 
 @pytest.mark.download
