@@ -27,7 +27,7 @@ drafter:
       prompt_tokens: 128
       copies: true
       guesses: 3
-      use_taps: false
+      use_taps: true
       draft_vocab: null
       text_vocab: null
       recipe: {}
