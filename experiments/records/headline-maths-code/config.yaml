@@ -1,5 +1,8 @@
+prompt: null
+image: null
 target:
   path: HuggingFaceTB/SmolLM2-1.7B-Instruct
+  revision: 31b70e2e869a7173562077fd711b654946d38674
   weights: q4-calibrated
   kernels: auto
   threads: null
@@ -22,6 +25,9 @@ drafter:
       weights: q4-calibrated+embed_tokens:q8
       adapted: true
       prompt_tokens: 128
+      copies: true
+      guesses: 3
+      use_taps: true
       draft_vocab: null
       text_vocab: null
       recipe: {}
@@ -35,13 +41,17 @@ drafter:
   - 1.165
   - -1.095
   - -0.182
+also: {}
 gate:
   _target_: specdec.CostGate
   width: 8
   nodes: 31
   beam: 1
+  memory: 64
 accept:
   rule: match
+costs: null
+foreign_costs: false
 data:
   path: test.jsonl
   limit: 12
@@ -58,28 +68,26 @@ data:
   ignore: []
   skip_unusable: false
   tasks: {}
+max_tokens: 128
+batch_size: 1
+seed: 0
+stop: []
 sampling:
   temperature: 0.0
   top_k: 0
   top_p: 1.0
   min_p: 0.0
   repetition_penalty: 1.0
-max_tokens: 128
-seed: 0
-batch_size: 1
-prompt: null
-image: null
-stop: []
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
 chat:
   template_kwargs: {}
 grammar:
   json_schema: null
   regex: null
-also: {}
 load:
   rate: null
-costs: null
-foreign_costs: false
+name: null
 trace: null
 repeat: 0
 output_dir: null
