@@ -30,6 +30,7 @@ def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
     names = list(map(plain_name, header))
     if repeated := [name for name in columns.worth_reading(names) if names.count(name) > 1]:
         raise SpecdecError(f"{path}, line {skipped} has two columns {repeated[0]!r}. Rename one.")
+    is_fenced = text.lstrip().startswith("```")
     lines, raw = tee(islice(io.StringIO(text), skipped, None))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -52,7 +53,7 @@ def csv_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
             )
         if not "".join(cells).strip(DELIMITERS + " \n\x1a\xa0"):
             continue
-        if opening.strip() == "```" and text.lstrip().startswith("```"):
+        if is_fenced and opening.strip() == "```":
             continue  # it closes the fence round a table that was pasted from Markdown
         if cells[0][:200].strip(" \ufeff") == header[0].strip() and cells[1:] == header[1:]:
             continue  # files that were joined
