@@ -18,7 +18,7 @@ from experiments.benchmarks.common import load, make_parser
 from experiments.drafters.overlap import Sieve
 from experiments.drafters.prompts import evaluation_texts
 from experiments.drafters.tasks import SEEDS, PublicTasks
-from experiments.drafters.writer import BATCH, PREFIX_BYTES, Chat, Writer, chat_of
+from experiments.drafters.writer import Chat, Writer, batched_engine, chat_of
 from specdec.store.files import replacing
 
 # Prompts of each category in a shard.
@@ -53,8 +53,7 @@ class Answerer:
         self._tasks = PublicTasks(data)
         self._sieve = Sieve(evaluation_texts(data))
         self._writer = Writer(target, scratch)
-        prefixes = specdec.PrefixCache(target, PREFIX_BYTES)
-        self._engine = specdec.Engine(target, batch_size=BATCH, prefix_cache=prefixes)
+        self._engine = batched_engine(target)
 
     def shard(self, number: int) -> pa.Table:
         rng = random.Random(number)

@@ -21,8 +21,7 @@ class Writer:
 
     def __init__(self, target: specdec.Target, folder: Path) -> None:
         self._target, self._folder = target, folder
-        prefixes = specdec.PrefixCache(target, PREFIX_BYTES)
-        self._engine = specdec.Engine(target, batch_size=BATCH, prefix_cache=prefixes)
+        self._engine = batched_engine(target)
 
     def complete(self, chats: Sequence[Chat], most: int, temperature: float = 1.0) -> list[str]:
         """Each chat's last message, continued, and cut to whole sentences before any loop."""
@@ -57,6 +56,11 @@ class Writer:
         marked = [*before, last | {"content": last["content"] + MARKER}]
         text = self._target.tokenizer.apply_chat_template(marked, tokenize=False)
         return self._target.tokenizer.encode(text.partition(MARKER)[0], add_special_tokens=False)
+
+
+def batched_engine(target: specdec.Target) -> specdec.Engine:
+    prefixes = specdec.PrefixCache(target, PREFIX_BYTES)
+    return specdec.Engine(target, batch_size=BATCH, prefix_cache=prefixes)
 
 
 def chat_of(*texts: str) -> Chat:
