@@ -46,7 +46,8 @@ PLAIN_FORMATS = [
     ("weights/6", "360M", 3.5),
 ]
 CODED_FORMATS = [("weights/3", "360M", 6), ("weights/5", "360M", 4), ("weights/7", "360M", 3)]
-ICE_LAKE = [("headline-maths-code", "1.7B", 4.5)]
+ZEN_5 = [("headline", "1.7B", 4.5), ("headline-maths-code", "1.7B", 4.5)]
+CPUS = {"AMD EPYC (family 25,": PLAIN_FORMATS + CODED_FORMATS, "AMD EPYC (family 26,": ZEN_5}
 # The shipped tables, with their chips' nominal GB/s and TFLOPS.
 MACS = {"m1-max": (400, 10.4), "m4-pro": (273, 9.2), "m1-max-cliff": (400, 10.4)}
 
@@ -132,7 +133,17 @@ def mac_ratios(name: str) -> list[float]:
     ]
 
 
+def check_cpus() -> None:
+    """A record that is measured again may come from another CPU than its row names."""
+    for cpu, tables in CPUS.items():
+        for folder, _, _ in tables:
+            hardware = CostTable.load(RECORDS / folder / "costs.json").key["hardware"]
+            if not hardware.startswith(cpu):
+                raise SystemExit(f"{folder} is now from {hardware}. List it under that CPU.")
+
+
 def errors() -> str:
+    check_cpus()
     rates = zen_3()
     bare = rates | {"overhead_ms": 0}
     checks = {
@@ -145,7 +156,7 @@ def errors() -> str:
             PLAIN_FORMATS + CODED_FORMATS, None
         ),
         "Zen 3, from two speeds: MTP's replayed speed-up": speedup_ratios(None),
-        "Ice Lake, from two speeds: passes": pass_ratios(ICE_LAKE, None),
+        "Zen 5, from two speeds: passes": pass_ratios(ZEN_5, None),
         **{f"`{name}`: whole rounds, in plain steps": mac_ratios(name) for name in MACS},
     }
     rows = [["Against", "Points", "Median error", "Lowest", "Highest"]]
