@@ -46,6 +46,15 @@ def test_products_of_odd_sizes(native, flip, sizes, byte_products):
     )
 
 
+@pytest.mark.parametrize("flip", ["", "a"])
+def test_a_nan_reaches_its_own_row_of_a_product(native, flip):
+    a, b = map(np.array, arrays(0, (40, 200), (50, 200)))
+    a[7, 3] = np.nan
+    given = mx.array(a.T.copy() if flip else a)
+    y = with_gradients(native).product(given, mx.array(b), flip)
+    np.testing.assert_array_equal(np.isnan(np.array(y)), np.isnan(a @ b.T))
+
+
 def test_products_do_not_depend_on_the_threads(native):
     a, b = arrays(1, (70, 200), (600, 200))
     alone = with_gradients(select_kernels(native.name, threads=1))

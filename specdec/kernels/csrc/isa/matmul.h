@@ -28,101 +28,77 @@ inline Floats load_edge(const float* from, int count) {
   return count > 0 ? load_some(from, count) : Floats{};
 }
 
-inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
-inline Floats inverse_scale(Floats top) { return top > 1e-30f ? 127 / top : Floats{}; }
-inline Words rounded(Floats x, Floats inverse) { return Words(fma(x, inverse, splat(kRounder))); }
-inline Ints as_integer(Words rounded) { return Ints(rounded - Words(splat(kRounder))); }
-
-// A share of an operand: one block of some panels. `at(line)` is that line's block.
-template <typename Block>
-struct Strip {
-  const Operand& x;
-  int first, end;  // lines, in whole panels
-  int start;       // along the summed axis
-  Block* blocks;
-
-  Block& at(int line) const {
-    return blocks[size_t(line / kPanel) * matmul_blocks(x.depth) + start / kMatmulBlock];
-  }
-  Floats along_line(int line, int k) const {
-    return load_edge(x.data + size_t(line) * x.depth + start + k,
-                     line < x.lines ? x.depth - start - k : 0);
-  }
-  Floats across_lines(int line, int k) const {
-    return load_edge(x.data + size_t(start + k) * x.lines + line,
-                     start + k < x.depth ? x.lines - line : 0);
-  }
-};
-
-void pack_floats(const Strip<FloatBlock>& s) {
-  if (s.x.transposed) {
-    for (int k = 0; k < kMatmulBlock; ++k) {
-      for (int line = s.first; line < s.end; line += kLanes) {
-        store(&s.at(line).values[k][line % kPanel], s.across_lines(line, k));
-      }
+// Swaps the rows and the columns of a square, by interleaving its two halves again and again.
+inline void transpose(Floats (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int done = 1; done < kLanes; done *= 2) {
+    Floats mixed[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const Floats a = rows[i], b = rows[i + kLanes / 2];
+      mixed[2 * i] = shuffle(a, b, [](int lane) { return lane % 2 * kLanes + lane / 2; });
+      mixed[2 * i + 1] =
+          shuffle(a, b, [](int lane) { return lane % 2 * kLanes + (kLanes + lane) / 2; });
     }
-    return;
-  }
-  for (int line = s.first; line < s.end; ++line) {
-    FloatBlock& block = s.at(line);
-    for (int k = 0; k < kMatmulBlock; k += kLanes) {
-      const Floats values = s.along_line(line, k);
-      for (int i = 0; i < kLanes; ++i) block.values[k + i][line % kPanel] = values[i];
-    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
 }
 
-void pack_bytes_along(const Strip<ByteBlock>& s, uint32_t flip) {
-  for (int line = s.first; line < s.end; ++line) {
-    Floats values[kMatmulBlock / kLanes], top{};
-    for (int k = 0; k < kMatmulBlock; k += kLanes) {
-      top = max(top, magnitude(values[k / kLanes] = s.along_line(line, k)));
-    }
-    const float largest = lane_max(top);
-    const Floats inverse = inverse_scale(splat(largest));
-    uint8_t codes[kMatmulBlock];
-    Ints sum{};
-    for (int k = 0; k < kMatmulBlock; k += kLanes) {
-      const Words integers = rounded(values[k / kLanes], inverse);
-      store(codes + k, low_bytes(integers));
-      sum += as_integer(integers);
-    }
-    ByteBlock& block = s.at(line);
-    const int lane = line % kPanel;
-    block.scales[lane] = largest / 127;
-    block.offsets[lane] = -128 * int(lane_sum(__builtin_convertvector(sum, Floats)));
-    for (int k = 0; k < kMatmulBlock; k += 4) {
-      block.words[k / 4][lane] = load<uint32_t>(codes + k) ^ flip;
-    }
-  }
-}
-
-// Goes through the strip twice, in the order of memory: for the scales, then for the codes.
-void pack_bytes_across(const Strip<ByteBlock>& s, uint32_t flip) {
-  const int vectors = (s.end - s.first) / kLanes;
-  Floats tops[kStripLines / kLanes] = {}, inverses[kStripLines / kLanes];
-  Ints sums[kStripLines / kLanes] = {};
+// From [depth][line]. The panels that follow in memory are read next, so it fetches one.
+void read_across(const Operand& x, int line, int start, FloatBlock& block) {
   for (int k = 0; k < kMatmulBlock; ++k) {
-    for (int v = 0; v < vectors; ++v) {
-      tops[v] = max(tops[v], magnitude(s.across_lines(s.first + v * kLanes, k)));
+    const float* from = x.data + size_t(start + k) * x.lines + line;
+    const int count = start + k < x.depth ? x.lines - line : 0;
+    prefetch<2>(from + 2 * kPanel, sizeof block.values[k]);
+    for (int i = 0; i < kPanel; i += kLanes) {
+      store(block.values[k] + i, load_edge(from + i, count - i));
     }
   }
-  for (int v = 0; v < vectors; ++v) inverses[v] = inverse_scale(tops[v]);
-  for (int k = 0; k < kMatmulBlock; k += 4) {
-    for (int v = 0, line = s.first; v < vectors; ++v, line += kLanes) {
+}
+
+// From [line][depth]. The same lines' next block is read next, so it fetches that.
+void read_along(const Operand& x, int line, int start, FloatBlock& block) {
+  for (int lane = 0; lane < kPanel; lane += kLanes, line += kLanes) {
+    for (int k = 0; k < kMatmulBlock; k += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        const float* from = x.data + size_t(line + i) * x.depth + start + k;
+        prefetch<2>(from + kMatmulBlock, sizeof(Floats));
+        square[i] = load_edge(from, line + i < x.lines ? x.depth - start - k : 0);
+      }
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(block.values[k + i] + lane, square[i]);
+    }
+  }
+}
+
+// The codes are signed, or offset by 128 for the right operand.
+void round_to_bytes(const FloatBlock& floats, bool right, ByteBlock& block) {
+  const uint32_t flip = right ? 0x80808080 : 0;
+  for (int lane = 0; lane < kPanel; lane += kLanes) {
+    Words top_bits{};  // compared as integers, so that a NaN wins and reaches the product
+    for (int k = 0; k < kMatmulBlock; ++k) {
+      const Words magnitude = load<Words>(floats.values[k] + lane) & 0x7fffffff;
+      top_bits = magnitude > top_bits ? magnitude : top_bits;
+    }
+    const Floats top = Floats(top_bits), inverse = top > 1e-30f ? 127 / top : Floats{};
+    Ints sum{};
+    for (int k = 0; k < kMatmulBlock; k += 4) {
       Words word{};
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        const Words integers = rounded(s.across_lines(line, k + i), inverses[v]);
-        word |= (integers & 0xff) << 8 * i;
-        sums[v] += as_integer(integers);
+        const Floats values = load<Floats>(floats.values[k + i] + lane);
+        const Words code = Words(fma(values, inverse, splat(kRounder))) - Words(splat(kRounder));
+        word |= (code & 0xff) << 8 * i;
+        sum += Ints(code);
       }
-      store(&s.at(line).words[k / 4][line % kPanel], word ^ flip);
+      store(block.words[k / 4] + lane, word ^ flip);
     }
-  }
-  for (int v = 0, line = s.first; v < vectors; ++v, line += kLanes) {
-    store(&s.at(line).scales[line % kPanel], tops[v] / 127);
-    store(&s.at(line).offsets[line % kPanel], -128 * sums[v]);
+    store(block.scales + lane, top / 127);
+    store(block.offsets + lane, -128 * sum);
   }
 }
 
@@ -132,13 +108,17 @@ size_t matmul_block_bytes(bool bytes) {
 
 void pack_strip(const Operand& x, bool bytes, bool right, int first, int end, int block,
                 void* packed) {
-  const int start = block * kMatmulBlock;
-  if (!bytes || !kByteWeights) {
-    return pack_floats({x, first, end, start, static_cast<FloatBlock*>(packed)});
+  const auto read = x.transposed ? read_across : read_along;
+  for (int line = first; line < end; line += kPanel) {
+    const size_t at = size_t(line / kPanel) * matmul_blocks(x.depth) + block;
+    if (bytes && kByteWeights) {
+      alignas(64) FloatBlock floats;
+      read(x, line, block * kMatmulBlock, floats);
+      round_to_bytes(floats, right, static_cast<ByteBlock*>(packed)[at]);
+    } else {
+      read(x, line, block * kMatmulBlock, static_cast<FloatBlock*>(packed)[at]);
+    }
   }
-  const Strip<ByteBlock> strip{x, first, end, start, static_cast<ByteBlock*>(packed)};
-  const uint32_t flip = right ? 0x80808080 : 0;
-  x.transposed ? pack_bytes_across(strip, flip) : pack_bytes_along(strip, flip);
 }
 
 using TileSums = Floats[kMatmulRows][2];
@@ -191,6 +171,7 @@ void multiply_blocks(const Block* a, const Block* b, const PanelProduct& p) {
   for (int row = 0; row < p.rows; ++row) {
     __builtin_prefetch(p.out + row * p.stride, 1, 2);
     __builtin_prefetch(p.out + row * p.stride + p.columns - 1, 1, 2);
+    if (p.added) prefetch<2>(p.added + row * p.stride, (p.columns + kLanes) * sizeof(float));
   }
   for (int k = 0; k < p.depth; k += kMatmulBlock, ++a, ++b) {
     for (int row = 0; row < p.rows; row += kMatmulRows) {

@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "isa.h"
 
@@ -38,6 +39,19 @@ inline Floats splat(float x) { return x - Floats{}; }
 inline Words splat_word(const void* from) { return load<uint32_t>(from) - Words{}; }
 inline int smaller(int a, int b) { return a < b ? a : b; }
 inline int larger(int a, int b) { return a > b ? a : b; }
+
+// Element i is element `from(i)` of a and b side by side. `from` is a lambda that captures nothing.
+template <typename V, typename From>
+inline V shuffle(V a, V b, From) {
+  const auto pick = [&]<int... I>(std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, From{}(I)...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){From{}(I)...});
+#endif
+  };
+  return pick(std::make_integer_sequence<int, sizeof a / sizeof a[0]>());
+}
 
 // The first `count` lanes, for the ends of odd sizes.
 inline Floats load_some(const float* from, int count, float rest = 0) {

@@ -5,8 +5,6 @@
 // That is four channels, so a table may be shared by any multiple of four.
 #pragma once
 
-#include <utility>
-
 #include "channels.h"
 
 namespace specdec {
@@ -36,16 +34,11 @@ struct Palette {
   }
 
   // Joins low and high bytes, from the 8 that start at First in each 128 bits.
-  template <int First, size_t... I>
-  static Words zip(Chars low, Chars high, std::index_sequence<I...>) {
-    constexpr auto from = [](size_t i) {
-      return i % 2 * sizeof(Chars) + i / 16 * 16 + First + i % 16 / 2;
-    };
-#if defined(__clang__)
-    return Words(__builtin_shufflevector(low, high, from(I)...));
-#else
-    return Words(__builtin_shuffle(low, high, Chars{int8_t(from(I))...}));
-#endif
+  template <int First>
+  static Words zip(Chars low, Chars high) {
+    constexpr int kHigh = sizeof(Chars);
+    const auto from = [](int i) { return i % 2 * kHigh + i / 16 * 16 + First + i % 16 / 2; };
+    return Words(shuffle(low, high, from));
   }
 
   static Chars entries(const Chars (&tables)[kParts], Chars index) {
@@ -81,10 +74,9 @@ struct Palette {
     }
 
     [[gnu::always_inline]] Words codes(Words indices, int step, int half) const {
-      constexpr auto kBytes = std::make_index_sequence<sizeof(Chars)>();
       const Chars low = entries(lows[half], Chars(indices)),
                   high = entries(highs[half], Chars(indices));
-      return step % 2 ? zip<8>(low, high, kBytes) : zip<0>(low, high, kBytes);
+      return step % 2 ? zip<8>(low, high) : zip<0>(low, high);
     }
   };
 
