@@ -33,7 +33,7 @@ from specdec.kernels.unfused import UnfusedMixture, UnfusedProjection, race_by_d
 
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 # Keys the cached cost tables and schedules. Raise it when a change moves the kernels' speed.
-KERNEL_VERSION = 7
+KERNEL_VERSION = 8
 
 
 def load_extension() -> Any:

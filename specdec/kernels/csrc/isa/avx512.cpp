@@ -25,7 +25,6 @@ inline Words dot_pairs(Words sum, Words w, Words x) {
 }
 #endif
 inline Ints quad_total(Words sum) { return Ints(sum); }
-inline void keep_in_registers(Words&, Words&) {}
 
 }  // namespace
 }  // namespace specdec

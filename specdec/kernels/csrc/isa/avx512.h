@@ -35,12 +35,14 @@ inline Shorts high_products(Shorts a, Shorts b) {
               odd = (Words(a) >> 16) * (Words(b) >> 16);
   return Shorts(even >> 16 | (odd & 0xffff0000));
 }
+inline void keep_in_registers(Words&, Words&) {}
 #else
 inline Shorts high_products(Shorts a, Shorts b) {
   return Shorts(_mm512_mulhi_epu16(__m512i(a), __m512i(b)));
 }
 inline Words load_bytes(const void* at) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(at))); }
 inline Octets low_bytes(Words x) { return Octets(_mm512_cvtepi32_epi8(__m512i(x))); }
+inline void keep_in_registers(Words& a, Words& b) { asm volatile("" : "+v"(a), "+v"(b)); }
 #endif
 
 }  // namespace

@@ -16,7 +16,6 @@ inline Ints quad_total(Words sum) {
 inline Words dot_pairs(Words sum, Words w, Words x) {
   return sum + Words(_mm512_madd_epi16(__m512i(w), __m512i(x)));
 }
-inline void keep_in_registers(Words& a, Words& b) { asm volatile("" : "+v"(a), "+v"(b)); }
 
 }  // namespace
 }  // namespace specdec

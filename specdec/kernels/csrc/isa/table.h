@@ -15,7 +15,8 @@
 //                               may have a form of its own, good for 2 calls, or 8 with w up to 15
 //   quad_total(sum)             that sum as 32-bit integers
 //   dot_pairs(sum, w, x)        adds two products a lane, of signed 16-bit w and x
-//   keep_in_registers(a, b)     stops the compiler from reordering a chain of integer sums
+//   keep_in_registers(a, b)     stops the compiler from reordering a chain of integer sums, and
+//                               from gathering the prefetches between them into a burst
 #pragma once
 
 #include "attention.h"
