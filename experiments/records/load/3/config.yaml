@@ -1,5 +1,8 @@
+prompt: null
+image: null
 target:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
+  revision: a10cc1512eabd3dde888204e902eca88bddb4951
   weights: q8
   kernels: auto
   threads: null
@@ -25,13 +28,18 @@ drafter:
     window: 256
     depth: 4
     regression: 0.5
+    lookup: false
+also: {}
 gate:
   _target_: specdec.CostGate
   width: 8
   nodes: 31
   beam: 1
+  memory: 64
 accept:
   rule: match
+costs: null
+foreign_costs: false
 data:
   path: test.jsonl
   limit: 24
@@ -46,28 +54,26 @@ data:
   ignore: []
   skip_unusable: false
   tasks: {}
+max_tokens: 64
+batch_size: 32
+seed: 0
+stop: []
 sampling:
   temperature: 0.0
   top_k: 0
   top_p: 1.0
   min_p: 0.0
   repetition_penalty: 1.0
-max_tokens: 64
-seed: 0
-batch_size: 32
-prompt: null
-image: null
-stop: []
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
 chat:
   template_kwargs: {}
 grammar:
   json_schema: null
   regex: null
-also: {}
 load:
   rate: 3.0
-costs: null
-foreign_costs: false
+name: null
 trace: null
 repeat: 0
 output_dir: null
